@@ -1,0 +1,60 @@
+"""Into and out of the replay buffer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pipeline import Batch, ConfigError, OnlineRLContext, Role, declare
+from pipeline.context import LearningContext
+from pipeline.replay import ReplayBuffer
+from pipeline.wiring import Middleware
+
+
+class data_pusher(Middleware):
+    """Copies `ctx.trajectories`, or else `ctx.episodes`, into the buffer."""
+
+    def __init__(self, cfg: Any, buffer: ReplayBuffer) -> None:
+        self._buffer = buffer
+        declare(
+            role=Role.LEARNER,
+            reads=[("trajectories", "episodes")],
+            fills=[buffer],
+            hint="Add a StepCollector or an EpisodeCollector before it.",
+        )(self)
+
+    def __call__(self, ctx: OnlineRLContext) -> None:
+        if ctx.trajectories is not None:
+            self._push(ctx.trajectories, ctx.trajectory_end_idx)
+        else:
+            for episode in ctx.episodes or ():
+                self._push(episode, None)
+
+    def _push(self, batch: Batch, end_idx: Sequence[int] | None) -> None:
+        self._buffer.add_columns(batch)  # The policy's outputs first appear after random warm-up.
+        self._buffer.extend(batch, end_idx)
+
+
+class offpolicy_data_fetcher(Middleware):
+    """Samples `ctx.train_data`, which is None until the buffer holds one batch."""
+
+    def __init__(self, cfg: Any, buffer: ReplayBuffer) -> None:
+        self._buffer = buffer
+        self._batch_size = cfg.policy.learn.batch_size
+        if buffer.capacity < self._batch_size:
+            raise ConfigError(
+                f"replay.size: {buffer.capacity} rows can't fill a batch of policy.learn.batch_size={self._batch_size}, "
+                f"so the learner would never update. Set it to {self._batch_size} or more."
+            )
+        if cfg.policy.get("nstep", 1) > buffer.unit.steps:
+            raise ConfigError(
+                f"policy.nstep: it is {cfg.policy.nstep}, but this buffer's samples span {buffer.unit.steps}. "
+                "Build it with ReplayBuffer.from_config(cfg)."
+            )
+        declare(
+            role=Role.LEARNER,
+            writes=["train_data"],
+            draws=[buffer],
+            hint="Add data_pusher(cfg, buffer) after the collector, with the same buffer.",
+        )(self)
+
+    def __call__(self, ctx: LearningContext) -> None:
+        ctx.train_data = self._buffer.sample(self._batch_size) if len(self._buffer) >= self._batch_size else None

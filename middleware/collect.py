@@ -1,0 +1,121 @@
+"""Collectors: one stepping loop, run until there are enough steps or episodes."""
+
+import copy
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from middleware.rollout import inferencer, rolloutor
+from middleware.transitions import TransitionList
+from pipeline import Batch, OnlineRLContext, Role, UsageError, declare
+from pipeline.batch import row_count
+from pipeline.chain import Step, run_through
+from pipeline.envs import EnvManager
+from pipeline.envs.spaces import Space, allocate, write_row
+from pipeline.seeding import derive_seed
+from pipeline.wiring import Middleware
+
+
+class _RandomPolicy:
+    def __init__(self, space: Space, seed: int) -> None:
+        self._space = copy.deepcopy(space)  # The env may draw from its own.
+        self._space.seed(seed)
+
+    def collect(self, obs: Any, **kwargs: Any) -> dict[str, Any]:
+        rows = row_count(obs)
+        action = allocate(self._space, rows)
+        for row in range(rows):
+            write_row(self._space, action, row, self._space.sample())
+        return {"action": action}
+
+
+class _Stepper:
+    """Infer, run the `between` middleware, step; with the policy's actions or with random ones."""
+
+    def __init__(self, seed: int, policy: Any, env: EnvManager, between: Sequence[Step]) -> None:
+        self.transitions = TransitionList(env.env_num)
+        self.steps = [inferencer(seed, policy, env), *between, rolloutor(policy, env, self.transitions)]
+        random_policy = _RandomPolicy(env.action_space, derive_seed(seed, "warm-up"))
+        self._random_steps = [inferencer(seed, random_policy, env), *self.steps[1:]]
+
+    def run(self, ctx: OnlineRLContext, until: Callable[[], bool], *, randomly: bool) -> None:
+        steps = self._random_steps if randomly else self.steps
+        while not until():
+            run_through(steps, ctx)
+
+
+@declare(role=Role.COLLECTOR, writes=["trajectories", "trajectory_end_idx"])
+class _StepCollector(Middleware):
+    def __init__(self, stepper: _Stepper, steps: int, random_collect_size: int) -> None:
+        self._stepper = stepper
+        self._steps = _positive("n_sample * unroll_len", steps)
+        self._random_collect_size = random_collect_size
+        self.parts = stepper.steps
+
+    def __call__(self, ctx: OnlineRLContext) -> None:
+        warming_up = ctx.env_step < self._random_collect_size
+        goal = self._random_collect_size if warming_up else ctx.env_step + self._steps
+        self._stepper.run(ctx, lambda: ctx.env_step >= goal, randomly=warming_up)
+        ctx.trajectories, ctx.trajectory_end_idx = self._stepper.transitions.to_trajectories()
+        self._stepper.transitions.clear()
+
+
+class StepCollector(_StepCollector):
+    """Collects `n_sample * unroll_len` steps, rounded up to a whole step of all envs.
+
+    The first call collects `random_collect_size` steps with random actions instead. The `between`
+    middleware run after each inference and before the env step.
+    """
+
+    def __init__(
+        self, cfg: Any, policy: Any, env: EnvManager, random_collect_size: int = 0, *, between: Sequence[Step] = ()
+    ) -> None:
+        steps = cfg.policy.collect.n_sample * cfg.policy.collect.get("unroll_len", 1)
+        super().__init__(_Stepper(cfg.get("seed", 0), policy, env, between), steps, random_collect_size)
+
+
+class PPOFStepCollector(_StepCollector):
+    """A `StepCollector` that needs no config."""
+
+    def __init__(
+        self,
+        seed: int,
+        policy: Any,
+        env: EnvManager,
+        n_sample: int,
+        unroll_len: int = 1,
+        *,
+        between: Sequence[Step] = (),
+    ) -> None:
+        super().__init__(_Stepper(seed, policy, env, between), n_sample * unroll_len, 0)
+
+
+@declare(role=Role.COLLECTOR, writes=["episodes"])
+class EpisodeCollector(Middleware):
+    """Delivers exactly `n_episode` whole episodes; unfinished and surplus ones wait for the next call.
+
+    The first call delivers `random_collect_size` episodes of random actions instead.
+    """
+
+    def __init__(
+        self, cfg: Any, policy: Any, env: EnvManager, random_collect_size: int = 0, *, between: Sequence[Step] = ()
+    ) -> None:
+        self._stepper = _Stepper(cfg.get("seed", 0), policy, env, between)
+        self._episodes = _positive("n_episode", cfg.policy.collect.n_episode)
+        self._random_collect_size = random_collect_size
+        self._finished: deque[Batch] = deque()
+        self.parts = self._stepper.steps
+
+    def __call__(self, ctx: OnlineRLContext) -> None:
+        warming_up = ctx.env_episode < self._random_collect_size
+        wanted = self._random_collect_size - ctx.env_episode if warming_up else self._episodes
+        goal = ctx.env_episode + wanted - len(self._finished)
+        self._stepper.run(ctx, lambda: ctx.env_episode >= goal, randomly=warming_up)
+        self._finished.extend(self._stepper.transitions.pop_episodes())
+        ctx.episodes = [self._finished.popleft() for _ in range(min(wanted, len(self._finished)))]
+
+
+def _positive(name: str, count: int) -> int:
+    if count < 1:
+        raise UsageError(f"A collector's {name} must be at least 1, but got {count}.")
+    return count

@@ -1,0 +1,50 @@
+"""Evaluation during training."""
+
+from collections.abc import Iterator
+from statistics import fmean
+from typing import Any
+
+from pipeline import Role, current_task, declare
+from pipeline.context import LearningContext
+from pipeline.envs import EnvManager
+from pipeline.evaluation import evaluate
+from pipeline.schedules import Every
+from pipeline.seeding import derive_seed
+from pipeline.wiring import Middleware
+
+
+@declare(role=Role.EVALUATOR, reads=["env_step", "train_iter"], writes=["eval_value", "last_eval_value"])
+class interaction_evaluator(Middleware):
+    """Scores the greedy policy in the first iteration, every `cfg.eval.every` env steps, and at the end.
+
+    Finishes the task when a policy that has been trained reaches `cfg.eval.stop_value`.
+    """
+
+    def __init__(self, cfg: Any, policy: Any, env: EnvManager) -> None:
+        self._policy, self._env = policy, env
+        self._seed = cfg.get("seed", 0)
+        self._episodes = cfg.eval.episodes
+        self._stop_value = cfg.eval.get("stop_value")
+        self._is_on = cfg.eval.every > 0
+        self._every = Every(cfg.eval.every)
+        self._scored: tuple[int, int] | None = None
+
+    def __call__(self, ctx: LearningContext) -> Iterator[None]:
+        if not self._is_on:
+            return
+        if self._every.due(ctx.env_step) or self._scored is None:
+            self._evaluate(ctx)
+        yield
+        if current_task().finish and self._scored != (ctx.env_step, ctx.train_iter):
+            self._evaluate(ctx)
+
+    def close(self) -> None:
+        self._env.close()
+
+    def _evaluate(self, ctx: LearningContext) -> None:
+        self._scored = (ctx.env_step, ctx.train_iter)
+        with ctx.clock.paused():
+            seed = derive_seed(self._seed, f"evaluation at {self._scored}")
+            ctx.eval_value = ctx.last_eval_value = fmean(evaluate(self._policy, self._env, self._episodes, seed))
+        if self._stop_value is not None and ctx.train_iter > 0 and ctx.eval_value >= self._stop_value:
+            current_task().finish = True

@@ -1,0 +1,77 @@
+"""Middleware that update a policy."""
+
+from typing import Any
+
+from middleware.buffer import offpolicy_data_fetcher
+from middleware.rollout import require_methods
+from pipeline import ConfigError, Role, TrainingError, declare
+from pipeline.context import LearningContext
+from pipeline.replay import ReplayBuffer
+from pipeline.wiring import Middleware
+
+
+@declare(
+    role=Role.LEARNER,
+    reads=["train_data"],
+    writes=["train_output", "train_iter"],
+    hint="Add gae_estimator(cfg, policy) or offpolicy_data_fetcher(cfg, buffer) before it.",
+)
+class _Trainer(Middleware):
+    def __init__(self, policy: Any) -> None:
+        require_methods(policy, "learn")
+        self._policy = policy
+        self._set_step = getattr(policy, "set_step", None)
+        self._has_updated = False
+
+    def __call__(self, ctx: LearningContext) -> None:
+        if ctx.train_data is None:
+            return
+        if self._set_step is not None:
+            self._set_step(ctx.env_step)
+        ctx.train_output = output = self._policy.learn(ctx.train_data)
+        updates = len(output) if isinstance(output, list) else 1
+        ctx.train_iter += updates
+        ctx.clock.mark()
+        if updates:
+            self._has_updated = True
+
+    def on_finish(self, ctx: LearningContext) -> None:
+        if not self._has_updated:
+            raise TrainingError(
+                f"The learner never updated in {ctx.env_step} env steps, because ctx.train_data was always None. "
+                "With replay, the buffer must come to hold policy.learn.batch_size rows: add data_pusher, or raise "
+                "max_env_step. Without, put gae_estimator before the trainer."
+            )
+
+
+class trainer(_Trainer):
+    """Calls `policy.learn(ctx.train_data)`, if there is any. A run in which there never is fails at its end."""
+
+    def __init__(self, cfg: Any, policy: Any) -> None:
+        super().__init__(policy)
+
+
+class multistep_trainer(_Trainer):
+    """A `trainer` for policies such as PPO, whose `learn` makes many updates and returns a list."""
+
+
+@declare(role=Role.LEARNER, writes=["train_output"])
+class OffPolicyLearner(Middleware):
+    """Fetches and trains `update_per_collect` times. `ctx.train_output` lists each update's metrics."""
+
+    def __init__(self, cfg: Any, policy: Any, buffer: ReplayBuffer) -> None:
+        if "update_per_collect" not in cfg.policy.learn:
+            raise ConfigError("policy.learn.update_per_collect: OffPolicyLearner needs it. Use an off-policy config.")
+        self._updates = cfg.policy.learn.update_per_collect
+        self.parts = (offpolicy_data_fetcher(cfg, buffer), trainer(cfg, policy))
+
+    def __call__(self, ctx: LearningContext) -> None:
+        fetch, train = self.parts
+        outputs = []
+        for _ in range(self._updates):
+            fetch(ctx)
+            if ctx.train_data is None:
+                break
+            train(ctx)
+            outputs.append(ctx.train_output)
+        ctx.train_output = outputs

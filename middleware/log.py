@@ -1,0 +1,89 @@
+"""metrics.jsonl."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from numbers import Real
+from typing import Any
+
+from pipeline import OnlineRLContext, Role, UsageError, current_task, declare
+from pipeline.runs.directory import OpenRuns, RunDirectory, counters_of, open_run
+from pipeline.runs.files import finite_or_none
+from pipeline.schedules import Every
+from pipeline.wiring import Middleware
+
+
+@declare(role=Role.LEARNER, reads=["env_step"])
+class online_logger(Middleware):
+    """Appends a line to metrics.jsonl every `cfg.log.every` env steps, after each evaluation, and at the end.
+
+    A line has the counters, the mean return and length of the episodes since the line before, the
+    mean metrics of the latest iteration that trained, and the latest of each entry of `ctx.metrics`.
+    Without a config, it writes to the run directory of the task's `CkptSaver`.
+    """
+
+    def __init__(self, cfg: Any = None) -> None:
+        self._cfg = cfg
+        self._every = Every(1000 if cfg is None else cfg.log.every)
+        self._returns: list[float] = []
+        self._lengths: list[int] = []
+        self._train_output: Any = None
+        self._metrics: dict[str, Any] = {}
+
+    def on_start(self, ctx: OnlineRLContext) -> None:
+        if self._cfg is not None:
+            self._run()
+
+    def __call__(self, ctx: OnlineRLContext) -> Iterator[None]:
+        yield
+        if returns := getattr(ctx, "episode_returns", None):
+            self._returns += returns
+            self._lengths += ctx.episode_lengths
+        if ctx.train_output is not None:
+            self._train_output = ctx.train_output
+        self._metrics.update(ctx.metrics)
+        # The last iteration's line waits for on_finish, so that it has the final evaluation.
+        if (self._every.due(ctx.env_step) or ctx.eval_value != -math.inf) and not current_task().finish:
+            self._write(ctx)
+
+    def on_finish(self, ctx: OnlineRLContext) -> None:
+        self._write(ctx)
+        self._run().write_summary(ctx)
+
+    def _run(self) -> RunDirectory:
+        if self._cfg is not None:
+            return open_run(self._cfg.run_dir, self._cfg)
+        for run in current_task().shared(OpenRuns).values():
+            return run
+        raise UsageError("online_logger has no run directory to write to. Pass it the config: online_logger(cfg).")
+
+    def _write(self, ctx: OnlineRLContext) -> None:
+        episodes = [
+            {"episode_return": total, "episode_length": length}
+            for total, length in zip(self._returns, self._lengths, strict=True)
+        ]
+        evaluation = {} if ctx.eval_value == -math.inf else {"eval_value": ctx.eval_value}
+        counters = counters_of(ctx)
+        means = _means([episodes, self._train_output]) | _means([self._metrics]) | _means([evaluation])
+        self._run().log(counters | {name: mean for name, mean in means.items() if name not in counters})
+        self._returns, self._lengths, self._train_output, self._metrics = [], [], None, {}
+
+
+def _means(records: list[Any]) -> dict[str, float | None]:
+    """The mean of each scalar over dicts, which may lie in nested lists. Anything else is left out."""
+    values: dict[str, list[float]] = defaultdict(list)
+    for record in _dicts_in(records):
+        for name, value in record.items():
+            if isinstance(value, float | Real):
+                values[str(name)].append(float(value))
+            elif hasattr(value, "item") and math.prod(value.shape) == 1:
+                values[str(name)].append(float(value.item()))
+    return {name: finite_or_none(sum(each) / len(each)) for name, each in values.items()}
+
+
+def _dicts_in(records: Any) -> Iterator[Mapping[Any, Any]]:
+    if isinstance(records, dict | Mapping):
+        yield records
+    elif isinstance(records, list | tuple):
+        for record in records:
+            yield from _dicts_in(record)

@@ -1,0 +1,52 @@
+"""The task loop, and the parts that middleware work on.
+
+Only the kernel is imported here, so that the command line and env workers start without torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from pipeline.context import Context, OfflineRLContext, OnlineRLContext
+from pipeline.errors import ConfigError, TrainingError, UsageError, WiringError
+from pipeline.router import Role
+from pipeline.task import Task, current_task, task
+from pipeline.wiring import declare
+
+if TYPE_CHECKING:
+    from pipeline.batch import Batch
+    from pipeline.config import load_config
+    from pipeline.trained import load_policy, load_policy_state
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Batch",
+    "ConfigError",
+    "Context",
+    "OfflineRLContext",
+    "OnlineRLContext",
+    "Role",
+    "Task",
+    "TrainingError",
+    "UsageError",
+    "WiringError",
+    "current_task",
+    "declare",
+    "load_config",
+    "load_policy",
+    "load_policy_state",
+    "task",
+]
+
+_LAZY = {
+    "Batch": "pipeline.batch",
+    "load_config": "pipeline.config",
+    "load_policy": "pipeline.trained",
+    "load_policy_state": "pipeline.trained",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'pipeline' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)

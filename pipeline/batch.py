@@ -1,0 +1,165 @@
+"""`Batch`: a treevalue tree of tensors with a row axis.
+
+Trees are only ever built from a `TreeStorage`. treevalue's constructor from a dict calls `repr`
+on every leaf, which takes a thousand times as long.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from pipeline.errors import UsageError
+from pipeline.trees import Tree, leaves
+
+with warnings.catch_warnings():
+    warnings.filterwarnings("ignore", r"`torch\.utils\._pytree\._register_pytree_node` is deprecated", FutureWarning)
+    from treevalue import TreeValue
+    from treevalue.tree.common import TreeStorage
+
+_from_numpy = torch.from_numpy
+
+
+class Batch(TreeValue):  # type: ignore[misc]
+    """Columns of equal length: `len(batch)` rows, `batch[i]` a row, `batch.reward` a column.
+
+    `Batch({"obs": ..., "reward": ...})` takes tensors, arrays (not copied), lists and nested dicts.
+    A nested column is itself a `Batch`.
+    """
+
+    def __init__(self, columns: Any, constraint: Any = None) -> None:
+        TreeValue.__init__(self, columns if type(columns) is TreeStorage else _storage(columns))
+
+    def __len__(self) -> int:
+        for path, leaf in leaves(_nested(TreeValue._detach(self))):
+            if leaf.ndim == 0:
+                raise TypeError(f"This Batch is a single row: its column {path!r} has no row axis.")
+            return int(leaf.shape[0])
+        return 0
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, str):
+            return TreeValue.__getitem__(self, index)
+        return Batch.map(self, lambda leaf: leaf[index])
+
+    def __setitem__(self, name: str, column: Any) -> None:
+        if not isinstance(name, str):
+            raise TypeError("Assign to a column, as in batch['reward'] = x, or to its rows: batch.reward[i] = x.")
+        TreeValue._detach(self).set(name, _child(column))
+
+    __setattr__ = __setitem__
+
+    def __iter__(self) -> Iterator[Batch]:
+        return (self[row] for row in range(len(self)))
+
+    def __reversed__(self) -> Iterator[Batch]:
+        return (self[row] for row in reversed(range(len(self))))
+
+    def __repr__(self) -> str:
+        described = (
+            f"{path}: {str(leaf.dtype).removeprefix('torch.')}{list(leaf.shape)}"
+            for path, leaf in leaves(_nested(TreeValue._detach(self)))
+        )
+        return f"Batch({', '.join(described)})"
+
+    __str__ = __repr__
+
+    def map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> Batch:
+        """A new batch with `function` applied to every tensor."""
+        return Batch(_zip_storages(function, [TreeValue._detach(self)]))
+
+    def to(self, device: torch.device | str) -> Batch:
+        return Batch.map(self, lambda leaf: leaf.to(device))
+
+    def clone(self) -> Batch:
+        return Batch.map(self, torch.clone)
+
+    @staticmethod
+    def cat(batches: Sequence[Batch]) -> Batch:
+        """The rows of all these batches, which must have the same columns."""
+        if not batches:
+            raise ValueError("Batch.cat needs at least one batch.")
+        return Batch(_zip_storages(lambda *parts: torch.cat(parts), [TreeValue._detach(each) for each in batches]))
+
+
+def to_tensors(tree: Tree) -> Any:
+    """An array tree as a tensor or a `Batch`, sharing its memory."""
+    return Batch(tree) if type(tree) is dict else _from_numpy(tree)
+
+
+def to_arrays(data: Any) -> Tree:
+    """Tensors, batches or mappings as an array tree. CPU tensors share their memory with it."""
+    if type(data) is torch.Tensor:
+        return data.numpy(force=True)
+    if type(data) is np.ndarray:
+        return data
+    if isinstance(data, TreeValue):
+        data = TreeValue._detach(data)
+    if type(data) is TreeStorage:
+        data = data.detach()
+    if type(data) is dict or isinstance(data, Mapping):
+        return {
+            name: child.numpy(force=True) if type(child) is torch.Tensor else to_arrays(child)
+            for name, child in data.items()
+        }
+    return data.numpy(force=True) if isinstance(data, torch.Tensor) else np.asarray(data)
+
+
+def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], column: Any) -> Any:
+    """Apply `function` to a column, whether it is a tensor or a tree."""
+    return Batch.map(column, function) if isinstance(column, Batch) else function(column)
+
+
+def row_count(column: Any) -> int:
+    return column.shape[0] if type(column) is torch.Tensor else len(column)
+
+
+def check_end_idx(trajectory_end_idx: Sequence[int] | None, rows: int) -> Sequence[int]:
+    """The index of each env's last row, once checked against the batch. None means one env."""
+    if trajectory_end_idx is None or len(trajectory_end_idx) == 0:
+        return [rows - 1]
+    if trajectory_end_idx[-1] != rows - 1:
+        raise UsageError(
+            f"trajectory_end_idx ends at {trajectory_end_idx[-1]}, but the batch has {rows} rows. A middleware "
+            "that adds or drops rows of ctx.trajectories must also update ctx.trajectory_end_idx."
+        )
+    return trajectory_end_idx
+
+
+def _storage(columns: Any) -> Any:
+    if type(columns) is not dict:
+        if isinstance(columns, TreeValue):
+            columns = TreeValue._detach(columns).detach()
+        elif not isinstance(columns, Mapping):
+            raise TypeError(f"A Batch is made from a dict of columns, not from a {type(columns).__name__}.")
+    return TreeStorage({name: _child(column) for name, column in columns.items()})
+
+
+def _child(column: Any) -> Any:
+    if type(column) is np.ndarray:
+        return _from_numpy(column)
+    if type(column) is TreeStorage or isinstance(column, torch.Tensor):
+        return column
+    if isinstance(column, TreeValue | Mapping):
+        return _storage(column)
+    return torch.as_tensor(column)
+
+
+def _nested(storage: Any) -> Tree:
+    return {name: _nested(child) if type(child) is TreeStorage else child for name, child in storage.detach().items()}
+
+
+def _zip_storages(function: Callable[..., torch.Tensor], storages: list[Any]) -> Any:
+    first, *others = nodes = [storage.detach() for storage in storages]
+    for other in others:
+        if other.keys() != first.keys():
+            raise ValueError(f"The batches differ in these columns: {sorted(other.keys() ^ first.keys())}.")
+    result = {}
+    for name, child in first.items():
+        children = [node[name] for node in nodes]
+        result[name] = _zip_storages(function, children) if type(child) is TreeStorage else function(*children)
+    return TreeStorage(result)

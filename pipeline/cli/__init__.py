@@ -1,0 +1,3 @@
+"""The `rlpipe` command."""
+
+__all__: list[str] = []

@@ -1,0 +1,95 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` answers at once."""
+
+import json
+import signal
+from statistics import fmean, pstdev
+from typing import Any
+
+import click
+
+from pipeline import TrainingError, UsageError, __version__
+
+
+class _Commands(click.Group):
+    """Gives expected errors their exit codes, without a traceback."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (UsageError, TrainingError) as error:
+            click.echo("\n".join([f"Error: {error}", *getattr(error, "__notes__", [])]), err=True)
+            ctx.exit(2 if isinstance(error, UsageError) else 1)
+        except KeyboardInterrupt:
+            click.echo("Interrupted.", err=True)
+            ctx.exit(128 + signal.SIGINT)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="rlpipe")
+def main() -> None:
+    """Reinforcement learning from composable middleware.
+
+    CONFIG is a shipped name (see `rlpipe list`) or the path of a .py file. Overrides are
+    dotted.key=value, such as policy.learn.lr=3e-4.
+    """
+
+
+@main.command()
+@click.argument("config")
+@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+def train(config: str, overrides: tuple[str, ...]) -> None:
+    """Train in one process."""
+    from pipeline import load_config, training
+
+    cfg = load_config(config, overrides)
+    summary = training.train(cfg)
+    score = "" if summary["eval_value"] is None else f" Evaluation return: {summary['eval_value']:.1f}."
+    click.echo(
+        f"Trained for {summary['env_step']:,} env steps and {summary['train_iter']:,} updates "
+        f"in {summary['train_seconds']:.1f} s.{score}\nRun directory: {cfg.run_dir}"
+    )
+
+
+@main.command("eval")
+@click.argument("run_dir")
+@click.option("--episodes", type=click.IntRange(min=1), default=10, show_default=True, help="Episodes to play.")
+@click.option("--seed", type=click.IntRange(min=0), default=0, show_default=True, help="Seed of the envs.")
+@click.option("--json", "as_json", is_flag=True, help="Print mean_return and returns as JSON.")
+def evaluate(run_dir: str, episodes: int, seed: int, as_json: bool) -> None:
+    """Score a run's newest checkpoint, acting greedily."""
+    from pipeline.trained import score_run
+
+    returns = score_run(run_dir, episodes, seed)
+    if as_json:
+        click.echo(json.dumps({"mean_return": fmean(returns), "returns": returns}))
+    else:
+        click.echo(
+            f"Mean return over {episodes} episodes: {fmean(returns):.1f} "
+            f"(std {pstdev(returns):.1f}, min {min(returns):.1f}, max {max(returns):.1f})"
+        )
+
+
+@main.command()
+@click.argument("config")
+@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+def check(config: str, overrides: tuple[str, ...]) -> None:
+    """Validate a config, and print its pipeline."""
+    from pipeline import load_config, training
+    from pipeline.wiring import summarize
+
+    with training.composed(load_config(config, overrides)) as task:
+        task.check()
+        for number, step in enumerate(map(summarize, task.middleware), 1):
+            click.echo(f"{number}. {step.name} [{step.role}]")
+            click.echo(f"     reads:  {', '.join(step.reads) or '-'}\n     writes: {', '.join(step.writes) or '-'}")
+    click.echo("The config and the wiring are valid.")
+
+
+@main.command("list")
+def list_configs() -> None:
+    """List the shipped configs."""
+    from pipeline.config.loading import describe, shipped_configs
+
+    configs = shipped_configs()
+    for name, path in configs.items():
+        click.echo(f"{name:{max(map(len, configs))}}  {describe(path)}")

@@ -1,0 +1,90 @@
+"""Finds a config file and turns it into a complete, checked config."""
+
+import ast
+import os
+import runpy
+import secrets
+import time
+import traceback
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from easydict import EasyDict
+
+from pipeline.config.overrides import Overrides, apply_overrides
+from pipeline.config.validation import nearest, validate
+from pipeline.errors import ConfigError
+from pipeline.imports import make_importable
+
+
+def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Overrides = ()) -> Any:
+    """A checked `EasyDict` with every default filled in.
+
+    `source` is a shipped config's name, the path of a `.py` file, or a dict. `overrides` is a list
+    of "dotted.key=value" strings, or a dict from dotted keys to values.
+    """
+    if isinstance(source, Mapping):
+        name, raw = None, _copy(source)
+    else:
+        path = _find(os.fspath(source))
+        name, raw = path.stem, _copy(_execute(path))
+    apply_overrides(raw, _copy(overrides))
+    config = validate(raw)
+    if config["run_dir"] is None:
+        stamp = f"{time.strftime('%Y%m%d-%H%M%S')}_{secrets.token_hex(3)}"
+        config["run_dir"] = os.path.join("runs", f"{name or config['policy']['type']}_{stamp}")
+    config["run_dir"] = os.path.expanduser(config["run_dir"])
+    return EasyDict(config)
+
+
+def shipped_configs() -> dict[str, Path]:
+    package = Path(__file__).resolve().parents[1]
+    folder = package / "shipped_configs"
+    if not folder.is_dir():  # In a checkout they lie beside the package.
+        folder = package.parent / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.py"))}
+
+
+def describe(path: Path) -> str:
+    """The first line of a config file's docstring."""
+    return (ast.get_docstring(ast.parse(path.read_bytes())) or "").partition("\n")[0]
+
+
+def _find(source: str) -> Path:
+    shipped = shipped_configs()
+    if source in shipped:
+        return shipped[source]
+    path = Path(source).expanduser()
+    if path.is_file() and path.suffix == ".py":
+        return path
+    if path.exists():
+        raise ConfigError(f"{source} is not a config. A config is a .py file that defines `config`.")
+    near = nearest(source, [*shipped, *map(str, path.parent.glob("*.py"))])
+    raise ConfigError(
+        f"There is no config file or shipped config named {source!r}. Did you mean {near!r}? "
+        "`rlpipe list` shows the shipped ones."
+    )
+
+
+def _execute(path: Path) -> Mapping[str, Any]:
+    make_importable(path.resolve().parent)
+    try:
+        namespace = runpy.run_path(str(path))
+    except SyntaxError as error:
+        raise ConfigError(f"{error.filename or path}, line {error.lineno}: {error.msg}.") from error
+    except Exception as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        where = f"{path}, line {lines[-1]}" if lines else path
+        raise ConfigError(f"{where}: {type(error).__name__}: {error}") from error
+    config = namespace.get("config")
+    if not isinstance(config, Mapping):
+        raise ConfigError(
+            f"{path} must define `config` as a dict, such as "
+            'config = dict(env=dict(id="CartPole-v1"), policy=dict(type="ppo")).'
+        )
+    return config
+
+
+def _copy(value: Any) -> Any:
+    return {key: _copy(child) for key, child in value.items()} if isinstance(value, Mapping) else value

@@ -1,0 +1,55 @@
+"""`dotted.key=value` overrides."""
+
+import ast
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from pipeline.errors import ConfigError
+
+Overrides = Iterable[str] | Mapping[str, Any]
+
+_WORDS = {"true": True, "false": False, "none": None, "null": None, "inf": float("inf")}
+_TEXT_KEYS = ("run_dir", "env.id")  # run_dir=1e3 names a folder.
+
+
+class _BareWords(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> ast.Constant:
+        return ast.Constant(_WORDS.get(node.id.lower(), node.id))
+
+
+def parse_value(text: str) -> Any:
+    """A Python or JSON literal, in which strings need no quotes. Anything else is a string."""
+    try:
+        return ast.literal_eval(_BareWords().visit(ast.parse(text.strip(), mode="eval")))
+    except (SyntaxError, ValueError, TypeError):
+        return text
+
+
+def apply_overrides(config: dict[str, Any], overrides: Overrides) -> None:
+    if isinstance(overrides, str):
+        overrides = [overrides]
+    for key, value in overrides.items() if isinstance(overrides, Mapping) else map(_split, overrides):
+        *parents, name = key.split(".")
+        section = config
+        for depth, parent in enumerate(parents, 1):
+            section = section.setdefault(parent, {})
+            if not isinstance(section, dict):
+                owner = ".".join(parents[:depth])
+                raise ConfigError(
+                    f"{key}: {owner} is {section!r}, which has no keys. "
+                    f"Replace it whole, as in '{owner}={{{name}: ...}}'."
+                )
+        section[name] = value
+        # A schedule's length is given one way or the other, and the override has the last word.
+        if name == "fraction" and parents[:1] == ["policy"] and "kwargs" not in parents:
+            section.pop("steps", None)
+
+
+def _split(override: str) -> tuple[str, Any]:
+    key, equals, text = override.partition("=")
+    key = key.strip()
+    if not equals or not all(key.split(".")):
+        raise ConfigError(
+            f"{override!r} is not an override. Write dotted.key=value with no spaces, as in policy.learn.lr=3e-4."
+        )
+    return key, text if key in _TEXT_KEYS else parse_value(text)

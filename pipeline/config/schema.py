@@ -1,0 +1,262 @@
+"""Every config key, with its type, range and default. docs/configs.md explains them."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag, model_validator
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return value
+
+
+def _storable(value: dict[str, Any]) -> dict[str, Any]:
+    def plain(item: Any) -> Any:
+        if isinstance(item, dict):
+            if not all(isinstance(key, str) for key in item):
+                raise ValueError("every key must be a string")
+            return {key: plain(child) for key, child in item.items()}
+        if isinstance(item, list | tuple):
+            return type(item)(map(plain, item))
+        return item.item() if isinstance(item, np.generic) else item
+
+    try:
+        json.dumps(stored := plain(value))
+    except TypeError as error:
+        raise ValueError(f"{error}. Use numbers, strings, lists and dicts, so that config.json is complete") from None
+    return dict(stored)
+
+
+def _import_path(value: Any) -> Any:
+    if not isinstance(value, str) or not all(part.isidentifier() for part in value.replace(":", ".", 1).split(".")):
+        raise ValueError('expected a "module:name" string')
+    if ":" not in value:
+        raise ValueError(f'expected a "module:name" string, such as "{":".join(value.rsplit(".", 1))}"')
+    return value
+
+
+def _device(value: str) -> str:
+    kind, colon, index = value.partition(":")
+    if kind not in ("cpu", "cuda") or (colon and not index.isdigit()):
+        raise ValueError("expected 'cpu', 'cuda' or 'cuda:N'")
+    return value
+
+
+Count = Annotated[int, Field(ge=0), BeforeValidator(_number)]
+Size = Annotated[int, Field(ge=1), BeforeValidator(_number)]
+Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_number)]
+Weight = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
+Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
+Rate = Annotated[float, Field(gt=0, le=1), BeforeValidator(_number)]
+Kwargs = Annotated[dict[str, Any], AfterValidator(_storable)]
+ImportPath = Annotated[str, BeforeValidator(_import_path)]
+PathText = Annotated[
+    str, Field(min_length=1), BeforeValidator(lambda path: os.fspath(path) if isinstance(path, os.PathLike) else path)
+]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", defer_build=True)
+
+
+class Schedule(Section):
+    start: Weight
+    end: Weight = 0.0
+    type: Literal["linear", "exp", "cosine"] = "linear"
+    steps: Size | None = None
+    fraction: Positive = 1.0
+
+    @model_validator(mode="after")
+    def _has_a_ratio(self) -> Self:
+        if self.type == "exp" and min(self.start, self.end) == 0:
+            raise ValueError("an 'exp' schedule needs start and end above 0")
+        return self
+
+
+class EpsSchedule(Schedule):
+    start: Fraction = 1.0
+    end: Fraction = 0.05
+    fraction: Positive = 0.1
+
+
+# Tags appear in pydantic's error locations; the brackets tell them from keys.
+_BY_SHAPE = Discriminator(lambda value: "<schedule>" if isinstance(value, dict | Schedule) else "<number>")
+Scheduled = Annotated[Annotated[Positive, Tag("<number>")] | Annotated[Schedule, Tag("<schedule>")], _BY_SHAPE]
+ScheduledEps = Annotated[Annotated[Fraction, Tag("<number>")] | Annotated[EpsSchedule, Tag("<schedule>")], _BY_SHAPE]
+
+
+class Env(Section):
+    id: Annotated[str, Field(min_length=1)]
+    kwargs: Kwargs = {}
+    num_envs: Size = 1
+    type: Literal["serial"] = "serial"
+    step_timeout: None = None
+
+
+class Eval(Section):
+    every: Count = 10_000
+    episodes: Size = 10
+    stop_value: Real | None = None
+    num_envs: Size = 10
+    max_episode_steps: Size = 27_000
+
+
+class Checkpoint(Section):
+    every: Count = 100_000
+    keep: Size = 3
+
+
+class Log(Section):
+    every: Size = 1_000
+    progress: bool = True
+
+
+class Replay(Section):
+    size: Size = 100_000
+
+
+class Model(Section):
+    hidden_sizes: list[Size] = [64, 64]
+    activation: Literal["tanh", "relu"] = "relu"
+    recurrent: None = None
+    network: ImportPath | None = None
+    kwargs: Kwargs = {}
+
+    @model_validator(mode="after")
+    def _kwargs_have_a_taker(self) -> Self:
+        if self.kwargs and self.network is None:
+            raise ValueError('kwargs go to a network of your own: set policy.model.network to "module:Class"')
+        return self
+
+
+class Collect(Section):
+    n_sample: Size = 1
+    unroll_len: Size = 1
+    n_episode: Size = 8
+
+
+class Policy(Section):
+    type: str
+    gamma: Fraction = 0.99
+    random_collect_size: Count = 0
+
+
+class Config(Section):
+    seed: Count = 0
+    run_dir: PathText | None = None
+    device: Annotated[str, AfterValidator(_device)] = "cpu"
+    threads: Size | None = 1
+    fused: bool = True
+    max_env_step: Size = 100_000
+    recipe: ImportPath = "middleware.recipes:off_policy"
+    env: Env
+    eval: Eval = Field(default_factory=Eval)
+    checkpoint: Checkpoint = Field(default_factory=Checkpoint)
+    log: Log = Field(default_factory=Log)
+    custom: Kwargs = {}
+
+
+class PPOEnv(Env):
+    num_envs: Size = 8
+
+
+class PPOModel(Model):
+    activation: Literal["tanh", "relu"] = "tanh"
+    log_std_init: Real = 0.0
+
+
+class PPOCollect(Collect):
+    n_sample: Size = 2048
+
+
+class PPOLearn(Section):
+    lr: Scheduled = 3e-4
+    batch_size: Size = 64
+    epochs: Size = 10
+    clip_ratio: Scheduled = 0.2
+    value_weight: Weight = 0.5
+    entropy_weight: Weight = 0.0
+    normalize_advantage: bool = True
+    max_grad_norm: Positive | None = 0.5
+
+
+class PPO(Policy):
+    gae_lambda: Fraction = 0.95
+    model: PPOModel = Field(default_factory=PPOModel)
+    collect: PPOCollect = Field(default_factory=PPOCollect)
+    learn: PPOLearn = Field(default_factory=PPOLearn)
+
+
+class PPOConfig(Config):
+    recipe: ImportPath = "middleware.recipes:on_policy"
+    env: PPOEnv
+    policy: PPO
+
+
+class DQNModel(Model):
+    dueling: bool = False
+
+
+class DQNCollect(Collect):
+    n_sample: Size = 4
+
+
+class DQNLearn(Section):
+    lr: Scheduled = 1e-3
+    batch_size: Size = 64
+    update_per_collect: Size = 1
+    target_update_every: Size = 100
+    max_grad_norm: Positive | None = 10.0
+
+
+class DQN(Policy):
+    random_collect_size: Count = 1_000
+    nstep: Size = 1
+    double: bool = True
+    eps: ScheduledEps = Field(default_factory=EpsSchedule)
+    model: DQNModel = Field(default_factory=DQNModel)
+    collect: DQNCollect = Field(default_factory=DQNCollect)
+    learn: DQNLearn = Field(default_factory=DQNLearn)
+
+
+class DQNConfig(Config):
+    policy: DQN
+    replay: Replay = Field(default_factory=Replay)
+
+
+class SACModel(Model):
+    hidden_sizes: list[Size] = [256, 256]
+
+
+class SACLearn(Section):
+    lr: Scheduled = 3e-4
+    batch_size: Size = 256
+    update_per_collect: Size = 1
+    tau: Rate = 0.005
+    alpha: Weight = 1.0
+    auto_alpha: bool = True
+    target_entropy: Real | None = None
+    max_grad_norm: Positive | None = None
+
+
+class SAC(Policy):
+    random_collect_size: Count = 100
+    nstep: Size = 1
+    model: SACModel = Field(default_factory=SACModel)
+    collect: Collect = Field(default_factory=Collect)
+    learn: SACLearn = Field(default_factory=SACLearn)
+
+
+class SACConfig(Config):
+    policy: SAC
+    replay: Replay = Field(default_factory=Replay)
+
+
+SCHEMAS: dict[str, type[Config]] = {"ppo": PPOConfig, "dqn": DQNConfig, "sac": SACConfig}

@@ -1,0 +1,149 @@
+"""Checks a config against the schema, and words each problem with its key and the nearest valid choice."""
+
+from __future__ import annotations
+
+import difflib
+import reprlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+
+from pipeline.config.schema import SCHEMAS, Config, Schedule, Section
+from pipeline.errors import ConfigError
+
+# What other libraries call our keys.
+_SYNONYMS = {
+    "lr": ["learning_rate"],
+    "gamma": ["discount", "discount_factor"],
+    "epochs": ["n_epochs", "epoch_per_collect"],
+    "n_sample": ["n_steps", "frames_per_batch"],
+    "num_envs": ["n_envs", "collector_env_num"],
+    "max_env_step": ["total_timesteps", "total_frames"],
+    "size": ["buffer_size", "replay_buffer_size", "capacity"],
+    "hidden_sizes": ["net_arch"],
+    "clip_ratio": ["clip_range"],
+    "entropy_weight": ["ent_coef"],
+    "value_weight": ["vf_coef"],
+    "update_per_collect": ["gradient_steps"],
+    "random_collect_size": ["learning_starts", "init_random_frames"],
+    "eps": ["epsilon"],
+}
+_ONLY_NONE = {
+    "policy.model.recurrent": "the stock networks have no memory in this release, so it must be None",
+    "env.step_timeout": "a serial env runs in the training process and can't be timed out, so it must be None",
+}
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    return max(choices, key=lambda choice: _similarity(word, choice))
+
+
+def validate(raw: Mapping[str, Any]) -> dict[str, Any]:
+    """The config with every default filled in, and schedules in absolute steps."""
+    raw = {"env": {}, **raw}
+    schema = _schema_for(raw)
+    try:
+        config = schema.model_validate(raw)
+    except ValidationError as error:
+        problems = (_explain(problem, raw["policy"]["type"]) for problem in error.errors())
+        raise ConfigError("\n".join(dict.fromkeys(problems))) from None
+    return _dump(config, config.max_env_step)
+
+
+def with_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's stored config, plus the defaults of keys that are newer than the run."""
+    config = _schema_for(stored).model_validate(stored, extra="ignore")
+    return _dump(config, config.max_env_step)
+
+
+def valid_keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
+    for name, field in section.model_fields.items():
+        yield prefix + name
+        for child in _sections_in(field.annotation):
+            yield from valid_keys(child, f"{prefix}{name}.")
+
+
+def _sections_in(annotation: Any) -> Iterator[type[Section]]:
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        yield annotation
+    for argument in get_args(annotation):
+        yield from _sections_in(argument)
+
+
+def _schema_for(raw: Mapping[str, Any]) -> type[Config]:
+    policy = raw.get("policy")
+    kind = policy.get("type") if isinstance(policy, Mapping) else None
+    if kind is None:
+        raise ConfigError(f"policy.type: required. Set it to one of: {', '.join(SCHEMAS)}.")
+    if not isinstance(kind, str) or kind not in SCHEMAS:
+        raise ConfigError(
+            f"policy.type: unknown algorithm {kind!r}. Did you mean {nearest(str(kind), SCHEMAS)!r}? "
+            f"The choices are: {', '.join(SCHEMAS)}."
+        )
+    return SCHEMAS[kind]
+
+
+def _dump(section: BaseModel, max_env_step: int) -> dict[str, Any]:
+    plain = {name: _dump(value, max_env_step) if isinstance(value, BaseModel) else value for name, value in section}
+    if isinstance(section, Schedule):
+        fraction = plain.pop("fraction")
+        plain["steps"] = section.steps or max(1, round(fraction * max_env_step))
+    return plain
+
+
+def _explain(problem: Mapping[str, Any], algorithm: str) -> str:
+    key = ".".join(part for part in problem["loc"] if isinstance(part, str) and not part.startswith("<"))
+    kind, value, details = problem["type"], problem["input"], problem.get("ctx", {})
+    if kind == "extra_forbidden":
+        return "\n".join(_explain_unknown(path, algorithm) for path in _leaf_keys(key, value, algorithm))
+    if kind == "missing":
+        return f"{key}: required, but not set."
+    got = f"{key}: got {reprlib.repr(value)}"
+    if kind == "model_type":
+        inner = [each for each in valid_keys(SCHEMAS[algorithm]) if each.rpartition(".")[0] == key]
+        return f"{got}, but this is a section. Set one of its keys: {', '.join(inner)}."
+    if kind == "literal_error":
+        choices = details["expected"].replace(" or ", ", ").split(", ")
+        return f"{got}. Did you mean {nearest(repr(value), choices)}? The choices are: {', '.join(choices)}."
+    if kind == "none_required":
+        return f"{got}, but {_ONLY_NONE[key]}."
+    if kind == "list_type":
+        return f"{got}, but expected a list, such as [64,64]."
+    if kind == "bool_parsing":
+        return f"{got}, but expected true or false."
+    message = problem["msg"].removeprefix("Value error, ").replace("Input should be", "it must be")
+    if kind == "int_from_float":
+        return f"{got}, but it must be a whole number. The nearest is {round(value)}."
+    bound = details.get("le", details.get("ge"))
+    return f"{got}, but {message}." + ("" if bound is None else f" The nearest valid value is {bound:g}.")
+
+
+def _leaf_keys(key: str, value: Any, algorithm: str) -> Iterator[str]:
+    """Name `replay.size` rather than `replay`, since that is what the user typed."""
+    if isinstance(value, Mapping) and value:
+        for name, child in value.items():
+            yield from _leaf_keys(f"{key}.{name}", child, algorithm)
+    else:
+        yield key
+
+
+def _explain_unknown(key: str, algorithm: str) -> str:
+    def likeness(candidate: str) -> float:
+        parent, _, name = candidate.rpartition(".")
+        typed_parent, _, typed_name = key.rpartition(".")
+        by_name = max(_similarity(typed_name, each) for each in [name, *_SYNONYMS.get(name, [])])
+        return by_name + 0.4 * _similarity(typed_parent, parent)
+
+    near = max(valid_keys(SCHEMAS[algorithm]), key=likeness)
+    owners = [name for name, schema in SCHEMAS.items() if key in valid_keys(schema)]
+    if owners:
+        return (
+            f"{key}: {algorithm} has no such key; it belongs to {' and '.join(owners)}. "
+            f"Remove it, or change policy.type. The nearest {algorithm} key is {near}."
+        )
+    return f"{key}: unknown key. Did you mean {near}?"
+
+
+def _similarity(left: str, right: str) -> float:
+    return difflib.SequenceMatcher(None, left.lower(), right.lower()).ratio()

@@ -1,0 +1,115 @@
+"""Converts between members of a Gymnasium space and rows of an array tree.
+
+A Dict space becomes a dict of arrays, and a Tuple space a dict with the keys "0", "1", ...
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from pipeline.errors import UsageError
+from pipeline.trees import Tree
+
+Space = spaces.Space[Any]
+_ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+def is_composite(space: Space) -> bool:
+    return isinstance(space, spaces.Dict | spaces.Tuple)
+
+
+def children(space: Any) -> Iterator[tuple[Any, Space]]:
+    """The keys or positions of a Dict or Tuple space, with their subspaces."""
+    return iter(space.spaces.items()) if isinstance(space, spaces.Dict) else enumerate(space.spaces)
+
+
+def check_supported(space: Space) -> None:
+    if is_composite(space):
+        for _, child in children(space):
+            check_supported(child)
+    elif not isinstance(space, _ARRAY_SPACES):
+        raise UsageError(
+            f"The space {space} has no fixed shape. Wrap the env so that it uses Box, Discrete, "
+            "MultiDiscrete or MultiBinary spaces, or Dicts and Tuples of them."
+        )
+
+
+def allocate(space: Any, rows: int) -> Tree:
+    if space.shape is not None:
+        return np.zeros((rows, *space.shape), space.dtype)
+    return {str(key): allocate(child, rows) for key, child in children(space)}
+
+
+def example_rows(space: Any, rows: int) -> Tree:
+    """Rows that lie in the space, made without drawing on its random generator."""
+    if space.shape is None:
+        return {str(key): example_rows(child, rows) for key, child in children(space)}
+    zeros = allocate(space, rows)
+    if isinstance(space, spaces.Box):
+        return zeros.clip(space.low, space.high)
+    return (zeros + getattr(space, "start", 0)).astype(space.dtype)
+
+
+def write_row(space: Space, tree: Tree, row: int, member: Any) -> None:
+    """Copy one member of the space into a row. Envs may reuse the arrays that they return."""
+    if type(tree) is not dict:
+        tree[row] = member
+        return
+    for key, child in children(space):
+        write_row(child, tree[str(key)], row, member[key])
+
+
+def conform(space: Any, actions: Tree, rows: int) -> Tree:
+    """`actions` in the space's dtypes. Refuses a wrong shape, which NumPy would silently broadcast."""
+    if space.shape is None:
+        return {str(key): conform(child, actions[str(key)], rows) for key, child in children(space)}
+    array = np.asarray(actions)
+    if array.shape != (rows, *space.shape):
+        raise UsageError(
+            f"{rows} envs with the action space {space} need actions of shape {(rows, *space.shape)}, "
+            f"but got {array.shape}."
+        )
+    if array.dtype == space.dtype:
+        return array
+    cast = array.astype(space.dtype)
+    if cast.dtype.kind != "f" and not np.array_equal(cast, array):
+        raise UsageError(f"The action space {space} takes whole numbers, but got {array}.")
+    return cast
+
+
+def split_rows(space: Any, tree: Tree) -> list[Any]:
+    """One member of the space per row, sharing no memory with the tree."""
+    if type(tree) is not dict:
+        return list(tree.tolist() if type(space) is spaces.Discrete else map(np.array, tree))
+    keys = [key for key, _ in children(space)]
+    rows = zip(*(split_rows(child, tree[str(key)]) for key, child in children(space)), strict=True)
+    return [dict(zip(keys, row, strict=True)) for row in rows] if isinstance(space, spaces.Dict) else list(rows)
+
+
+def to_plain(space: Any) -> dict[str, Any]:
+    """A description in dicts, lists and arrays, for checkpoints."""
+    if is_composite(space):
+        kind = "Dict" if isinstance(space, spaces.Dict) else "Tuple"
+        return {"type": kind, "spaces": [[key, to_plain(child)] for key, child in children(space)]}
+    if isinstance(space, spaces.Box):
+        return {"type": "Box", "low": space.low, "high": space.high, "dtype": space.dtype.name}
+    if isinstance(space, spaces.Discrete):
+        return {"type": "Discrete", "n": int(space.n), "start": int(space.start), "dtype": space.dtype.name}
+    if isinstance(space, spaces.MultiDiscrete):
+        return {"type": "MultiDiscrete", "nvec": space.nvec, "start": space.start, "dtype": space.dtype.name}
+    return {"type": "MultiBinary", "n": space.n}
+
+
+def from_plain(plain: dict[str, Any]) -> Space:
+    arguments = dict(plain)
+    kind = arguments.pop("type")
+    if kind == "Dict":
+        return spaces.Dict([(key, from_plain(child)) for key, child in plain["spaces"]])
+    if kind == "Tuple":
+        return spaces.Tuple(from_plain(child) for _, child in plain["spaces"])
+    if kind == "Discrete" and arguments["dtype"] == "int64":
+        del arguments["dtype"]  # Gymnasium 1.0 has no such argument.
+    space: Space = {each.__name__: each for each in _ARRAY_SPACES}[kind](**arguments)
+    return space

@@ -1,0 +1,17 @@
+"""The errors that rlpipe raises on purpose. Each message names the cause and the fix."""
+
+
+class UsageError(ValueError):
+    """Bad input. The command line prints it without a traceback and exits with 2."""
+
+
+class ConfigError(UsageError):
+    """A config key, value or file that can't be used."""
+
+
+class WiringError(UsageError):
+    """A list of middleware in which a step would not get its input."""
+
+
+class TrainingError(RuntimeError):
+    """A run that started and can't give a trustworthy result. The command line exits with 1."""

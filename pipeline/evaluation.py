@@ -1,0 +1,57 @@
+"""Scores a policy over whole episodes."""
+
+import copy
+from typing import Any
+
+import numpy as np
+import torch
+
+from pipeline.acting import Actor
+from pipeline.batch import to_arrays, to_tensors
+from pipeline.envs.manager import EnvManager
+from pipeline.errors import UsageError
+from pipeline.seeding import derive_seed, seeded_globals
+
+
+def evaluate(policy: Any, env: EnvManager, episodes: int, seed: int) -> list[float]:
+    """The greedy returns of this many episodes. Leaves the policy and the global generators as they were.
+
+    Each env has a fixed share of the episodes. Taking the first to finish would favour short ones.
+    """
+    if hasattr(policy, "greedy"):
+        decide = policy.greedy
+    else:
+        policy = _copy_of(policy)
+        decide = policy.collect
+        policy.reset(list(range(env.env_num)))
+    actor = Actor(policy, decide, env.env_num)
+    shares = [(episodes + index) // env.env_num for index in reversed(range(env.env_num))]
+    returns: list[list[float]] = [[] for _ in shares]
+    running = np.zeros(env.env_num)
+    with seeded_globals(seed), torch.no_grad():
+        env.seed([derive_seed(seed, f"evaluation {index}") for index in range(env.env_num)])
+        env.reset()
+        while episodes > 0:
+            ready = env.ready
+            timestep = env.step(to_arrays(actor(to_tensors(ready.obs), ready, {})["action"]))
+            running[timestep.env_id] += timestep.reward
+            ended = timestep.env_id[timestep.done].tolist()
+            for index in ended:
+                if len(returns[index]) < shares[index]:
+                    returns[index].append(float(running[index]))
+                    episodes -= 1
+                running[index] = 0.0
+            if ended and not hasattr(policy, "greedy"):
+                policy.reset(ended)
+    return [each for of_env in returns for each in of_env]
+
+
+def _copy_of(policy: Any) -> Any:
+    """`collect` may advance a random stream or per-env state, which training relies on."""
+    try:
+        return copy.deepcopy(policy)
+    except Exception as error:
+        raise UsageError(
+            f"{type(policy).__name__} has no greedy(obs) method and can't be copied for evaluation ({error}). "
+            "Add greedy(obs), which returns the best `action` for each row."
+        ) from error

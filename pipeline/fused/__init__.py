@@ -1,0 +1,9 @@
+"""The CPU fast path for the stock MLPs: BLAS for the layers, numba for the rest, and no autograd.
+
+It works in place on the policy's torch parameters and optimizer state. Autograd is the reference.
+"""
+
+from pipeline.fused.dqn import FusedDQN as FusedDQN
+from pipeline.fused.ppo import FusedPPO as FusedPPO
+
+__all__: list[str] = []

@@ -1,0 +1,38 @@
+"""Finds what a config names as "module:name"."""
+
+import difflib
+import importlib
+import os
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from pipeline.errors import ConfigError
+
+
+def make_importable(folder: str | Path) -> None:
+    # Appended, so that a user's file can't shadow an installed package.
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+        importlib.invalidate_caches()
+
+
+def import_module(name: str, key: str) -> ModuleType:
+    """Import a module, also from the current directory. `key` is the config key that names it."""
+    make_importable(os.getcwd())
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        raise ConfigError(
+            f"{key}: can't import {name!r}: {error}. Install it, or run from the folder that holds it."
+        ) from error
+
+
+def import_object(spec: str, key: str) -> Any:
+    module_name, _, name = spec.partition(":")
+    module = import_module(module_name, key)
+    if not hasattr(module, name):
+        near = difflib.get_close_matches(name, [each for each in dir(module) if each[0] != "_"], n=1, cutoff=0)
+        raise ConfigError(f"{key}: {module_name} has no {name!r}." + (f" Did you mean {near[0]!r}?" if near else ""))
+    return getattr(module, name)

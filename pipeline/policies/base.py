@@ -1,0 +1,216 @@
+"""What the stock policies share: the network, connectors, random streams and saved state."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from gymnasium.spaces import flatdim
+from threadpoolctl import threadpool_limits
+from torch import Tensor, nn
+
+from pipeline.batch import Batch, to_tensors
+from pipeline.connectors.defaults import default_connectors
+from pipeline.envs.spaces import Space, example_rows
+from pipeline.errors import ConfigError
+from pipeline.imports import import_object
+from pipeline.models.optim import FlatAdam
+from pipeline.policies import checks
+from pipeline.schedules import make_schedule
+from pipeline.seeding import derive_seed, make_rng, seeded_globals
+
+DUMMY_ROWS = 5
+
+
+class Policy(ABC):
+    """An algorithm: how to act with a network, and how to improve it.
+
+    Every method works on whole batches, with observations and actions in the env's units.
+    The network rests in eval mode, and is in train mode only while it is updated.
+    """
+
+    algorithm: ClassVar[str]
+    network_signature: ClassVar[str]
+    _optimizer_names: ClassVar[tuple[str, ...]] = ("optimizer",)
+
+    def __init__(self, cfg: Any, observation_space: Space, action_space: Space, model: nn.Module | None = None) -> None:
+        if cfg.policy.type != self.algorithm:
+            raise ConfigError(
+                f"policy.type: the config is for {cfg.policy.type}, but was given to {type(self).__name__}. "
+                f"Set policy.type={self.algorithm}."
+            )
+        checks.check_action_space(self.algorithm, action_space)
+        self.cfg = cfg
+        self.observation_space, self.action_space = observation_space, action_space
+        self.device = checks.check_device(cfg.device)
+        self._on_cpu = self.device.type == "cpu"
+        if cfg.threads is not None:
+            torch.set_num_threads(cfg.threads)
+            threadpool_limits(cfg.threads, user_api="blas")
+
+        self.network_was_passed = model is not None
+        is_stock = model is None and cfg.policy.model.network is None
+        self.connectors = default_connectors(observation_space, action_space, flatten=is_stock)
+        self._action_size = flatdim(action_space)
+        self._lr = make_schedule(cfg.policy.learn.lr)
+        self._env_step = 0
+        self._updates = 0
+        self._act_rng = make_rng(cfg.seed, "act")
+        self._learn_rng = make_rng(cfg.seed, "learn")
+        self._dropout_state = torch.Generator().manual_seed(derive_seed(cfg.seed, "dropout")).get_state()
+        self._fused: Any = None
+        self._configure(cfg.policy)
+
+        with seeded_globals(derive_seed(cfg.seed, "weights")):
+            self.model: Any = self._build_network(model).to(self.device).eval()
+            dummy_obs = self._model_input(to_tensors(example_rows(observation_space, DUMMY_ROWS)))
+            with checks.trying_network(self.model, self.network_signature):
+                self._check_network(dummy_obs)
+        self._trained_parameters = list(self.model.parameters())
+        self._build_learner()
+        # Deleting the fused package must cost nothing but speed.
+        if cfg.fused and self._on_cpu and is_stock and importlib.util.find_spec("pipeline.fused"):
+            self._fused = self._build_fused(importlib.import_module("pipeline.fused"))
+
+    @property
+    def fused(self) -> bool:
+        """Whether the next update takes the fused path."""
+        return self._fused is not None and self._fused.can_learn(self)
+
+    @abstractmethod
+    def collect(self, obs: Any, **kwargs: Any) -> dict[str, Any]:
+        """An exploring `action` for each row, and further columns to record."""
+
+    @abstractmethod
+    def greedy(self, obs: Any, mask: np.ndarray | None = None) -> dict[str, Any]:
+        """The best `action` for each row, of the Discrete ones that `mask` allows. Draws no random numbers."""
+
+    @abstractmethod
+    def value(self, obs: Any) -> Tensor:
+        """The critic's estimate for each row, in reward units."""
+
+    @abstractmethod
+    def learn(self, batch: Batch) -> Any:
+        """Update on a batch. Returns a dict of metrics, or a list with one for each update."""
+
+    def reset(self, env_ids: Sequence[int] | None = None) -> None:  # noqa: B027
+        """Clear per-env state, of which a policy without memory has none."""
+
+    def set_step(self, env_step: int) -> None:
+        """Move the schedules to this env step. An optimizer that the user put in keeps its own rate."""
+        self._env_step = env_step
+        lr = self._lr(env_step)
+        for name in self._optimizer_names:
+            if type(optimizer := getattr(self, name)) is FlatAdam:
+                optimizer.lr = lr
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "model": self.model.state_dict(),
+            "learner": {name: part.state_dict() for name, part in self._learner_parts().items()},
+            "env_step": self._env_step,
+            "updates": self._updates,
+            "random": {
+                "act": self._act_rng.bit_generator.state,
+                "learn": self._learn_rng.bit_generator.state,
+                "dropout": self._dropout_state,
+            },
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.model.load_state_dict(state["model"])
+        for name, part in self._learner_parts().items():
+            part.load_state_dict(state["learner"][name])
+        self._env_step, self._updates = state["env_step"], state["updates"]
+        self._act_rng.bit_generator.state = state["random"]["act"]
+        self._learn_rng.bit_generator.state = state["random"]["learn"]
+        self._dropout_state = state["random"]["dropout"].clone()
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The fused path holds views of this instance's tensors, which a copy must not use.
+        return {**self.__dict__, "_fused": None}
+
+    @abstractmethod
+    def _configure(self, settings: Any) -> None:
+        """Read the algorithm's settings from `cfg.policy`."""
+
+    @abstractmethod
+    def _stock_network(self, inputs: int, settings: Any) -> nn.Module: ...
+
+    @abstractmethod
+    def _check_network(self, obs: Any) -> None:
+        """Raise if the network's outputs for `DUMMY_ROWS` rows are not as documented."""
+
+    @abstractmethod
+    def _build_learner(self) -> None:
+        """Make the optimizers and targets for the network's present parameters."""
+
+    def _build_fused(self, fused: Any) -> Any:
+        return None
+
+    def _learner_parts(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._optimizer_names}
+
+    def _build_network(self, given: nn.Module | None) -> nn.Module:
+        settings = self.cfg.policy.model
+        if given is not None:
+            if not isinstance(given, nn.Module):
+                raise ConfigError(f"model= takes an instance of nn.Module, but got {given!r}.")
+            return given
+        if settings.network is None:
+            checks.check_no_images(self.observation_space)
+            return self._stock_network(flatdim(self.observation_space), settings)
+        network = import_object(settings.network, "policy.model.network")
+        if not (isinstance(network, type) and issubclass(network, nn.Module)):
+            raise ConfigError(f"policy.model.network: {settings.network} is not a subclass of nn.Module.")
+        try:
+            return network(self.observation_space, self.action_space, **settings.kwargs)
+        except TypeError as error:
+            raise ConfigError(
+                f"policy.model.network: {error}. "
+                "It is built as Class(observation_space, action_space, **policy.model.kwargs)."
+            ) from error
+
+    def _keep_or_make(self, name: str, parameters: Sequence[Tensor], eps: float = 1e-8) -> Any:
+        """The optimizer that the user put in under this name, or else a new one of ours."""
+        present = getattr(self, name, None)
+        if present is None or isinstance(present, FlatAdam):
+            return FlatAdam(parameters, self._lr(self._env_step), eps)
+        return present
+
+    def _model_input(self, obs: Any) -> Any:
+        obs = self.connectors.env_to_model.column("obs", obs)
+        return obs if self._on_cpu else obs.to(self.device)
+
+    def _env_action(self, action: Tensor) -> Any:
+        return self.connectors.model_to_env.column("action", action)
+
+    def _learner_input(self, batch: Batch) -> Batch:
+        return self.connectors.learner(batch if self._on_cpu else batch.to(self.device))
+
+    @contextmanager
+    def _training(self) -> Iterator[None]:
+        """Train mode, with dropout on a random stream that nothing else draws from."""
+        parameters = list(self.model.parameters())
+        if len(parameters) != len(self._trained_parameters) or any(
+            map(operator.is_not, parameters, self._trained_parameters)
+        ):  # The user swapped layers, which the optimizer and targets would otherwise never see.
+            self._trained_parameters = parameters
+            self._build_learner()
+        outer_state = torch.get_rng_state()
+        torch.set_rng_state(self._dropout_state)
+        self.model.train()
+        try:
+            with torch.enable_grad():
+                yield
+        finally:
+            self.model.eval()
+            self._dropout_state = torch.get_rng_state()
+            torch.set_rng_state(outer_state)

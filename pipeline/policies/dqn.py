@@ -1,0 +1,105 @@
+"""Deep Q-learning (Mnih et al., 2015), with double Q-learning, a dueling head and n-step returns."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from pipeline.batch import Batch
+from pipeline.models.distributions import best_allowed
+from pipeline.models.networks import QNetwork
+from pipeline.models.optim import Optimizer, descend
+from pipeline.models.target import make_target, sync_target
+from pipeline.policies.base import DUMMY_ROWS, Policy
+from pipeline.policies.checks import expect_shape
+from pipeline.policies.targets import td_target
+
+
+class DQNPolicy(Policy):
+    algorithm = "dqn"
+    network_signature = "forward(obs) -> Q values [rows, actions]"
+    optimizer: Optimizer
+
+    def _configure(self, settings: Any) -> None:
+        self._settings = settings
+        self._final_eps = settings.eps["end"] if isinstance(settings.eps, Mapping) else settings.eps
+
+    def _stock_network(self, inputs: int, settings: Any) -> nn.Module:
+        return QNetwork(inputs, self._action_size, settings.hidden_sizes, settings.activation, settings.dueling)
+
+    def _check_network(self, obs: Any) -> None:
+        expect_shape("the output", self.model(obs), (DUMMY_ROWS, self._action_size))
+
+    def _build_learner(self) -> None:
+        self.target_model = make_target(self.model)
+        self.optimizer = self._keep_or_make("optimizer", list(self.model.parameters()))
+
+    def _build_fused(self, fused: Any) -> Any:
+        return fused.FusedDQN(self.model, self.target_model, self.optimizer, _STOCK_LOSS)
+
+    def _learner_parts(self) -> dict[str, Any]:
+        return {**super()._learner_parts(), "target_model": self.target_model}
+
+    def collect(self, obs: Any, eps: float | None = None, **kwargs: Any) -> dict[str, Any]:
+        """Epsilon-greedy. `eps_greedy_handler` supplies `eps`; without it, the schedule's final value holds."""
+        action = self._q_values(obs).argmax(1)
+        if eps is None:
+            eps = self._final_eps
+        for row, draw in enumerate(self._act_rng.random(len(action)).tolist()):
+            if draw < eps:  # Given that, draw / eps is uniform again.
+                action[row] = int(draw / min(eps, 1.0) * self._action_size)
+        return {"action": self._env_action(torch.from_numpy(action))}
+
+    def greedy(self, obs: Any, mask: np.ndarray | None = None) -> dict[str, Any]:
+        return {"action": self._env_action(torch.from_numpy(best_allowed(self._q_values(obs), mask)))}
+
+    def value(self, obs: Any) -> Tensor:
+        return torch.from_numpy(self._q_values(obs).max(1))
+
+    def learn(self, batch: Batch) -> dict[str, float]:
+        """One update. A `discount` column, which n-step samples have, replaces gamma."""
+        batch = self._learner_input(batch)
+        metrics: dict[str, float]
+        if self.fused:
+            metrics = self._fused.update(batch, self._settings)
+        else:
+            with self._training():
+                loss, extra = self.loss(batch)
+                grad_norm = descend(self.optimizer, loss, self._settings.learn.max_grad_norm)
+            metrics = {
+                "loss": loss.item(),
+                **{name: each.item() for name, each in extra.items()},
+                "grad_norm": grad_norm,
+            }
+        self._updates += 1
+        if self._updates % self._settings.learn.target_update_every == 0:
+            sync_target(self.target_model, self.model)
+        return metrics
+
+    def loss(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        """The Huber loss of the TD error, and metrics."""
+        with torch.no_grad():
+            next_q = chooser = self.target_model(batch.next_obs)
+            if self._settings.double:
+                was_training = self.model.training
+                chooser = self.model.eval()(batch.next_obs)
+                self.model.train(was_training)
+            next_value = next_q.gather(1, chooser.argmax(dim=1, keepdim=True)).squeeze(1)
+            target = td_target(batch, next_value, self._settings.gamma)
+        q = self.model(batch.obs).gather(1, batch.action.long().unsqueeze(1)).squeeze(1)
+        return nn.functional.huber_loss(q, target), {"q_value": q.detach().mean()}
+
+    def _q_values(self, obs: Any) -> np.ndarray:
+        obs = self._model_input(obs)
+        values: np.ndarray
+        if self._fused is not None and self._fused.can_act(self):
+            values = self._fused.q_values(obs)
+        else:
+            with torch.no_grad():
+                values = self.model(obs).numpy(force=True)
+        return values
+
+
+_STOCK_LOSS = DQNPolicy.loss

@@ -1,0 +1,164 @@
+"""Proximal policy optimisation (Schulman et al., 2017), for Discrete and Box actions."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from pipeline.batch import Batch, to_arrays
+from pipeline.errors import UsageError
+from pipeline.models.distributions import Categorical, Gaussian, best_allowed
+from pipeline.models.networks import ActorCritic
+from pipeline.models.optim import Optimizer, descend
+from pipeline.policies.base import DUMMY_ROWS, Policy
+from pipeline.policies.checks import expect_shape, expect_tuple
+from pipeline.schedules import make_schedule
+
+
+class PPOPolicy(Policy):
+    """Learns from batches that have `adv` and `value_target`, which `gae_estimator` adds.
+
+    Records the distribution that it acted from (`logit`, or `mean` and `log_std`) and not a
+    log-probability, so the ratio stays right when a middleware replaces an action.
+    """
+
+    algorithm = "ppo"
+    network_signature = (
+        "forward(obs) -> (logits [rows, actions], value [rows]) for Discrete actions, or "
+        "(mean [rows, dims], log_std [rows, dims] or [dims], value [rows]) for a Box"
+    )
+    optimizer: Optimizer
+
+    def _configure(self, settings: Any) -> None:
+        self._settings = settings.learn
+        self._clip_ratio = make_schedule(settings.learn.clip_ratio)
+        self._continuous = isinstance(self.action_space, spaces.Box)
+        self._distribution = Gaussian() if self._continuous else Categorical()
+
+    def _stock_network(self, inputs: int, settings: Any) -> nn.Module:
+        log_std_init = settings.log_std_init if self._continuous else None
+        return ActorCritic(inputs, self._action_size, settings.hidden_sizes, settings.activation, log_std_init)
+
+    def _check_network(self, obs: Any) -> None:
+        outputs, names = self.model(obs), self._distribution.output_names
+        expect_tuple(outputs, *names, "value")
+        expect_shape(names[0], outputs[0], (DUMMY_ROWS, self._action_size))
+        if self._continuous:
+            expect_shape("log_std", outputs[1], outputs[0].shape, (self._action_size,), (1, self._action_size))
+        expect_shape("value", outputs[-1], (DUMMY_ROWS,), (DUMMY_ROWS, 1))
+
+    def _build_learner(self) -> None:
+        self.optimizer = self._keep_or_make("optimizer", list(self.model.parameters()), eps=1e-5)
+
+    def _build_fused(self, fused: Any) -> Any:
+        return None if self._continuous else fused.FusedPPO(self.model, self.optimizer, _STOCK_LOSS)
+
+    def collect(self, obs: Any, **kwargs: Any) -> dict[str, Any]:
+        outputs = self._actor_outputs(self._model_input(obs))
+        action = torch.from_numpy(self._distribution.sample(outputs, self._act_rng))
+        columns = dict(zip(self._distribution.output_names, map(torch.from_numpy, outputs), strict=True))
+        columns["action"] = self._env_action(action)
+        if self._continuous:
+            columns["unclipped_action"] = action
+        return columns
+
+    def greedy(self, obs: Any, mask: np.ndarray | None = None) -> dict[str, Any]:
+        best = self._actor_outputs(self._model_input(obs))[0]
+        return {"action": self._env_action(torch.from_numpy(best if self._continuous else best_allowed(best, mask)))}
+
+    def value(self, obs: Any) -> Tensor:
+        obs = self._model_input(obs)
+        if self._fused is not None and self._fused.can_act(self):
+            return torch.from_numpy(self._fused.value(obs))
+        with torch.no_grad():
+            value: Tensor = self.model(obs)[-1]
+        return value.reshape(-1).cpu()
+
+    def learn(self, batch: Batch) -> list[dict[str, float]]:
+        """`epochs` passes over the batch, in shuffled minibatches of even size."""
+        rows = self._training_rows(batch)
+        clip_ratio = self._clip_ratio(self._env_step)
+        if self.fused:
+            return self._run_epochs(len(rows), partial(self._fused.update, to_arrays(rows), clip_ratio, self._settings))
+        with self._training():
+            return self._run_epochs(len(rows), partial(self._autograd_update, rows, clip_ratio))
+
+    def loss(self, rows: Batch, clip_ratio: float) -> tuple[Tensor, dict[str, Tensor]]:
+        """The loss and metrics of a minibatch with `obs`, `action`, `logp`, `adv` and `value_target`."""
+        *outputs, value = self.model(rows.obs)
+        logp, entropy = self._distribution.log_prob_and_entropy(_broadcast(outputs), rows.action)
+        adv = rows.adv
+        if self._settings.normalize_advantage and len(adv) > 1:
+            adv = (adv - adv.mean()) / (adv.std() + 1e-8)
+        log_ratio = logp - rows.logp
+        ratio = log_ratio.exp()
+        policy_loss = -torch.minimum(ratio * adv, ratio.clamp(1 - clip_ratio, 1 + clip_ratio) * adv).mean()
+        value_loss = (value.reshape(-1) - rows.value_target).square().mean()
+        mean_entropy = entropy.mean()
+        loss = policy_loss + self._settings.value_weight * value_loss - self._settings.entropy_weight * mean_entropy
+        with torch.no_grad():
+            return loss, {
+                "policy_loss": policy_loss,
+                "value_loss": value_loss,
+                "entropy": mean_entropy,
+                "approx_kl": (ratio - 1 - log_ratio).mean(),
+                "clip_fraction": ((ratio - 1).abs() > clip_ratio).float().mean(),
+            }
+
+    def _actor_outputs(self, obs: Any) -> Sequence[np.ndarray]:
+        if self._fused is not None and self._fused.can_act(self):
+            return (self._fused.logits(obs),)
+        with torch.no_grad():
+            # The stock network can leave its critic out; gae_estimator runs that once a rollout.
+            stock = type(self.model) is ActorCritic and not self.model._forward_hooks | self.model._forward_pre_hooks
+            outputs = self.model.action_distribution(obs) if stock else self.model(obs)[:-1]
+        # Copies, because log_std may be a view of a parameter.
+        return [output.numpy(force=True).copy() for output in _broadcast(outputs)]
+
+    def _training_rows(self, batch: Batch) -> Batch:
+        if "adv" not in batch or "value_target" not in batch:
+            raise UsageError(
+                "PPO learns from a batch with `adv` and `value_target`. Put gae_estimator before the trainer."
+            )
+        rows = self._learner_input(Batch({name: batch[name] for name in ("obs", "action", "adv", "value_target")}))
+        if "unclipped_action" in batch:
+            # The density belongs to the sample before clipping, unless a middleware chose another action.
+            as_sampled = (self._env_action(batch.unclipped_action) == batch.action).reshape(len(batch), -1)
+            rows.action = torch.where(as_sampled.to(self.device), batch.unclipped_action.to(self.device), rows.action)
+        names = self._distribution.output_names
+        if names[0] in batch:
+            behaviour = [batch[name] for name in names]
+        else:  # Random warm-up, or data from elsewhere: the trust region is centred on the present policy.
+            behaviour = [torch.from_numpy(output) for output in self._actor_outputs(rows.obs)]
+        rows.logp, _ = self._distribution.log_prob_and_entropy(
+            [each.to(self.device) for each in behaviour], rows.action
+        )
+        return rows
+
+    def _run_epochs(self, count: int, update: Callable[[np.ndarray], dict[str, float]]) -> list[dict[str, float]]:
+        minibatches = math.ceil(count / self._settings.batch_size)
+        edges = [count * index // minibatches for index in range(minibatches + 1)]
+        metrics = []
+        for _ in range(self._settings.epochs):
+            order = self._learn_rng.permutation(count)
+            metrics += [update(order[edges[index] : edges[index + 1]]) for index in range(minibatches)]
+        self._updates += len(metrics)
+        return metrics
+
+    def _autograd_update(self, rows: Batch, clip_ratio: float, picked: np.ndarray) -> dict[str, float]:
+        index = torch.from_numpy(picked).to(self.device)
+        loss, metrics = self.loss(rows.map(lambda column: column.index_select(0, index)), clip_ratio)
+        grad_norm = descend(self.optimizer, loss, self._settings.max_grad_norm)
+        return {"loss": loss.item(), **{name: value.item() for name, value in metrics.items()}, "grad_norm": grad_norm}
+
+
+_STOCK_LOSS = PPOPolicy.loss
+
+
+def _broadcast(outputs: Sequence[Tensor]) -> list[Tensor]:
+    return [outputs[0], *(output.expand_as(outputs[0]) for output in outputs[1:])]

@@ -1,0 +1,62 @@
+"""Splits a nested state dict into JSON and tensors, and joins them again, without pickle."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from pipeline.errors import UsageError
+
+
+def encode(state: Any, tensors: dict[str, torch.Tensor], path: str = "") -> Any:
+    """JSON for `state`. Its tensors and arrays are added to `tensors`, named by their dotted paths."""
+    if isinstance(state, torch.Tensor | np.ndarray):
+        name = path or "."
+        while name in tensors:  # {"a.b": x} and {"a": {"b": y}} have the same path.
+            name += "'"
+        if isinstance(state, np.ndarray):
+            tensors[name] = torch.from_numpy(state.copy())
+            return {"$array": name}
+        # A copy, because safetensors refuses tensors that share memory.
+        tensors[name] = state.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        return {"$tensor": name}
+    if isinstance(state, np.generic):
+        state = state.item()
+    if isinstance(state, float) and not math.isfinite(state):
+        return {"$float": str(state)}
+    if state is None or isinstance(state, bool | int | float | str):
+        return state
+    prefix = f"{path}." if path else ""
+    if isinstance(state, Mapping):
+        encoded = {key: encode(child, tensors, f"{prefix}{key}") for key, child in state.items()}
+        if all(isinstance(key, str) and not key.startswith("$") for key in state):
+            return encoded
+        return {"$items": [[encode(key, tensors, path), child] for key, child in encoded.items()]}
+    if isinstance(state, list | tuple):
+        items = [encode(child, tensors, f"{prefix}{index}") for index, child in enumerate(state)]
+        return items if isinstance(state, list) else {"$tuple": items}
+    raise UsageError(
+        f"Can't save {path or 'the state'}, which is a {type(state).__name__}. A state_dict may hold "
+        "tensors, arrays, numbers, strings, and lists, tuples and dicts of them."
+    )
+
+
+def decode(encoded: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
+    match encoded:
+        case {"$tensor": name}:
+            return tensors[name]
+        case {"$array": name}:
+            return tensors[name].numpy()
+        case {"$float": text}:
+            return float(text)
+        case {"$tuple": items}:
+            return tuple(decode(items, tensors))
+        case {"$items": pairs}:
+            return dict(decode(pairs, tensors))
+        case dict():
+            return {key: decode(child, tensors) for key, child in encoded.items()}
+        case list():
+            return [decode(child, tensors) for child in encoded]
+    return encoded

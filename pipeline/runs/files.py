@@ -1,0 +1,43 @@
+"""Reads and writes the versioned JSON files of a run."""
+
+import json
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from pipeline.errors import UsageError
+
+FORMAT_VERSION = 1
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    """Replace the file in one step, so that a reader sees either the old content or the new."""
+    partial = path.with_name(f".{path.name}.partial")
+    write_durably(partial, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2).encode() + b"\n")
+    partial.replace(path)
+
+
+def write_durably(path: Path, content: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content: dict[str, Any] = json.loads(path.read_bytes())
+        version = int(content.pop("format_version"))
+    except (OSError, ValueError, KeyError, AttributeError, TypeError) as error:
+        raise UsageError(f"{path} is missing or damaged ({type(error).__name__}: {error}).") from error
+    if version > FORMAT_VERSION:
+        raise UsageError(
+            f"{path} has format version {version}, and this rlpipe reads up to {FORMAT_VERSION}. Upgrade rlpipe."
+        )
+    return content
+
+
+def finite_or_none(value: float) -> float | None:
+    """JSON has no NaN or infinity."""
+    return value if math.isfinite(value) else None

@@ -1,0 +1,40 @@
+"""Random streams. Each part has its own, so that adding or removing one leaves the others alone."""
+
+import hashlib
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from pipeline.task import current_task
+
+
+def derive_seed(seed: int, name: str) -> int:
+    """A 31-bit seed, which every simulator accepts, from the run's seed, a part's name and the node."""
+    digest = hashlib.sha256(f"{seed}/{name}/{current_task().router.node_id}".encode()).digest()
+    return int.from_bytes(digest[:4], "little") >> 1
+
+
+def make_rng(seed: int, name: str) -> np.random.Generator:
+    return np.random.default_rng(derive_seed(seed, name))
+
+
+@contextmanager
+def seeded_globals(seed: int) -> Iterator[None]:
+    """Seed the global generators that users' envs and networks draw on, and restore them after."""
+    torch = sys.modules.get("torch")
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    random.seed(seed)
+    np.random.seed(seed)
+    if torch is not None:
+        torch_state = torch.get_rng_state()
+        torch.default_generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        if torch is not None:
+            torch.set_rng_state(torch_state)

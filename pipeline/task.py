@@ -1,0 +1,284 @@
+"""The loop that runs middleware over a context."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack
+from contextvars import ContextVar
+from fnmatch import fnmatchcase
+from typing import Any, Self, TypeVar
+
+from pipeline.chain import Locked, Nested, Parallel, Serial, Stack, Step, advance, advance_together, unwind
+from pipeline.context import Context
+from pipeline.errors import UsageError
+from pipeline.events import EventBus, Payload
+from pipeline.router import Role, Router
+from pipeline.wiring import check_wiring, declare, walk
+
+T = TypeVar("T")
+Lock = bool | AbstractContextManager[Any]
+
+
+@declare(role=Role.ALL)
+def void(ctx: Context) -> None:
+    """The middleware that does nothing."""
+
+
+class Task:
+    """Runs a list of middleware once an iteration, until `finish` is set.
+
+    A middleware is any callable of the context. It may also have `on_start(ctx)`, called once
+    the wiring has passed, `on_finish(ctx)`, called when a run ends without an error, and
+    `close()`, called on leaving the `with` block in any way.
+    """
+
+    role = Role
+
+    def __init__(self) -> None:
+        self.router = Router()
+        self.ctx: Any = Context()
+        self.running = False
+        self.finish = False
+        self.async_mode = False
+        self.labels: set[str] = set()
+        self.roles: set[Role] = set()
+        self._events = EventBus()
+        self._lock = threading.RLock()
+        self._cleanup = ExitStack()
+        self._pool: ThreadPoolExecutor | None = None
+        self._clear()
+
+    def _clear(self) -> None:
+        self._used: list[tuple[Step, Lock]] = []
+        self._wrappers: list[Callable[[Step], Step]] = []
+        self._steps: list[Step] = []
+        self._waiting: Stack = []
+        self._members: dict[int, Step] = {}
+        self._started: set[int] = set()
+        self._shared: dict[Any, Any] = {}
+        self._has_run = False
+
+    def start(
+        self,
+        async_mode: bool = False,
+        n_async_workers: int = 3,
+        ctx: Context | None = None,
+        labels: Iterable[str] | None = None,
+    ) -> Self:
+        """Begin with an empty list. In `async_mode`, an iteration's first halves run on threads."""
+        if self.running:
+            raise UsageError("This task is already started. Leave its `with` block first, or make another Task().")
+        if ctx is not None and not isinstance(ctx, Context):
+            raise TypeError(f"ctx must be a Context instance, such as OnlineRLContext(), not {ctx!r}.")
+        self._pool = ThreadPoolExecutor(n_async_workers, "rlpipe-async") if async_mode else None
+        self.ctx = Context() if ctx is None else ctx
+        self.async_mode = async_mode
+        self.finish = False
+        self.roles = set()
+        self.labels = {labels} if isinstance(labels, str) else set(labels or ())
+        if self.router.is_active:
+            self.labels |= {"distributed", f"node.{self.router.node_id}", *self.router.labels}
+        else:
+            self.labels.add("standalone")
+        if async_mode:
+            self.labels.add("async")
+        self._clear()
+        self._outer = _current.get()
+        _current.set(self)
+        self.running = True
+        return self
+
+    def stop(self) -> None:
+        """Close all middleware and envs, newest first. One that fails does not spare the rest."""
+        if not self.running:
+            return
+        try:
+            with self._cleanup:
+                self._cleanup.callback(self._events.close)
+                if self._pool is not None:
+                    self._cleanup.callback(self._pool.shutdown, cancel_futures=True)
+                self._cleanup.callback(unwind, self._waiting)
+        finally:
+            self.running = False
+            self._clear()
+            _current.set(self._outer)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.stop()
+
+    def use(self, fn: Step, lock: Lock = False) -> Self:
+        """Append a middleware. `lock` is True for the task-wide lock, or a lock of your own."""
+        self._require_started("use")
+        if fn is not void:
+            self._adopt(fn)
+            self._used.append((fn, lock))
+            self._steps.append(self._decorated(fn, lock))
+        return self
+
+    def use_wrapper(self, wrapper: Callable[[Step], Step]) -> Self:
+        """Decorate every middleware in the list, whether it was added before or after."""
+        self._require_started("use_wrapper")
+        self._wrappers.append(wrapper)
+        self._steps[:] = [self._decorated(fn, lock) for fn, lock in self._used]
+        return self
+
+    def wrap(self, fn: Step, lock: Lock = False) -> Callable[[Any], Callable[[], None]]:
+        """Make a middleware callable from another one. The call runs its first half, and returns
+        a function that runs the second, which otherwise runs at the end of the iteration."""
+        self._require_started("wrap")
+        self._adopt(fn)
+        return Nested(self._locked(fn, lock), self._waiting)
+
+    def serial(self, *fns: Step) -> Step:
+        """One middleware that runs these in order."""
+        return Serial(fns)
+
+    def parallel(self, *fns: Step) -> Step:
+        """One middleware that runs the first halves of these on threads, and waits for them all."""
+        return Parallel(fns)
+
+    def void(self) -> Step:
+        """A middleware that `use` drops."""
+        return void
+
+    @property
+    def middleware(self) -> list[Step]:
+        return [fn for fn, _ in self._used]
+
+    def check(self) -> None:
+        """Raise `WiringError` if a step would not get its input. `run` does this first."""
+        check_wiring(self.middleware, self.ctx, ordered=not self.async_mode)
+
+    def run(self, max_step: int | None = None) -> None:
+        """Iterate until `finish` is set, `max_step` times at most. A further call goes on from there."""
+        self._require_started("run")
+        if not self._steps or (max_step is not None and max_step <= 0):
+            return
+        if self._has_run:
+            self.finish = False
+            self.renew()
+        self.check()
+        self._has_run = True
+        self._call_hooks("on_start", [key for key in self._members if key not in self._started])
+        self._started.update(self._members)
+        for iteration in itertools.count(1):
+            if max_step is not None and iteration >= max_step:
+                self.finish = True
+            self._iterate()
+            if self.finish:
+                break
+            self.ctx = self.ctx.renew()
+        self._events.drain()
+        self._call_hooks("on_finish", list(self._members))
+
+    def renew(self) -> Self:
+        self.ctx = self.ctx.renew()
+        return self
+
+    def _iterate(self) -> None:
+        try:
+            if self._pool is None:
+                advance(self._steps, self.ctx, self._waiting)
+            else:
+                advance_together(self._pool, self._steps, self.ctx, self._waiting)
+        except BaseException as error:
+            unwind(self._waiting, error)
+        else:
+            unwind(self._waiting)
+        if self._events.errors:
+            self._events.raise_listener_error()
+
+    def add_role(self, role: Role) -> None:
+        self.roles.add(Role(role))
+
+    def has_role(self, role: Role) -> bool:
+        """True for every role while none has been added."""
+        return not self.roles or role is Role.ALL or not self.roles.isdisjoint({role, Role.ALL})
+
+    def match_labels(self, patterns: str | Iterable[str]) -> bool:
+        """Whether any of the glob patterns matches any label."""
+        globs = [patterns] if isinstance(patterns, str) else patterns
+        return any(fnmatchcase(label, glob) for glob in globs for label in self.labels)
+
+    def emit(self, event: str, /, *args: Any, only_remote: bool = False, only_local: bool = False, **kw: Any) -> None:
+        """Return at once; listeners run on a background thread. One that raises fails the run."""
+        if only_remote and only_local:
+            raise UsageError("only_remote and only_local exclude each other: pass one of them at most.")
+        if not only_remote:
+            self._events.emit(event, (args, kw))
+
+    def on(self, event: str, fn: Callable[..., Any]) -> None:
+        self._events.on(event, fn)
+
+    def once(self, event: str, fn: Callable[..., Any]) -> None:
+        self._events.on(event, fn, once=True)
+
+    def off(self, event: str, fn: Callable[..., Any] | None = None) -> None:
+        """Remove `fn`, or every listener, from the events that match the glob `event`."""
+        self._events.off(event, fn)
+
+    def wait_for(self, event: str, timeout: float = math.inf, ignore_timeout_exception: bool = True) -> Payload | None:
+        """The `(args, kwargs)` of the next such event, or None after `timeout` seconds."""
+        payload = self._events.wait_for(event, timeout)
+        if payload is None and not ignore_timeout_exception:
+            raise TimeoutError(f"The event {event!r} was not emitted within {timeout} s.")
+        return payload
+
+    def defer(self, close: Callable[[], Any]) -> None:
+        """Call `close` on leaving the `with` block."""
+        self._require_started("defer")
+        self._cleanup.callback(close)
+
+    def shared(self, kind: Callable[[], T]) -> T:
+        """The one `kind()` that this task's middleware share, made on first use."""
+        if kind not in self._shared:
+            self._shared[kind] = kind()
+        instance: T = self._shared[kind]
+        return instance
+
+    def _require_started(self, method: str) -> None:
+        if not self.running:
+            raise UsageError(f"task.{method} needs a started task: call it inside `with task.start(ctx=...):`.")
+
+    def _adopt(self, fn: Step) -> None:
+        for member in walk(fn):
+            if not callable(member):
+                raise TypeError(f"A middleware is a callable of ctx, but got {member!r}.")
+            if isinstance(member, type):
+                raise TypeError(f"Got the class {member.__name__}. Pass an instance: {member.__name__}(...).")
+            has_hooks = any(hasattr(member, hook) for hook in ("on_start", "on_finish", "close"))
+            if has_hooks and id(member) not in self._members:
+                self._members[id(member)] = member
+                if callable(close := getattr(member, "close", None)):
+                    self._cleanup.callback(close)
+
+    def _call_hooks(self, hook: str, member_ids: list[int]) -> None:
+        for key in member_ids:
+            if callable(method := getattr(self._members[key], hook, None)):
+                method(self.ctx)
+
+    def _decorated(self, fn: Step, lock: Lock) -> Step:
+        for wrapper in self._wrappers:
+            fn = wrapper(fn)
+        return self._locked(fn, lock)
+
+    def _locked(self, fn: Step, lock: Lock) -> Step:
+        if lock is False:
+            return fn
+        return Locked(fn, self._lock if lock is True else lock)
+
+
+task = Task()
+_current: ContextVar[Task] = ContextVar("rlpipe_task", default=task)
+
+
+def current_task() -> Task:
+    """The task whose `with` block we are in; the default `task` outside any."""
+    return _current.get()

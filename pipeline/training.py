@@ -1,0 +1,34 @@
+"""Runs the recipe that a config names."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from pipeline.context import OnlineRLContext
+from pipeline.errors import ConfigError
+from pipeline.imports import import_object
+from pipeline.runs.directory import summary_of
+from pipeline.seeding import derive_seed, seeded_globals
+from pipeline.task import Task, task
+
+
+@contextmanager
+def composed(cfg: Any) -> Iterator[Task]:
+    """The default task, started and filled by `cfg.recipe`."""
+    import torch  # noqa: F401  # seeded_globals seeds torch only if it is loaded.
+
+    recipe = import_object(cfg.recipe, "recipe")
+    if not callable(recipe):
+        raise ConfigError(f"recipe: {cfg.recipe} is not a function.")
+    with seeded_globals(derive_seed(cfg.seed, "globals")), task.start(ctx=OnlineRLContext()):
+        recipe(cfg)
+        if not task.middleware:
+            raise ConfigError(f"recipe: {cfg.recipe} added no middleware. It must call task.use(...).")
+        yield task
+
+
+def train(cfg: Any) -> dict[str, Any]:
+    """Train as `rlpipe train` does, and return what summary.json holds."""
+    with composed(cfg) as started:
+        started.run()
+        return summary_of(started.ctx)

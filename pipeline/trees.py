@@ -1,0 +1,72 @@
+"""Array trees: a NumPy array, or a dict of array trees. The form that data has outside a `Batch`."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+Tree = Any
+Columns = dict[str, Tree]
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Tree) -> Tree:
+    if type(tree) is dict:
+        return {name: map_leaves(function, child) for name, child in tree.items()}
+    return function(tree)
+
+
+def leaves(tree: Tree, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Each leaf with its dotted path."""
+    if type(tree) is dict:
+        for name, child in tree.items():
+            yield from leaves(child, f"{path}.{name}" if path else name)
+    else:
+        yield path, tree
+
+
+def take(tree: Tree, rows: np.ndarray) -> Tree:
+    """A copy of these rows."""
+    if type(tree) is dict:
+        return {name: take(child, rows) if type(child) is dict else child.take(rows, 0) for name, child in tree.items()}
+    return tree.take(rows, 0)
+
+
+def assign(tree: Tree, index: Any, values: Tree) -> None:
+    """`leaf[index] = value`, for each leaf of `values`."""
+    if type(tree) is not dict:
+        tree[index] = values
+        return
+    for name, value in values.items():
+        if type(value) is dict:
+            assign(tree[name], index, value)
+        else:
+            tree[name][index] = value
+
+
+def zeros_like_rows(tree: Tree, *leading: int) -> Tree:
+    """Zeros with the rows' shapes and dtypes, and these leading axes in place of the row axis."""
+    return map_leaves(lambda leaf: np.zeros((*leading, *leaf.shape[1:]), leaf.dtype), tree)
+
+
+def row_layout(tree: Tree, rows: int) -> Any:
+    """The names, dtypes and row shapes, to compare with `==`. A leaf without `rows` rows is None."""
+    if type(tree) is dict:
+        return {name: row_layout(child, rows) for name, child in tree.items()}
+    shape = tree.shape
+    return (tree.dtype, shape[1:]) if shape and shape[0] == rows else None
+
+
+def describe_mismatch(stored: Tree, leading_axes: int, new: Tree, rows: int) -> str | None:
+    """Why `rows` new rows can't be written to the stored columns, or None if they can."""
+    have, got = dict(leaves(stored)), dict(leaves(new))
+    for path, leaf in got.items():
+        if leaf.shape[:1] != (rows,):
+            return f"the column {path!r} has shape {leaf.shape}, but its first axis must have {rows} rows"
+        if path not in have:
+            return f"the column {path!r} is new; the stored columns are {', '.join(have)}"
+        if leaf.shape[1:] != have[path].shape[leading_axes:]:
+            return f"the column {path!r} has rows of shape {leaf.shape[1:]}, not {have[path].shape[leading_axes:]}"
+        if not np.can_cast(leaf.dtype, have[path].dtype, "same_kind"):
+            return f"the column {path!r} is {leaf.dtype}, which does not fit the stored {have[path].dtype}"
+    missing = [path for path in have if path not in got]
+    return f"the column {missing[0]!r} is missing" if missing else None

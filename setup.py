@@ -1,0 +1,37 @@
+import re
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+ROOT = Path(__file__).parent
+
+setup(
+    name="rlpipe",
+    version=re.findall(r'__version__ = "(.+)"', (ROOT / "pipeline/__init__.py").read_text(encoding="utf-8"))[0],
+    description="Reinforcement learning from composable middleware",
+    long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.11",
+    # Users have a `configs` folder of their own, so ours is installed inside `pipeline`.
+    packages=[*find_packages(include=["pipeline", "pipeline.*", "middleware"]), "pipeline.shipped_configs"],
+    package_dir={"pipeline.shipped_configs": "configs"},
+    package_data={"pipeline": ["py.typed"], "middleware": ["py.typed"]},
+    entry_points={"console_scripts": ["rlpipe = pipeline.cli.main:main"]},
+    install_requires=[
+        "click>=8.1",
+        "easydict>=1.13",
+        "gymnasium>=1.0",
+        "numba>=0.60",
+        "numpy>=1.26",
+        "pydantic>=2.12",
+        "rich>=13",
+        "safetensors>=0.4",
+        "threadpoolctl>=3.5",
+        "torch>=2.11",
+        "treevalue>=1.5",
+    ],
+    extras_require={
+        "dev": ["hypothesis", "import-linter", "mypy", "pytest", "pytest-xdist", "ruff"],
+        "bench": ["stable-baselines3"],
+    },
+)
