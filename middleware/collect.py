@@ -8,7 +8,6 @@ from typing import Any
 from middleware.rollout import inferencer, rolloutor
 from middleware.transitions import TransitionList
 from pipeline import Batch, OnlineRLContext, Role, UsageError, declare
-from pipeline.batch import row_count
 from pipeline.chain import Step, run_through
 from pipeline.envs import EnvManager
 from pipeline.envs.spaces import Space, allocate, write_row
@@ -22,7 +21,7 @@ class _RandomPolicy:
         self._space.seed(seed)
 
     def collect(self, obs: Any, **kwargs: Any) -> dict[str, Any]:
-        rows = row_count(obs)
+        rows = len(obs)
         action = allocate(self._space, rows)
         for row in range(rows):
             write_row(self._space, action, row, self._space.sample())

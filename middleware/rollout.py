@@ -3,10 +3,9 @@
 from typing import Any
 
 import numpy as np
-import torch
 
 from middleware.transitions import TransitionList
-from pipeline import OnlineRLContext, Role, UsageError, current_task, declare
+from pipeline import Batch, OnlineRLContext, Role, UsageError, current_task, declare
 from pipeline.acting import Actor
 from pipeline.batch import to_arrays, to_tensors
 from pipeline.envs import EnvManager, Timestep
@@ -26,14 +25,17 @@ class inferencer(Middleware):
         if env.closed:
             env.seed(derive_seed(seed, "envs"))
         self._env = env
-        self._actor = Actor(policy, policy.collect, env.env_num)
+        self._actor = Actor(policy, "collect", env.env_num)
+        self._iteration: int | None = None
 
     def __call__(self, ctx: OnlineRLContext) -> None:
+        if ctx.total_step != self._iteration:
+            self._iteration = ctx.total_step
+            self._actor.refresh()
         ready = self._env.ready
-        ctx.obs = obs = to_tensors(ready.obs)
-        ctx.inference_output = output = self._actor(obs, ready, ctx.collect_kwargs)
-        action = output["action"]
-        ctx.action = action if type(action) is torch.Tensor else to_tensors(to_arrays(action))
+        ctx.obs = ready.obs
+        ctx.inference_output = output = self._actor(ready, ctx.collect_kwargs)
+        ctx.action = output["action"]
 
     def close(self) -> None:
         self._env.close()
@@ -56,48 +58,55 @@ class rolloutor(Middleware):
         self._process_transition = getattr(policy, "process_transition", None)
         self._env = env
         self._transitions = transitions
+        self._action_space = env.action_space
         self._returns = np.zeros(env.env_num)
-        self._lengths = np.zeros(env.env_num, np.int64)
+        self._lengths = np.zeros(env.env_num, np.int64)  # Without the steps that all envs took together.
+        self._joint_steps = 0
         self._episode_ids = np.zeros(env.env_num, np.int64)
         self._train_iters = np.zeros(env.env_num, np.int64)
-        self._train_iter = 0
-        self._has_stepped = False
+        self._train_iter: int | None = None
 
     def __call__(self, ctx: OnlineRLContext) -> None:
         env = self._env
         count = len(env.ready.env_id)
-        if not self._has_stepped:
-            self._has_stepped = True
+        is_first_step = self._train_iter is None
+        if ctx.train_iter != self._train_iter:
+            self._train_iter = ctx.train_iter
+            self._train_iters.fill(ctx.train_iter)
+        if is_first_step:
             ctx.clock.start()
             self._begin_episodes(ctx, list(range(env.env_num)))
-        if ctx.train_iter != self._train_iter:
-            self._train_iters[:] = self._train_iter = ctx.train_iter
-        action = conform(env.action_space, to_arrays(ctx.action), count)
+        action = conform(self._action_space, to_arrays(ctx.action), count)
         timestep = env.step(action)
-        rows: Any = slice(None) if count == env.env_num else timestep.env_id
-        self._returns[rows] += timestep.reward
-        self._lengths[rows] += 1
+        episode_ids, train_iters = self._episode_ids, self._train_iters
+        if count == env.env_num:
+            self._returns += timestep.reward
+            self._joint_steps += 1
+        else:
+            self._returns[timestep.env_id] += timestep.reward
+            self._lengths[timestep.env_id] += 1
+            episode_ids, train_iters = episode_ids[timestep.env_id], train_iters[timestep.env_id]
 
         columns = {
             "obs": to_arrays(ctx.obs),
             "action": action,
             "reward": timestep.reward.astype(np.float32),
             "next_obs": timestep.obs,
-            "terminated": timestep.terminated,
-            "truncated": timestep.truncated,
-            "done": timestep.done,
-            "env_data_id": self._episode_ids[rows],
-            "collect_train_iter": self._train_iters[rows],
+            "env_data_id": episode_ids,
+            "collect_train_iter": train_iters,
         }
+        any_ended = b"\x01" in timestep.done.tobytes()  # A tenth of the cost of done.any().
+        if any_ended or is_first_step:  # The first step allocates these columns, which are zero unless written.
+            columns.update(terminated=timestep.terminated, truncated=timestep.truncated, done=timestep.done)
         for name, column in ctx.inference_output.items():
-            if name not in columns:
+            if name != "action":
                 columns[name] = to_arrays(column)
         if self._process_transition is not None:
-            edits = self._process_transition(ctx.obs, ctx.inference_output, timestep)
+            edits = self._process_transition(to_tensors(columns["obs"]), Batch(ctx.inference_output), timestep)
             columns.update({} if edits is None else to_arrays(edits))
         self._transitions.append(timestep.env_id, columns)
         ctx.env_step += count
-        if b"\x01" in timestep.done.tobytes():  # A tenth of the cost of done.any().
+        if any_ended:
             self._end_episodes(ctx, timestep)
 
     def close(self) -> None:
@@ -107,14 +116,14 @@ class rolloutor(Middleware):
         ended = timestep.env_id[timestep.done].tolist()
         for env_id in ended:
             ctx.episode_returns.append(float(self._returns[env_id]))
-            ctx.episode_lengths.append(int(self._lengths[env_id]))
+            ctx.episode_lengths.append(int(self._lengths[env_id]) + self._joint_steps)
         ctx.env_episode += len(ended)
         self._policy.reset(ended)
         self._begin_episodes(ctx, ended)
 
     def _begin_episodes(self, ctx: OnlineRLContext, env_ids: list[int]) -> None:
         for env_id in env_ids:
-            self._returns[env_id] = self._lengths[env_id] = 0
+            self._returns[env_id], self._lengths[env_id] = 0.0, -self._joint_steps
             self._episode_ids[env_id] = (current_task().router.node_id << _NODE_SHIFT) + ctx.started_episodes
             ctx.started_episodes += 1
 

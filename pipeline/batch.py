@@ -1,13 +1,14 @@
 """`Batch`: a treevalue tree of tensors with a row axis.
 
 Trees are only ever built from a `TreeStorage`. treevalue's constructor from a dict calls `repr`
-on every leaf, which takes a thousand times as long.
+on every leaf, which takes a thousand times as long. An array becomes a tensor when its column is
+first read, so a batch that only passes from collector to buffer to fused update never touches torch.
 """
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, KeysView, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,8 +21,10 @@ with warnings.catch_warnings():
     warnings.filterwarnings("ignore", r"`torch\.utils\._pytree\._register_pytree_node` is deprecated", FutureWarning)
     from treevalue import TreeValue
     from treevalue.tree.common import TreeStorage
+    from treevalue.tree.common.delay import DelayedFuncProxy
 
 _from_numpy = torch.from_numpy
+_NO_KEYWORDS: dict[str, Any] = {}
 
 
 class Batch(TreeValue):  # type: ignore[misc]
@@ -93,29 +96,32 @@ def to_tensors(tree: Tree) -> Any:
 
 def to_arrays(data: Any) -> Tree:
     """Tensors, batches or mappings as an array tree. CPU tensors share their memory with it."""
-    if type(data) is torch.Tensor:
-        return data.numpy(force=True)
-    if type(data) is np.ndarray:
+    kind = type(data)
+    if kind is np.ndarray:
         return data
-    if isinstance(data, TreeValue):
-        data = TreeValue._detach(data)
-    if type(data) is TreeStorage:
-        data = data.detach()
-    if type(data) is dict or isinstance(data, Mapping):
+    if kind is TreeStorage or isinstance(data, TreeValue):
+        storage = data if kind is TreeStorage else TreeValue._detach(data)
         return {
-            name: child.numpy(force=True) if type(child) is torch.Tensor else to_arrays(child)
-            for name, child in data.items()
+            name: child.args[0]
+            if type(child) is DelayedFuncProxy and child.func is _from_numpy
+            else to_arrays(storage.get(name))
+            for name, child in storage.detach().items()
         }
-    return data.numpy(force=True) if isinstance(data, torch.Tensor) else np.asarray(data)
+    if isinstance(data, torch.Tensor):
+        return data.numpy(force=True)
+    if isinstance(data, dict | Mapping):
+        return {name: to_arrays(child) for name, child in data.items()}
+    return np.asarray(data)
+
+
+def column_names(batch: Batch) -> KeysView[str]:
+    names: KeysView[str] = TreeValue._detach(batch).detach().keys()
+    return names
 
 
 def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], column: Any) -> Any:
     """Apply `function` to a column, whether it is a tensor or a tree."""
     return Batch.map(column, function) if isinstance(column, Batch) else function(column)
-
-
-def row_count(column: Any) -> int:
-    return column.shape[0] if type(column) is torch.Tensor else len(column)
 
 
 def check_end_idx(trajectory_end_idx: Sequence[int] | None, rows: int) -> Sequence[int]:
@@ -136,13 +142,18 @@ def _storage(columns: Any) -> Any:
             columns = TreeValue._detach(columns).detach()
         elif not isinstance(columns, Mapping):
             raise TypeError(f"A Batch is made from a dict of columns, not from a {type(columns).__name__}.")
-    return TreeStorage({name: _child(column) for name, column in columns.items()})
+    return TreeStorage(
+        {
+            name: DelayedFuncProxy(_from_numpy, (column,), _NO_KEYWORDS)
+            if type(column) is np.ndarray
+            else _child(column)
+            for name, column in columns.items()
+        }
+    )
 
 
 def _child(column: Any) -> Any:
-    if type(column) is np.ndarray:
-        return _from_numpy(column)
-    if type(column) is TreeStorage or isinstance(column, torch.Tensor):
+    if type(column) in (TreeStorage, DelayedFuncProxy) or isinstance(column, torch.Tensor):
         return column
     if isinstance(column, TreeValue | Mapping):
         return _storage(column)
@@ -150,11 +161,11 @@ def _child(column: Any) -> Any:
 
 
 def _nested(storage: Any) -> Tree:
-    return {name: _nested(child) if type(child) is TreeStorage else child for name, child in storage.detach().items()}
+    return {name: _nested(child) if type(child) is TreeStorage else child for name, child in storage.iter_items()}
 
 
 def _zip_storages(function: Callable[..., torch.Tensor], storages: list[Any]) -> Any:
-    first, *others = nodes = [storage.detach() for storage in storages]
+    first, *others = nodes = [dict(storage.iter_items()) for storage in storages]
     for other in others:
         if other.keys() != first.keys():
             raise ValueError(f"The batches differ in these columns: {sorted(other.keys() ^ first.keys())}.")

@@ -4,10 +4,8 @@ import copy
 from typing import Any
 
 import numpy as np
-import torch
 
 from pipeline.acting import Actor
-from pipeline.batch import to_arrays, to_tensors
 from pipeline.envs.manager import EnvManager
 from pipeline.errors import UsageError
 from pipeline.seeding import derive_seed, seeded_globals
@@ -18,22 +16,19 @@ def evaluate(policy: Any, env: EnvManager, episodes: int, seed: int) -> list[flo
 
     Each env has a fixed share of the episodes. Taking the first to finish would favour short ones.
     """
-    if hasattr(policy, "greedy"):
-        decide = policy.greedy
-    else:
+    method = "greedy" if hasattr(policy, "greedy") else "collect"
+    if method == "collect":
         policy = _copy_of(policy)
-        decide = policy.collect
         policy.reset(list(range(env.env_num)))
-    actor = Actor(policy, decide, env.env_num)
+    actor = Actor(policy, method, env.env_num)
     shares = [(episodes + index) // env.env_num for index in reversed(range(env.env_num))]
     returns: list[list[float]] = [[] for _ in shares]
     running = np.zeros(env.env_num)
-    with seeded_globals(seed), torch.no_grad():
+    with seeded_globals(seed):
         env.seed([derive_seed(seed, f"evaluation {index}") for index in range(env.env_num)])
         env.reset()
         while episodes > 0:
-            ready = env.ready
-            timestep = env.step(to_arrays(actor(to_tensors(ready.obs), ready, {})["action"]))
+            timestep = env.step(actor(env.ready, {})["action"])
             running[timestep.env_id] += timestep.reward
             ended = timestep.env_id[timestep.done].tolist()
             for index in ended:
@@ -41,7 +36,7 @@ def evaluate(policy: Any, env: EnvManager, episodes: int, seed: int) -> list[flo
                     returns[index].append(float(running[index]))
                     episodes -= 1
                 running[index] = 0.0
-            if ended and not hasattr(policy, "greedy"):
+            if ended and method == "collect":
                 policy.reset(ended)
     return [each for of_env in returns for each in of_env]
 

@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 from pipeline import trees
 from pipeline.acting import Actor
-from pipeline.batch import to_arrays, to_tensors
+from pipeline.batch import to_tensors
 from pipeline.config.validation import with_defaults
 from pipeline.envs.factory import make_env_manager
 from pipeline.envs.manager import Ready
@@ -31,7 +31,7 @@ class TrainedPolicy:
 
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
-        self._actor = Actor(policy, policy.greedy, env_num=1)
+        self._actor = Actor(policy, "greedy", env_num=1)
         self._first = True
 
     def act(self, obs: Any, *, mask: Any = None, agent: Any = None) -> Any:
@@ -40,9 +40,9 @@ class TrainedPolicy:
             raise UsageError("This policy was trained for a single agent: leave out agent=.")
         row = self._as_row(obs)
         kwargs = {} if mask is None else {"mask": self._checked_mask(mask)}
-        output = self._actor(to_tensors(row), Ready(np.zeros(1, int), row, np.array([self._first])), kwargs)
+        output = self._actor(Ready(np.zeros(1, int), row, np.array([self._first])), kwargs)
         self._first = False
-        return split_rows(self.policy.action_space, to_arrays(output["action"]))[0]
+        return split_rows(self.policy.action_space, output["action"])[0]
 
     def value(self, obs: Any) -> float:
         """The critic's estimate, in reward units."""

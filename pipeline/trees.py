@@ -10,9 +10,11 @@ Columns = dict[str, Tree]
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Tree) -> Tree:
-    if type(tree) is dict:
-        return {name: map_leaves(function, child) for name, child in tree.items()}
-    return function(tree)
+    if type(tree) is not dict:
+        return function(tree)
+    return {
+        name: map_leaves(function, child) if type(child) is dict else function(child) for name, child in tree.items()
+    }
 
 
 def leaves(tree: Tree, path: str = "") -> Iterator[tuple[str, Any]]:
@@ -22,6 +24,12 @@ def leaves(tree: Tree, path: str = "") -> Iterator[tuple[str, Any]]:
             yield from leaves(child, f"{path}.{name}" if path else name)
     else:
         yield path, tree
+
+
+def row_count(tree: Tree) -> int:
+    while type(tree) is dict and tree:
+        tree = next(iter(tree.values()))
+    return len(tree)
 
 
 def take(tree: Tree, rows: np.ndarray) -> Tree:
@@ -48,12 +56,12 @@ def zeros_like_rows(tree: Tree, *leading: int) -> Tree:
     return map_leaves(lambda leaf: np.zeros((*leading, *leaf.shape[1:]), leaf.dtype), tree)
 
 
-def row_layout(tree: Tree, rows: int) -> Any:
-    """The names, dtypes and row shapes, to compare with `==`. A leaf without `rows` rows is None."""
-    if type(tree) is dict:
-        return {name: row_layout(child, rows) for name, child in tree.items()}
-    shape = tree.shape
-    return (tree.dtype, shape[1:]) if shape and shape[0] == rows else None
+def layout(tree: Tree) -> Any:
+    """The names, shapes and dtypes, to compare with `==`."""
+    return [
+        (name, layout(child)) if type(child) is dict else (name, child.shape, child.dtype)
+        for name, child in tree.items()
+    ]
 
 
 def describe_mismatch(stored: Tree, leading_axes: int, new: Tree, rows: int) -> str | None:
@@ -62,6 +70,8 @@ def describe_mismatch(stored: Tree, leading_axes: int, new: Tree, rows: int) -> 
     for path, leaf in got.items():
         if leaf.shape[:1] != (rows,):
             return f"the column {path!r} has shape {leaf.shape}, but its first axis must have {rows} rows"
+        if leaf.dtype.kind not in "biuf":
+            return f"the column {path!r} holds {leaf.dtype}, not numbers"
         if path not in have:
             return f"the column {path!r} is new; the stored columns are {', '.join(have)}"
         if leaf.shape[1:] != have[path].shape[leading_axes:]:

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from pipeline.batch import Batch
+from pipeline.batch import Batch, to_arrays
+from pipeline.trees import Tree
 
 Stage = Callable[[Batch], Batch]
 
@@ -23,8 +24,12 @@ class ConnectorPipeline:
         return batch
 
     def column(self, name: str, value: Any) -> Any:
-        """Send a single column through."""
-        return self(Batch({name: value}))[name] if self.stages else value
+        """Send a single column through, and return it as a tensor or a tree of them."""
+        return self(Batch({name: value}))[name]
+
+    def array(self, name: str, value: Tree) -> Tree:
+        """The same from arrays to arrays. With no stages, it costs nothing."""
+        return to_arrays(self.column(name, value)) if self.stages else value
 
 
 @dataclass

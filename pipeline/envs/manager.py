@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,8 @@ from pipeline.task import current_task
 from pipeline.trees import Tree
 
 
-class Timestep(NamedTuple):
+@dataclass(slots=True)
+class Timestep:
     """One step of several envs, a row each. Where an episode ended, `obs` is its final observation."""
 
     env_id: np.ndarray
@@ -25,7 +27,8 @@ class Timestep(NamedTuple):
     info: Sequence[dict[str, Any]]
 
 
-class Ready(NamedTuple):
+@dataclass(slots=True)
+class Ready:
     """The envs that wait for an action, a row each. `first` marks an episode's first observation."""
 
     env_id: np.ndarray

@@ -24,7 +24,9 @@ class SerialEnvManager(EnvManager):
             raise UsageError("An env manager takes functions that build envs, such as lambda: gym.make(...).")
         self._factories = list(env_fns)
         self._envs: list[gym.Env[Any, Any]] = []
-        self._ids = np.arange(self.env_num)
+        # Handed out in many steps, so they are read-only.
+        self._ids, self._all_false = np.arange(self.env_num), np.zeros(self.env_num, bool)
+        self._ids.flags.writeable = self._all_false.flags.writeable = False
 
     def _read_spaces(self) -> tuple[Space, Space]:
         if self._envs:
@@ -57,8 +59,8 @@ class SerialEnvManager(EnvManager):
         members = split_rows(action_space, conform(action_space, actions, count))
         obs = allocate(observation_space, count)
         is_array = type(obs) is not dict
-        reward, terminated, truncated = np.empty(count), np.zeros(count, bool), np.zeros(count, bool)
-        infos, ended = [], []
+        reward = np.empty(count)
+        infos, endings = [], []
         for index, env in enumerate(self._envs):
             observation, reward[index], is_terminal, is_cut, info = env.step(members[index])
             if is_array:
@@ -67,12 +69,14 @@ class SerialEnvManager(EnvManager):
                 write_row(observation_space, obs, index, observation)
             infos.append(info)
             if is_terminal or is_cut:
-                terminated[index], truncated[index] = is_terminal, is_cut
-                ended.append(index)
-        ready_obs = map_leaves(np.ndarray.copy, obs)
-        for index in ended:
-            self._reset_into(ready_obs, index)
-        done = terminated | truncated
+                endings.append((index, is_terminal, is_cut))
+        ready_obs = obs.copy() if is_array else map_leaves(np.copy, obs)
+        terminated = truncated = done = self._all_false
+        if endings:
+            terminated, truncated, done = np.zeros((3, count), bool)
+            for index, is_terminal, is_cut in endings:
+                terminated[index], truncated[index], done[index] = is_terminal, is_cut, True
+                self._reset_into(ready_obs, index)
         return Timestep(self._ids, obs, reward, terminated, truncated, done, infos), Ready(self._ids, ready_obs, done)
 
     def _close(self) -> None:

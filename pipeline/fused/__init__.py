@@ -1,4 +1,4 @@
-"""The CPU fast path for the stock MLPs: BLAS for the layers, numba for the rest, and no autograd.
+"""The CPU fast path for the stock MLPs: compiled kernels, and no autograd.
 
 It works in place on the policy's torch parameters and optimizer state. Autograd is the reference.
 """

@@ -1,7 +1,6 @@
 """Gradient clipping and Adam in one pass over a `FlatAdam`'s buffers."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -11,23 +10,23 @@ from pipeline.models.optim import BETAS, FlatAdam, clip_factor
 f32 = np.float32
 
 
+@kernel("f4(f4[::1])")
+def _squared_norm(gradient: np.ndarray) -> np.float32:
+    total = f32(0)
+    for i in range(len(gradient)):
+        total += gradient[i] * gradient[i]
+    return total
+
+
 @kernel("void(f4[::1], f4[::1], f4[::1], f4[::1], f8, f8, f8, f8, f8, f8)")
 def _adam(
-    weights: np.ndarray,
-    gradient: np.ndarray,
-    mean: np.ndarray,
-    variance: np.ndarray,
-    scale: float,
-    step_size: float,
-    correction: float,
-    eps: float,
-    beta1: float,
-    beta2: float,
-) -> None:
+    weights: np.ndarray, gradient: np.ndarray, mean: np.ndarray, variance: np.ndarray,
+    scale: float, step_size: float, correction: float, eps: float, beta1: float, beta2: float,
+) -> None:  # fmt: skip
     for i in range(len(weights)):
         g = gradient[i] * f32(scale)
-        m: Any = mean[i] + f32(1 - beta1) * (g - mean[i])
-        v: Any = f32(beta2) * variance[i] + f32(1 - beta2) * g * g
+        m = mean[i] + f32(1 - beta1) * (g - mean[i])
+        v = f32(beta2) * variance[i] + f32(1 - beta2) * g * g
         mean[i], variance[i] = m, v
         weights[i] -= f32(step_size) * m / (np.sqrt(v) * f32(1 / correction) + f32(eps))
 
@@ -38,12 +37,11 @@ class FusedAdam:
         self._buffers = [
             buffer.numpy() for buffer in (optimizer.weights, optimizer.gradient, optimizer.mean, optimizer.variance)
         ]
-        self.gradients = dict(zip(optimizer.parameters, optimizer.gradient_views, strict=True))
 
     def clip_and_step(self, max_norm: float | None) -> float:
         """Step along the gradient that lies in the optimizer's buffer, and return its norm before clipping."""
         weights, gradient, mean, variance = self._buffers
-        norm = math.sqrt(gradient.dot(gradient))
+        norm = math.sqrt(_squared_norm(gradient))
         scale = clip_factor(norm, max_norm)
         step_size, correction = self._optimizer.begin_step()
         _adam(weights, gradient, mean, variance, scale, step_size, correction, self._optimizer.eps, *BETAS)

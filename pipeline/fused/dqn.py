@@ -4,18 +4,19 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
-from pipeline.batch import Batch
 from pipeline.fused.adam import FusedAdam
-from pipeline.fused.guard import Guard, NetworkSnapshot, check_columns
-from pipeline.fused.jit import kernel
-from pipeline.fused.layers import FusedMLP, float_array
+from pipeline.fused.guard import Guard, NetworkSnapshot, per_row
+from pipeline.fused.jit import helper, kernel
+from pipeline.fused.layers import FusedMLP
 from pipeline.models.networks import QNetwork
-from pipeline.models.optim import FlatAdam
+from pipeline.models.optim import FlatAdam, gather_parameters
+from pipeline.trees import Columns
+
+_LOSS_DTYPES = (np.int64, np.float32, np.bool_, np.float32)
 
 
-@kernel("f8(f4[:, ::1], i8, i8, b1)")
+@helper
 def _q_value(output: np.ndarray, row: int, action: int, dueling: bool) -> Any:
     if not dueling:
         return output[row, action]
@@ -63,38 +64,35 @@ def _td_gradient(
 class FusedDQN(Guard):
     def __init__(self, model: QNetwork, target: QNetwork, optimizer: FlatAdam, loss: Callable[..., Any]) -> None:
         super().__init__(model, optimizer, loss)
+        self._target = FusedMLP(target.layers, gather_parameters(list(target.parameters())))
         self._target_snapshot = NetworkSnapshot(target)
         self._adam = FusedAdam(optimizer)
-        self._online = FusedMLP(model.layers, self._adam.gradients)
-        self._target = FusedMLP(target.layers)
+        self._online = FusedMLP(model.layers, optimizer.weights, optimizer.gradient)
         self._dueling = model.dueling
 
     def can_learn(self, policy: Any) -> bool:
         return super().can_learn(policy) and self._target_snapshot.matches(policy.target_model)
 
-    def q_values(self, obs: Tensor) -> np.ndarray:
-        output = self._online(float_array(obs))
+    def actor_outputs(self, obs: np.ndarray) -> tuple[np.ndarray]:
+        output = self._online(obs)
         if self._dueling:
             advantage = output[:, 1:]
             output = advantage + (output[:, :1] - np.add.reduce(advantage, 1, keepdims=True) / advantage.shape[1])
-        return output
+        return (output,)
 
-    def update(self, batch: Batch, settings: Any) -> dict[str, float]:
-        obs, next_obs, reward = float_array(batch.obs), float_array(batch.next_obs), float_array(batch.reward)
-        action = np.ascontiguousarray(batch.action.numpy(), np.int64)
-        terminated = np.ascontiguousarray(batch.terminated.numpy(), bool)
-        if "discount" in batch:
-            discount = float_array(batch.discount)
-        else:
-            discount = np.empty(len(next_obs), np.float32)
+    def update(self, rows: Columns, settings: Any) -> dict[str, float]:
+        obs, next_obs, discount = rows["obs"], rows["next_obs"], rows.get("discount")
+        if discount is None:
+            discount = np.empty(len(obs), np.float32)
             discount.fill(settings.gamma)
-        check_columns(len(obs), (action, reward, terminated, discount, next_obs[:, 0]))
+        columns = per_row(len(obs), (rows["action"], rows["reward"], rows["terminated"], discount), _LOSS_DTYPES)
+        if len(next_obs) != len(obs):
+            raise ValueError(f"The batch has {len(obs)} rows of obs, but {len(next_obs)} of next_obs.")
 
         next_output = self._target(next_obs)
         chooser = self._online(next_obs) if settings.double else next_output
-        output, gradient = self._online.forward(obs)
-        loss, q_value = _td_gradient(
-            output, gradient, chooser, next_output, action, reward, terminated, discount, self._dueling
-        )
-        self._online.backward(obs)
+        output = self._online.forward(obs)
+        gradient = np.empty(output.shape, np.float32)
+        loss, q_value = _td_gradient(output, gradient, chooser, next_output, *columns, self._dueling)
+        self._online.backward(gradient)
         return {"loss": loss, "q_value": q_value, "grad_norm": self._adam.clip_and_step(settings.learn.max_grad_norm)}

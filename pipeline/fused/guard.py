@@ -5,16 +5,16 @@ from itertools import chain
 from operator import attrgetter, is_
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_requires_grad = attrgetter("requires_grad")
-_gradient_hooks = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
+_training_flags = attrgetter("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 class NetworkSnapshot:
-    """A network's layers, memory and hooks. Checked before every use, so it is built to be quick."""
+    """A network's layers, memory and hooks. Checked in every iteration, so it is built to be quick."""
 
     def __init__(self, network: nn.Module) -> None:
         self._network = network
@@ -22,30 +22,29 @@ class NetworkSnapshot:
         # Torch edits these dicts in place, so holding them is enough to see later changes.
         self._hooks = [getattr(module, name) for module in modules for name in _HOOKS]
         self._hooks += [getattr(torch_module, f"_global{name}") for name in _HOOKS]
-        self._attributes = [vars(module) for module in modules]
         self._tables: list[Any] = [
             table.values() for module in modules for table in (module._modules, module._parameters) if table
         ]
         self._members = list(chain.from_iterable(self._tables))
+        # A module that gained an attribute may have gained a `forward`.
+        self._sized = [*self._tables, *map(vars, modules)]
+        self._sizes = list(map(len, self._sized))
         self._parameters = list(network.parameters())
         self._addresses = list(map(Tensor.data_ptr, self._parameters))
-        self._sizes = list(map(len, self._tables + self._attributes))
+        self._plain_flags = [(True, None, None)] * len(self._parameters)
 
     def matches(self, network: nn.Module) -> bool:
         return (
             network is self._network
             and not any(self._hooks)
-            # An instance that gained an attribute may have gained a `forward`.
-            and list(map(len, self._tables + self._attributes)) == self._sizes
+            and list(map(len, self._sized)) == self._sizes
             and all(map(is_, chain.from_iterable(self._tables), self._members))
             and list(map(Tensor.data_ptr, self._parameters)) == self._addresses
         )
 
     def trains_plainly(self) -> bool:
-        """No parameter is frozen, and none has a hook on its gradient."""
-        return all(map(_requires_grad, self._parameters)) and not any(
-            chain.from_iterable(map(_gradient_hooks, self._parameters))
-        )
+        """No parameter is frozen, and none was given a hook on its gradient."""
+        return list(map(_training_flags, self._parameters)) == self._plain_flags
 
 
 class Guard:
@@ -68,10 +67,9 @@ class Guard:
         )
 
 
-def check_columns(rows: int, columns: Sequence[Any]) -> None:
-    """The kernels check no bounds, so a column of another length must not reach them."""
+def per_row(rows: int, columns: Sequence[np.ndarray], dtypes: Sequence[type]) -> list[np.ndarray]:
+    """Columns of one number a row, as the kernels take them. Kernels check no bounds, so this checks the length."""
     for column in columns:
         if column.shape != (rows,):
-            raise ValueError(
-                f"The batch has {rows} rows, but a column that takes a number a row has shape {column.shape}."
-            )
+            raise ValueError(f"The batch has {rows} rows, but a column of one number a row has shape {column.shape}.")
+    return list(map(np.ascontiguousarray, columns, dtypes))

@@ -6,17 +6,21 @@ from typing import Any
 import numba
 
 # All of fastmath but "nnan" and "ninf", with which the checks for NaN would be compiled away.
-_FASTMATH = {"reassoc", "contract", "arcp", "nsz"}
+_OPTIONS: dict[str, Any] = {"fastmath": {"reassoc", "contract", "arcp", "nsz"}, "error_model": "numpy"}
 
 
 def kernel(signature: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Compile for exactly this signature, at import, and cache the result on disk if there is a place."""
 
     def compile_kernel(function: Callable[..., Any]) -> Any:
-        options: dict[str, Any] = {"fastmath": _FASTMATH, "error_model": "numpy"}
         try:
-            return numba.njit(signature, cache=True, **options)(function)
+            return numba.njit(signature, cache=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
         except (RuntimeError, OSError):  # No writable cache folder.
-            return numba.njit(signature, **options)(function)
+            return numba.njit(signature, no_cfunc_wrapper=True, **_OPTIONS)(function)
 
     return compile_kernel
+
+
+def helper(function: Callable[..., Any]) -> Any:
+    """A function that only kernels call. It is compiled, and cached, as a part of them."""
+    return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)

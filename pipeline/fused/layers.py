@@ -1,114 +1,80 @@
-"""Forward and backward passes of an MLP, on NumPy views of its torch weights."""
+"""A stock MLP as the kernels see it: offsets into one flat buffer of weights."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
-from pipeline.fused.jit import kernel
+from pipeline.fused import kernels
+from pipeline.fused.kernels import TILE
 
-_IDENTITY, _TANH, _RELU = 0, 1, 2
-_CODES: dict[type[nn.Module], int] = {nn.Tanh: _TANH, nn.ReLU: _RELU}
-_MAX_WORKSPACES = 8
+_ACTIVATIONS: dict[type[nn.Module], int] = {nn.Tanh: kernels.TANH, nn.ReLU: kernels.RELU}
 f32 = np.float32
 
 
-@kernel("f4(f4)")
-def _tanh(x: Any) -> Any:
-    """A rational fit on [-9, 9], good to 3e-7 in float32. Unlike libm's tanh, it vectorises."""
-    x = f32(9) if x > f32(9) else (f32(-9) if x < f32(-9) else x)
-    z = x * x
-    p = f32(1.338397369e-1) + z * (f32(3.498988240e-3) + z * (f32(2.066113288e-5) + z * f32(1.341964048e-8)))
-    q = f32(4.671729517e-1) + z * (f32(2.589017660e-2) + z * (f32(3.291025528e-4) + z * f32(7.804655507e-7)))
-    return x * (f32(1) + z * p) / (f32(1) + z * q)
-
-
-@kernel("void(f4[:, ::1], f4[::1], i8)")
-def _add_bias_and_activate(out: np.ndarray, bias: np.ndarray, activation: int) -> None:
-    rows, width = out.shape
-    for i in range(rows):
-        row = out[i]
-        if activation == _TANH:
-            for j in range(width):
-                row[j] = _tanh(row[j] + bias[j])
-        elif activation == _RELU:
-            for j in range(width):
-                total = row[j] + bias[j]
-                row[j] = f32(0) if total < f32(0) else total  # This way round, NaN passes.
-        else:
-            for j in range(width):
-                row[j] += bias[j]
-
-
-@kernel("void(f4[:, ::1], f4[:, ::1], f4[::1], i8)")
-def _through_activation(gradient: np.ndarray, out: np.ndarray, bias_gradient: np.ndarray, activation: int) -> None:
-    rows, width = gradient.shape
-    for j in range(width):
-        bias_gradient[j] = 0
-    for i in range(rows):
-        row, y = gradient[i], out[i]
-        if activation == _TANH:
-            for j in range(width):
-                row[j] *= f32(1) - y[j] * y[j]
-        elif activation == _RELU:
-            for j in range(width):
-                row[j] = f32(0) if y[j] <= f32(0) else row[j]
-        for j in range(width):
-            bias_gradient[j] += row[j]
-
-
-def float_array(column: Any) -> np.ndarray:
-    """A tensor or an array in the form that the kernels take, without a copy if it has that form."""
-    return np.ascontiguousarray(column if type(column) is np.ndarray else column.numpy(force=True), f32)
-
-
 class FusedMLP:
-    """`gradients` maps each parameter to where its gradient goes; a target network needs none."""
+    """`weights` is the buffer that the network's parameters are views of. `gradient` has the same layout."""
 
-    def __init__(self, network: nn.Sequential, gradients: dict[Tensor, Tensor] | None = None) -> None:
-        modules = list(network)
-        linears: Sequence[Any] = modules[::2]
-        activations = [*(_CODES[type(module)] for module in modules[1::2]), _IDENTITY]
-        self._layers = [
-            (linear.weight.detach().numpy().T, linear.bias.detach().numpy(), activation)
-            for linear, activation in zip(linears, activations, strict=True)
-        ]
-        self._gradients = [
-            (gradients[linear.weight].numpy(), gradients[linear.bias].numpy()) for linear in linears if gradients
-        ]
-        self._workspaces: dict[int, tuple[list[np.ndarray], list[np.ndarray]]] = {}
+    def __init__(self, network: nn.Sequential, weights: Tensor, gradient: Tensor | None = None) -> None:
+        modules: list[Any] = list(network)
+        activations = [*(_ACTIVATIONS[type(module)] for module in modules[1::2]), kernels.IDENTITY]
+        self._layout = np.array(
+            [
+                [
+                    layer.in_features,
+                    layer.out_features,
+                    layer.weight.storage_offset(),
+                    layer.bias.storage_offset(),
+                    code,
+                ]
+                for layer, code in zip(modules[::2], activations, strict=True)
+            ],
+            np.int64,
+        )
+        self._inputs, self._outputs = modules[0].in_features, modules[-1].out_features
+        self._weights = weights.numpy()
+        self._gradient = None if gradient is None else gradient.numpy()
+        # An odd number of cache lines, so that one feature's tiles do not compete for a cache set.
+        self._tile_size = (int(self._layout[:, kernels.INPUTS].sum() + self._outputs) | 1) * TILE
+        # Kernels hold the GIL, so threads can share this.
+        self._scratch = _aligned(self._tile_size)
+        self._tiles = self._deltas = self._scratch[:0]
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
-        """The outputs, in a new array. Safe beside an update on another thread."""
-        for transposed, bias, activation in self._layers:
-            x = x.dot(transposed)
-            _add_bias_and_activate(x, bias, activation)
-        return x
+        """[rows, outputs], in a new array."""
+        rows, inputs = x.shape
+        if inputs != self._inputs:
+            raise self._wrong_width(inputs)
+        x, out = np.ascontiguousarray(x, f32), np.empty((rows, self._outputs), f32)
+        if rows == 1:
+            kernels.forward_one_row(self._weights, self._layout, x, out, self._scratch)
+        else:
+            kernels.forward(self._weights, self._layout, x, out, self._scratch, 0)
+        return out
 
-    def forward(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The outputs, and the array that must hold their gradient when `backward` is called."""
-        outputs, gradients = self._workspaces.get(len(x)) or self._allocate(len(x))
-        for (transposed, bias, activation), out in zip(self._layers, outputs, strict=True):
-            x = x.dot(transposed, out)
-            _add_bias_and_activate(out, bias, activation)
-        return x, gradients[-1]
+    def forward(self, x: np.ndarray) -> np.ndarray:
+        """Like a call, and keeps what `backward` needs."""
+        rows, inputs = x.shape
+        if inputs != self._inputs:
+            raise self._wrong_width(inputs)
+        if len(self._tiles) < (size := -(-rows // TILE) * self._tile_size):
+            self._tiles, self._deltas = _aligned(size), _aligned(size)
+        out = np.empty((rows, self._outputs), f32)
+        kernels.forward(self._weights, self._layout, np.ascontiguousarray(x, f32), out, self._tiles, self._tile_size)
+        return out
 
-    def backward(self, x: np.ndarray) -> None:
-        """Write the parameters' gradients, given the input of the latest `forward`."""
-        outputs, gradients = self._workspaces[len(x)]
-        for depth in range(len(outputs) - 1, -1, -1):
-            transposed, _, activation = self._layers[depth]
-            weight_gradient, bias_gradient = self._gradients[depth]
-            gradient = gradients[depth]
-            _through_activation(gradient, outputs[depth], bias_gradient, activation)
-            gradient.T.dot(outputs[depth - 1] if depth else x, weight_gradient)
-            if depth:
-                gradient.dot(transposed.T, gradients[depth - 1])
+    def backward(self, out_gradient: np.ndarray) -> None:
+        """Write the parameters' gradient, given that of the latest `forward`'s outputs."""
+        kernels.backward(
+            self._weights, self._gradient, self._layout, out_gradient, self._tiles, self._deltas, self._tile_size
+        )
 
-    def _allocate(self, rows: int) -> tuple[list[np.ndarray], list[np.ndarray]]:
-        if len(self._workspaces) >= _MAX_WORKSPACES:
-            self._workspaces.clear()
-        outputs = [np.empty((rows, len(bias)), f32) for _, bias, _ in self._layers]
-        self._workspaces[rows] = outputs, [np.empty_like(out) for out in outputs]
-        return self._workspaces[rows]
+    def _wrong_width(self, inputs: int) -> ValueError:
+        return ValueError(f"The network takes {self._inputs} features a row, but the observations have {inputs}.")
+
+
+def _aligned(size: int) -> np.ndarray:
+    """Starts on a cache line, so that no vector straddles two."""
+    padded = np.zeros(size + TILE, f32)
+    start = -padded.ctypes.data % 64 // 4
+    return padded[start : start + size]

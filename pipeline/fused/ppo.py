@@ -2,18 +2,21 @@
 
 import math
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from pipeline.fused.adam import FusedAdam
-from pipeline.fused.guard import Guard, check_columns
+from pipeline.fused.guard import Guard, per_row
 from pipeline.fused.jit import kernel
-from pipeline.fused.layers import FusedMLP, float_array
+from pipeline.fused.layers import FusedMLP
 from pipeline.models.networks import ActorCritic
 from pipeline.models.optim import FlatAdam
 from pipeline.trees import Columns
+
+_loss_columns = itemgetter("action", "logp", "adv", "value_target")
+_LOSS_DTYPES = (np.int64, np.float32, np.float32, np.float32)
 
 
 @kernel("UniTuple(f8, 4)(f4[:, ::1], f4[:, ::1], i8[::1], i8[::1], f4[::1], f4[::1], f8, f8, b1)")
@@ -88,23 +91,22 @@ class FusedPPO(Guard):
     def __init__(self, model: ActorCritic, optimizer: FlatAdam, loss: Callable[..., Any]) -> None:
         super().__init__(model, optimizer, loss)
         self._adam = FusedAdam(optimizer)
-        self._actor = FusedMLP(model.actor, self._adam.gradients)
-        self._critic = FusedMLP(model.critic, self._adam.gradients)
+        self._actor = FusedMLP(model.actor, optimizer.weights, optimizer.gradient)
+        self._critic = FusedMLP(model.critic, optimizer.weights, optimizer.gradient)
 
-    def logits(self, obs: Tensor) -> np.ndarray:
-        return self._actor(float_array(obs))
+    def actor_outputs(self, obs: np.ndarray) -> tuple[np.ndarray]:
+        return (self._actor(obs),)
 
-    def value(self, obs: Tensor) -> np.ndarray:
-        return self._critic(float_array(obs))[:, 0]
+    def value(self, obs: np.ndarray) -> np.ndarray:
+        return self._critic(obs)[:, 0]
 
     def update(self, rows: Columns, clip_ratio: float, settings: Any, picked: np.ndarray) -> dict[str, float]:
         """One step on the `picked` rows. Computing `logp` has already checked the actions' range."""
-        action = np.ascontiguousarray(rows["action"], np.int64)
-        logp, adv, target = float_array(rows["logp"]), float_array(rows["adv"]), float_array(rows["value_target"])
-        check_columns(len(rows["obs"]), (action, logp, adv, target))
-        obs = float_array(rows["obs"].take(picked, 0))
+        action, logp, adv, target = per_row(len(rows["obs"]), _loss_columns(rows), _LOSS_DTYPES)
+        obs = rows["obs"].take(picked, 0)
 
-        logits, gradient = self._actor.forward(obs)
+        logits = self._actor.forward(obs)
+        gradient = np.empty_like(logits)
         policy_loss, entropy, approx_kl, clip_fraction = _policy_gradient(
             logits,
             gradient,
@@ -116,10 +118,11 @@ class FusedPPO(Guard):
             settings.entropy_weight,
             settings.normalize_advantage,
         )
-        self._actor.backward(obs)
-        value, gradient = self._critic.forward(obs)
+        self._actor.backward(gradient)
+        value = self._critic.forward(obs)
+        gradient = np.empty_like(value)
         value_loss = _value_gradient(value, gradient, picked, target, settings.value_weight)
-        self._critic.backward(obs)
+        self._critic.backward(gradient)
         return {
             "loss": policy_loss + settings.value_weight * value_loss - settings.entropy_weight * entropy,
             "policy_loss": policy_loss,

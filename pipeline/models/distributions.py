@@ -53,7 +53,6 @@ def best_allowed(scores: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
 
 def squashed_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     """`tanh(mean + std * noise)` [rows, dimensions], and its log-probability [rows]."""
-    log_std = log_std.clamp(-20.0, 2.0)
     raw = mean + log_std.exp() * noise
     # log(1 - tanh(raw)^2), in a form that stays exact where tanh saturates.
     log_slope = 2 * (math.log(2) - raw - torch.nn.functional.softplus(-2 * raw))

@@ -1,7 +1,7 @@
 """Adam on one flat buffer, which the autograd and fused paths share."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,19 @@ from pipeline.errors import TrainingError, UsageError
 
 BETAS = (0.9, 0.999)
 _FLUSH_EVERY, _FLUSH_BELOW = 64, 1e-30
+
+
+def gather_parameters(parameters: Sequence[Tensor]) -> Tensor:
+    """Move the parameters into one new buffer, of which they become views."""
+    flat = torch.cat([parameter.detach().reshape(-1) for parameter in parameters])
+    for parameter, view in zip(parameters, _views_of(flat, parameters), strict=True):
+        parameter.data = view
+    return flat
+
+
+def _views_of(flat: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
+    pieces = flat.split([parameter.numel() for parameter in parameters])
+    return [piece.view(parameter.shape) for piece, parameter in zip(pieces, parameters, strict=True)]
 
 
 class FlatAdam:
@@ -26,15 +39,10 @@ class FlatAdam:
         self.steps = 0
         if not self.parameters or any(parameter.dtype != torch.float32 for parameter in self.parameters):
             raise UsageError("The network needs parameters to train, all of them float32. Call .float() on it.")
-        self.weights = torch.cat([parameter.detach().reshape(-1) for parameter in self.parameters])
+        self.weights = gather_parameters(self.parameters)
         self.gradient, self.mean, self.variance = (torch.zeros_like(self.weights) for _ in range(3))
-        self.weight_views = self.views_of(self.weights)
-        self.gradient_views = self.views_of(self.gradient)
-        self._adopt_parameters()
-
-    def views_of(self, flat: Tensor) -> list[Tensor]:
-        pieces = flat.split([parameter.numel() for parameter in self.parameters])
-        return [piece.view(parameter.shape) for piece, parameter in zip(pieces, self.parameters, strict=True)]
+        self._weight_views = _views_of(self.weights, self.parameters)
+        self._gradient_views = _views_of(self.gradient, self.parameters)
 
     def begin_step(self) -> tuple[float, float]:
         """Count a step. Returns its size, and the bias correction of the root of the variance."""
@@ -50,7 +58,7 @@ class FlatAdam:
         """Step along the parameters' `.grad`, and return its norm before clipping."""
         self._adopt_parameters()
         idle = []
-        for parameter, view in zip(self.parameters, self.gradient_views, strict=True):
+        for parameter, view in zip(self.parameters, self._gradient_views, strict=True):
             if parameter.grad is None:
                 view.zero_()
                 idle.append((parameter, parameter.clone()))
@@ -75,8 +83,8 @@ class FlatAdam:
         self.variance.copy_(state["variance"])
 
     def _adopt_parameters(self) -> None:
-        """Point the parameters into the buffer, also those that were given other memory since."""
-        for parameter, view in zip(self.parameters, self.weight_views, strict=True):
+        """Take back the parameters that were given other memory, as `vector_to_parameters` does."""
+        for parameter, view in zip(self.parameters, self._weight_views, strict=True):
             if parameter.data_ptr() != view.data_ptr():
                 parameter.data = view.copy_(parameter.detach())
 

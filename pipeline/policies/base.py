@@ -6,8 +6,9 @@ import importlib
 import importlib.util
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -16,7 +17,7 @@ from gymnasium.spaces import flatdim
 from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
 
-from pipeline.batch import Batch, to_tensors
+from pipeline.batch import Batch, to_arrays
 from pipeline.connectors.defaults import default_connectors
 from pipeline.envs.spaces import Space, example_rows
 from pipeline.errors import ConfigError
@@ -25,7 +26,9 @@ from pipeline.models.optim import FlatAdam
 from pipeline.policies import checks
 from pipeline.schedules import make_schedule
 from pipeline.seeding import derive_seed, make_rng, seeded_globals
+from pipeline.trees import Columns, Tree
 
+ActorFunction = Callable[[Tree], Sequence[np.ndarray]]
 DUMMY_ROWS = 5
 
 
@@ -70,7 +73,7 @@ class Policy(ABC):
 
         with seeded_globals(derive_seed(cfg.seed, "weights")):
             self.model: Any = self._build_network(model).to(self.device).eval()
-            dummy_obs = self._model_input(to_tensors(example_rows(observation_space, DUMMY_ROWS)))
+            dummy_obs = self._model_input(example_rows(observation_space, DUMMY_ROWS))
             with checks.trying_network(self.model, self.network_signature):
                 self._check_network(dummy_obs)
         self._trained_parameters = list(self.model.parameters())
@@ -84,13 +87,19 @@ class Policy(ABC):
         """Whether the next update takes the fused path."""
         return self._fused is not None and self._fused.can_learn(self)
 
-    @abstractmethod
-    def collect(self, obs: Any, **kwargs: Any) -> dict[str, Any]:
+    def collect(self, obs: Any, **kwargs: Any) -> Batch:
         """An exploring `action` for each row, and further columns to record."""
+        return Batch(self._explore(self._actor(), to_arrays(obs), **kwargs))
 
-    @abstractmethod
-    def greedy(self, obs: Any, mask: np.ndarray | None = None) -> dict[str, Any]:
+    def greedy(self, obs: Any, mask: np.ndarray | None = None) -> Batch:
         """The best `action` for each row, of the Discrete ones that `mask` allows. Draws no random numbers."""
+        return Batch(self._exploit(self._actor(), to_arrays(obs), mask))
+
+    def on_arrays(self, method: str) -> Callable[..., Columns] | None:
+        """`collect` or `greedy` from arrays to arrays, for the network as it is now. None if it was overridden."""
+        if getattr(getattr(self, method), "__func__", None) is not _STOCK_METHODS[method]:
+            return None
+        return partial(self._explore if method == "collect" else self._exploit, self._actor())
 
     @abstractmethod
     def value(self, obs: Any) -> Tensor:
@@ -152,6 +161,29 @@ class Policy(ABC):
     def _build_learner(self) -> None:
         """Make the optimizers and targets for the network's present parameters."""
 
+    @abstractmethod
+    def _actor_outputs(self, obs: Any) -> Sequence[Tensor]:
+        """What acting needs from the network."""
+
+    @abstractmethod
+    def _explore(self, actor: ActorFunction, obs: Tree, **kwargs: Any) -> Columns: ...
+
+    @abstractmethod
+    def _exploit(self, actor: ActorFunction, obs: Tree, mask: np.ndarray | None = None) -> Columns: ...
+
+    def _actor(self) -> ActorFunction:
+        """`_actor_outputs` from the env's arrays to arrays, by the quickest route that is open now."""
+        if self._fused is None or not self._fused.can_act(self):
+            return self._torch_actor
+        fused: ActorFunction = self._fused.actor_outputs
+        to_model = self.connectors.env_to_model
+        return (lambda obs: fused(to_model.array("obs", obs))) if to_model.stages else fused
+
+    def _torch_actor(self, obs: Tree) -> Sequence[np.ndarray]:
+        with torch.no_grad():
+            # Copies, because an output such as log_std may be a view of a parameter.
+            return [output.numpy(force=True).copy() for output in self._actor_outputs(self._model_input(obs))]
+
     def _build_fused(self, fused: Any) -> Any:
         return None
 
@@ -189,8 +221,8 @@ class Policy(ABC):
         obs = self.connectors.env_to_model.column("obs", obs)
         return obs if self._on_cpu else obs.to(self.device)
 
-    def _env_action(self, action: Tensor) -> Any:
-        return self.connectors.model_to_env.column("action", action)
+    def _env_action(self, action: np.ndarray) -> Tree:
+        return self.connectors.model_to_env.array("action", action)
 
     def _learner_input(self, batch: Batch) -> Batch:
         return self.connectors.learner(batch if self._on_cpu else batch.to(self.device))
@@ -214,3 +246,6 @@ class Policy(ABC):
             self.model.eval()
             self._dropout_state = torch.get_rng_state()
             torch.set_rng_state(outer_state)
+
+
+_STOCK_METHODS = {"collect": Policy.collect, "greedy": Policy.greedy}

@@ -1,20 +1,21 @@
 """Deep Q-learning (Mnih et al., 2015), with double Q-learning, a dueling head and n-step returns."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pipeline.batch import Batch
+from pipeline.batch import Batch, to_arrays
 from pipeline.models.distributions import best_allowed
 from pipeline.models.networks import QNetwork
 from pipeline.models.optim import Optimizer, descend
 from pipeline.models.target import make_target, sync_target
-from pipeline.policies.base import DUMMY_ROWS, Policy
+from pipeline.policies.base import DUMMY_ROWS, ActorFunction, Policy
 from pipeline.policies.checks import expect_shape
 from pipeline.policies.targets import td_target
+from pipeline.trees import Columns, Tree
 
 
 class DQNPolicy(Policy):
@@ -42,28 +43,32 @@ class DQNPolicy(Policy):
     def _learner_parts(self) -> dict[str, Any]:
         return {**super()._learner_parts(), "target_model": self.target_model}
 
-    def collect(self, obs: Any, eps: float | None = None, **kwargs: Any) -> dict[str, Any]:
+    def _actor_outputs(self, obs: Any) -> Sequence[Tensor]:
+        return (self.model(obs),)
+
+    def _explore(self, actor: ActorFunction, obs: Tree, eps: float | None = None, **kwargs: Any) -> Columns:
         """Epsilon-greedy. `eps_greedy_handler` supplies `eps`; without it, the schedule's final value holds."""
-        action = self._q_values(obs).argmax(1)
+        action = actor(obs)[0].argmax(1)
         if eps is None:
             eps = self._final_eps
-        for row, draw in enumerate(self._act_rng.random(len(action)).tolist()):
+        rows = len(action)
+        for row, draw in enumerate((self._act_rng.random(),) if rows == 1 else self._act_rng.random(rows).tolist()):
             if draw < eps:  # Given that, draw / eps is uniform again.
                 action[row] = int(draw / min(eps, 1.0) * self._action_size)
-        return {"action": self._env_action(torch.from_numpy(action))}
+        return {"action": self._env_action(action)}
 
-    def greedy(self, obs: Any, mask: np.ndarray | None = None) -> dict[str, Any]:
-        return {"action": self._env_action(torch.from_numpy(best_allowed(self._q_values(obs), mask)))}
+    def _exploit(self, actor: ActorFunction, obs: Tree, mask: np.ndarray | None = None) -> Columns:
+        return {"action": self._env_action(best_allowed(actor(obs)[0], mask))}
 
     def value(self, obs: Any) -> Tensor:
-        return torch.from_numpy(self._q_values(obs).max(1))
+        return torch.from_numpy(self._actor()(to_arrays(obs))[0].max(1))
 
     def learn(self, batch: Batch) -> dict[str, float]:
         """One update. A `discount` column, which n-step samples have, replaces gamma."""
         batch = self._learner_input(batch)
         metrics: dict[str, float]
         if self.fused:
-            metrics = self._fused.update(batch, self._settings)
+            metrics = self._fused.update(to_arrays(batch), self._settings)
         else:
             with self._training():
                 loss, extra = self.loss(batch)
@@ -90,16 +95,6 @@ class DQNPolicy(Policy):
             target = td_target(batch, next_value, self._settings.gamma)
         q = self.model(batch.obs).gather(1, batch.action.long().unsqueeze(1)).squeeze(1)
         return nn.functional.huber_loss(q, target), {"q_value": q.detach().mean()}
-
-    def _q_values(self, obs: Any) -> np.ndarray:
-        obs = self._model_input(obs)
-        values: np.ndarray
-        if self._fused is not None and self._fused.can_act(self):
-            values = self._fused.q_values(obs)
-        else:
-            with torch.no_grad():
-                values = self.model(obs).numpy(force=True)
-        return values
 
 
 _STOCK_LOSS = DQNPolicy.loss

@@ -15,9 +15,10 @@ from pipeline.errors import UsageError
 from pipeline.models.distributions import Categorical, Gaussian, best_allowed
 from pipeline.models.networks import ActorCritic
 from pipeline.models.optim import Optimizer, descend
-from pipeline.policies.base import DUMMY_ROWS, Policy
+from pipeline.policies.base import DUMMY_ROWS, ActorFunction, Policy
 from pipeline.policies.checks import expect_shape, expect_tuple
 from pipeline.schedules import make_schedule
+from pipeline.trees import Columns, Tree
 
 
 class PPOPolicy(Policy):
@@ -58,23 +59,32 @@ class PPOPolicy(Policy):
     def _build_fused(self, fused: Any) -> Any:
         return None if self._continuous else fused.FusedPPO(self.model, self.optimizer, _STOCK_LOSS)
 
-    def collect(self, obs: Any, **kwargs: Any) -> dict[str, Any]:
-        outputs = self._actor_outputs(self._model_input(obs))
-        action = torch.from_numpy(self._distribution.sample(outputs, self._act_rng))
-        columns = dict(zip(self._distribution.output_names, map(torch.from_numpy, outputs), strict=True))
-        columns["action"] = self._env_action(action)
-        if self._continuous:
-            columns["unclipped_action"] = action
-        return columns
+    def _actor_outputs(self, obs: Any) -> Sequence[Tensor]:
+        model = self.model
+        # The stock network can leave its critic out; gae_estimator runs that once a rollout.
+        is_stock = type(model) is ActorCritic and not (model._forward_hooks or model._forward_pre_hooks)
+        return _broadcast(model.action_distribution(obs) if is_stock else model(obs)[:-1])
 
-    def greedy(self, obs: Any, mask: np.ndarray | None = None) -> dict[str, Any]:
-        best = self._actor_outputs(self._model_input(obs))[0]
-        return {"action": self._env_action(torch.from_numpy(best if self._continuous else best_allowed(best, mask)))}
+    def _explore(self, actor: ActorFunction, obs: Tree, **kwargs: Any) -> Columns:
+        outputs = actor(obs)
+        action = self._distribution.sample(outputs, self._act_rng)
+        if self._continuous:
+            return {
+                "action": self._env_action(action),
+                "unclipped_action": action,
+                "mean": outputs[0],
+                "log_std": outputs[1],
+            }
+        return {"action": self._env_action(action), "logit": outputs[0]}
+
+    def _exploit(self, actor: ActorFunction, obs: Tree, mask: np.ndarray | None = None) -> Columns:
+        best = actor(obs)[0]
+        return {"action": self._env_action(best if self._continuous else best_allowed(best, mask))}
 
     def value(self, obs: Any) -> Tensor:
         obs = self._model_input(obs)
         if self._fused is not None and self._fused.can_act(self):
-            return torch.from_numpy(self._fused.value(obs))
+            return torch.from_numpy(self._fused.value(to_arrays(obs)))
         with torch.no_grad():
             value: Tensor = self.model(obs)[-1]
         return value.reshape(-1).cpu()
@@ -110,16 +120,6 @@ class PPOPolicy(Policy):
                 "clip_fraction": ((ratio - 1).abs() > clip_ratio).float().mean(),
             }
 
-    def _actor_outputs(self, obs: Any) -> Sequence[np.ndarray]:
-        if self._fused is not None and self._fused.can_act(self):
-            return (self._fused.logits(obs),)
-        with torch.no_grad():
-            # The stock network can leave its critic out; gae_estimator runs that once a rollout.
-            stock = type(self.model) is ActorCritic and not self.model._forward_hooks | self.model._forward_pre_hooks
-            outputs = self.model.action_distribution(obs) if stock else self.model(obs)[:-1]
-        # Copies, because log_std may be a view of a parameter.
-        return [output.numpy(force=True).copy() for output in _broadcast(outputs)]
-
     def _training_rows(self, batch: Batch) -> Batch:
         if "adv" not in batch or "value_target" not in batch:
             raise UsageError(
@@ -128,13 +128,14 @@ class PPOPolicy(Policy):
         rows = self._learner_input(Batch({name: batch[name] for name in ("obs", "action", "adv", "value_target")}))
         if "unclipped_action" in batch:
             # The density belongs to the sample before clipping, unless a middleware chose another action.
-            as_sampled = (self._env_action(batch.unclipped_action) == batch.action).reshape(len(batch), -1)
+            sent = self.connectors.model_to_env.column("action", batch.unclipped_action)
+            as_sampled = (sent == batch.action).reshape(len(batch), -1)
             rows.action = torch.where(as_sampled.to(self.device), batch.unclipped_action.to(self.device), rows.action)
         names = self._distribution.output_names
         if names[0] in batch:
             behaviour = [batch[name] for name in names]
         else:  # Random warm-up, or data from elsewhere: the trust region is centred on the present policy.
-            behaviour = [torch.from_numpy(output) for output in self._actor_outputs(rows.obs)]
+            behaviour = [torch.from_numpy(output) for output in self._actor()(to_arrays(batch.obs))]
         rows.logp, _ = self._distribution.log_prob_and_entropy(
             [each.to(self.device) for each in behaviour], rows.action
         )

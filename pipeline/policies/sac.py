@@ -1,6 +1,7 @@
 """Soft actor-critic with a learned temperature (Haarnoja et al., 2018), for bounded Box actions."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,16 @@ from torch import Tensor, nn
 
 from pipeline.batch import Batch
 from pipeline.errors import ConfigError
-from pipeline.models.distributions import squashed_gaussian
+from pipeline.models.distributions import Gaussian, squashed_gaussian
 from pipeline.models.networks import ActorTwinCritic
 from pipeline.models.optim import Optimizer, descend
 from pipeline.models.target import make_target, sync_target
-from pipeline.policies.base import DUMMY_ROWS, Policy
+from pipeline.policies.base import DUMMY_ROWS, ActorFunction, Policy
 from pipeline.policies.checks import expect_shape, expect_tuple
 from pipeline.policies.targets import td_target
+from pipeline.trees import Columns, Tree
+
+LOG_STD_RANGE = (-20.0, 2.0)
 
 
 class SACPolicy(Policy):
@@ -68,15 +72,15 @@ class SACPolicy(Policy):
     def _learner_parts(self) -> dict[str, Any]:
         return {**super()._learner_parts(), "target_critic": self.target_critic, "temperature": self._temperature}
 
-    @torch.no_grad()
-    def collect(self, obs: Any, **kwargs: Any) -> dict[str, Any]:
-        action, _ = self._sample(self._model_input(obs), self._act_rng)
-        return {"action": self._env_action(action.cpu())}
+    def _actor_outputs(self, obs: Any) -> Sequence[Tensor]:
+        mean, log_std = self.model.actor(obs)
+        return mean, log_std.clamp(*LOG_STD_RANGE)
 
-    @torch.no_grad()
-    def greedy(self, obs: Any, mask: np.ndarray | None = None) -> dict[str, Any]:
-        mean, _ = self.model.actor(self._model_input(obs))
-        return {"action": self._env_action(torch.tanh(mean).cpu())}
+    def _explore(self, actor: ActorFunction, obs: Tree, **kwargs: Any) -> Columns:
+        return {"action": self._env_action(np.tanh(Gaussian().sample(actor(obs), self._act_rng)))}
+
+    def _exploit(self, actor: ActorFunction, obs: Tree, mask: np.ndarray | None = None) -> Columns:
+        return {"action": self._env_action(np.tanh(actor(obs)[0]))}
 
     @torch.no_grad()
     def value(self, obs: Any) -> Tensor:
@@ -92,7 +96,7 @@ class SACPolicy(Policy):
         alpha = math.exp(log_alpha.item())
         max_norm = self._settings.max_grad_norm
         with torch.no_grad():
-            next_action, next_logp = self._sample(batch.next_obs, self._learn_rng)
+            next_action, next_logp = self._sample(batch.next_obs)
         with self._training():
             with torch.no_grad():
                 next_q = _stacked(self.target_critic(batch.next_obs, next_action)).amin(dim=0)
@@ -101,7 +105,7 @@ class SACPolicy(Policy):
             critic_loss = 0.5 * (q - target).square().mean(dim=1).sum()
             descend(self.critic_optimizer, critic_loss, max_norm)
 
-            action, logp = self._sample(batch.obs, self._learn_rng)
+            action, logp = self._sample(batch.obs)
             # In eval mode, or batch statistics would learn the actor's actions as if they were data.
             chosen_q = _stacked(self.model.critic.eval()(batch.obs, action)).amin(dim=0)
             actor_loss = (alpha * logp - chosen_q).mean()
@@ -120,9 +124,9 @@ class SACPolicy(Policy):
             "alpha": alpha,
         }
 
-    def _sample(self, obs: Any, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
-        mean, log_std = self.model.actor(obs)
-        noise = torch.from_numpy(rng.standard_normal(mean.shape, dtype=np.float32)).to(self.device)
+    def _sample(self, obs: Any) -> tuple[Tensor, Tensor]:
+        mean, log_std = self._actor_outputs(obs)
+        noise = torch.from_numpy(self._learn_rng.standard_normal(mean.shape, dtype=np.float32)).to(self.device)
         return squashed_gaussian(mean, log_std, noise)
 
 

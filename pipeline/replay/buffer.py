@@ -5,7 +5,7 @@ from operator import itemgetter
 from typing import Any, Self
 
 from pipeline import trees
-from pipeline.batch import Batch, check_end_idx, to_arrays
+from pipeline.batch import Batch, check_end_idx, column_names, to_arrays
 from pipeline.errors import UsageError
 from pipeline.replay.lanes import Lanes
 from pipeline.replay.samplers import UniformSampler
@@ -48,23 +48,22 @@ class ReplayBuffer:
         Columns that no earlier write had are refused, unless `add_columns` has made room for them.
         """
         rows = to_arrays(batch)
-        count = len(next(trees.leaves(rows))[1]) if rows else 0
+        count = trees.row_count(rows)
         if count == 0:
             return
         lane_ends = check_end_idx(trajectory_end_idx, count)
         self.storage.check(rows, count)
-        # In pieces, so that no write laps itself.
-        for start in range(0, count, self.capacity):
+        if count <= self.capacity:
+            self._write(rows, lane_ends)
+            return
+        for start in range(0, count, self.capacity):  # In pieces, so that no write laps itself.
             stop = min(count, start + self.capacity)
-            if stop - start == count:
-                self._write(rows, lane_ends)
-            else:
-                piece = trees.map_leaves(itemgetter(slice(start, stop)), rows)
-                self._write(piece, [min(end, stop - 1) - start for end in lane_ends])
+            piece = trees.map_leaves(itemgetter(slice(start, stop)), rows)
+            self._write(piece, [min(end, stop - 1) - start for end in lane_ends])
 
     def add_columns(self, batch: Batch) -> None:
         """Make room for those columns of `batch` that are new. Rows already stored get zeros."""
-        if self.storage.columns and not self.storage.columns.keys() >= set(Batch.keys(batch)):
+        if self.storage.columns and not self.storage.columns.keys() >= column_names(batch):
             self.storage.add_columns(to_arrays(batch))
 
     def sample(self, batch_size: int) -> Batch:

@@ -17,7 +17,7 @@ class ArrayStorage:
 
     def check(self, rows: Columns, count: int) -> None:
         """Refuse rows that don't match the stored ones, before anything has changed."""
-        layout = trees.row_layout(rows, count)
+        layout = trees.layout(rows)
         if layout == self._accepted_layout:
             return
         if problem := trees.describe_mismatch(self.columns or rows, 1, rows, count):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from pipeline import trees
-from pipeline.replay.lanes import NO_ROW, Lanes
+from pipeline.replay.lanes import Lanes
 from pipeline.replay.storages import ArrayStorage
 from pipeline.returns import nstep_return
 from pipeline.trees import Columns
@@ -36,10 +36,10 @@ class NStep:
         valid = np.ones(window.shape, bool)
         window[0] = last = anchors
         for step in range(1, self.steps):
-            following = lanes.following.take(last)
+            following = lanes.following(last)
             # The id also ends a window where an episode was dropped without an end flag.
             same_episode = stored["env_data_id"].take(following) == rows["env_data_id"]
-            valid[step] = (following != NO_ROW) & same_episode & ~stored["done"].take(last)
+            valid[step] = (following != last) & same_episode & ~stored["done"].take(last)
             window[step] = last = np.where(valid[step], following, last)
         rows["reward"], rows["discount"] = nstep_return(stored["reward"].take(window), valid, self.gamma)
         for name in ("next_obs", "terminated", "truncated", "done"):
