@@ -2,7 +2,7 @@
 
 import copy
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from middleware.rollout import inferencer, rolloutor
@@ -37,10 +37,18 @@ class _Stepper:
         random_policy = _RandomPolicy(env.action_space, derive_seed(seed, "warm-up"))
         self._random_steps = [inferencer(seed, random_policy, env), *self.steps[1:]]
 
-    def run(self, ctx: OnlineRLContext, until: Callable[[], bool], *, randomly: bool) -> None:
+    def run(self, ctx: OnlineRLContext, counter: str, goal: int, *, randomly: bool) -> None:
+        """Step until the context's `counter` reaches `goal`."""
         steps = self._random_steps if randomly else self.steps
-        while not until():
-            run_through(steps, ctx)
+        # Bound methods are the quicker to call, and these two have no second half to unwind.
+        infer, step = steps[0].__call__, steps[-1].__call__  # type: ignore[operator]
+        has_between = len(steps) > 2
+        while getattr(ctx, counter) < goal:
+            if has_between:
+                run_through(steps, ctx)
+            else:
+                infer(ctx)
+                step(ctx)
 
 
 @declare(role=Role.COLLECTOR, writes=["trajectories", "trajectory_end_idx"])
@@ -54,7 +62,7 @@ class _StepCollector(Middleware):
     def __call__(self, ctx: OnlineRLContext) -> None:
         warming_up = ctx.env_step < self._random_collect_size
         goal = self._random_collect_size if warming_up else ctx.env_step + self._steps
-        self._stepper.run(ctx, lambda: ctx.env_step >= goal, randomly=warming_up)
+        self._stepper.run(ctx, "env_step", goal, randomly=warming_up)
         ctx.trajectories, ctx.trajectory_end_idx = self._stepper.transitions.to_trajectories()
         self._stepper.transitions.clear()
 
@@ -109,7 +117,7 @@ class EpisodeCollector(Middleware):
         warming_up = ctx.env_episode < self._random_collect_size
         wanted = self._random_collect_size - ctx.env_episode if warming_up else self._episodes
         goal = ctx.env_episode + wanted - len(self._finished)
-        self._stepper.run(ctx, lambda: ctx.env_episode >= goal, randomly=warming_up)
+        self._stepper.run(ctx, "env_episode", goal, randomly=warming_up)
         self._finished.extend(self._stepper.transitions.pop_episodes())
         ctx.episodes = [self._finished.popleft() for _ in range(min(wanted, len(self._finished)))]
 

@@ -1,5 +1,6 @@
 """The two halves of one step: choosing actions, and carrying them out."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,8 @@ from pipeline import Batch, OnlineRLContext, Role, UsageError, current_task, dec
 from pipeline.acting import Actor
 from pipeline.batch import to_arrays, to_tensors
 from pipeline.envs import EnvManager, Timestep
-from pipeline.envs.spaces import conform
 from pipeline.seeding import derive_seed
+from pipeline.trees import Columns, Tree, map_leaves
 from pipeline.wiring import Middleware
 
 _NODE_SHIFT = 40  # Episode ids count up from node_id << 40.
@@ -34,7 +35,7 @@ class inferencer(Middleware):
             self._actor.refresh()
         ready = self._env.ready
         ctx.obs = ready.obs
-        ctx.inference_output = output = self._actor(ready, ctx.collect_kwargs)
+        ctx.inference_output = output = self._actor.act(ready, ctx.collect_kwargs)
         ctx.action = output["action"]
 
     def close(self) -> None:
@@ -58,74 +59,77 @@ class rolloutor(Middleware):
         self._process_transition = getattr(policy, "process_transition", None)
         self._env = env
         self._transitions = transitions
-        self._action_space = env.action_space
-        self._returns = np.zeros(env.env_num)
-        self._lengths = np.zeros(env.env_num, np.int64)  # Without the steps that all envs took together.
-        self._joint_steps = 0
         self._episode_ids = np.zeros(env.env_num, np.int64)
-        self._train_iters = np.zeros(env.env_num, np.int64)
-        self._train_iter: int | None = None
+        self._has_stepped = False
+        # What the steps have in common until an episode ends or the policy is updated.
+        self._steady: Columns = {}
+        self._steady_at_train_iter = -1
 
     def __call__(self, ctx: OnlineRLContext) -> None:
-        env = self._env
-        count = len(env.ready.env_id)
-        is_first_step = self._train_iter is None
-        if ctx.train_iter != self._train_iter:
-            self._train_iter = ctx.train_iter
-            self._train_iters.fill(ctx.train_iter)
-        if is_first_step:
+        if not self._has_stepped:
             ctx.clock.start()
-            self._begin_episodes(ctx, list(range(env.env_num)))
-        action = conform(self._action_space, to_arrays(ctx.action), count)
-        timestep = env.step(action)
-        episode_ids, train_iters = self._episode_ids, self._train_iters
-        if count == env.env_num:
-            self._returns += timestep.reward
-            self._joint_steps += 1
-        else:
-            self._returns[timestep.env_id] += timestep.reward
-            self._lengths[timestep.env_id] += 1
-            episode_ids, train_iters = episode_ids[timestep.env_id], train_iters[timestep.env_id]
-
-        columns = {
-            "obs": to_arrays(ctx.obs),
-            "action": action,
-            "reward": timestep.reward.astype(np.float32),
-            "next_obs": timestep.obs,
-            "env_data_id": episode_ids,
-            "collect_train_iter": train_iters,
-        }
-        any_ended = b"\x01" in timestep.done.tobytes()  # A tenth of the cost of done.any().
-        if any_ended or is_first_step:  # The first step allocates these columns, which are zero unless written.
-            columns.update(terminated=timestep.terminated, truncated=timestep.truncated, done=timestep.done)
-        for name, column in ctx.inference_output.items():
-            if name != "action":
-                columns[name] = to_arrays(column)
-        if self._process_transition is not None:
-            edits = self._process_transition(to_tensors(columns["obs"]), Batch(ctx.inference_output), timestep)
-            columns.update({} if edits is None else to_arrays(edits))
-        self._transitions.append(timestep.env_id, columns)
+            for env_id in range(self._env.env_num):
+                self._number_episode(ctx, env_id)
+        obs, action = self._env.ready.obs, ctx.action
+        timestep = self._env.step(action if type(action) is np.ndarray else to_arrays(action))
+        count = len(timestep.env_id)
+        columns = {"obs": obs, "action": timestep.action, "reward": timestep.reward, "next_obs": timestep.obs}
+        steady = self._steady
+        if timestep.finished or ctx.train_iter != self._steady_at_train_iter or count < self._env.env_num:
+            steady = self._renew_steady(ctx, timestep)
+        if not self._has_stepped:
+            self._has_stepped = True
+            for name, column in (columns | steady).items():
+                self._transitions.admit(name, np.full(count, column) if np.isscalar(column) else column, count)
+        # The manager vouches for its columns. What a policy or a middleware supplies is checked in each step.
+        if ctx.obs is not obs or len(ctx.inference_output) > 1 or self._process_transition is not None:
+            for name, column in self._supplied(ctx, obs, timestep).items():
+                if name in steady:
+                    columns, steady = steady | columns, {}
+                self._transitions.admit(name, column, count)
+                columns[name] = column
+        self._transitions.write(timestep.env_id, columns, steady)
         ctx.env_step += count
-        if any_ended:
+        if timestep.finished:
             self._end_episodes(ctx, timestep)
 
     def close(self) -> None:
         self._env.close()
 
-    def _end_episodes(self, ctx: OnlineRLContext, timestep: Timestep) -> None:
-        ended = timestep.env_id[timestep.done].tolist()
-        for env_id in ended:
-            ctx.episode_returns.append(float(self._returns[env_id]))
-            ctx.episode_lengths.append(int(self._lengths[env_id]) + self._joint_steps)
-        ctx.env_episode += len(ended)
-        self._policy.reset(ended)
-        self._begin_episodes(ctx, ended)
+    def _renew_steady(self, ctx: OnlineRLContext, timestep: Timestep) -> Columns:
+        everyone = len(timestep.env_id) == self._env.env_num
+        self._steady = {
+            "terminated": timestep.terminated,
+            "truncated": timestep.truncated,
+            "done": timestep.done,
+            "env_data_id": self._episode_ids.copy() if everyone else self._episode_ids[timestep.env_id],
+            "collect_train_iter": ctx.train_iter,
+        }
+        self._steady_at_train_iter = ctx.train_iter if everyone and not timestep.finished else -1
+        return self._steady
 
-    def _begin_episodes(self, ctx: OnlineRLContext, env_ids: list[int]) -> None:
-        for env_id in env_ids:
-            self._returns[env_id], self._lengths[env_id] = 0.0, -self._joint_steps
-            self._episode_ids[env_id] = (current_task().router.node_id << _NODE_SHIFT) + ctx.started_episodes
-            ctx.started_episodes += 1
+    def _supplied(self, ctx: OnlineRLContext, obs: Tree, timestep: Timestep) -> Columns:
+        columns = {name: to_arrays(column) for name, column in ctx.inference_output.items() if name != "action"}
+        if ctx.obs is not obs:
+            columns["obs"] = obs = to_arrays(ctx.obs)
+        if self._process_transition is not None:
+            # Its own copy, because timestep.obs may be the array that the next step starts from.
+            timestep = replace(timestep, obs=map_leaves(np.copy, timestep.obs))
+            edits = self._process_transition(to_tensors(obs), Batch(ctx.inference_output), timestep)
+            columns.update({} if edits is None else to_arrays(edits))
+        return columns
+
+    def _end_episodes(self, ctx: OnlineRLContext, timestep: Timestep) -> None:
+        for episode in timestep.finished:
+            ctx.episode_returns.append(episode.total_reward)
+            ctx.episode_lengths.append(episode.length)
+            self._number_episode(ctx, episode.env_id)
+        ctx.env_episode += len(timestep.finished)
+        self._policy.reset([episode.env_id for episode in timestep.finished])
+
+    def _number_episode(self, ctx: OnlineRLContext, env_id: int) -> None:
+        self._episode_ids[env_id] = (current_task().router.node_id << _NODE_SHIFT) + ctx.started_episodes
+        ctx.started_episodes += 1
 
 
 def require_methods(policy: Any, *names: str) -> None:

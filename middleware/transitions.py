@@ -1,6 +1,5 @@
 """Where steps wait between the rolloutor and the end of a collection."""
 
-from operator import itemgetter, methodcaller
 from typing import Any
 
 import numpy as np
@@ -12,10 +11,10 @@ from pipeline.trees import Columns, Tree
 
 
 class TransitionList:
-    """Preallocated columns of shape [env, time, ...], with a write cursor for each env.
+    """Preallocated columns of shape [time, env, ...], with a write cursor for each env.
 
-    A column that a step leaves out is zero in that step: the end flags in most steps, or a
-    policy's outputs during random warm-up. What is handed out is a copy.
+    A column that only some steps have, such as a policy's outputs after random warm-up, is zero in
+    the others. What is handed out is a copy.
     """
 
     def __init__(self, env_num: int) -> None:
@@ -25,91 +24,100 @@ class TransitionList:
         self._cursors = np.zeros(env_num, np.intp)
         # While all envs step together they share one cursor, and a write is a plain slice.
         self._shared_cursor: int | None = 0
-        self._checked: dict[str, tuple[tuple[int, ...], np.dtype]] = {}
+        self._admitted: dict[str, Any] = {}
+        self._steady: Columns = {}
+        self._steady_since = 0
 
     def __len__(self) -> int:
         return int(self._lengths().sum())
 
     def append(self, env_ids: np.ndarray, columns: Columns) -> None:
         """Add one step: for each of these envs, in ascending order, a row of every NumPy column."""
-        count, step = len(env_ids), self._shared_cursor
-        index: tuple[Any, Any]
-        if count == self.env_num and step is not None:
-            index, checked = (_ALL, step), self._checked
-        else:
-            self._cursors, self._shared_cursor = self._lengths(), None
-            index, checked = (env_ids, self._cursors[env_ids]), {}
-            step = index[1].max()
-        if step >= self._capacity:
-            self._columns = trees.map_leaves(_doubled, self._columns)
-            self._capacity *= 2
-        stored = self._columns
         for name, column in columns.items():
-            if type(column) is dict:
-                self._admit(name, column, count)
-                trees.assign(stored[name], index, column)
-                continue
-            if (column.shape, column.dtype) != checked.get(name):
-                self._admit(name, column, count)
-                checked[name] = (column.shape, column.dtype)
-            stored[name][index] = column
-        if self._shared_cursor is None:
-            self._cursors[env_ids] += 1
+            self.admit(name, column, len(env_ids))
+        self.write(env_ids, columns, {})
+
+    def admit(self, name: str, column: Tree, rows: int) -> None:
+        """Allocate a new column, and refuse one that NumPy would silently broadcast or truncate."""
+        layout = (rows, trees.layout(column)) if type(column) is dict else (rows, column.shape, column.dtype)
+        if layout == self._admitted.get(name):
+            return
+        stored = self._columns.get(name)
+        if stored is None:
+            stored = trees.zeros_like_rows(column, self._capacity, self.env_num)
+        if problem := trees.describe_mismatch({name: stored}, 2, {name: column}, rows):
+            raise UsageError(f"A step can't be recorded: {problem}. Return each column with one row per env.")
+        self._columns[name], self._admitted[name] = stored, layout
+
+    def write(self, env_ids: np.ndarray, columns: Columns, steady: Columns) -> None:
+        """`append`, for columns like those that were admitted before.
+
+        `steady` has those that seldom change. For as long as the caller passes the same dict, with
+        the same content, they cost nothing: the whole stretch is filled in at its end.
+        """
+        index: Any = self._shared_cursor
+        if index is not None and len(env_ids) == self.env_num:
+            if steady is not self._steady:
+                self._settle()
+                self._steady = steady
+            self._shared_cursor = length = index + 1
         else:
-            self._shared_cursor += 1
+            self._unshare_cursor()
+            index = (self._cursors[env_ids], env_ids)
+            self._cursors[env_ids] += 1
+            length = self._cursors.max()
+            columns, steady = columns | steady, {}
+        if length > self._capacity:
+            self._columns = trees.map_leaves(lambda leaf: np.concatenate([leaf, np.zeros_like(leaf)]), self._columns)
+            self._capacity *= 2
+        trees.assign(self._columns, index, columns)
+        if len(columns) + len(steady) != len(self._columns):
+            for name in self._columns.keys() - columns.keys() - steady.keys():
+                for _, leaf in trees.leaves(self._columns[name]):
+                    leaf[index] = 0
 
     def to_trajectories(self) -> tuple[Batch, list[int]]:
         """All of env 0's rows in time order, then env 1's, and so on; and the index of each env's last."""
         steps = self._shared_cursor
         if steps is None:
-            filled = np.arange(self._capacity) < self._cursors[:, None]
-            return Batch(trees.map_leaves(itemgetter(filled), self._columns)), (self._cursors.cumsum() - 1).tolist()
+            envs, times = np.nonzero(np.arange(self._capacity) < self._cursors[:, None])
+            columns = trees.map_leaves(lambda leaf: leaf[times, envs], self._columns)
+            return Batch(columns), (self._cursors.cumsum() - 1).tolist()
+        self._settle()
         if self.env_num == 1:
-            return Batch(self._copy(0, 0, steps)), [steps - 1]
+            return Batch(trees.copy_of(self._columns, (slice(steps), 0))), [steps - 1]
         rows = self.env_num * steps
-        columns = trees.map_leaves(lambda leaf: leaf[:, :steps].copy().reshape(rows, *leaf.shape[2:]), self._columns)
+        columns = trees.map_leaves(
+            lambda leaf: leaf[:steps].swapaxes(0, 1).copy().reshape(rows, *leaf.shape[2:]), self._columns
+        )
         return Batch(columns), [steps * (env + 1) - 1 for env in range(self.env_num)]
 
     def pop_episodes(self) -> list[Batch]:
         """Remove the finished episodes and return them, env by env. Unfinished ones stay."""
         episodes = []
-        self._cursors, self._shared_cursor = self._lengths(), None
+        self._unshare_cursor()
         for env, length in enumerate(self._cursors.tolist()):
             start = 0
-            for last in np.flatnonzero(self._columns["done"][env, :length]).tolist() if length else ():
-                episodes.append(Batch(self._copy(env, start, last + 1)))
+            for last in np.flatnonzero(self._columns["done"][:length, env]).tolist() if length else ():
+                episodes.append(Batch(trees.copy_of(self._columns, (slice(start, last + 1), env))))
                 start = last + 1
             if start:
-                for _, leaf in trees.leaves(self._columns):
-                    leaf[env, : length - start] = leaf[env, start:length]
-                    leaf[env, length - start : length] = 0
+                unfinished = trees.copy_of(self._columns, (slice(start, length), env))
+                trees.assign(self._columns, (slice(length - start), env), unfinished)
                 self._cursors[env] -= start
         return episodes
 
     def clear(self) -> None:
-        self._shared_cursor = 0
-        trees.map_leaves(_fill_with_zeros, self._columns)
+        self._shared_cursor = self._steady_since = 0
+
+    def _settle(self) -> None:
+        if self._shared_cursor is not None and self._shared_cursor > self._steady_since:
+            trees.assign(self._columns, slice(self._steady_since, self._shared_cursor), self._steady)
+            self._steady_since = self._shared_cursor
+
+    def _unshare_cursor(self) -> None:
+        self._settle()
+        self._cursors, self._shared_cursor = self._lengths(), None
 
     def _lengths(self) -> np.ndarray:
         return self._cursors if self._shared_cursor is None else np.full(self.env_num, self._shared_cursor)
-
-    def _copy(self, env: int, start: int, stop: int) -> Tree:
-        index = (env, slice(start, stop))
-        return trees.map_leaves(lambda leaf: leaf[index].copy(), self._columns)
-
-    def _admit(self, name: str, column: Tree, count: int) -> None:
-        """Allocate a new column, and refuse one that NumPy would silently broadcast or truncate."""
-        stored = self._columns.get(name)
-        if stored is None:
-            stored = trees.zeros_like_rows(column, self.env_num, self._capacity)
-        if problem := trees.describe_mismatch({name: stored}, 2, {name: column}, count):
-            raise UsageError(f"A step can't be recorded: {problem}. Return each column with one row per env.")
-        self._columns[name] = stored
-
-
-_ALL = slice(None)
-_fill_with_zeros = methodcaller("fill", 0)
-
-
-def _doubled(leaf: np.ndarray) -> np.ndarray:
-    return np.concatenate([leaf, np.zeros_like(leaf)], axis=1)

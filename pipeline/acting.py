@@ -35,7 +35,7 @@ class Actor:
         if self._on_arrays is not None:
             self._decide = self._on_arrays(self._method) or self._through_tensors
 
-    def __call__(self, ready: Ready, kwargs: Mapping[str, Any]) -> Columns:
+    def act(self, ready: Ready, kwargs: Mapping[str, Any]) -> Columns:
         if self._state is None:
             return self._decide(ready.obs, **kwargs)
         restarted = ready.env_id[ready.first]

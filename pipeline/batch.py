@@ -23,15 +23,19 @@ with warnings.catch_warnings():
     from treevalue.tree.common import TreeStorage
     from treevalue.tree.common.delay import DelayedFuncProxy
 
-_from_numpy = torch.from_numpy
 _NO_KEYWORDS: dict[str, Any] = {}
+
+
+def _from_numpy(array: np.ndarray) -> torch.Tensor:
+    usable = array.flags.c_contiguous and array.flags.writeable
+    return torch.from_numpy(array if usable else array.copy())
 
 
 class Batch(TreeValue):  # type: ignore[misc]
     """Columns of equal length: `len(batch)` rows, `batch[i]` a row, `batch.reward` a column.
 
-    `Batch({"obs": ..., "reward": ...})` takes tensors, arrays (not copied), lists and nested dicts.
-    A nested column is itself a `Batch`.
+    `Batch({"obs": ..., "reward": ...})` takes tensors, arrays, lists and nested dicts, and shares
+    their memory where it can. A nested column is itself a `Batch`.
     """
 
     def __init__(self, columns: Any, constraint: Any = None) -> None:

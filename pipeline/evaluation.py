@@ -3,7 +3,6 @@
 import copy
 from typing import Any
 
-import numpy as np
 
 from pipeline.acting import Actor
 from pipeline.envs.manager import EnvManager
@@ -23,21 +22,17 @@ def evaluate(policy: Any, env: EnvManager, episodes: int, seed: int) -> list[flo
     actor = Actor(policy, method, env.env_num)
     shares = [(episodes + index) // env.env_num for index in reversed(range(env.env_num))]
     returns: list[list[float]] = [[] for _ in shares]
-    running = np.zeros(env.env_num)
     with seeded_globals(seed):
         env.seed([derive_seed(seed, f"evaluation {index}") for index in range(env.env_num)])
         env.reset()
         while episodes > 0:
-            timestep = env.step(actor(env.ready, {})["action"])
-            running[timestep.env_id] += timestep.reward
-            ended = timestep.env_id[timestep.done].tolist()
-            for index in ended:
-                if len(returns[index]) < shares[index]:
-                    returns[index].append(float(running[index]))
+            finished = env.step(actor.act(env.ready, {})["action"]).finished
+            for episode in finished:
+                if len(returns[episode.env_id]) < shares[episode.env_id]:
+                    returns[episode.env_id].append(episode.total_reward)
                     episodes -= 1
-                running[index] = 0.0
-            if ended and method == "collect":
-                policy.reset(ended)
+            if finished and method == "collect":
+                policy.reset([episode.env_id for episode in finished])
     return [each for of_env in returns for each in of_env]
 
 

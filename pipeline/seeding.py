@@ -5,6 +5,7 @@ import random
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
@@ -38,3 +39,31 @@ def seeded_globals(seed: int) -> Iterator[None]:
         np.random.set_state(numpy_state)
         if torch is not None:
             torch.set_rng_state(torch_state)
+
+
+class UniformStream:
+    """Numbers in [0, 1), drawn in blocks, because a call to a generator costs as much as a thousand draws."""
+
+    _BLOCK = 4096
+
+    def __init__(self, seed: int, name: str) -> None:
+        self._rng = make_rng(seed, name)
+        self._refill(self._BLOCK)
+
+    def take(self, count: int) -> np.ndarray:
+        if self._used + count > len(self._block):
+            self._refill(max(count, self._BLOCK))
+        self._used += count
+        return self._block[self._used - count : self._used]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"generator": self._state_before_block, "block": len(self._block), "used": self._used}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._rng.bit_generator.state = state["generator"]
+        self._refill(state["block"])
+        self._used = state["used"]
+
+    def _refill(self, size: int) -> None:
+        self._state_before_block = self._rng.bit_generator.state
+        self._block, self._used = self._rng.random(size), 0

@@ -40,7 +40,7 @@ class TrainedPolicy:
             raise UsageError("This policy was trained for a single agent: leave out agent=.")
         row = self._as_row(obs)
         kwargs = {} if mask is None else {"mask": self._checked_mask(mask)}
-        output = self._actor(Ready(np.zeros(1, int), row, np.array([self._first])), kwargs)
+        output = self._actor.act(Ready(np.zeros(1, int), row, np.array([self._first])), kwargs)
         self._first = False
         return split_rows(self.policy.action_space, output["action"])[0]
 

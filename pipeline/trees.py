@@ -39,6 +39,13 @@ def take(tree: Tree, rows: np.ndarray) -> Tree:
     return tree.take(rows, 0)
 
 
+def copy_of(columns: Columns, index: Any) -> Columns:
+    """A copy of `leaf[index]`, for each leaf."""
+    return {
+        name: copy_of(child, index) if type(child) is dict else child[index].copy() for name, child in columns.items()
+    }
+
+
 def assign(tree: Tree, index: Any, values: Tree) -> None:
     """`leaf[index] = value`, for each leaf of `values`."""
     if type(tree) is not dict:

@@ -28,8 +28,8 @@ class ConnectorPipeline:
         return self(Batch({name: value}))[name]
 
     def array(self, name: str, value: Tree) -> Tree:
-        """The same from arrays to arrays. With no stages, it costs nothing."""
-        return to_arrays(self.column(name, value)) if self.stages else value
+        """The same from arrays to arrays."""
+        return to_arrays(self.column(name, value))
 
 
 @dataclass

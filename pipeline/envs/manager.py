@@ -3,8 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +11,12 @@ from pipeline.envs.spaces import Space, check_supported
 from pipeline.errors import UsageError
 from pipeline.task import current_task
 from pipeline.trees import Tree
+
+
+class Episode(NamedTuple):
+    env_id: int
+    total_reward: float
+    length: int
 
 
 @dataclass(slots=True)
@@ -25,6 +30,8 @@ class Timestep:
     truncated: np.ndarray
     done: np.ndarray
     info: Sequence[dict[str, Any]]
+    action: Tree  # As the envs got it, in the action space's dtypes.
+    finished: Sequence[Episode]
 
 
 @dataclass(slots=True)
@@ -47,15 +54,16 @@ class EnvManager(ABC):
             raise UsageError("An env manager needs at least one env.")
         self.env_num = env_num
         self._ready: Ready | None = None
+        self._known_spaces: tuple[Space, Space] | None = None
         self._seeds: list[int | None] = [None] * env_num
 
     @property
     def observation_space(self) -> Space:
-        return self._spaces[0]
+        return self._spaces()[0]
 
     @property
     def action_space(self) -> Space:
-        return self._spaces[1]
+        return self._spaces()[1]
 
     @property
     def closed(self) -> bool:
@@ -103,19 +111,20 @@ class EnvManager(ABC):
 
     def step(self, actions: Tree) -> Timestep:
         """Step the ready envs, with one row of `actions` each."""
-        timestep, self._ready = self._step(self.ready, actions)
+        timestep, self._ready = self._step(self._ready or self.ready, actions)
         return timestep
 
     def close(self) -> None:
         self._ready = None
         self._close()
 
-    @cached_property
     def _spaces(self) -> tuple[Space, Space]:
-        observation_space, action_space = self._read_spaces()
-        check_supported(observation_space)
-        check_supported(action_space)
-        return observation_space, action_space
+        if self._known_spaces is None:
+            spaces = self._read_spaces()
+            for space in spaces:
+                check_supported(space)
+            self._known_spaces = spaces
+        return self._known_spaces
 
     def _take_seed(self, index: int) -> int | None:
         seed, self._seeds[index] = self._seeds[index], None

@@ -37,8 +37,8 @@ def check_supported(space: Space) -> None:
 
 
 def allocate(space: Any, rows: int) -> Tree:
-    if space.shape is not None:
-        return np.zeros((rows, *space.shape), space.dtype)
+    if (shape := space.shape) is not None:
+        return np.zeros((rows, *shape), space.dtype)
     return {str(key): allocate(child, rows) for key, child in children(space)}
 
 
@@ -63,15 +63,15 @@ def write_row(space: Space, tree: Tree, row: int, member: Any) -> None:
 
 def conform(space: Any, actions: Tree, rows: int) -> Tree:
     """`actions` in the space's dtypes. Refuses a wrong shape, which NumPy would silently broadcast."""
-    if space.shape is None:
+    shape = space.shape
+    if shape is None:
         return {str(key): conform(child, actions[str(key)], rows) for key, child in children(space)}
-    array = np.asarray(actions)
-    if array.shape != (rows, *space.shape):
+    array = actions if type(actions) is np.ndarray else np.asarray(actions)
+    if array.shape != (rows, *shape):
         raise UsageError(
-            f"{rows} envs with the action space {space} need actions of shape {(rows, *space.shape)}, "
-            f"but got {array.shape}."
+            f"{rows} envs with the action space {space} need actions of shape {(rows, *shape)}, but got {array.shape}."
         )
-    if array.dtype == space.dtype:
+    if array.dtype is space.dtype:
         return array
     cast = array.astype(space.dtype)
     if cast.dtype.kind != "f" and not np.array_equal(cast, array):
@@ -82,7 +82,7 @@ def conform(space: Any, actions: Tree, rows: int) -> Tree:
 def split_rows(space: Any, tree: Tree) -> list[Any]:
     """One member of the space per row, sharing no memory with the tree."""
     if type(tree) is not dict:
-        return list(tree.tolist() if type(space) is spaces.Discrete else map(np.array, tree))
+        return list(tree if isinstance(space, spaces.Discrete) else map(np.array, tree))
     keys = [key for key, _ in children(space)]
     rows = zip(*(split_rows(child, tree[str(key)]) for key, child in children(space)), strict=True)
     return [dict(zip(keys, row, strict=True)) for row in rows] if isinstance(space, spaces.Dict) else list(rows)

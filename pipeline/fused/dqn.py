@@ -13,7 +13,7 @@ from pipeline.models.networks import QNetwork
 from pipeline.models.optim import FlatAdam, gather_parameters
 from pipeline.trees import Columns
 
-_LOSS_DTYPES = (np.int64, np.float32, np.bool_, np.float32)
+_LOSS_DTYPES = tuple(map(np.dtype, (np.int64, np.float32, np.bool_, np.float32)))
 
 
 @helper
@@ -69,30 +69,31 @@ class FusedDQN(Guard):
         self._adam = FusedAdam(optimizer)
         self._online = FusedMLP(model.layers, optimizer.weights, optimizer.gradient)
         self._dueling = model.dueling
+        self._gammas_for, self._gammas = (0, 0.0), np.empty(0, np.float32)
 
     def can_learn(self, policy: Any) -> bool:
-        return super().can_learn(policy) and self._target_snapshot.matches(policy.target_model)
+        return super().can_learn(policy) and self._target_snapshot.is_unhooked(policy.target_model)
 
     def actor_outputs(self, obs: np.ndarray) -> tuple[np.ndarray]:
-        output = self._online(obs)
-        if self._dueling:
-            advantage = output[:, 1:]
-            output = advantage + (output[:, :1] - np.add.reduce(advantage, 1, keepdims=True) / advantage.shape[1])
-        return (output,)
+        # A dueling head's value and mean advantage are the same for all actions.
+        return (self._online.argmax(obs, int(self._dueling)),)
 
     def update(self, rows: Columns, settings: Any) -> dict[str, float]:
         obs, next_obs, discount = rows["obs"], rows["next_obs"], rows.get("discount")
         if discount is None:
-            discount = np.empty(len(obs), np.float32)
-            discount.fill(settings.gamma)
+            if (len(obs), settings.gamma) != self._gammas_for:
+                self._gammas_for, self._gammas = (
+                    (len(obs), settings.gamma),
+                    np.full(len(obs), settings.gamma, np.float32),
+                )
+            discount = self._gammas
         columns = per_row(len(obs), (rows["action"], rows["reward"], rows["terminated"], discount), _LOSS_DTYPES)
         if len(next_obs) != len(obs):
             raise ValueError(f"The batch has {len(obs)} rows of obs, but {len(next_obs)} of next_obs.")
 
-        next_output = self._target(next_obs)
-        chooser = self._online(next_obs) if settings.double else next_output
-        output = self._online.forward(obs)
-        gradient = np.empty(output.shape, np.float32)
+        next_output = self._target.predict(next_obs)
+        chooser = self._online.predict(next_obs) if settings.double else next_output
+        output, gradient = self._online.forward(obs)
         loss, q_value = _td_gradient(output, gradient, chooser, next_output, *columns, self._dueling)
-        self._online.backward(gradient)
+        self._online.backward()
         return {"loss": loss, "q_value": q_value, "grad_norm": self._adam.clip_and_step(settings.learn.max_grad_norm)}

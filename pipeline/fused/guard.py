@@ -1,8 +1,7 @@
 """Notices when a policy is no longer what the fused path was built for."""
 
 from collections.abc import Callable, Sequence
-from itertools import chain
-from operator import attrgetter, is_
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -22,25 +21,28 @@ class NetworkSnapshot:
         # Torch edits these dicts in place, so holding them is enough to see later changes.
         self._hooks = [getattr(module, name) for module in modules for name in _HOOKS]
         self._hooks += [getattr(torch_module, f"_global{name}") for name in _HOOKS]
-        self._tables: list[Any] = [
-            table.values() for module in modules for table in (module._modules, module._parameters) if table
-        ]
-        self._members = list(chain.from_iterable(self._tables))
-        # A module that gained an attribute may have gained a `forward`.
-        self._sized = [*self._tables, *map(vars, modules)]
-        self._sizes = list(map(len, self._sized))
+        self._tables = [table for module in modules for table in (module._modules, module._parameters) if table]
+        self._contents = [dict(table) for table in self._tables]
+        self._attributes = list(map(vars, modules))
+        self._attribute_count = sum(map(len, self._attributes))
         self._parameters = list(network.parameters())
         self._addresses = list(map(Tensor.data_ptr, self._parameters))
         self._plain_flags = [(True, None, None)] * len(self._parameters)
 
+    def is_unhooked(self, network: nn.Module) -> bool:
+        return network is self._network and not any(self._hooks)
+
     def matches(self, network: nn.Module) -> bool:
-        return (
-            network is self._network
-            and not any(self._hooks)
-            and list(map(len, self._sized)) == self._sizes
-            and all(map(is_, chain.from_iterable(self._tables), self._members))
-            and list(map(Tensor.data_ptr, self._parameters)) == self._addresses
-        )
+        try:
+            return (
+                self.is_unhooked(network)
+                # A module that gained an attribute may have gained a `forward`.
+                and sum(map(len, self._attributes)) == self._attribute_count
+                and self._tables == self._contents
+                and list(map(Tensor.data_ptr, self._parameters)) == self._addresses
+            )
+        except RuntimeError:  # `==` passes over what is identical, and fails on a parameter that was replaced.
+            return False
 
     def trains_plainly(self) -> bool:
         """No parameter is frozen, and none was given a hook on its gradient."""
@@ -67,7 +69,7 @@ class Guard:
         )
 
 
-def per_row(rows: int, columns: Sequence[np.ndarray], dtypes: Sequence[type]) -> list[np.ndarray]:
+def per_row(rows: int, columns: Sequence[np.ndarray], dtypes: Sequence[Any]) -> list[np.ndarray]:
     """Columns of one number a row, as the kernels take them. Kernels check no bounds, so this checks the length."""
     for column in columns:
         if column.shape != (rows,):

@@ -5,8 +5,13 @@ from typing import Any
 
 import numba
 
-# All of fastmath but "nnan" and "ninf", with which the checks for NaN would be compiled away.
-_OPTIONS: dict[str, Any] = {"fastmath": {"reassoc", "contract", "arcp", "nsz"}, "error_model": "numpy"}
+_OPTIONS: dict[str, Any] = {
+    # Not "nnan" and "ninf", with which the checks for NaN would be compiled away.
+    "fastmath": {"reassoc", "contract", "arcp", "nsz"},
+    "error_model": "numpy",
+    # Kernels allocate nothing, so they can do without reference counts on every array and slice.
+    "_nrt": False,
+}
 
 
 def kernel(signature: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

@@ -89,6 +89,11 @@ def _fma(_: Any, left: Any, right: Any, total: Any) -> Any:
 
 
 @intrinsic
+def _add(_: Any, left: Any, right: Any) -> Any:
+    return _VECTOR(_VECTOR, _VECTOR), lambda context, builder, signature, args: builder.fadd(*args)
+
+
+@intrinsic
 def _sum(_: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         operands = [ir.FloatType()(-0.0), args[0]]
@@ -141,13 +146,15 @@ def _tile_product(
             a0, a1 = _repeat(weights, bias_at + r0), _repeat(weights, bias_at + r1)
             a2, a3 = _repeat(weights, bias_at + r2), _repeat(weights, bias_at + r3)
         b0, b1, b2, b3 = a0, a1, a2, a3
-        for column in range(columns):
-            low, high = _load(tiles, source + column * TILE), _load(tiles, source + column * TILE + LANES)
-            here = at + column * column_step
+        here, x = at, source
+        # Not a range, which LLVM unrolls until its indices spill out of the registers.
+        while here != at + columns * column_step:
+            low, high = _load(tiles, x), _load(tiles, x + LANES)
             w0, w1 = _repeat(weights, here + r0 * row_step), _repeat(weights, here + r1 * row_step)
             w2, w3 = _repeat(weights, here + r2 * row_step), _repeat(weights, here + r3 * row_step)
             a0, a1, a2, a3 = _fma(w0, low, a0), _fma(w1, low, a1), _fma(w2, low, a2), _fma(w3, low, a3)
             b0, b1, b2, b3 = _fma(w0, high, b0), _fma(w1, high, b1), _fma(w2, high, b2), _fma(w3, high, b3)
+            here, x = here + column_step, x + TILE
         _store(tiles, target + r0 * TILE, a0)
         _store(tiles, target + r0 * TILE + LANES, b0)
         _store(tiles, target + r1 * TILE, a1)
@@ -193,35 +200,31 @@ def _put(gradient: np.ndarray, row_at: int, c0: int, c1: int, left: Any, right: 
 
 @helper
 def _fill_tile(tiles: np.ndarray, at: int, rows: np.ndarray, first: int) -> None:
-    for lane in range(TILE):
-        for feature in range(rows.shape[1]):
-            tiles[at + feature * TILE + lane] = rows[first + lane, feature] if first + lane < len(rows) else f32(0)
+    for feature in range(rows.shape[1]):
+        _store(tiles, at + feature * TILE, _zeros())
+        _store(tiles, at + feature * TILE + LANES, _zeros())
+        for lane in range(min(TILE, len(rows) - first)):
+            tiles[np.uintp(at + feature * TILE + lane)] = rows[np.uintp(first + lane), feature]
 
 
-@kernel("void(f4[::1], i8[:, ::1], f4[:, ::1], f4[:, ::1], f4[::1], i8)")
-def forward(
-    weights: np.ndarray, layout: np.ndarray, x: np.ndarray, out: np.ndarray, tiles: np.ndarray, tile_size: int
-) -> None:
-    """Write the outputs of `x` to `out`. With `tile_size` 0, one tile is reused and nothing is kept for `backward`."""
-    for first in range(0, len(x), TILE):
-        source = first // TILE * tile_size
-        _fill_tile(tiles, source, x, first)
-        for depth in range(len(layout)):
-            inputs, outputs = layout[depth, INPUTS], layout[depth, OUTPUTS]
-            weight_at, bias_at, target = layout[depth, WEIGHT_AT], layout[depth, BIAS_AT], source + inputs * TILE
-            _tile_product(weights, weight_at, inputs, np.intp(1), bias_at, tiles, source, inputs, target, outputs)
-            _activate(tiles[target : target + outputs * TILE], layout[depth, ACTIVATION])
-            source = target
-        for lane in range(min(TILE, len(x) - first)):
-            for feature in range(out.shape[1]):
-                out[first + lane, feature] = tiles[source + feature * TILE + lane]
+@helper
+def _forward_tile(
+    weights: np.ndarray, layout: np.ndarray, x: np.ndarray, first: int, tiles: np.ndarray, at: int
+) -> int:
+    """Run the rows from `first` through the network. Returns where their outputs are in `tiles`."""
+    _fill_tile(tiles, at, x, first)
+    for depth in range(len(layout)):
+        inputs, outputs = layout[depth, INPUTS], layout[depth, OUTPUTS]
+        weight_at, bias_at, target = layout[depth, WEIGHT_AT], layout[depth, BIAS_AT], at + inputs * TILE
+        _tile_product(weights, weight_at, inputs, np.intp(1), bias_at, tiles, at, inputs, target, outputs)
+        _activate(tiles[target : target + outputs * TILE], layout[depth, ACTIVATION])
+        at = target
+    return at
 
 
-@kernel("void(f4[::1], i8[:, ::1], f4[:, ::1], f4[:, ::1], f4[::1])")
-def forward_one_row(
-    weights: np.ndarray, layout: np.ndarray, x: np.ndarray, out: np.ndarray, values: np.ndarray
-) -> None:
-    """`forward` for a single row, which would leave all but one lane of a tile idle."""
+@helper
+def _forward_row(weights: np.ndarray, layout: np.ndarray, x: np.ndarray, values: np.ndarray) -> int:
+    """The same for a single row, which would leave all but one lane of a tile idle."""
     for feature in range(x.shape[1]):
         values[feature] = x[0, feature]
     source = 0
@@ -234,12 +237,49 @@ def forward_one_row(
                 lanes = _fma(_load(weights, at + column), _load(values, source + column), lanes)
             total = _sum(lanes) + weights[layout[depth, BIAS_AT] + row]
             for column in range(whole, inputs):
-                total += weights[at + column] * values[source + column]
+                total += weights[np.uintp(at + column)] * values[np.uintp(source + column)]
             values[target + row] = total
         _activate(values[target : target + outputs], layout[depth, ACTIVATION])
         source = target
-    for feature in range(out.shape[1]):
-        out[0, feature] = values[source + feature]
+    return source
+
+
+@kernel("void(f4[::1], i8[:, ::1], f4[:, ::1], f4[::1], i8, f4[:, ::1])")
+def forward(
+    weights: np.ndarray, layout: np.ndarray, x: np.ndarray, tiles: np.ndarray, tile_size: int, out: np.ndarray
+) -> None:
+    """Write the outputs of `x` to `out`. With `tile_size` 0, one tile is reused and nothing is kept for `backward`."""
+    if x.shape[1] != layout[0, INPUTS]:
+        raise ValueError("The observations do not have the width that the network takes.")
+    if len(x) == 1 and tile_size == 0:
+        at = _forward_row(weights, layout, x, tiles)
+        for feature in range(out.shape[1]):
+            out[0, feature] = tiles[at + feature]
+        return
+    for first in range(0, len(x), TILE):
+        at = _forward_tile(weights, layout, x, first, tiles, first // TILE * tile_size)
+        for lane in range(min(TILE, len(x) - first)):
+            for feature in range(out.shape[1]):
+                out[first + lane, feature] = tiles[at + feature * TILE + lane]
+
+
+@kernel("void(f4[::1], i8[:, ::1], f4[:, ::1], f4[::1], i8, i8[::1])")
+def argmax(
+    weights: np.ndarray, layout: np.ndarray, x: np.ndarray, tiles: np.ndarray, skip: int, best: np.ndarray
+) -> None:
+    """Write the index of each row's largest output to `best`, leaving the first `skip` outputs out."""
+    if x.shape[1] != layout[0, INPUTS]:
+        raise ValueError("The observations do not have the width that the network takes.")
+    for first in range(0, len(x), TILE):
+        if len(x) == 1:
+            at, step = _forward_row(weights, layout, x, tiles), 1
+        else:
+            at, step = _forward_tile(weights, layout, x, first, tiles, np.intp(0)), TILE
+        for lane in range(min(TILE, len(x) - first)):
+            start, top = at + skip * step + lane, 0
+            for output in range(1, layout[-1, OUTPUTS] - skip):
+                top = output if tiles[start + output * step] > tiles[start + top * step] else top
+            best[first + lane] = top
 
 
 @kernel("void(f4[::1], f4[::1], i8[:, ::1], f4[:, ::1], f4[::1], f4[::1], i8)")
@@ -254,7 +294,6 @@ def backward(
         target += layout[depth, INPUTS] * TILE
     for tile in range(count):
         _fill_tile(deltas, tile * tile_size + target, out_gradient, tile * TILE)
-    ones = np.ones(1, f32)
     for depth in range(len(layout) - 1, -1, -1):
         inputs, outputs, weight_at = layout[depth, INPUTS], layout[depth, OUTPUTS], layout[depth, WEIGHT_AT]
         source = target - inputs * TILE
@@ -262,10 +301,10 @@ def backward(
             gradient, weight_at, deltas, target, outputs, tiles, source, inputs, tile_size, count * tile_size
         )
         for row in range(outputs):
-            lanes, one = _zeros(), _repeat(ones, 0)
+            lanes = _zeros()
             for tile in range(count):
                 at = tile * tile_size + target + row * TILE
-                lanes = _fma(_load(deltas, at), one, _fma(_load(deltas, at + LANES), one, lanes))
+                lanes = _add(lanes, _add(_load(deltas, at), _load(deltas, at + LANES)))
             gradient[layout[depth, BIAS_AT] + row] = _sum(lanes)
         for tile in range(count if depth else 0):
             start, stop = tile * tile_size + source, tile * tile_size + target

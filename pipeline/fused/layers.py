@@ -9,7 +9,7 @@ from pipeline.fused import kernels
 from pipeline.fused.kernels import TILE
 
 _ACTIVATIONS: dict[type[nn.Module], int] = {nn.Tanh: kernels.TANH, nn.ReLU: kernels.RELU}
-f32 = np.float32
+f32, i64 = np.dtype(np.float32), np.dtype(np.int64)
 
 
 class FusedMLP:
@@ -31,7 +31,7 @@ class FusedMLP:
             ],
             np.int64,
         )
-        self._inputs, self._outputs = modules[0].in_features, modules[-1].out_features
+        self._outputs = modules[-1].out_features
         self._weights = weights.numpy()
         self._gradient = None if gradient is None else gradient.numpy()
         # An odd number of cache lines, so that one feature's tiles do not compete for a cache set.
@@ -39,38 +39,36 @@ class FusedMLP:
         # Kernels hold the GIL, so threads can share this.
         self._scratch = _aligned(self._tile_size)
         self._tiles = self._deltas = self._scratch[:0]
+        self._out = self._out_gradient = np.empty((0, self._outputs), f32)
 
-    def __call__(self, x: np.ndarray) -> np.ndarray:
+    def predict(self, x: np.ndarray) -> np.ndarray:
         """[rows, outputs], in a new array."""
-        rows, inputs = x.shape
-        if inputs != self._inputs:
-            raise self._wrong_width(inputs)
-        x, out = np.ascontiguousarray(x, f32), np.empty((rows, self._outputs), f32)
-        if rows == 1:
-            kernels.forward_one_row(self._weights, self._layout, x, out, self._scratch)
-        else:
-            kernels.forward(self._weights, self._layout, x, out, self._scratch, 0)
+        out = np.empty((len(x), self._outputs), f32)
+        kernels.forward(self._weights, self._layout, np.ascontiguousarray(x, f32), self._scratch, 0, out)
         return out
 
-    def forward(self, x: np.ndarray) -> np.ndarray:
-        """Like a call, and keeps what `backward` needs."""
-        rows, inputs = x.shape
-        if inputs != self._inputs:
-            raise self._wrong_width(inputs)
-        if len(self._tiles) < (size := -(-rows // TILE) * self._tile_size):
-            self._tiles, self._deltas = _aligned(size), _aligned(size)
-        out = np.empty((rows, self._outputs), f32)
-        kernels.forward(self._weights, self._layout, np.ascontiguousarray(x, f32), out, self._tiles, self._tile_size)
-        return out
+    def argmax(self, x: np.ndarray, skip: int) -> np.ndarray:
+        """`predict(x)[:, skip:].argmax(1)`, at half the cost."""
+        best = np.empty(len(x), i64)
+        kernels.argmax(self._weights, self._layout, np.ascontiguousarray(x, f32), self._scratch, skip, best)
+        return best
 
-    def backward(self, out_gradient: np.ndarray) -> None:
-        """Write the parameters' gradient, given that of the latest `forward`'s outputs."""
-        kernels.backward(
-            self._weights, self._gradient, self._layout, out_gradient, self._tiles, self._deltas, self._tile_size
+    def forward(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The outputs, and an array to fill with their gradient before `backward`. The next call reuses both."""
+        if len(x) != len(self._out):
+            self._out, self._out_gradient = np.empty((2, len(x), self._outputs), f32)
+            if len(self._tiles) < (size := -(-len(x) // TILE) * self._tile_size):
+                self._tiles, self._deltas = _aligned(size), _aligned(size)
+        kernels.forward(
+            self._weights, self._layout, np.ascontiguousarray(x, f32), self._tiles, self._tile_size, self._out
         )
+        return self._out, self._out_gradient
 
-    def _wrong_width(self, inputs: int) -> ValueError:
-        return ValueError(f"The network takes {self._inputs} features a row, but the observations have {inputs}.")
+    def backward(self) -> None:
+        """Write the parameters' gradient."""
+        kernels.backward(
+            self._weights, self._gradient, self._layout, self._out_gradient, self._tiles, self._deltas, self._tile_size
+        )
 
 
 def _aligned(size: int) -> np.ndarray:

@@ -16,7 +16,7 @@ from pipeline.models.optim import FlatAdam
 from pipeline.trees import Columns
 
 _loss_columns = itemgetter("action", "logp", "adv", "value_target")
-_LOSS_DTYPES = (np.int64, np.float32, np.float32, np.float32)
+_LOSS_DTYPES = tuple(map(np.dtype, (np.int64, np.float32, np.float32, np.float32)))
 
 
 @kernel("UniTuple(f8, 4)(f4[:, ::1], f4[:, ::1], i8[::1], i8[::1], f4[::1], f4[::1], f8, f8, b1)")
@@ -95,18 +95,17 @@ class FusedPPO(Guard):
         self._critic = FusedMLP(model.critic, optimizer.weights, optimizer.gradient)
 
     def actor_outputs(self, obs: np.ndarray) -> tuple[np.ndarray]:
-        return (self._actor(obs),)
+        return (self._actor.predict(obs),)
 
     def value(self, obs: np.ndarray) -> np.ndarray:
-        return self._critic(obs)[:, 0]
+        return self._critic.predict(obs)[:, 0]
 
     def update(self, rows: Columns, clip_ratio: float, settings: Any, picked: np.ndarray) -> dict[str, float]:
         """One step on the `picked` rows. Computing `logp` has already checked the actions' range."""
         action, logp, adv, target = per_row(len(rows["obs"]), _loss_columns(rows), _LOSS_DTYPES)
         obs = rows["obs"].take(picked, 0)
 
-        logits = self._actor.forward(obs)
-        gradient = np.empty_like(logits)
+        logits, gradient = self._actor.forward(obs)
         policy_loss, entropy, approx_kl, clip_fraction = _policy_gradient(
             logits,
             gradient,
@@ -118,11 +117,10 @@ class FusedPPO(Guard):
             settings.entropy_weight,
             settings.normalize_advantage,
         )
-        self._actor.backward(gradient)
-        value = self._critic.forward(obs)
-        gradient = np.empty_like(value)
+        self._actor.backward()
+        value, gradient = self._critic.forward(obs)
         value_loss = _value_gradient(value, gradient, picked, target, settings.value_weight)
-        self._critic.backward(gradient)
+        self._critic.backward()
         return {
             "loss": policy_loss + settings.value_weight * value_loss - settings.entropy_weight * entropy,
             "policy_loss": policy_loss,

@@ -123,7 +123,7 @@ class Policy(ABC):
     def state_dict(self) -> dict[str, Any]:
         return {
             "model": self.model.state_dict(),
-            "learner": {name: part.state_dict() for name, part in self._learner_parts().items()},
+            "parts": {name: part.state_dict() for name, part in self._stateful_parts().items()},
             "env_step": self._env_step,
             "updates": self._updates,
             "random": {
@@ -135,8 +135,8 @@ class Policy(ABC):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.model.load_state_dict(state["model"])
-        for name, part in self._learner_parts().items():
-            part.load_state_dict(state["learner"][name])
+        for name, part in self._stateful_parts().items():
+            part.load_state_dict(state["parts"][name])
         self._env_step, self._updates = state["env_step"], state["updates"]
         self._act_rng.bit_generator.state = state["random"]["act"]
         self._learn_rng.bit_generator.state = state["random"]["learn"]
@@ -187,7 +187,7 @@ class Policy(ABC):
     def _build_fused(self, fused: Any) -> Any:
         return None
 
-    def _learner_parts(self) -> dict[str, Any]:
+    def _stateful_parts(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._optimizer_names}
 
     def _build_network(self, given: nn.Module | None) -> nn.Module:
@@ -222,7 +222,8 @@ class Policy(ABC):
         return obs if self._on_cpu else obs.to(self.device)
 
     def _env_action(self, action: np.ndarray) -> Tree:
-        return self.connectors.model_to_env.array("action", action)
+        to_env = self.connectors.model_to_env
+        return to_env.array("action", action) if to_env.stages else action
 
     def _learner_input(self, batch: Batch) -> Batch:
         return self.connectors.learner(batch if self._on_cpu else batch.to(self.device))

@@ -15,6 +15,7 @@ from pipeline.models.target import make_target, sync_target
 from pipeline.policies.base import DUMMY_ROWS, ActorFunction, Policy
 from pipeline.policies.checks import expect_shape
 from pipeline.policies.targets import td_target
+from pipeline.seeding import UniformStream
 from pipeline.trees import Columns, Tree
 
 
@@ -25,6 +26,7 @@ class DQNPolicy(Policy):
 
     def _configure(self, settings: Any) -> None:
         self._settings = settings
+        self._exploration = UniformStream(self.cfg.seed, "exploration")
         self._final_eps = settings.eps["end"] if isinstance(settings.eps, Mapping) else settings.eps
 
     def _stock_network(self, inputs: int, settings: Any) -> nn.Module:
@@ -40,28 +42,33 @@ class DQNPolicy(Policy):
     def _build_fused(self, fused: Any) -> Any:
         return fused.FusedDQN(self.model, self.target_model, self.optimizer, _STOCK_LOSS)
 
-    def _learner_parts(self) -> dict[str, Any]:
-        return {**super()._learner_parts(), "target_model": self.target_model}
+    def _stateful_parts(self) -> dict[str, Any]:
+        return {**super()._stateful_parts(), "target_model": self.target_model, "exploration": self._exploration}
 
     def _actor_outputs(self, obs: Any) -> Sequence[Tensor]:
-        return (self.model(obs),)
+        return (self.model(obs).argmax(dim=1),)
 
     def _explore(self, actor: ActorFunction, obs: Tree, eps: float | None = None, **kwargs: Any) -> Columns:
         """Epsilon-greedy. `eps_greedy_handler` supplies `eps`; without it, the schedule's final value holds."""
-        action = actor(obs)[0].argmax(1)
+        (action,) = actor(obs)
         if eps is None:
             eps = self._final_eps
-        rows = len(action)
-        for row, draw in enumerate((self._act_rng.random(),) if rows == 1 else self._act_rng.random(rows).tolist()):
+        for row, draw in enumerate(self._exploration.take(len(action)).tolist()):
             if draw < eps:  # Given that, draw / eps is uniform again.
                 action[row] = int(draw / min(eps, 1.0) * self._action_size)
         return {"action": self._env_action(action)}
 
     def _exploit(self, actor: ActorFunction, obs: Tree, mask: np.ndarray | None = None) -> Columns:
-        return {"action": self._env_action(best_allowed(actor(obs)[0], mask))}
+        best = actor(obs)[0] if mask is None else best_allowed(self._q_values(obs).numpy(), mask)
+        return {"action": self._env_action(best)}
 
     def value(self, obs: Any) -> Tensor:
-        return torch.from_numpy(self._actor()(to_arrays(obs))[0].max(1))
+        return self._q_values(obs).amax(dim=1)
+
+    @torch.no_grad()
+    def _q_values(self, obs: Any) -> Tensor:
+        values: Tensor = self.model(self._model_input(obs))
+        return values.cpu()
 
     def learn(self, batch: Batch) -> dict[str, float]:
         """One update. A `discount` column, which n-step samples have, replaces gamma."""

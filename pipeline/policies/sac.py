@@ -69,8 +69,8 @@ class SACPolicy(Policy):
         self.critic_optimizer = self._keep_or_make("critic_optimizer", of_critic)
         self.alpha_optimizer = self._keep_or_make("alpha_optimizer", list(self._temperature.parameters()))
 
-    def _learner_parts(self) -> dict[str, Any]:
-        return {**super()._learner_parts(), "target_critic": self.target_critic, "temperature": self._temperature}
+    def _stateful_parts(self) -> dict[str, Any]:
+        return {**super()._stateful_parts(), "target_critic": self.target_critic, "temperature": self._temperature}
 
     def _actor_outputs(self, obs: Any) -> Sequence[Tensor]:
         mean, log_std = self.model.actor(obs)

@@ -12,7 +12,7 @@ from pipeline.replay.samplers import UniformSampler
 from pipeline.replay.storages import ArrayStorage
 from pipeline.replay.units import NStep, Transition
 from pipeline.replay.writers import RingWriter
-from pipeline.seeding import make_rng
+from pipeline.seeding import UniformStream
 
 
 class ReplayBuffer:
@@ -27,7 +27,7 @@ class ReplayBuffer:
         self.sampler = UniformSampler()
         self.unit: Transition | NStep = Transition()
         self.lanes = Lanes(self.capacity)
-        self._rng = make_rng(seed, "replay")
+        self._stream = UniformStream(seed, "replay")
 
     @classmethod
     def from_config(cls, cfg: Any) -> Self:
@@ -70,7 +70,7 @@ class ReplayBuffer:
         stored = len(self.writer)
         if stored == 0:
             raise UsageError("The replay buffer is empty. Write to it, with data_pusher or extend, before sampling.")
-        anchors = self.sampler.draw(batch_size, stored, self._rng)
+        anchors = self.sampler.draw(batch_size, stored, self._stream)
         return Batch(self.unit.gather(anchors, self.storage, self.lanes))
 
     def _write(self, rows: trees.Columns, lane_ends: Sequence[int]) -> None:

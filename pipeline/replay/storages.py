@@ -4,15 +4,23 @@ import numpy as np
 
 from pipeline import trees
 from pipeline.errors import UsageError
-from pipeline.trees import Columns
+from pipeline.trees import Columns, Tree
+
+_NARROW_BYTES = 256
 
 
 class ArrayStorage:
-    """One array per column, allocated at full capacity by the first write."""
+    """Arrays that the first write allocates at full capacity.
+
+    The narrow columns of a row lie side by side in one record, so that reading a random row costs
+    one cache miss and not one for each column.
+    """
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.columns: Columns = {}
+        self._records: list[np.ndarray] = []
+        self._wide: Columns = {}
         self._accepted_layout: object = None
 
     def check(self, rows: Columns, count: int) -> None:
@@ -27,7 +35,16 @@ class ArrayStorage:
     def add_columns(self, examples: Columns) -> None:
         """Allocate those of these columns that are new. Rows already stored get zeros."""
         new = {name: column for name, column in examples.items() if name not in self.columns}
-        self.columns.update(trees.zeros_like_rows(new, self.capacity))
+        narrow = [name for name, column in new.items() if _is_narrow(column)]
+        narrow.sort(key=lambda name: -new[name].itemsize)  # Aligned without padding.
+        if narrow:
+            record = np.dtype([(name, new[name].dtype, new[name].shape[1:]) for name in narrow], align=True)
+            self._records.append(np.zeros(self.capacity, record))
+        for name, column in new.items():
+            if name in narrow:
+                self.columns[name] = self._records[-1][name]
+            else:
+                self.columns[name] = self._wide[name] = trees.zeros_like_rows(column, self.capacity)
         self._accepted_layout = None
 
     def write(self, slots: slice | np.ndarray, rows: Columns) -> None:
@@ -36,5 +53,14 @@ class ArrayStorage:
         trees.assign(self.columns, slots, rows)
 
     def read(self, slots: np.ndarray) -> Columns:
-        rows: Columns = trees.take(self.columns, slots)
+        """A copy of these rows. Use this and not `take` on a column, which would first copy all of it."""
+        rows: Columns = trees.take(self._wide, slots) if self._wide else {}
+        for records in self._records:
+            taken = records.take(slots)
+            for name in records.dtype.names or ():
+                rows[name] = taken[name]
         return rows
+
+
+def _is_narrow(column: Tree) -> bool:
+    return type(column) is not dict and column[:1].nbytes <= _NARROW_BYTES

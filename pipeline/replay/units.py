@@ -1,5 +1,7 @@
 """What a sampled anchor row expands to."""
 
+from operator import itemgetter
+
 import numpy as np
 
 from pipeline import trees
@@ -38,10 +40,10 @@ class NStep:
         for step in range(1, self.steps):
             following = lanes.following(last)
             # The id also ends a window where an episode was dropped without an end flag.
-            same_episode = stored["env_data_id"].take(following) == rows["env_data_id"]
-            valid[step] = (following != last) & same_episode & ~stored["done"].take(last)
+            same_episode = stored["env_data_id"][following] == rows["env_data_id"]
+            valid[step] = (following != last) & same_episode & ~stored["done"][last]
             window[step] = last = np.where(valid[step], following, last)
-        rows["reward"], rows["discount"] = nstep_return(stored["reward"].take(window), valid, self.gamma)
+        rows["reward"], rows["discount"] = nstep_return(stored["reward"][window], valid, self.gamma)
         for name in ("next_obs", "terminated", "truncated", "done"):
-            rows[name] = trees.take(stored[name], last)
+            rows[name] = trees.map_leaves(itemgetter(last), stored[name])
         return rows
