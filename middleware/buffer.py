@@ -41,7 +41,7 @@ class offpolicy_data_fetcher(Middleware):
         self._batch_size = cfg.policy.learn.batch_size
         if buffer.capacity < self._batch_size:
             raise ConfigError(
-                f"replay.size: {buffer.capacity} rows can't fill a batch of policy.learn.batch_size={self._batch_size}, "
+                f"replay.size: {buffer.capacity} rows can't fill policy.learn.batch_size={self._batch_size}, "
                 f"so the learner would never update. Set it to {self._batch_size} or more."
             )
         if cfg.policy.get("nstep", 1) > buffer.unit.steps:

@@ -1,7 +1,6 @@
 """Checkpoints during training and at its end."""
 
 import os
-from collections.abc import Iterator
 from typing import Any
 
 from middleware.rollout import require_methods
@@ -39,8 +38,10 @@ class CkptSaver(Middleware):
     def on_start(self, ctx: LearningContext) -> None:
         self._run()
 
-    def __call__(self, ctx: LearningContext) -> Iterator[None]:
-        yield
+    def __call__(self, ctx: LearningContext) -> None:
+        """The work is in `on_iteration_end`, when no middleware is halfway through a change."""
+
+    def on_iteration_end(self, ctx: LearningContext) -> None:
         if self._every.due(ctx.env_step):
             self._save(ctx)
 

@@ -33,9 +33,9 @@ class _Stepper:
 
     def __init__(self, seed: int, policy: Any, env: EnvManager, between: Sequence[Step]) -> None:
         self.transitions = TransitionList(env.env_num)
-        self.steps = [inferencer(seed, policy, env), *between, rolloutor(policy, env, self.transitions)]
+        self.steps: list[Step] = [inferencer(seed, policy, env), *between, rolloutor(policy, env, self.transitions)]
         random_policy = _RandomPolicy(env.action_space, derive_seed(seed, "warm-up"))
-        self._random_steps = [inferencer(seed, random_policy, env), *self.steps[1:]]
+        self._random_steps: list[Step] = [inferencer(seed, random_policy, env), *self.steps[1:]]
 
     def run(self, ctx: OnlineRLContext, counter: str, goal: int, *, randomly: bool) -> None:
         """Step until the context's `counter` reaches `goal`."""

@@ -34,20 +34,20 @@ class online_logger(Middleware):
         if self._cfg is not None:
             self._run()
 
-    def __call__(self, ctx: OnlineRLContext) -> Iterator[None]:
-        yield
+    def __call__(self, ctx: OnlineRLContext) -> None:
+        """The work is in `on_iteration_end`, where it sees what every second half has written."""
+
+    def on_iteration_end(self, ctx: OnlineRLContext) -> None:
         if returns := getattr(ctx, "episode_returns", None):
             self._returns += returns
             self._lengths += ctx.episode_lengths
         if ctx.train_output is not None:
             self._train_output = ctx.train_output
         self._metrics.update(ctx.metrics)
-        # The last iteration's line waits for on_finish, so that it has the final evaluation.
-        if (self._every.due(ctx.env_step) or ctx.eval_value != -math.inf) and not current_task().finish:
+        if self._every.due(ctx.env_step) or ctx.eval_value != -math.inf or current_task().finish:
             self._write(ctx)
 
     def on_finish(self, ctx: OnlineRLContext) -> None:
-        self._write(ctx)
         self._run().write_summary(ctx)
 
     def _run(self) -> RunDirectory:

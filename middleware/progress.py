@@ -3,7 +3,6 @@
 import math
 import time
 from collections import deque
-from collections.abc import Iterator
 from statistics import fmean
 
 from rich.console import Console
@@ -30,8 +29,10 @@ class progress_bar(Middleware):
     def on_start(self, ctx: OnlineRLContext) -> None:
         self._began = self._shown = time.monotonic()
 
-    def __call__(self, ctx: OnlineRLContext) -> Iterator[None]:
-        yield
+    def __call__(self, ctx: OnlineRLContext) -> None:
+        """The work is in `on_iteration_end`, so its place in the list does not matter."""
+
+    def on_iteration_end(self, ctx: OnlineRLContext) -> None:
         self._returns.extend(ctx.episode_returns)
         if time.monotonic() - self._shown >= self._interval:
             self._show(ctx)

@@ -75,6 +75,9 @@ class Batch(TreeValue):  # type: ignore[misc]
 
     __str__ = __repr__
 
+    def __reduce__(self) -> tuple[type[Batch], tuple[Tree]]:
+        return Batch, (_nested(TreeValue._detach(self)),)
+
     def map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> Batch:
         """A new batch with `function` applied to every tensor."""
         return Batch(_zip_storages(function, [TreeValue._detach(self)]))
@@ -157,8 +160,10 @@ def _storage(columns: Any) -> Any:
 
 
 def _child(column: Any) -> Any:
-    if type(column) in (TreeStorage, DelayedFuncProxy) or isinstance(column, torch.Tensor):
+    if type(column) is DelayedFuncProxy or isinstance(column, torch.Tensor):
         return column
+    if type(column) is TreeStorage:
+        return _storage(column.detach())
     if isinstance(column, TreeValue | Mapping):
         return _storage(column)
     return torch.as_tensor(column)

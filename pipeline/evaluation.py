@@ -3,7 +3,6 @@
 import copy
 from typing import Any
 
-
 from pipeline.acting import Actor
 from pipeline.envs.manager import EnvManager
 from pipeline.errors import UsageError

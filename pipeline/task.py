@@ -32,8 +32,8 @@ class Task:
     """Runs a list of middleware once an iteration, until `finish` is set.
 
     A middleware is any callable of the context. It may also have `on_start(ctx)`, called once
-    the wiring has passed, `on_finish(ctx)`, called when a run ends without an error, and
-    `close()`, called on leaving the `with` block in any way.
+    the wiring has passed; `on_iteration_end(ctx)`, called after all second halves; `on_finish(ctx)`,
+    called when a run ends without an error; and `close()`, called on leaving the `with` block in any way.
     """
 
     role = Role
@@ -58,6 +58,7 @@ class Task:
         self._steps: list[Step] = []
         self._waiting: Stack = []
         self._members: dict[int, Step] = {}
+        self._iteration_hooks: list[Step] = []
         self._started: set[int] = set()
         self._shared: dict[Any, Any] = {}
         self._has_run = False
@@ -94,24 +95,24 @@ class Task:
 
     def stop(self) -> None:
         """Close all middleware and envs, newest first. One that fails does not spare the rest."""
-        if not self.running:
-            return
-        try:
-            with self._cleanup:
-                self._cleanup.callback(self._events.close)
-                if self._pool is not None:
-                    self._cleanup.callback(self._pool.shutdown, cancel_futures=True)
-                self._cleanup.callback(unwind, self._waiting)
-        finally:
-            self.running = False
-            self._clear()
-            _current.set(self._outer)
+        self.__exit__(None, None, None)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exc_info: object) -> None:
-        self.stop()
+    def __exit__(self, *exc_info: Any) -> None:
+        if not self.running:
+            return
+        self._cleanup.callback(self._events.close)
+        if self._pool is not None:
+            self._cleanup.callback(self._pool.shutdown, cancel_futures=True)
+        self._cleanup.callback(unwind, self._waiting)
+        try:
+            self._cleanup.__exit__(*exc_info)
+        finally:
+            self.running = False
+            self._clear()
+            _current.set(self._outer)
 
     def use(self, fn: Step, lock: Lock = False) -> Self:
         """Append a middleware. `lock` is True for the task-wide lock, or a lock of your own."""
@@ -192,6 +193,8 @@ class Task:
             unwind(self._waiting, error)
         else:
             unwind(self._waiting)
+        for hook in self._iteration_hooks:
+            hook(self.ctx)
         if self._events.errors:
             self._events.raise_listener_error()
 
@@ -253,11 +256,13 @@ class Task:
                 raise TypeError(f"A middleware is a callable of ctx, but got {member!r}.")
             if isinstance(member, type):
                 raise TypeError(f"Got the class {member.__name__}. Pass an instance: {member.__name__}(...).")
-            has_hooks = any(hasattr(member, hook) for hook in ("on_start", "on_finish", "close"))
+            has_hooks = any(hasattr(member, hook) for hook in ("on_start", "on_iteration_end", "on_finish", "close"))
             if has_hooks and id(member) not in self._members:
                 self._members[id(member)] = member
                 if callable(close := getattr(member, "close", None)):
                     self._cleanup.callback(close)
+                if callable(hook := getattr(member, "on_iteration_end", None)):
+                    self._iteration_hooks.append(hook)
 
     def _call_hooks(self, hook: str, member_ids: list[int]) -> None:
         for key in member_ids:

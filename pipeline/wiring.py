@@ -64,7 +64,7 @@ class Middleware:
 
     @property
     def __name__(self) -> str:
-        return type(self).__name__
+        return str(type(self).__name__)
 
 
 def name_of(middleware: Step) -> str:

@@ -85,10 +85,12 @@ def _schema_for(raw: Mapping[str, Any]) -> type[Config]:
 
 
 def _dump(section: BaseModel, max_env_step: int) -> dict[str, Any]:
-    plain = {name: _dump(value, max_env_step) if isinstance(value, BaseModel) else value for name, value in section}
+    plain: dict[str, Any] = {
+        name: _dump(value, max_env_step) if isinstance(value, BaseModel) else value for name, value in section
+    }
     if isinstance(section, Schedule):
-        fraction = plain.pop("fraction")
-        plain["steps"] = section.steps or max(1, round(fraction * max_env_step))
+        del plain["fraction"]
+        plain["steps"] = section.steps or max(1, round(section.fraction * max_env_step))
     return plain
 
 

@@ -64,6 +64,7 @@ class SerialEnvManager(EnvManager):
 
     def _step(self, ready: Ready, actions: Tree) -> tuple[Timestep, Ready]:
         count = self.env_num
+        members: Any
         if type(actions) is np.ndarray and (actions.shape, actions.dtype) == self._discrete_layout:
             action = members = actions
         else:

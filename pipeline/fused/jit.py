@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
+import numba.extending
 
 _OPTIONS: dict[str, Any] = {
     # Not "nnan" and "ninf", with which the checks for NaN would be compiled away.
@@ -11,6 +12,7 @@ _OPTIONS: dict[str, Any] = {
     "error_model": "numpy",
     # Kernels allocate nothing, so they can do without reference counts on every array and slice.
     "_nrt": False,
+    "no_cfunc_wrapper": True,  # Unused, and takes time to compile.
 }
 
 
@@ -19,13 +21,19 @@ def kernel(signature: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]
 
     def compile_kernel(function: Callable[..., Any]) -> Any:
         try:
-            return numba.njit(signature, cache=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+            return numba.njit(signature, cache=True, **_OPTIONS)(function)
         except (RuntimeError, OSError):  # No writable cache folder.
-            return numba.njit(signature, no_cfunc_wrapper=True, **_OPTIONS)(function)
+            return numba.njit(signature, **_OPTIONS)(function)
 
     return compile_kernel
 
 
 def helper(function: Callable[..., Any]) -> Any:
     """A function that only kernels call. It is compiled, and cached, as a part of them."""
-    return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+    options: dict[str, Any] = {**_OPTIONS, "no_cpython_wrapper": True}
+    return numba.njit(**options)(function)
+
+
+def intrinsic(function: Callable[..., Any]) -> Any:
+    """A helper that emits LLVM instructions. Its first parameter is numba's, and callers leave it out."""
+    return numba.extending.intrinsic(function)

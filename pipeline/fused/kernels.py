@@ -14,9 +14,9 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, register_model
+from numba.extending import models, register_model
 
-from pipeline.fused.jit import helper, kernel
+from pipeline.fused.jit import helper, intrinsic, kernel
 
 INPUTS, OUTPUTS, WEIGHT_AT, BIAS_AT, ACTIVATION = range(5)
 IDENTITY, TANH, RELU = range(3)

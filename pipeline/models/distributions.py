@@ -22,7 +22,7 @@ class Categorical:
     def sample(self, outputs: Sequence[np.ndarray], rng: np.random.Generator) -> np.ndarray:
         noisy = rng.gumbel(size=outputs[0].shape)
         noisy += outputs[0]
-        return noisy.argmax(1)
+        return np.asarray(noisy.argmax(1))
 
     def log_prob_and_entropy(self, outputs: Sequence[Tensor], action: Tensor) -> tuple[Tensor, Tensor]:
         log_probs = outputs[0].log_softmax(dim=1)

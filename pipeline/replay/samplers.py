@@ -9,4 +9,5 @@ class UniformSampler:
     """Every stored row is equally likely, with replacement."""
 
     def draw(self, batch_size: int, stored: int, stream: UniformStream) -> np.ndarray:
-        return (stream.take(batch_size) * float(stored)).astype(np.intp)
+        scaled: np.ndarray = stream.take(batch_size) * float(stored)
+        return scaled.astype(np.intp)

@@ -38,7 +38,7 @@ class RunDirectory:
 
     def record_config(self, cfg: Mapping[str, Any]) -> None:
         if not self._has_config:
-            write_json(self.path / "config.json", {**cfg, "run_dir": str(self.path)})
+            write_json(self.path / "config.json", dict(cfg))
             self._has_config = True
 
     def log(self, record: Mapping[str, Any]) -> None:

@@ -1,0 +1,45 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from pipeline import TrainingError
+from pipeline.models.optim import FlatAdam, descend
+from pipeline.models.target import make_target, sync_target
+
+
+@pytest.mark.parametrize("max_norm", [None, 0.1])
+def test_flat_adam_follows_torch_adam(max_norm):
+    torch.manual_seed(0)
+    ours = nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 1))
+    theirs = copy.deepcopy(ours)
+    flat, adam = FlatAdam(ours.parameters(), 0.01), torch.optim.Adam(theirs.parameters(), 0.01)
+    for step in range(100):
+        if step == 30:  # Gives every parameter new memory.
+            nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(ours.parameters()), ours.parameters())
+        if step == 60:
+            ours[0].requires_grad_(False), theirs[0].requires_grad_(False)
+        x = torch.randn(8, 3)
+        descend(flat, (ours(x) - 1).square().mean(), max_norm)
+        adam.zero_grad()
+        (theirs(x) - 1).square().mean().backward()
+        nn.utils.clip_grad_norm_(theirs.parameters(), max_norm or 1e9)
+        adam.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("make", [FlatAdam, torch.optim.SGD])
+def test_a_nan_gradient_never_reaches_the_weights(make):
+    weight = nn.Parameter(torch.ones(2))
+    with pytest.raises(TrainingError, match="not finite"):
+        descend(make([weight], 0.1), (weight * torch.nan).sum(), 1.0)
+    assert weight.tolist() == [1, 1]
+
+
+def test_a_soft_sync_moves_weights_and_copies_buffers():
+    online = nn.BatchNorm1d(1)
+    target = make_target(online)
+    online.weight.data.fill_(5), online.running_mean.fill_(7)
+    sync_target(target, online, tau=0.25)
+    assert (target.weight.item(), target.running_mean.item(), target.training) == (2, 7, False)

@@ -1,0 +1,57 @@
+"""The examples, the shipped configs and the snippets in the docs all run."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+from pipeline import load_config, load_policy
+from pipeline.config.loading import shipped_configs
+from pipeline.config.schema import SCHEMAS
+from pipeline.config.validation import valid_keys
+from pipeline.training import train
+from tests.helpers import ROOT, metrics, same_tensors
+
+BUDGETS = {"cartpole_ppo": 512, "cartpole_dqn": 1200, "pendulum_sac": 260}
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def run_example(name, overrides, monkeypatch):
+    monkeypatch.setattr(sys, "argv", [name, "run_dir=by hand", *overrides])
+    runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+
+
+@pytest.mark.parametrize("name", shipped_configs())
+def test_each_script_trains_the_same_weights_as_its_config(name, monkeypatch):
+    overrides = [f"max_env_step={BUDGETS[name]}", "eval.episodes=1"]
+    run_example(name, overrides, monkeypatch)
+    train(load_config(name, ["run_dir=by recipe", *overrides]))
+    assert same_tensors(load_policy("by hand").state_dict(), load_policy("by recipe").state_dict())
+    assert metrics("by hand") == metrics("by recipe")
+
+
+def test_the_custom_middleware_example(monkeypatch):
+    run_example("custom_middleware", ["max_env_step=1024"], monkeypatch)
+    assert all(line["learn_seconds"] > 0 for line in metrics("by hand"))
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+)
+def test_the_snippets_of_a_page_run_in_order(page):
+    Path("snippets.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)))
+    assert any(not name.startswith("__") for name in runpy.run_path("snippets.py", run_name="__main__"))
+
+
+def test_every_config_key_is_documented():
+    page = (ROOT / "docs" / "configs.md").read_text()
+    keys = {key for schema in SCHEMAS.values() for key in valid_keys(schema)}
+    leaves = {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
+    schedule_parts = ("start", "end", "type", "steps", "fraction")
+    named = {
+        key.rpartition(".")[0] if f"{key.rpartition('.')[0]}.fraction" in keys and key.endswith(schedule_parts) else key
+        for key in leaves
+    }
+    assert {key for key in named if f"`{key}`" not in page} == set()
