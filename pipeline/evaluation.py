@@ -6,7 +6,7 @@ from typing import Any
 from pipeline.acting import Actor
 from pipeline.envs.manager import EnvManager
 from pipeline.errors import UsageError
-from pipeline.seeding import derive_seed, seeded_globals
+from pipeline.seeding import seeded_globals
 
 
 def evaluate(policy: Any, env: EnvManager, episodes: int, seed: int) -> list[float]:
@@ -22,7 +22,7 @@ def evaluate(policy: Any, env: EnvManager, episodes: int, seed: int) -> list[flo
     shares = [(episodes + index) // env.env_num for index in reversed(range(env.env_num))]
     returns: list[list[float]] = [[] for _ in shares]
     with seeded_globals(seed):
-        env.seed([derive_seed(seed, f"evaluation {index}") for index in range(env.env_num)])
+        env.seed(seed)
         env.reset()
         while episodes > 0:
             finished = env.step(actor.act(env.ready, {})["action"]).finished
