@@ -19,6 +19,7 @@ setup(
     entry_points={"console_scripts": ["rlpipe = pipeline.cli.main:main"]},
     install_requires=[
         "click>=8.1",
+        "cloudpickle>=3",
         "easydict>=1.13",
         "gymnasium>=1.0",
         "numba>=0.60",
@@ -31,7 +32,9 @@ setup(
         "treevalue>=1.5",
     ],
     extras_require={
-        "dev": ["hypothesis", "import-linter", "mypy", "pytest", "pytest-xdist", "ruff"],
-        "bench": ["stable-baselines3"],
+        "atari": ["gymnasium[atari]"],
+        "mujoco": ["gymnasium[mujoco]"],
+        "dev": ["ale-py", "hypothesis", "import-linter", "mypy", "pytest", "pytest-xdist", "ruff"],
+        "bench": ["gymnasium[mujoco]", "stable-baselines3"],
     },
 )

@@ -4,12 +4,23 @@ from middleware.advantage import gae_estimator
 from middleware.buffer import data_pusher, offpolicy_data_fetcher
 from middleware.checkpoint import CkptSaver
 from middleware.collect import EpisodeCollector, PPOFStepCollector, StepCollector
+from middleware.compact import compact_observations, with_next_obs
 from middleware.evaluate import interaction_evaluator
 from middleware.learn import OffPolicyLearner, multistep_trainer, trainer
 from middleware.log import online_logger
 from middleware.progress import progress_bar
+from middleware.reshape import (
+    concat_episodes,
+    pad_episodes,
+    postprocess,
+    reset_each_iteration,
+    store_on,
+    truncate_cuts,
+    whole_episodes,
+)
 from middleware.rollout import inferencer, rolloutor
 from middleware.schedule import eps_greedy_handler, termination_checker
+from middleware.stepping import exploration_type, policy_versioner, step_counter
 from middleware.transitions import TransitionList
 
 __all__ = [
@@ -19,16 +30,28 @@ __all__ = [
     "PPOFStepCollector",
     "StepCollector",
     "TransitionList",
+    "compact_observations",
+    "concat_episodes",
     "data_pusher",
     "eps_greedy_handler",
+    "exploration_type",
     "gae_estimator",
     "inferencer",
     "interaction_evaluator",
     "multistep_trainer",
     "offpolicy_data_fetcher",
     "online_logger",
+    "pad_episodes",
+    "policy_versioner",
+    "postprocess",
     "progress_bar",
+    "reset_each_iteration",
     "rolloutor",
+    "step_counter",
+    "store_on",
     "termination_checker",
     "trainer",
+    "truncate_cuts",
+    "whole_episodes",
+    "with_next_obs",
 ]

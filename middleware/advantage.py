@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from middleware.rollout import require_methods
-from pipeline import Batch, OnlineRLContext, Role, declare
-from pipeline.batch import check_end_idx, to_arrays
+from middleware.reshape import collected
+from pipeline import OnlineRLContext, Role, declare
+from pipeline.acting import require_methods
+from pipeline.batch import stretch_ends, to_arrays
 from pipeline.returns import gae
 from pipeline.wiring import Middleware
 
@@ -28,19 +29,10 @@ class gae_estimator(Middleware):
         self._lambda = cfg.policy.get("gae_lambda", 0.95)
 
     def __call__(self, ctx: OnlineRLContext) -> None:
-        if ctx.trajectories is not None:
-            batch, end_idx = Batch(ctx.trajectories), ctx.trajectory_end_idx
-        elif ctx.episodes:
-            batch, end_idx = Batch.cat(ctx.episodes), []
-        else:
+        batch, end_idx = collected(ctx)
+        if batch is None:
             return
-        terminated = to_arrays(batch.terminated).astype(bool)
-        last = terminated | to_arrays(batch.truncated).astype(bool)
-        last[list(check_end_idx(end_idx, len(batch)))] = True
-        if "env_data_id" in batch:
-            episode = to_arrays(batch.env_data_id)
-            last[:-1] |= episode[:-1] != episode[1:]
-
+        terminated, last = to_arrays(batch.terminated).astype(bool), stretch_ends(batch, end_idx)
         value = self._value(batch.obs)
         # Elsewhere next_obs is the following row's obs, whose value is known.
         next_value = np.roll(value, -1)

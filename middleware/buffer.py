@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+from middleware.compact import with_next_obs
 from pipeline import Batch, ConfigError, OnlineRLContext, Role, declare
 from pipeline.context import LearningContext
+from pipeline.errors import log
 from pipeline.replay import ReplayBuffer
+from pipeline.schedules import Every
 from pipeline.wiring import Middleware
 
 
@@ -23,10 +26,10 @@ class data_pusher(Middleware):
 
     def __call__(self, ctx: OnlineRLContext) -> None:
         if ctx.trajectories is not None:
-            self._push(ctx.trajectories, ctx.trajectory_end_idx)
+            self._push(with_next_obs(ctx, ctx.trajectories), ctx.trajectory_end_idx)
         else:
             for episode in ctx.episodes or ():
-                self._push(episode, None)
+                self._push(with_next_obs(ctx, episode), None)
 
     def _push(self, batch: Batch, end_idx: Sequence[int] | None) -> None:
         self._buffer.add_columns(batch)  # The policy's outputs first appear after random warm-up.
@@ -38,6 +41,7 @@ class offpolicy_data_fetcher(Middleware):
 
     def __init__(self, cfg: Any, buffer: ReplayBuffer) -> None:
         self._buffer = buffer
+        self._patience = Every(10_000)
         self._batch_size = cfg.policy.learn.batch_size
         if buffer.capacity < self._batch_size:
             raise ConfigError(
@@ -57,4 +61,9 @@ class offpolicy_data_fetcher(Middleware):
         )(self)
 
     def __call__(self, ctx: LearningContext) -> None:
-        ctx.train_data = self._buffer.sample(self._batch_size) if len(self._buffer) >= self._batch_size else None
+        if len(self._buffer) >= self._batch_size:
+            ctx.train_data = self._buffer.sample(self._batch_size)
+            return
+        ctx.train_data = None
+        if len(self._buffer) == 0 and self._patience.due(ctx.env_step) and ctx.total_step > 1:
+            log.warning("The replay buffer is still empty after %d env steps. Is data_pusher missing?", ctx.env_step)

@@ -3,19 +3,21 @@
 import os
 from typing import Any
 
-from middleware.rollout import require_methods
+from middleware.observer import Observer
 from pipeline import Role, UsageError, declare
+from pipeline.acting import require_methods
 from pipeline.context import LearningContext
+from pipeline.errors import log
 from pipeline.policies.base import Policy
 from pipeline.runs.checkpoints import prune_checkpoints, save_checkpoint
 from pipeline.runs.directory import RunDirectory, counters_of, open_run
+from pipeline.runs.encoding import encode
 from pipeline.schedules import Every
 from pipeline.trained import describe_policy
-from pipeline.wiring import Middleware
 
 
 @declare(role=Role.LEARNER, reads=["env_step"])
-class CkptSaver(Middleware):
+class CkptSaver(Observer):
     """Saves at the end of an iteration, every `every` env steps and when the run ends; keeps the newest `keep`.
 
     Both default to the `checkpoint` section of the policy's config. For a policy class of your
@@ -36,10 +38,8 @@ class CkptSaver(Middleware):
         self._saved_iteration: int | None = None
 
     def on_start(self, ctx: LearningContext) -> None:
+        encode(self._policy.state_dict(), {})  # A state that can't be saved should fail now, not at the end.
         self._run()
-
-    def __call__(self, ctx: LearningContext) -> None:
-        """The work is in `on_iteration_end`, when no middleware is halfway through a change."""
 
     def on_iteration_end(self, ctx: LearningContext) -> None:
         if self._every.due(ctx.env_step):
@@ -48,6 +48,8 @@ class CkptSaver(Middleware):
     def on_finish(self, ctx: LearningContext) -> None:
         if self._saved_iteration != ctx.total_step:
             self._save(ctx)
+        if isinstance(self._policy, Policy) and self._policy.updates == 0:
+            log.warning("The saved policy was never updated. Is a trainer missing from the task?")
         self._run().write_summary(ctx)
 
     def _run(self) -> RunDirectory:

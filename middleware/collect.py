@@ -1,4 +1,7 @@
-"""Collectors: one stepping loop, run until there are enough steps or episodes."""
+"""Collectors: one stepping loop, run until there are enough steps or episodes.
+
+In place of a policy, each takes a function that builds it on first use, or None for random actions.
+"""
 
 import copy
 from collections import deque
@@ -8,6 +11,8 @@ from typing import Any
 from middleware.rollout import inferencer, rolloutor
 from middleware.transitions import TransitionList
 from pipeline import Batch, OnlineRLContext, Role, UsageError, declare
+from pipeline.acting import PolicyFactory
+from pipeline.batch import with_same_columns
 from pipeline.chain import Step, run_through
 from pipeline.envs import EnvManager
 from pipeline.envs.spaces import Space, allocate, write_row
@@ -27,14 +32,18 @@ class _RandomPolicy:
             write_row(self._space, action, row, self._space.sample())
         return {"action": action}
 
+    def reset(self, env_ids: Sequence[int]) -> None:
+        pass
+
 
 class _Stepper:
     """Infer, run the `between` middleware, step; with the policy's actions or with random ones."""
 
     def __init__(self, seed: int, policy: Any, env: EnvManager, between: Sequence[Step]) -> None:
+        random_policy = _RandomPolicy(env.action_space, derive_seed(seed, "warm-up"))
+        policy = random_policy if policy is None else PolicyFactory.around(policy)
         self.transitions = TransitionList(env.env_num)
         self.steps: list[Step] = [inferencer(seed, policy, env), *between, rolloutor(policy, env, self.transitions)]
-        random_policy = _RandomPolicy(env.action_space, derive_seed(seed, "warm-up"))
         self._random_steps: list[Step] = [inferencer(seed, random_policy, env), *self.steps[1:]]
 
     def run(self, ctx: OnlineRLContext, counter: str, goal: int, *, randomly: bool) -> None:
@@ -110,16 +119,20 @@ class EpisodeCollector(Middleware):
         self._stepper = _Stepper(cfg.get("seed", 0), policy, env, between)
         self._episodes = _positive("n_episode", cfg.policy.collect.n_episode)
         self._random_collect_size = random_collect_size
+        self._has_delivered = False
         self._finished: deque[Batch] = deque()
         self.parts = self._stepper.steps
 
     def __call__(self, ctx: OnlineRLContext) -> None:
-        warming_up = ctx.env_episode < self._random_collect_size
+        warming_up = ctx.env_episode < self._random_collect_size and not self._has_delivered
         wanted = self._random_collect_size - ctx.env_episode if warming_up else self._episodes
+        self._has_delivered = True
+        self._finished.extend(self._stepper.transitions.pop_episodes())  # Those that a reset has cut since.
         goal = ctx.env_episode + wanted - len(self._finished)
         self._stepper.run(ctx, "env_episode", goal, randomly=warming_up)
         self._finished.extend(self._stepper.transitions.pop_episodes())
-        ctx.episodes = [self._finished.popleft() for _ in range(min(wanted, len(self._finished)))]
+        with_same_columns(self._finished)
+        ctx.episodes = [self._finished.popleft() for _ in range(wanted)]
 
 
 def _positive(name: str, count: int) -> int:

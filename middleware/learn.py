@@ -3,8 +3,8 @@
 from typing import Any
 
 from middleware.buffer import offpolicy_data_fetcher
-from middleware.rollout import require_methods
 from pipeline import ConfigError, Role, TrainingError, declare
+from pipeline.acting import require_methods
 from pipeline.context import LearningContext
 from pipeline.replay import ReplayBuffer
 from pipeline.wiring import Middleware
@@ -21,13 +21,17 @@ class _Trainer(Middleware):
         require_methods(policy, "learn")
         self._policy = policy
         self._set_step = getattr(policy, "set_step", None)
+        self._env_steps = (0, 0)
         self._has_updated = False
 
     def __call__(self, ctx: LearningContext) -> None:
+        if ctx.env_step != self._env_steps[1]:
+            self._env_steps = self._env_steps[1], ctx.env_step
         if ctx.train_data is None:
             return
         if self._set_step is not None:
-            self._set_step(ctx.env_step)
+            # Where the collection began, or a schedule that decays to 0 would waste the last one.
+            self._set_step(self._env_steps[0])
         ctx.train_output = output = self._policy.learn(ctx.train_data)
         updates = len(output) if isinstance(output, list) else 1
         ctx.train_iter += updates
@@ -35,7 +39,7 @@ class _Trainer(Middleware):
         if updates:
             self._has_updated = True
 
-    def on_finish(self, ctx: LearningContext) -> None:
+    def verify(self, ctx: LearningContext) -> None:
         if not self._has_updated:
             raise TrainingError(
                 f"The learner never updated in {ctx.env_step} env steps, because ctx.train_data was always None. "

@@ -6,15 +6,16 @@ from collections.abc import Iterator, Mapping
 from numbers import Real
 from typing import Any
 
+from middleware.observer import Observer
 from pipeline import OnlineRLContext, Role, UsageError, current_task, declare
+from pipeline.config.loading import completed
 from pipeline.runs.directory import OpenRuns, RunDirectory, counters_of, open_run
 from pipeline.runs.files import finite_or_none
 from pipeline.schedules import Every
-from pipeline.wiring import Middleware
 
 
 @declare(role=Role.LEARNER, reads=["env_step"])
-class online_logger(Middleware):
+class online_logger(Observer):
     """Appends a line to metrics.jsonl every `cfg.log.every` env steps, after each evaluation, and at the end.
 
     A line has the counters, the mean return and length of the episodes since the line before, the
@@ -23,7 +24,7 @@ class online_logger(Middleware):
     """
 
     def __init__(self, cfg: Any = None) -> None:
-        self._cfg = cfg
+        self._cfg = cfg = None if cfg is None else completed(cfg)
         self._every = Every(1000 if cfg is None else cfg.log.every)
         self._returns: list[float] = []
         self._lengths: list[int] = []
@@ -33,9 +34,6 @@ class online_logger(Middleware):
     def on_start(self, ctx: OnlineRLContext) -> None:
         if self._cfg is not None:
             self._run()
-
-    def __call__(self, ctx: OnlineRLContext) -> None:
-        """The work is in `on_iteration_end`, where it sees what every second half has written."""
 
     def on_iteration_end(self, ctx: OnlineRLContext) -> None:
         if returns := getattr(ctx, "episode_returns", None):

@@ -8,14 +8,14 @@ from statistics import fmean
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
+from middleware.observer import Observer
 from pipeline import OnlineRLContext, Role, declare
-from pipeline.wiring import Middleware
 
 _SECONDS_BETWEEN_FRAMES, _SECONDS_BETWEEN_LINES = 0.1, 10.0
 
 
 @declare(role=Role.LEARNER, reads=["env_step"])
-class progress_bar(Middleware):
+class progress_bar(Observer):
     """Shows env steps out of `total`, their rate, the mean of the last 20 returns, and the last evaluation."""
 
     def __init__(self, total: int) -> None:
@@ -28,9 +28,6 @@ class progress_bar(Middleware):
 
     def on_start(self, ctx: OnlineRLContext) -> None:
         self._began = self._shown = time.monotonic()
-
-    def __call__(self, ctx: OnlineRLContext) -> None:
-        """The work is in `on_iteration_end`, so its place in the list does not matter."""
 
     def on_iteration_end(self, ctx: OnlineRLContext) -> None:
         self._returns.extend(ctx.episode_returns)

@@ -1,20 +1,25 @@
 """The two halves of one step: choosing actions, and carrying them out."""
 
+import copy
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from middleware.transitions import TransitionList
+from middleware.transitions import InFlight, TransitionList
 from pipeline import Batch, OnlineRLContext, Role, UsageError, current_task, declare
-from pipeline.acting import Actor
+from pipeline.acting import Actor, require_methods, resolve_policy
 from pipeline.batch import to_arrays, to_tensors
 from pipeline.envs import EnvManager, Timestep
+from pipeline.envs.infos import info_columns
+from pipeline.envs.manager import Ready
 from pipeline.seeding import derive_seed
-from pipeline.trees import Columns, Tree, map_leaves
+from pipeline.trees import Columns
 from pipeline.wiring import Middleware
 
 _NODE_SHIFT = 40  # Episode ids count up from node_id << 40.
+_ENV_COLUMNS = frozenset(["obs", "reward", "next_obs", "terminated", "truncated", "done", "env_data_id"])
 
 
 @declare(role=Role.COLLECTOR, reads=["collect_kwargs"], writes=["obs", "action", "inference_output"])
@@ -25,11 +30,14 @@ class inferencer(Middleware):
         require_methods(policy, "collect")
         if env.closed:
             env.seed(derive_seed(seed, "envs"))
-        self._env = env
-        self._actor = Actor(policy, "collect", env.env_num)
-        self._iteration: int | None = None
+        env.require_dense()
+        self._policy, self._env = policy, env
+        self._actor: Actor | None = None
+        self._iteration: object = None
 
     def __call__(self, ctx: OnlineRLContext) -> None:
+        if self._actor is None:
+            self._actor = Actor(resolve_policy(self._policy), "collect", self._env.env_num)
         if ctx.total_step != self._iteration:
             self._iteration = ctx.total_step
             self._actor.refresh()
@@ -49,47 +57,49 @@ class inferencer(Middleware):
     hint="Add inferencer(seed, policy, env) before it.",
 )
 class rolloutor(Middleware):
-    """Steps the envs with `ctx.action`, and records the step in `transitions`."""
+    """Steps the envs with `ctx.action`, and records in `transitions` the steps that come back."""
 
     def __init__(self, policy: Any, env: EnvManager, transitions: TransitionList) -> None:
         require_methods(policy, "reset")
         if transitions.env_num != env.env_num:
             raise UsageError(f"The manager has {env.env_num} envs: pass TransitionList({env.env_num}).")
-        self._policy = policy
-        self._process_transition = getattr(policy, "process_transition", None)
-        self._env = env
-        self._transitions = transitions
+        env.on_cut(self._cut_episodes)
+        self._policy, self._env, self._transitions = policy, env, transitions
+        self._process_transition: Any = None
+        self._has_extras = False
+        self._in_flight = InFlight(env.env_num)
         self._episode_ids = np.zeros(env.env_num, np.int64)
+        self._unnumbered = list(range(env.env_num))
         self._has_stepped = False
         # What the steps have in common until an episode ends or the policy is updated.
         self._steady: Columns = {}
+        self._steady_ids: np.ndarray | None = None
         self._steady_at_train_iter = -1
 
     def __call__(self, ctx: OnlineRLContext) -> None:
-        if not self._has_stepped:
-            ctx.clock.start()
-            for env_id in range(self._env.env_num):
-                self._number_episode(ctx, env_id)
-        obs, action = self._env.ready.obs, ctx.action
+        ready, action = self._env.ready, ctx.action
+        if self._unnumbered:
+            self._begin_episodes(ctx)
+        if ctx.obs is not ready.obs:
+            raise UsageError(
+                "ctx.obs was replaced after the inference, so it would match neither the action nor next_obs. "
+                "To change observations, wrap the env (env.wrappers)."
+            )
         timestep = self._env.step(action if type(action) is np.ndarray else to_arrays(action))
-        count = len(timestep.env_id)
-        columns = {"obs": obs, "action": timestep.action, "reward": timestep.reward, "next_obs": timestep.obs}
+        env_ids = timestep.env_id
+        columns = {"obs": ready.obs, "action": timestep.action, "reward": timestep.reward, "next_obs": timestep.obs}
         steady = self._steady
-        if timestep.finished or ctx.train_iter != self._steady_at_train_iter or count < self._env.env_num:
+        if timestep.finished or ctx.train_iter != self._steady_at_train_iter or env_ids is not self._steady_ids:
             steady = self._renew_steady(ctx, timestep)
-        if not self._has_stepped:
-            self._has_stepped = True
-            for name, column in (columns | steady).items():
-                self._transitions.admit(name, np.full(count, column) if np.isscalar(column) else column, count)
-        # The manager vouches for its columns. What a policy or a middleware supplies is checked in each step.
-        if ctx.obs is not obs or len(ctx.inference_output) > 1 or self._process_transition is not None:
-            for name, column in self._supplied(ctx, obs, timestep).items():
-                if name in steady:
-                    columns, steady = steady | columns, {}
-                self._transitions.admit(name, column, count)
+        if env_ids is not ready.env_id or self._has_extras or not self._has_stepped:
+            columns, steady = self._in_full(ctx, ready, timestep, columns | steady), {}
+        elif len(ctx.inference_output) > 1:
+            for name, column in _recorded(ctx).items():
+                self._transitions.admit(name, column, len(env_ids))
                 columns[name] = column
-        self._transitions.write(timestep.env_id, columns, steady)
-        ctx.env_step += count
+        if count := len(env_ids):
+            self._transitions.write(env_ids, columns, steady)
+            ctx.env_step += count
         if timestep.finished:
             self._end_episodes(ctx, timestep)
 
@@ -97,45 +107,74 @@ class rolloutor(Middleware):
         self._env.close()
 
     def _renew_steady(self, ctx: OnlineRLContext, timestep: Timestep) -> Columns:
-        everyone = len(timestep.env_id) == self._env.env_num
         self._steady = {
             "terminated": timestep.terminated,
             "truncated": timestep.truncated,
             "done": timestep.done,
-            "env_data_id": self._episode_ids.copy() if everyone else self._episode_ids[timestep.env_id],
+            "env_data_id": self._episode_ids[timestep.env_id],
             "collect_train_iter": ctx.train_iter,
         }
-        self._steady_at_train_iter = ctx.train_iter if everyone and not timestep.finished else -1
+        self._steady_ids = timestep.env_id
+        self._steady_at_train_iter = -1 if timestep.finished else ctx.train_iter
         return self._steady
 
-    def _supplied(self, ctx: OnlineRLContext, obs: Tree, timestep: Timestep) -> Columns:
-        columns = {name: to_arrays(column) for name, column in ctx.inference_output.items() if name != "action"}
-        if ctx.obs is not obs:
-            columns["obs"] = obs = to_arrays(ctx.obs)
+    def _in_full(self, ctx: OnlineRLContext, ready: Ready, timestep: Timestep, columns: Columns) -> Columns:
+        """Every column, checked. This also serves a step that answers other envs than were just sent actions."""
+        sent = {"obs": ready.obs, "collect_train_iter": np.full(len(ready.env_id), ctx.train_iter), **_recorded(ctx)}
+        for name, column in sent.items():
+            self._transitions.admit(name, column, len(ready.env_id))
+        if timestep.env_id is not ready.env_id:
+            sent = self._in_flight.exchange(ready.env_id, sent, timestep.env_id)
+        if len(timestep.env_id) == 0:
+            return columns
+        columns |= sent | info_columns(timestep.info, self._env.info_keys)
         if self._process_transition is not None:
+            output = {name: column for name, column in sent.items() if name not in ("obs", "collect_train_iter")}
             # Its own copy, because timestep.obs may be the array that the next step starts from.
-            timestep = replace(timestep, obs=map_leaves(np.copy, timestep.obs))
-            edits = self._process_transition(to_tensors(obs), Batch(ctx.inference_output), timestep)
-            columns.update({} if edits is None else to_arrays(edits))
+            own = replace(timestep, obs=copy.deepcopy(timestep.obs))
+            edits = self._process_transition(to_tensors(sent["obs"]), Batch(output | {"action": own.action}), own)
+            edits = {} if edits is None else to_arrays(edits)
+            columns |= edits
+            if "done" not in edits:
+                columns["done"] = np.logical_or(columns["terminated"], columns["truncated"]) | timestep.done
+        if self._has_extras or not self._has_stepped:
+            self._has_stepped = True
+            for name, column in columns.items():
+                self._transitions.admit(name, column, len(timestep.env_id))
         return columns
 
     def _end_episodes(self, ctx: OnlineRLContext, timestep: Timestep) -> None:
-        for episode in timestep.finished:
-            ctx.episode_returns.append(episode.total_reward)
-            ctx.episode_lengths.append(episode.length)
-            self._number_episode(ctx, episode.env_id)
-        ctx.env_episode += len(timestep.finished)
-        self._policy.reset([episode.env_id for episode in timestep.finished])
+        ended = [episode.env_id for episode in timestep.finished]
+        ctx.episode_returns += [episode.total_reward for episode in timestep.finished]
+        ctx.episode_lengths += [episode.length for episode in timestep.finished]
+        ctx.env_episode += len(ended)
+        self._policy.reset(ended)
+        self._unnumbered += ended
 
-    def _number_episode(self, ctx: OnlineRLContext, env_id: int) -> None:
-        self._episode_ids[env_id] = (current_task().router.node_id << _NODE_SHIFT) + ctx.started_episodes
-        ctx.started_episodes += 1
+    def _cut_episodes(self, env_ids: Sequence[int]) -> None:
+        if self._has_stepped:
+            self._transitions.truncate(env_ids)
+            self._policy.reset(list(env_ids))
+            self._unnumbered += env_ids
+
+    def _begin_episodes(self, ctx: OnlineRLContext) -> None:
+        if not self._has_stepped:
+            self._policy = resolve_policy(self._policy)
+            self._process_transition = getattr(self._policy, "process_transition", None)
+            self._has_extras = self._process_transition is not None or bool(self._env.info_keys)
+        ctx.clock.start()
+        first_id = (current_task().router.node_id << _NODE_SHIFT) + ctx.started_episodes
+        for offset, env_id in enumerate(self._unnumbered):
+            self._episode_ids[env_id] = first_id + offset
+        ctx.started_episodes += len(self._unnumbered)
+        self._unnumbered, self._steady_at_train_iter = [], -1
 
 
-def require_methods(policy: Any, *names: str) -> None:
-    for name in names:
-        if not callable(getattr(policy, name, None)):
-            raise UsageError(
-                f"{type(policy).__name__} has no {name}() method. A policy needs collect(obs, **kwargs), "
-                "reset(env_ids) and learn(batch); gae_estimator also needs value(obs), and CkptSaver state_dict()."
-            )
+def _recorded(ctx: OnlineRLContext) -> Columns:
+    """What the policy and the `between` middleware want stored beside the action."""
+    if not _ENV_COLUMNS.isdisjoint(ctx.inference_output):
+        raise UsageError(
+            f"The policy returned {sorted(_ENV_COLUMNS & ctx.inference_output.keys())}, which are the env's columns. "
+            "Use other names, or edit these in process_transition."
+        )
+    return {name: to_arrays(column) for name, column in ctx.inference_output.items() if name != "action"}

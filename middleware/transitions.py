@@ -1,5 +1,7 @@
 """Where steps wait between the rolloutor and the end of a collection."""
 
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -39,7 +41,10 @@ class TransitionList:
 
     def admit(self, name: str, column: Tree, rows: int) -> None:
         """Allocate a new column, and refuse one that NumPy would silently broadcast or truncate."""
-        layout = (rows, trees.layout(column)) if type(column) is dict else (rows, column.shape, column.dtype)
+        if type(column) is dict:
+            layout: object = (rows, trees.layout(column))
+        else:  # Whatever the number of rows, which varies from step to step with some managers.
+            layout = (column.shape[:1] == (rows,), column.shape[1:], column.dtype)
         if layout == self._admitted.get(name):
             return
         stored = self._columns.get(name)
@@ -92,23 +97,43 @@ class TransitionList:
         )
         return Batch(columns), [steps * (env + 1) - 1 for env in range(self.env_num)]
 
-    def pop_episodes(self) -> list[Batch]:
-        """Remove the finished episodes and return them, env by env. Unfinished ones stay."""
-        episodes = []
+    def truncate(self, env_ids: Sequence[int]) -> None:
+        """End these envs' episodes at their latest rows, if those are still here and did not end one."""
+        if len(self) == 0:
+            return
         self._unshare_cursor()
-        for env, length in enumerate(self._cursors.tolist()):
-            start = 0
-            for last in np.flatnonzero(self._columns["done"][:length, env]).tolist() if length else ():
-                episodes.append(Batch(trees.copy_of(self._columns, (slice(start, last + 1), env))))
-                start = last + 1
-            if start:
-                unfinished = trees.copy_of(self._columns, (slice(start, length), env))
-                trees.assign(self._columns, (slice(length - start), env), unfinished)
-                self._cursors[env] -= start
+        for env in env_ids:
+            last = (self._cursors[env] - 1, env)
+            if last[0] >= 0 and not self._columns["done"][last]:
+                self._columns["truncated"][last] = self._columns["done"][last] = True
+
+    def to_episodes(self) -> list[Batch]:
+        """The finished episodes, env by env."""
+        return [
+            Batch(trees.copy_of(self._columns, (slice(start, stop), env)))
+            for env, edges in enumerate(self._episode_edges())
+            for start, stop in pairwise(edges)
+        ]
+
+    def pop_episodes(self) -> list[Batch]:
+        """Remove the finished episodes and return them. Unfinished ones stay."""
+        episodes = self.to_episodes()
+        for env, (*_, finished) in enumerate(self._episode_edges()):
+            if finished:
+                unfinished = trees.copy_of(self._columns, (slice(finished, self._cursors[env]), env))
+                self._cursors[env] -= finished
+                trees.assign(self._columns, (slice(self._cursors[env]), env), unfinished)
         return episodes
 
     def clear(self) -> None:
         self._shared_cursor = self._steady_since = 0
+
+    def _episode_edges(self) -> list[list[int]]:
+        self._unshare_cursor()
+        return [
+            [0, *(np.flatnonzero(self._columns["done"][:length, env]) + 1).tolist()] if length else [0]
+            for env, length in enumerate(self._cursors.tolist())
+        ]
 
     def _settle(self) -> None:
         if self._shared_cursor is not None and self._shared_cursor > self._steady_since:
@@ -121,3 +146,23 @@ class TransitionList:
 
     def _lengths(self) -> np.ndarray:
         return self._cursors if self._shared_cursor is None else np.full(self.env_num, self._shared_cursor)
+
+
+class InFlight:
+    """For each env, what is known of the step that it is taking: the observation, and the policy's outputs."""
+
+    def __init__(self, env_num: int) -> None:
+        self._env_num = env_num
+        self._columns: Columns = {}
+
+    def exchange(self, sent_to: np.ndarray, sent: Columns, answered: np.ndarray) -> Columns:
+        """Keep a row for each env that was just sent an action, and return the rows of those that have answered."""
+        for name, column in sent.items():
+            if name not in self._columns:
+                self._columns[name] = trees.zeros_like_rows(column, self._env_num)
+        trees.assign(self._columns, sent_to, sent)
+        for name in self._columns.keys() - sent.keys():
+            for _, leaf in trees.leaves(self._columns[name]):
+                leaf[sent_to] = 0
+        rows: Columns = trees.take(self._columns, answered)
+        return rows

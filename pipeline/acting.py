@@ -1,6 +1,7 @@
 """Calls a policy on the envs that are ready, and holds each env's recurrent state."""
 
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ class Actor:
     def __init__(self, policy: Any, method: str, env_num: int) -> None:
         self._policy, self._method = policy, method
         self._on_arrays = getattr(policy, "on_arrays", None)
+        self._device = getattr(policy, "device", "cpu")
         initial = policy.initial_state(env_num) if hasattr(policy, "initial_state") else None
         self._initial = None if initial is None else trees.map_leaves(np.copy, to_arrays(initial))
         self._state = None if initial is None else trees.map_leaves(np.copy, self._initial)
@@ -41,7 +43,7 @@ class Actor:
         restarted = ready.env_id[ready.first]
         trees.assign(self._state, restarted, trees.take(self._initial, restarted))
         state = trees.take(self._state, ready.env_id)
-        output = self._through_tensors(ready.obs, state=to_tensors(state).clone(), **kwargs)
+        output = self._through_tensors(ready.obs, state=self._on_device(state), **kwargs)
         if "next_state" not in output:
             raise UsageError("A policy that has initial_state must return `next_state` beside `action`.")
         trees.assign(self._state, ready.env_id, output.pop("next_state"))
@@ -50,11 +52,38 @@ class Actor:
 
     def _through_tensors(self, obs: Tree, **kwargs: Any) -> Columns:
         with torch.no_grad():
-            # A copy, so that a network that works in place can't change what is recorded.
-            output = to_arrays(
-                getattr(self._policy, self._method)(to_tensors(trees.map_leaves(np.copy, obs)), **kwargs)
-            )
+            output = to_arrays(getattr(self._policy, self._method)(self._on_device(obs), **kwargs))
         columns: Columns = output if type(output) is dict else {"action": output}
         if "action" not in columns:
             raise UsageError(f"The policy returned the columns {list(columns)}. One of them must be named 'action'.")
         return columns
+
+    def _on_device(self, tree: Tree) -> Any:
+        """A copy, so that a network that works in place can't change what is recorded."""
+        return to_tensors(trees.map_leaves(np.copy, tree)).to(self._device)
+
+
+class PolicyFactory:
+    """Stands in for a policy that is built on first use, where it runs."""
+
+    def __init__(self, build: Callable[[], Any]) -> None:
+        self.get = cache(lambda: build())
+
+    @classmethod
+    def around(cls, policy: Any) -> Any:
+        """One of these for a class or a function, and a policy itself as it is."""
+        is_policy = isinstance(policy, torch.nn.Module) or (hasattr(policy, "collect") and not isinstance(policy, type))
+        return cls(policy) if callable(policy) and not is_policy else policy
+
+
+def resolve_policy(policy: Any) -> Any:
+    return policy.get() if isinstance(policy, PolicyFactory) else policy
+
+
+def require_methods(policy: Any, *names: str) -> None:
+    for name in () if isinstance(policy, PolicyFactory) else names:
+        if not callable(getattr(policy, name, None)):
+            raise UsageError(
+                f"{type(policy).__name__} has no {name}() method. A policy needs collect(obs, **kwargs), "
+                "reset(env_ids) and learn(batch); gae_estimator also needs value(obs), and CkptSaver state_dict()."
+            )

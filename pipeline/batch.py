@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterator, KeysView, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -110,7 +111,7 @@ def to_arrays(data: Any) -> Tree:
         storage = data if kind is TreeStorage else TreeValue._detach(data)
         return {
             name: child.args[0]
-            if type(child) is DelayedFuncProxy and child.func is _from_numpy
+            if type(child) is DelayedFuncProxy and child.func is _from_numpy and not child.calculated
             else to_arrays(storage.get(name))
             for name, child in storage.detach().items()
         }
@@ -141,6 +142,29 @@ def check_end_idx(trajectory_end_idx: Sequence[int] | None, rows: int) -> Sequen
             "that adds or drops rows of ctx.trajectories must also update ctx.trajectory_end_idx."
         )
     return trajectory_end_idx
+
+
+def stretch_ends(batch: Batch, trajectory_end_idx: Sequence[int] | None) -> np.ndarray:
+    """For each row, whether the next does not continue it: an episode's end of any kind, or a collection cut."""
+    last: np.ndarray = np.logical_or(to_arrays(batch.terminated), to_arrays(batch.truncated))
+    last[list(check_end_idx(trajectory_end_idx, len(last)))] = True
+    if "env_data_id" in batch:
+        episode = to_arrays(batch.env_data_id)
+        last[:-1] |= episode[:-1] != episode[1:]
+    return last
+
+
+def with_same_columns(batches: Sequence[Batch]) -> Sequence[Batch]:
+    """Give each batch zeros for the columns that only others have, such as policy outputs after warm-up."""
+    examples = {name: batch for batch in batches for name in column_names(batch)}
+    for batch in batches:
+        for name in [name for name in examples if name not in batch]:
+            batch[name] = map_tensors(partial(_zero_rows, len(batch)), examples[name][name])
+    return batches
+
+
+def _zero_rows(rows: int, like: torch.Tensor) -> torch.Tensor:
+    return like.new_zeros((rows, *like.shape[1:]))
 
 
 def _storage(columns: Any) -> Any:

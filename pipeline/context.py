@@ -104,6 +104,7 @@ class OnlineRLContext(LearningContext):
     trajectories: Any = None
     trajectory_end_idx: list[int] = field(default_factory=list)
     episodes: Any = None
+    final_obs: Any = None
     episode_returns: list[float] = field(default_factory=list)
     episode_lengths: list[int] = field(default_factory=list)
 

@@ -1,5 +1,9 @@
 """The errors that rlpipe raises on purpose. Each message names the cause and the fix."""
 
+import logging
+
+log = logging.getLogger("rlpipe")  # For what is probably a mistake, but may be meant.
+
 
 class UsageError(ValueError):
     """Bad input. The command line prints it without a traceback and exits with 2."""

@@ -20,9 +20,15 @@ def make_importable(folder: str | Path) -> None:
 
 def import_module(name: str, key: str) -> ModuleType:
     """Import a module, also from the current directory. `key` is the config key that names it."""
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise ConfigError(
+            f'{key}: {name!r} is not the name of a module. Write "my_module:Name", with no path or ".py".'
+        )
     make_importable(os.getcwd())
     try:
         return importlib.import_module(name)
+    except SyntaxError as error:
+        raise ConfigError(f"{key}: {error.filename}, line {error.lineno}: {error.msg}.") from error
     except ModuleNotFoundError as error:
         raise ConfigError(
             f"{key}: can't import {name!r}: {error}. Install it, or run from the folder that holds it."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import math
 import threading
@@ -17,9 +18,10 @@ from pipeline.context import Context
 from pipeline.errors import UsageError
 from pipeline.events import EventBus, Payload
 from pipeline.router import Role, Router
-from pipeline.wiring import check_wiring, declare, walk
+from pipeline.wiring import check_wiring, declare, name_of, walk
 
 T = TypeVar("T")
+_HOOKS = ("on_start", "on_iteration_end", "verify", "on_finish", "close")
 Lock = bool | AbstractContextManager[Any]
 
 
@@ -31,9 +33,10 @@ def void(ctx: Context) -> None:
 class Task:
     """Runs a list of middleware once an iteration, until `finish` is set.
 
-    A middleware is any callable of the context. It may also have `on_start(ctx)`, called once
-    the wiring has passed; `on_iteration_end(ctx)`, called after all second halves; `on_finish(ctx)`,
-    called when a run ends without an error; and `close()`, called on leaving the `with` block in any way.
+    A middleware is any callable of the context. It may also have `on_start(ctx)`, called once the
+    wiring has passed; `on_iteration_end(ctx)`, called after all second halves; `verify(ctx)`, which
+    raises if the run's result is no good; `on_finish(ctx)`, called when a run ends without an
+    error; and `close()`, called on leaving the `with` block in any way.
     """
 
     role = Role
@@ -61,7 +64,7 @@ class Task:
         self._iteration_hooks: list[Step] = []
         self._started: set[int] = set()
         self._shared: dict[Any, Any] = {}
-        self._has_run = False
+        self._has_run = self._unverified = False
 
     def start(
         self,
@@ -107,6 +110,8 @@ class Task:
         if self._pool is not None:
             self._cleanup.callback(self._pool.shutdown, cancel_futures=True)
         self._cleanup.callback(unwind, self._waiting)
+        if self._unverified and exc_info[0] is None:
+            self._cleanup.callback(self._call_hooks, "verify", list(self._members))
         try:
             self._cleanup.__exit__(*exc_info)
         finally:
@@ -118,7 +123,7 @@ class Task:
         """Append a middleware. `lock` is True for the task-wide lock, or a lock of your own."""
         self._require_started("use")
         if fn is not void:
-            self._adopt(fn)
+            self.adopt(fn)
             self._used.append((fn, lock))
             self._steps.append(self._decorated(fn, lock))
         return self
@@ -134,7 +139,7 @@ class Task:
         """Make a middleware callable from another one. The call runs its first half, and returns
         a function that runs the second, which otherwise runs at the end of the iteration."""
         self._require_started("wrap")
-        self._adopt(fn)
+        self.adopt(fn)
         return Nested(self._locked(fn, lock), self._waiting)
 
     def serial(self, *fns: Step) -> Step:
@@ -177,6 +182,10 @@ class Task:
                 break
             self.ctx = self.ctx.renew()
         self._events.drain()
+        # After `max_step`, another run may follow, so the verdict waits for the end of the block.
+        self._unverified = max_step is not None and iteration >= max_step
+        if not self._unverified:
+            self._call_hooks("verify", list(self._members))
         self._call_hooks("on_finish", list(self._members))
 
     def renew(self) -> Self:
@@ -250,13 +259,20 @@ class Task:
         if not self.running:
             raise UsageError(f"task.{method} needs a started task: call it inside `with task.start(ctx=...):`.")
 
-    def _adopt(self, fn: Step) -> None:
+    def adopt(self, fn: Step) -> None:
+        """Call the hooks of a middleware that is not in the list, because another one calls it."""
+        if id(fn) in self._members:
+            return
         for member in walk(fn):
             if not callable(member):
                 raise TypeError(f"A middleware is a callable of ctx, but got {member!r}.")
             if isinstance(member, type):
                 raise TypeError(f"Got the class {member.__name__}. Pass an instance: {member.__name__}(...).")
-            has_hooks = any(hasattr(member, hook) for hook in ("on_start", "on_iteration_end", "on_finish", "close"))
+            if inspect.iscoroutinefunction(member):
+                raise TypeError(
+                    f"{name_of(member)} is a coroutine function, which nothing would await. Use a plain def."
+                )
+            has_hooks = any(hasattr(member, hook) for hook in _HOOKS)
             if has_hooks and id(member) not in self._members:
                 self._members[id(member)] = member
                 if callable(close := getattr(member, "close", None)):

@@ -78,6 +78,7 @@ def describe_policy(policy: Policy) -> dict[str, Any]:
         "observation_space": to_plain(policy.observation_space),
         "action_space": to_plain(policy.action_space),
         "network_was_passed": policy.network_was_passed,
+        "was_customized": policy.was_customized,
     }
 
 
@@ -86,10 +87,10 @@ def load_policy(run_dir: str | os.PathLike[str], model: torch.nn.Module | None =
     path = Path(run_dir).expanduser()
     components = _newest_components(path)
     description = components.get("policy_description")
-    if description is None:
+    if description is None or description["was_customized"]:
         raise UsageError(
-            f"{path} holds a policy class of your own, which rlpipe can't rebuild. Build it, and give its "
-            "load_state_dict the result of pipeline.load_policy_state(run_dir)."
+            f"{path} holds a policy that your code defined or changed, which rlpipe can't rebuild. Build it, "
+            "and give its load_state_dict the result of pipeline.load_policy_state(run_dir)."
         )
     if description["network_was_passed"] and model is None:
         raise UsageError(
@@ -115,6 +116,8 @@ def score_run(run_dir: str | os.PathLike[str], episodes: int, seed: int) -> list
     """The greedy returns of the newest checkpoint, on the env that the run's config names."""
     policy = load_policy(run_dir).policy
     policy.cfg.eval.episodes = episodes
+    if policy.cfg.eval.num_envs is None and policy.cfg.env.type in ("serial", "vector"):
+        policy.cfg.eval.num_envs = 10
     with closing(make_env_manager(policy.cfg, evaluation=True)) as env:
         return evaluate(policy, env, episodes, derive_seed(seed, "scoring"))
 

@@ -1,5 +1,6 @@
 """Runs the recipe that a config names."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -18,8 +19,10 @@ def composed(cfg: Any) -> Iterator[Task]:
     import torch  # noqa: F401  # seeded_globals seeds torch only if it is loaded.
 
     recipe = import_object(cfg.recipe, "recipe")
-    if not callable(recipe):
-        raise ConfigError(f"recipe: {cfg.recipe} is not a function.")
+    try:
+        inspect.signature(recipe).bind(cfg)
+    except TypeError as error:
+        raise ConfigError(f"recipe: {cfg.recipe} must be a function of one argument, the config ({error}).") from None
     with seeded_globals(derive_seed(cfg.seed, "globals")), task.start(ctx=OnlineRLContext()):
         recipe(cfg)
         if not task.middleware:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence, Sized
 from dataclasses import dataclass
@@ -53,6 +54,9 @@ def declare(
     )
 
     def attach(middleware: T) -> T:
+        if inspect.ismethod(middleware):  # It takes no attributes.
+            middleware = functools.update_wrapper(functools.partial(middleware), middleware)  # type: ignore[assignment]
+            del middleware.__wrapped__  # type: ignore[attr-defined]
         middleware.declaration = declaration  # type: ignore[attr-defined]
         return middleware
 
@@ -79,6 +83,8 @@ def walk(middleware: Step) -> Iterator[Step]:
 
 
 def _parts_of(middleware: Step) -> Sequence[Step]:
+    if callable(decorated := getattr(middleware, "__wrapped__", None)):
+        return (decorated,)
     parts = getattr(middleware, "parts", ())
     # A user's class may have an attribute of this name that means something else.
     return parts if isinstance(parts, list | tuple) and all(map(callable, parts)) else ()

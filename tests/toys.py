@@ -1,5 +1,14 @@
 """Tiny envs with known answers. A config names them as "tests.toys:Counter-v0" and so on."""
 
+import asyncio
+import ctypes
+import os
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
@@ -32,6 +41,9 @@ class Counter(gym.Env):
 
     def close(self):
         self.is_closed = True
+
+    def times(self, factor, plus=0):
+        return self.env_id * factor + plus
 
 
 class Mutating(Counter):
@@ -103,6 +115,121 @@ class Broken(Counter):
         raise OSError("the simulator is on fire")
 
 
-for toy in (Counter, Constant, Match, GlobalNoise, Broken):
+class Sized(Counter):
+    def __init__(self, size):
+        super().__init__()
+        self.observation_space = spaces.Box(0, 9, (size,), np.float32)
+
+    def observe(self):
+        return np.full(self.observation_space.shape, self.t, np.float32)
+
+
+class Sleepy(Counter):
+    def __init__(self, seconds, **kwargs):
+        super().__init__(**kwargs)
+        self.seconds = seconds
+
+    def step(self, action):
+        time.sleep(self.seconds)
+        return super().step(action)
+
+
+class Awaiting(Counter):
+    """Its methods are coroutines."""
+
+    async def reset(self, **kwargs):
+        await asyncio.sleep(0)
+        return super().reset(**kwargs)
+
+    async def step(self, action):
+        await asyncio.sleep(0.001)
+        return super().step(action)
+
+    async def thread_name(self):
+        return threading.current_thread().name
+
+
+class Gated(Counter):
+    """Each step waits until a file exists."""
+
+    def __init__(self, gate, **kwargs):
+        super().__init__(**kwargs)
+        self.gate = Path(gate)
+
+    def step(self, action):
+        while not self.gate.exists():
+            time.sleep(0.005)
+        return super().step(action)
+
+
+class Faulty(Counter):
+    """Fails in one phase; in `step`, at its `at`-th. With a `once` file, only while that does not exist."""
+
+    def __init__(self, how=None, phase="step", at=1, once=None, **kwargs):
+        super().__init__(**kwargs)
+        self.how, self.phase, self.at, self.once = how, phase, at, once
+        self.level = 0
+        self.misbehave("constructor")
+
+    def reset(self, **kwargs):
+        if self.episode + 2 == self.at:
+            self.misbehave("reset")
+        return super().reset(**kwargs)
+
+    def step(self, action):
+        obs, reward, *rest = super().step(action)
+        if len(self.actions) == self.at and self.misbehave("step"):
+            obs[1] = np.nan if self.how == "nan" else obs[1]
+            return obs[:1] if self.how == "shape" else obs, np.inf if self.how == "inf" else reward, *rest
+        return obs, reward, *rest
+
+    def misbehave(self, phase):
+        if phase != self.phase or self.how is None or (self.once and Path(self.once).exists()):
+            return False
+        if self.once:
+            Path(self.once).touch()
+        if self.how == "raise":
+            raise OSError("the simulator is on fire")
+        if self.how == "sys.exit":
+            sys.exit(3)
+        if self.how == "exit":
+            os._exit(3)
+        if self.how == "hang":
+            time.sleep(3600)
+        if self.how == "freeze":  # In C, holding the GIL, and with a child process.
+            child = subprocess.Popen(["sleep", "3600"])
+            Path(f"child-{child.pid}.pid").touch()
+            ctypes.PyDLL(None).sleep(3600)
+        return True
+
+
+class Chatty(Counter):
+    """Its info differs from step to step, and holds things that can't be pickled."""
+
+    def step(self, action):
+        *result, _ = super().step(action)
+        info = {"t": self.t, "ragged": [0] * self.t, "text": "x", "nested": {"pair": np.array([self.t, self.env_id])}}
+        info |= {"lock": threading.Lock(), "none": None} if self.t == 1 else {"late": np.float64(0.5)}
+        return *result, info
+
+
+class Reporting(Counter):
+    """Says where it runs."""
+
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.pid = os.getpid()
+        self.cpus, self.mark = os.sched_getaffinity(0), os.environ.get("MARK")
+        Path(f"worker-{self.pid}.pid").touch()
+
+    def has_imported(self, name):
+        return name in sys.modules
+
+
+def mark_process():
+    os.environ["MARK"] = "set"
+
+
+for toy in (Counter, Constant, Match, GlobalNoise, Broken, Awaiting, Faulty, Reporting):
     if f"{toy.__name__}-v0" not in gym.registry:
         gym.register(f"{toy.__name__}-v0", entry_point=f"tests.toys:{toy.__name__}", disable_env_checker=True)

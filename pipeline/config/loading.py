@@ -38,6 +38,11 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: O
     return EasyDict(config)
 
 
+def completed(cfg: Any) -> Any:
+    """`cfg` if it came from `load_config`; a config made by hand is checked and given its defaults."""
+    return cfg if "custom" in cfg else load_config(cfg)
+
+
 def shipped_configs() -> dict[str, Path]:
     package = Path(__file__).resolve().parents[1]
     folder = package / "shipped_configs"

@@ -21,6 +21,8 @@ def _storable(value: dict[str, Any]) -> dict[str, Any]:
         if isinstance(item, dict):
             if not all(isinstance(key, str) for key in item):
                 raise ValueError("every key must be a string")
+            if shadowing := item.keys() & {"items", "keys", "values", "update", "pop", "get"}:
+                raise ValueError(f"the key {min(shadowing)!r} would hide a method of the config: rename it")
             return {key: plain(child) for key, child in item.items()}
         if isinstance(item, list | tuple):
             return type(item)(map(plain, item))
@@ -55,6 +57,7 @@ Weight = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_num
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
 Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
 Rate = Annotated[float, Field(gt=0, le=1), BeforeValidator(_number)]
+Device = Annotated[str, AfterValidator(_device)]
 Kwargs = Annotated[dict[str, Any], AfterValidator(_storable)]
 ImportPath = Annotated[str, BeforeValidator(_import_path)]
 PathText = Annotated[
@@ -92,19 +95,45 @@ Scheduled = Annotated[Annotated[Positive, Tag("<number>")] | Annotated[Schedule,
 ScheduledEps = Annotated[Annotated[Fraction, Tag("<number>")] | Annotated[EpsSchedule, Tag("<schedule>")], _BY_SHAPE]
 
 
+class Wrapper(Section):
+    name: ImportPath
+    kwargs: Kwargs = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name_alone(cls, value: Any) -> Any:
+        return value if isinstance(value, dict) else {"name": value}
+
+
 class Env(Section):
     id: Annotated[str, Field(min_length=1)]
     kwargs: Kwargs = {}
+    per_env_kwargs: list[Kwargs] = []
+    wrappers: list[Wrapper] = []
+    max_episode_steps: Size | None = None
+    device: Device | None = None
+    info_keys: list[str] = []
     num_envs: Size = 1
-    type: Literal["serial"] = "serial"
-    step_timeout: None = None
+    type: Literal["serial", "parallel", "async", "vector"] = "serial"
+    step_timeout: Positive | None = None
+    start_timeout: Positive | None = None
+    max_restarts: Count = 0
+    # None leaves these to the manager, and lets one that has no use for them refuse any other value.
+    envs_per_worker: Size | None = None
+    worker_affinity: list[list[Count]] | None = None
+    init_fn: ImportPath | None = None
+    backend: Literal["multiprocessing", "threading", "asyncio"] | None = None
+    exchange: Literal["auto", "shm", "queue"] | None = None
+    stack: Literal["dense", "maybe_dense", "lazy"] | None = None
+    min_get: Size | None = None
+    max_get: Size | None = None
 
 
 class Eval(Section):
     every: Count = 10_000
     episodes: Size = 10
     stop_value: Real | None = None
-    num_envs: Size = 10
+    num_envs: Size | None = None
     max_episode_steps: Size = 27_000
 
 
@@ -140,6 +169,7 @@ class Collect(Section):
     n_sample: Size = 1
     unroll_len: Size = 1
     n_episode: Size = 8
+    compile: bool = False
 
 
 class Policy(Section):
@@ -151,8 +181,8 @@ class Policy(Section):
 class Config(Section):
     seed: Count = 0
     run_dir: PathText | None = None
-    device: Annotated[str, AfterValidator(_device)] = "cpu"
-    threads: Size | None = 1
+    device: Device = "cpu"
+    threads: Annotated[Size, Field(le=1024)] | None = 1
     fused: bool = True
     max_env_step: Size = 100_000
     recipe: ImportPath = "middleware.recipes:off_policy"

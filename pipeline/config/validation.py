@@ -31,7 +31,6 @@ _SYNONYMS = {
 }
 _ONLY_NONE = {
     "policy.model.recurrent": "the stock networks have no memory in this release, so it must be None",
-    "env.step_timeout": "a serial env runs in the training process and can't be timed out, so it must be None",
 }
 
 
@@ -48,13 +47,13 @@ def validate(raw: Mapping[str, Any]) -> dict[str, Any]:
     except ValidationError as error:
         problems = (_explain(problem, raw["policy"]["type"]) for problem in error.errors())
         raise ConfigError("\n".join(dict.fromkeys(problems))) from None
-    return _dump(config, config.max_env_step)
+    return dict(_dump(config, config.max_env_step))
 
 
 def with_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
     """A run's stored config, plus the defaults of keys that are newer than the run."""
     config = _schema_for(stored).model_validate(stored, extra="ignore")
-    return _dump(config, config.max_env_step)
+    return dict(_dump(config, config.max_env_step))
 
 
 def valid_keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
@@ -84,10 +83,12 @@ def _schema_for(raw: Mapping[str, Any]) -> type[Config]:
     return SCHEMAS[kind]
 
 
-def _dump(section: BaseModel, max_env_step: int) -> dict[str, Any]:
-    plain: dict[str, Any] = {
-        name: _dump(value, max_env_step) if isinstance(value, BaseModel) else value for name, value in section
-    }
+def _dump(section: Any, max_env_step: int) -> Any:
+    if isinstance(section, list):
+        return [_dump(item, max_env_step) for item in section]
+    if not isinstance(section, BaseModel):
+        return section
+    plain = {name: _dump(value, max_env_step) for name, value in section}
     if isinstance(section, Schedule):
         del plain["fraction"]
         plain["steps"] = section.steps or max(1, round(section.fraction * max_env_step))

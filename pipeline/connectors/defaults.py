@@ -64,8 +64,8 @@ class ActionScale:
         self._low, self._high = torch.tensor(space.low), torch.tensor(space.high)
 
     def to_env(self, action: Tensor) -> Tensor:
-        scaled = torch.addcmul(self._center, action, self._radius).to(self._low.dtype)
-        return scaled.reshape(-1, *self._low.shape).clamp_(self._low, self._high)
+        scaled = torch.addcmul(self._center, action.cpu(), self._radius).to(self._low.dtype)
+        return scaled.reshape(-1, *self._low.shape).clamp_(self._low, self._high).to(action.device)
 
     def to_model(self, action: Tensor) -> Tensor:
         flat = action.reshape(action.shape[0], -1).float()

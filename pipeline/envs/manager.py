@@ -1,14 +1,19 @@
 """The interface that every env manager has."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
-from pipeline.envs.spaces import Space, check_supported
-from pipeline.errors import UsageError
+from pipeline.envs import remote
+from pipeline.envs.faults import EnvError, Fault, Limits
+from pipeline.envs.spaces import Space
+from pipeline.errors import UsageError, log
+from pipeline.seeding import derive_seed
 from pipeline.task import current_task
 from pipeline.trees import Tree
 
@@ -29,7 +34,7 @@ class Timestep:
     terminated: np.ndarray
     truncated: np.ndarray
     done: np.ndarray
-    info: Sequence[dict[str, Any]]
+    info: Sequence[Any]
     action: Tree  # As the envs got it, in the action space's dtypes.
     finished: Sequence[Episode]
 
@@ -43,19 +48,48 @@ class Ready:
     first: np.ndarray
 
 
+class ManagerOptions(TypedDict, total=False):
+    step_timeout: float | None
+    start_timeout: float | None
+    max_restarts: int
+    info_keys: Sequence[str]
+
+
 class EnvManager(ABC):
     """Steps `env_num` envs, and resets each in the step that ends its episode.
 
-    Envs are built on first use. Arrays that were handed out are never written again.
+    Envs are built on first use. Arrays that were handed out are never written again. The options
+    are those of the same names in the config's `env` section.
     """
 
-    def __init__(self, env_num: int) -> None:
+    def __init__(
+        self,
+        env_num: int,
+        *,
+        step_timeout: float | None = None,
+        start_timeout: float | None = None,
+        max_restarts: int = 0,
+        info_keys: Sequence[str] = (),
+    ) -> None:
         if env_num < 1:
             raise UsageError("An env manager needs at least one env.")
+        if any(limit is not None and limit <= 0 for limit in (step_timeout, start_timeout)):
+            raise UsageError("A timeout is a number of seconds above 0, or None for no limit.")
         self.env_num = env_num
+        self.info_keys = [info_keys] if isinstance(info_keys, str) else list(info_keys)
+        self.restarts: Counter[int | None] = Counter()
+        self._limits = Limits(step_timeout, start_timeout)
+        self._max_restarts = max_restarts
         self._ready: Ready | None = None
         self._known_spaces: tuple[Space, Space] | None = None
-        self._seeds: list[int | None] = [None] * env_num
+        self._seeds: list[int] | None = None
+        self._seeds_are_new = False
+        self._launches = 0
+        self._cut_listeners: list[Callable[[Sequence[int]], None]] = []
+        self._attributes: dict[tuple[str, int], Any] = {}  # What a rebuilt env must be given again.
+        # Handed out in many steps, so they are read-only.
+        self._ids, self._all_false = np.arange(env_num), np.zeros(env_num, bool)
+        self._ids.flags.writeable = self._all_false.flags.writeable = False
 
     @property
     def observation_space(self) -> Space:
@@ -83,11 +117,11 @@ class EnvManager(ABC):
         return self.ready.obs
 
     def seed(self, seed: int | Sequence[int]) -> None:
-        """Seed each env's next reset: env i with `seed + i`, or with the i-th of a list."""
+        """Seed the next `launch` or `reset`: env i with `seed + i`, or with the i-th of a list."""
         seeds = [seed + index for index in range(self.env_num)] if isinstance(seed, int | np.integer) else seed
         if len(seeds) != self.env_num:
             raise UsageError(f"Got {len(seeds)} seeds for {self.env_num} envs. Pass one int, or one for each env.")
-        self._seeds = [int(each) for each in seeds]
+        self._seeds, self._seeds_are_new = [int(each) for each in seeds], True
 
     def launch(self) -> None:
         """Build and reset the envs, unless they run already. The current task will close them."""
@@ -95,53 +129,120 @@ class EnvManager(ABC):
             return
         if (task := current_task()).running:
             task.defer(self.close)
+        self._launches += 1
+        if self._seeds is not None and not self._seeds_are_new:
+            self.seed(derive_seed(self._seeds[0], "relaunch"))
         try:
             self._launch()
-            self._ready = self._reset()
+            self._ready = self._reset(self._take_seeds())
         except BaseException:
             self._close()
             raise
+        if self._launches > 1:
+            self._announce_cut(range(self.env_num))
 
     def reset(self) -> None:
-        """Start a new episode in every env."""
+        """Start a new episode in every env. Those that were under way are cut."""
         if self._ready is None:
             self.launch()
         else:
-            self._ready = self._reset()
+            self._ready = self._reset(self._take_seeds())
+            self._announce_cut(range(self.env_num))
 
     def step(self, actions: Tree) -> Timestep:
-        """Step the ready envs, with one row of `actions` each."""
-        timestep, self._ready = self._step(self._ready or self.ready, actions)
+        """Send one row of `actions` to each ready env. The result has a row for each env that answered."""
+        try:
+            timestep, self._ready = self._step(self._ready or self.ready, actions)
+        except EnvError:
+            self.close()  # Some envs have moved on and others have not. If the error is handled, all start anew.
+            raise
         return timestep
+
+    def call(self, name: str, /, *args: Any, env_ids: Sequence[int] | None = None, **kwargs: Any) -> list[Any]:
+        """Call a method of each running env or of its wrappers, and return the results."""
+        return self._apply(partial(remote.call_method, name, args, kwargs), self._chosen(env_ids))
+
+    def get_attr(self, name: str, env_ids: Sequence[int] | None = None) -> list[Any]:
+        return self._apply(partial(remote.get_attribute, name), self._chosen(env_ids))
+
+    def set_attr(self, name: str, value: Any, env_ids: Sequence[int] | None = None) -> None:
+        """Set an attribute that the envs have. An env that is rebuilt after a fault gets it again."""
+        chosen = self._chosen(env_ids)
+        self._apply(partial(remote.set_attribute, name, value), chosen)
+        self._attributes.update({(name, env_id): value for env_id in chosen})
+
+    def on_cut(self, listener: Callable[[Sequence[int]], None]) -> None:
+        """Have `listener(env_ids)` called when episodes end without a last step, by `reset` or by a fault."""
+        self._cut_listeners.append(listener)
+
+    @property
+    def is_collected_from(self) -> bool:
+        return bool(self._cut_listeners)
+
+    def require_dense(self) -> None:  # noqa: B027
+        """Give observations as arrays from now on, as collectors need. Most managers know no other way."""
 
     def close(self) -> None:
         self._ready = None
+        self._attributes.clear()
         self._close()
 
     def _spaces(self) -> tuple[Space, Space]:
         if self._known_spaces is None:
-            spaces = self._read_spaces()
-            for space in spaces:
-                check_supported(space)
-            self._known_spaces = spaces
+            self._read_spaces()
+        assert self._known_spaces is not None
         return self._known_spaces
 
-    def _take_seed(self, index: int) -> int | None:
-        seed, self._seeds[index] = self._seeds[index], None
-        return seed
+    def _take_seeds(self) -> list[int] | None:
+        are_new, self._seeds_are_new = self._seeds_are_new, False
+        return self._seeds if are_new else None
+
+    def _restart_seed(self, env_id: int) -> int | None:
+        """Not the first seed again, which would lead to the same fault."""
+        return None if self._seeds is None else derive_seed(self._seeds[env_id], f"restart {self.restarts.total()}")
+
+    def _chosen(self, env_ids: Sequence[int] | None) -> list[int]:
+        self.launch()
+        chosen = list(range(self.env_num)) if env_ids is None else [int(env_id) for env_id in env_ids]
+        if len(set(chosen)) < len(chosen) or not all(0 <= env_id < self.env_num for env_id in chosen):
+            raise UsageError(f"env_ids must be different numbers from 0 to {self.env_num - 1}, but got {chosen}.")
+        return chosen
+
+    def _charge(self, env_id: int | None, fault: Fault) -> None:
+        """Use up one of this env's restarts, or raise its error if it has none left."""
+        if fault.innocent:
+            return
+        if fault.usage_error is not None or self.restarts[env_id] >= self._max_restarts:
+            advice = f"It has used up env.max_restarts={self._max_restarts}."
+            raise fault.error(
+                env_id, advice if self._max_restarts else "Set env.max_restarts to go on after faults."
+            ) from None
+        self.restarts[env_id] += 1
+        log.warning(
+            "%s. Rebuilding it (restart %d of %d).", fault.headline(env_id), self.restarts[env_id], self._max_restarts
+        )
+
+    def _announce_cut(self, env_ids: Sequence[int]) -> None:
+        for listener in self._cut_listeners:
+            listener(env_ids)
 
     @abstractmethod
-    def _read_spaces(self) -> tuple[Space, Space]:
-        """One env's observation and action spaces. Leaves no env running that was not."""
+    def _read_spaces(self) -> None:
+        """Set `_known_spaces` from one env, built only for that."""
 
     @abstractmethod
-    def _launch(self) -> None: ...
+    def _launch(self) -> None:
+        """Build the envs, and set `_known_spaces`."""
 
     @abstractmethod
-    def _reset(self) -> Ready: ...
+    def _reset(self, seeds: list[int] | None) -> Ready: ...
 
     @abstractmethod
     def _step(self, ready: Ready, actions: Tree) -> tuple[Timestep, Ready]: ...
+
+    @abstractmethod
+    def _apply(self, function: Callable[[Any], Any], env_ids: list[int]) -> list[Any]:
+        """`function(env)` for each of these envs."""
 
     @abstractmethod
     def _close(self) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from pipeline.errors import UsageError
-from pipeline.trees import Tree
+from pipeline.trees import Tree, layout
 
 Space = spaces.Space[Any]
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
@@ -25,15 +25,25 @@ def children(space: Any) -> Iterator[tuple[Any, Space]]:
     return iter(space.spaces.items()) if isinstance(space, spaces.Dict) else enumerate(space.spaces)
 
 
-def check_supported(space: Space) -> None:
+def is_supported(space: Space) -> bool:
     if is_composite(space):
-        for _, child in children(space):
-            check_supported(child)
-    elif not isinstance(space, _ARRAY_SPACES):
+        return all(is_supported(child) for _, child in children(space))
+    return isinstance(space, _ARRAY_SPACES)
+
+
+def check_supported(space: Space) -> None:
+    if not is_supported(space):
         raise UsageError(
             f"The space {space} has no fixed shape. Wrap the env so that it uses Box, Discrete, "
             "MultiDiscrete or MultiBinary spaces, or Dicts and Tuples of them."
         )
+
+
+def same_layout(space: Space, other: Space) -> bool:
+    """Whether members of both fit the same columns. Their bounds may differ."""
+    if not (is_supported(space) and is_supported(other)):
+        return False
+    return bool(layout({"": allocate(space, 0)}) == layout({"": allocate(other, 0)}))
 
 
 def allocate(space: Any, rows: int) -> Tree:
@@ -53,7 +63,7 @@ def example_rows(space: Any, rows: int) -> Tree:
 
 
 def write_row(space: Space, tree: Tree, row: int, member: Any) -> None:
-    """Copy one member of the space into a row. Envs may reuse the arrays that they return."""
+    """Copy one member of the space into a row."""
     if type(tree) is not dict:
         tree[row] = member
         return
@@ -86,6 +96,14 @@ def split_rows(space: Any, tree: Tree) -> list[Any]:
     keys = [key for key, _ in children(space)]
     rows = zip(*(split_rows(child, tree[str(key)]) for key, child in children(space)), strict=True)
     return [dict(zip(keys, row, strict=True)) for row in rows] if isinstance(space, spaces.Dict) else list(rows)
+
+
+def from_tree(space: Any, tree: Tree) -> Any:
+    """The rows as a vector env takes them: with a Dict space's own keys, and a tuple for a Tuple space."""
+    if type(tree) is not dict:
+        return tree
+    parts = {key: from_tree(child, tree[str(key)]) for key, child in children(space)}
+    return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
 
 
 def to_plain(space: Any) -> dict[str, Any]:

@@ -72,7 +72,7 @@ class FusedDQN(Guard):
         self._gammas_for, self._gammas = (0, 0.0), np.empty(0, np.float32)
 
     def can_learn(self, policy: Any) -> bool:
-        return super().can_learn(policy) and self._target_snapshot.is_unhooked(policy.target_model)
+        return super().can_learn(policy) and self._target_snapshot.matches(policy.target_model)
 
     def actor_outputs(self, obs: np.ndarray) -> tuple[np.ndarray]:
         # A dueling head's value and mean advantage are the same for all actions.

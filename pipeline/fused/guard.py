@@ -29,13 +29,11 @@ class NetworkSnapshot:
         self._addresses = list(map(Tensor.data_ptr, self._parameters))
         self._plain_flags = [(True, None, None)] * len(self._parameters)
 
-    def is_unhooked(self, network: nn.Module) -> bool:
-        return network is self._network and not any(self._hooks)
-
     def matches(self, network: nn.Module) -> bool:
         try:
             return (
-                self.is_unhooked(network)
+                network is self._network
+                and not any(self._hooks)
                 # A module that gained an attribute may have gained a `forward`.
                 and sum(map(len, self._attributes)) == self._attribute_count
                 and self._tables == self._contents

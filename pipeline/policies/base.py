@@ -18,9 +18,10 @@ from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
 
 from pipeline.batch import Batch, to_arrays
+from pipeline.config.loading import completed
 from pipeline.connectors.defaults import default_connectors
 from pipeline.envs.spaces import Space, example_rows
-from pipeline.errors import ConfigError
+from pipeline.errors import ConfigError, log
 from pipeline.imports import import_object
 from pipeline.models.optim import FlatAdam
 from pipeline.policies import checks
@@ -44,6 +45,7 @@ class Policy(ABC):
     _optimizer_names: ClassVar[tuple[str, ...]] = ("optimizer",)
 
     def __init__(self, cfg: Any, observation_space: Space, action_space: Space, model: nn.Module | None = None) -> None:
+        cfg = completed(cfg)
         if cfg.policy.type != self.algorithm:
             raise ConfigError(
                 f"policy.type: the config is for {cfg.policy.type}, but was given to {type(self).__name__}. "
@@ -78,6 +80,10 @@ class Policy(ABC):
                 self._check_network(dummy_obs)
         self._trained_parameters = list(self.model.parameters())
         self._build_learner()
+        self._as_built = self._outline()
+        self._compiled_actor: Any = None
+        if cfg.policy.collect.compile:
+            self.compile()
         # Deleting the fused package must cost nothing but speed.
         if cfg.fused and self._on_cpu and is_stock and importlib.util.find_spec("pipeline.fused"):
             self._fused = self._build_fused(importlib.import_module("pipeline.fused"))
@@ -87,8 +93,22 @@ class Policy(ABC):
         """Whether the next update takes the fused path."""
         return self._fused is not None and self._fused.can_learn(self)
 
+    @property
+    def was_customized(self) -> bool:
+        """Whether it acts or values in a way that the config and the weights do not give away."""
+        stock = next(each for each in type(self).__mro__ if each.__module__.startswith("pipeline."))
+        methods = ("greedy", "value", "_exploit", "_actor_outputs")
+        is_overridden = any(
+            getattr(getattr(self, name), "__func__", None) is not getattr(stock, name) for name in methods
+        )
+        return is_overridden or self._outline() != self._as_built
+
+    def compile(self, **options: Any) -> None:
+        """Act through `torch.compile`, with these options. Learning is not affected."""
+        self._compiled_actor = torch.compile(self._actor_outputs, **options)
+
     def collect(self, obs: Any, **kwargs: Any) -> Batch:
-        """An exploring `action` for each row, and further columns to record."""
+        """An exploring `action` for each row (with `greedy=True`, the best), and further columns to record."""
         return Batch(self._explore(self._actor(), to_arrays(obs), **kwargs))
 
     def greedy(self, obs: Any, mask: np.ndarray | None = None) -> Batch:
@@ -109,13 +129,19 @@ class Policy(ABC):
     def learn(self, batch: Batch) -> Any:
         """Update on a batch. Returns a dict of metrics, or a list with one for each update."""
 
+    @property
+    def updates(self) -> int:
+        return self._updates
+
     def reset(self, env_ids: Sequence[int] | None = None) -> None:  # noqa: B027
         """Clear per-env state, of which a policy without memory has none."""
 
     def set_step(self, env_step: int) -> None:
         """Move the schedules to this env step. An optimizer that the user put in keeps its own rate."""
-        self._env_step = env_step
+        before, self._env_step = self._env_step, env_step
         lr = self._lr(env_step)
+        if lr == 0 and self._lr(before) > 0 and self._updates:
+            log.warning("The learning rate has decayed to 0 at env step %d: further updates change nothing.", env_step)
         for name in self._optimizer_names:
             if type(optimizer := getattr(self, name)) is FlatAdam:
                 optimizer.lr = lr
@@ -144,7 +170,7 @@ class Policy(ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         # The fused path holds views of this instance's tensors, which a copy must not use.
-        return {**self.__dict__, "_fused": None}
+        return {**self.__dict__, "_fused": None, "_compiled_actor": None}
 
     @abstractmethod
     def _configure(self, settings: Any) -> None:
@@ -173,16 +199,21 @@ class Policy(ABC):
 
     def _actor(self) -> ActorFunction:
         """`_actor_outputs` from the env's arrays to arrays, by the quickest route that is open now."""
-        if self._fused is None or not self._fused.can_act(self):
+        if self._fused is None or self._compiled_actor is not None or not self._fused.can_act(self):
             return self._torch_actor
         fused: ActorFunction = self._fused.actor_outputs
         to_model = self.connectors.env_to_model
         return (lambda obs: fused(to_model.array("obs", obs))) if to_model.stages else fused
 
     def _torch_actor(self, obs: Tree) -> Sequence[np.ndarray]:
+        outputs_of = self._compiled_actor or self._actor_outputs
         with torch.no_grad():
             # Copies, because an output such as log_std may be a view of a parameter.
-            return [output.numpy(force=True).copy() for output in self._actor_outputs(self._model_input(obs))]
+            return [output.numpy(force=True).copy() for output in outputs_of(self._model_input(obs))]
+
+    def _outline(self) -> object:
+        routes = self.connectors.env_to_model, self.connectors.model_to_env
+        return None if self.network_was_passed else repr(self.model), [len(route.stages) for route in routes]
 
     def _build_fused(self, fused: Any) -> Any:
         return None

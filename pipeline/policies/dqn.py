@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.batch import Batch, to_arrays
+from pipeline.errors import ConfigError, log
 from pipeline.models.distributions import best_allowed
 from pipeline.models.networks import QNetwork
 from pipeline.models.optim import Optimizer, descend
@@ -27,6 +28,9 @@ class DQNPolicy(Policy):
     def _configure(self, settings: Any) -> None:
         self._settings = settings
         self._exploration = UniformStream(self.cfg.seed, "exploration")
+        self._should_warn = isinstance(settings.eps, Mapping)
+        if settings.model.dueling and (self.network_was_passed or settings.model.network):
+            raise ConfigError("policy.model.dueling: this shapes the stock network. Build the head into your own.")
         self._final_eps = settings.eps["end"] if isinstance(settings.eps, Mapping) else settings.eps
 
     def _stock_network(self, inputs: int, settings: Any) -> nn.Module:
@@ -48,11 +52,18 @@ class DQNPolicy(Policy):
     def _actor_outputs(self, obs: Any) -> Sequence[Tensor]:
         return (self.model(obs).argmax(dim=1),)
 
-    def _explore(self, actor: ActorFunction, obs: Tree, eps: float | None = None, **kwargs: Any) -> Columns:
+    def _explore(
+        self, actor: ActorFunction, obs: Tree, eps: float | None = None, greedy: bool = False, **kwargs: Any
+    ) -> Columns:
         """Epsilon-greedy. `eps_greedy_handler` supplies `eps`; without it, the schedule's final value holds."""
         (action,) = actor(obs)
-        if eps is None:
+        if greedy:
+            eps = 0.0
+        elif eps is None:
             eps = self._final_eps
+            if self._should_warn:
+                self._should_warn = False
+                log.warning("DQN explores at its final epsilon, %g, throughout. Add eps_greedy_handler(cfg).", eps)
         for row, draw in enumerate(self._exploration.take(len(action)).tolist()):
             if draw < eps:  # Given that, draw / eps is uniform again.
                 action[row] = int(draw / min(eps, 1.0) * self._action_size)

@@ -65,9 +65,9 @@ class PPOPolicy(Policy):
         is_stock = type(model) is ActorCritic and not (model._forward_hooks or model._forward_pre_hooks)
         return _broadcast(model.action_distribution(obs) if is_stock else model(obs)[:-1])
 
-    def _explore(self, actor: ActorFunction, obs: Tree, **kwargs: Any) -> Columns:
+    def _explore(self, actor: ActorFunction, obs: Tree, greedy: bool = False, **kwargs: Any) -> Columns:
         outputs = actor(obs)
-        action = self._distribution.sample(outputs, self._act_rng)
+        action = self._best(outputs[0], None) if greedy else self._distribution.sample(outputs, self._act_rng)
         if self._continuous:
             return {
                 "action": self._env_action(action),
@@ -78,8 +78,10 @@ class PPOPolicy(Policy):
         return {"action": self._env_action(action), "logit": outputs[0]}
 
     def _exploit(self, actor: ActorFunction, obs: Tree, mask: np.ndarray | None = None) -> Columns:
-        best = actor(obs)[0]
-        return {"action": self._env_action(best if self._continuous else best_allowed(best, mask))}
+        return {"action": self._env_action(self._best(actor(obs)[0], mask))}
+
+    def _best(self, mean_or_logits: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
+        return mean_or_logits if self._continuous else best_allowed(mean_or_logits, mask)
 
     def value(self, obs: Any) -> Tensor:
         obs = self._model_input(obs)
@@ -131,15 +133,22 @@ class PPOPolicy(Policy):
             sent = self.connectors.model_to_env.column("action", batch.unclipped_action)
             as_sampled = (sent == batch.action).reshape(len(batch), -1)
             rows.action = torch.where(as_sampled.to(self.device), batch.unclipped_action.to(self.device), rows.action)
-        names = self._distribution.output_names
-        if names[0] in batch:
-            behaviour = [batch[name] for name in names]
-        else:  # Random warm-up, or data from elsewhere: the trust region is centred on the present policy.
-            behaviour = [torch.from_numpy(output) for output in self._actor()(to_arrays(batch.obs))]
-        rows.logp, _ = self._distribution.log_prob_and_entropy(
-            [each.to(self.device) for each in behaviour], rows.action
-        )
+        rows.logp, _ = self._distribution.log_prob_and_entropy(self._behaviour(batch), rows.action)
         return rows
+
+    def _behaviour(self, batch: Batch) -> list[Tensor]:
+        """The outputs that each action was drawn from. For rows without any, from random warm-up or
+        from elsewhere, the trust region is centred on the present policy."""
+        names = self._distribution.output_names
+        recorded = [batch[name].to(self.device) for name in names if name in batch]
+        # Zero logits are the random policy's own, but a zero Gaussian sample marks a row that has none.
+        missing = (batch.unclipped_action == 0).all(1, keepdim=True) if "unclipped_action" in batch else None
+        if recorded and (missing is None or not missing.any()):
+            return recorded
+        present = [torch.from_numpy(output).to(self.device) for output in self._actor()(to_arrays(batch.obs))]
+        if not recorded or missing is None:
+            return present
+        return [torch.where(missing.to(self.device), now, then) for now, then in zip(present, recorded, strict=True)]
 
     def _run_epochs(self, count: int, update: Callable[[np.ndarray], dict[str, float]]) -> list[dict[str, float]]:
         minibatches = math.ceil(count / self._settings.batch_size)

@@ -76,7 +76,9 @@ class SACPolicy(Policy):
         mean, log_std = self.model.actor(obs)
         return mean, log_std.clamp(*LOG_STD_RANGE)
 
-    def _explore(self, actor: ActorFunction, obs: Tree, **kwargs: Any) -> Columns:
+    def _explore(self, actor: ActorFunction, obs: Tree, greedy: bool = False, **kwargs: Any) -> Columns:
+        if greedy:
+            return self._exploit(actor, obs)
         return {"action": self._env_action(np.tanh(Gaussian().sample(actor(obs), self._act_rng)))}
 
     def _exploit(self, actor: ActorFunction, obs: Tree, mask: np.ndarray | None = None) -> Columns:

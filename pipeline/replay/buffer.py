@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from pipeline import trees
 from pipeline.batch import Batch, check_end_idx, column_names, to_arrays
+from pipeline.config.loading import completed
 from pipeline.errors import UsageError
 from pipeline.replay.lanes import Lanes
 from pipeline.replay.samplers import UniformSampler
@@ -26,12 +27,16 @@ class ReplayBuffer:
         self.writer = RingWriter(self.capacity)
         self.sampler = UniformSampler()
         self.unit: Transition | NStep = Transition()
-        self.lanes = Lanes(self.capacity)
+        try:
+            self.lanes = Lanes(self.capacity)
+        except MemoryError:
+            raise UsageError(f"replay.size: {self.capacity:,} rows do not fit in memory. Lower it.") from None
         self._stream = UniformStream(seed, "replay")
 
     @classmethod
     def from_config(cls, cfg: Any) -> Self:
         """A buffer of `cfg.replay.size` rows, whose samples span `cfg.policy.nstep` steps."""
+        cfg = completed(cfg)
         if "replay" not in cfg:
             raise UsageError(f"{cfg.policy.type} has no replay settings. Build the buffer as ReplayBuffer(size).")
         buffer = cls(cfg.replay.size, seed=cfg.seed)

@@ -41,7 +41,7 @@ class NStep:
             following = lanes.following(last)
             # The id also ends a window where an episode was dropped without an end flag.
             same_episode = stored["env_data_id"][following] == rows["env_data_id"]
-            valid[step] = (following != last) & same_episode & ~stored["done"][last]
+            valid[step] = (following != last) & same_episode & ~(stored["terminated"][last] | stored["truncated"][last])
             window[step] = last = np.where(valid[step], following, last)
         rows["reward"], rows["discount"] = nstep_return(stored["reward"][window], valid, self.gamma)
         for name in ("next_obs", "terminated", "truncated", "done"):

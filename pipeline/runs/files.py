@@ -14,8 +14,15 @@ FORMAT_VERSION = 1
 def write_json(path: Path, content: dict[str, Any]) -> None:
     """Replace the file in one step, so that a reader sees either the old content or the new."""
     partial = path.with_name(f".{path.name}.partial")
-    write_durably(partial, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2).encode() + b"\n")
+    write_durably(
+        partial, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2, default=_plain).encode() + b"\n"
+    )
     partial.replace(path)
+
+
+def _plain(value: Any) -> Any:
+    """For what users put into a config after loading it."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def write_durably(path: Path, content: bytes) -> None:

@@ -1,5 +1,3 @@
-from functools import partial
-
 import numpy as np
 import pytest
 import torch
@@ -20,7 +18,7 @@ from pipeline import UsageError
 from pipeline.envs import SerialEnvManager
 from pipeline.replay import ReplayBuffer
 from tests.helpers import Scripted, config, counters, run
-from tests.toys import Counter, Mutating
+from tests.toys import Counter
 
 
 def sized(n_sample=4, **collect):
@@ -62,15 +60,6 @@ def test_batches_that_were_handed_out_hold_every_step_once(lengths, n_sample):
         assert batch.note.tolist() == [t + 100 for _, _, t in expected]
     episodes = {(*row.obs[:2].tolist(), row.env_data_id.item()) for ctx in seen for row in ctx.trajectories}
     assert len(episodes) == len({each[:2] for each in episodes}) == len({each[2] for each in episodes})
-
-
-@pytest.mark.parametrize("nested", [False, True])
-def test_case_5_an_env_that_reuses_its_array(nested):
-    env = SerialEnvManager([partial(Mutating, nested, length=length) for length in (2, 3)])
-    batch = run(StepCollector(sized(20), Scripted(), env))[0].trajectories
-    obs, next_obs = (batch.obs.inner.count, batch.next_obs.inner.count) if nested else (batch.obs, batch.next_obs)
-    assert obs[:4, 2].tolist() == [0, 1, 0, 1]
-    assert torch.equal(next_obs[:, 2], obs[:, 2] + 1)
 
 
 @pytest.mark.parametrize("n_episode", [1, 3, 20])

@@ -26,7 +26,7 @@ def test_a_step_holds_the_final_observation_and_ready_obs_the_next_first():
     assert timestep.obs.tolist() == [[0, 0, 1], [1, 0, 1]]
     assert env.ready_obs.tolist() == [[0, 1, 0], [1, 0, 1]]
     assert (timestep.terminated.tolist(), timestep.truncated.tolist()) == ([False, False], [True, False])
-    assert (timestep.env_id.tolist(), timestep.reward.tolist(), timestep.info) == ([0, 1], [1, 1], [{"t": 1}] * 2)
+    assert (timestep.env_id.tolist(), timestep.reward.tolist(), list(timestep.info)) == ([0, 1], [1, 1], [{"t": 1}] * 2)
     assert list(env.step([0, 1]).finished) == [(0, 1.0, 1), (1, 2.0, 2)]
 
 

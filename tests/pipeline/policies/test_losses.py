@@ -132,4 +132,4 @@ def test_lr_and_clip_ratio_follow_the_env_step():
         multistep_trainer(policy),
         steps=3,
     )
-    np.testing.assert_allclose(seen[::4], [(0.0075, 0.2), (0.005, 0), (0.0025, 0)])
+    np.testing.assert_allclose(seen[::4], [(0.01, 0.4), (0.0075, 0.2), (0.005, 0)])

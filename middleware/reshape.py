@@ -1,0 +1,141 @@
+"""Small middleware that follow a collector, and edit or regroup what it delivered."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+
+from middleware.compact import with_next_obs
+from pipeline import Batch, OnlineRLContext, Role, UsageError, declare
+from pipeline.batch import column_names, stretch_ends, with_same_columns
+from pipeline.envs import EnvManager
+from pipeline.wiring import Middleware
+
+_COLLECTED = ("trajectories", "episodes")
+_NEEDS_COLLECTOR = "Add a collector before it."
+
+
+@declare(role=Role.COLLECTOR, reads=["trajectories"], writes=["trajectories"], hint=_NEEDS_COLLECTOR)
+def truncate_cuts(ctx: OnlineRLContext) -> None:
+    """Mark each env's last row as truncated, unless it ended its episode anyway. The envs go on."""
+    batch = ctx.trajectories
+    last = torch.tensor([end for end in set(ctx.trajectory_end_idx) if end >= 0], dtype=torch.long)
+    cut = last[~batch.done[last].cpu()]
+    batch.truncated[cut] = batch.done[cut] = True
+
+
+@declare(role=Role.COLLECTOR, reads=[_COLLECTED], hint=_NEEDS_COLLECTOR)
+class reset_each_iteration(Middleware):
+    """Reset all envs after each collection. The episodes that this cuts end as truncated."""
+
+    def __init__(self, env: EnvManager) -> None:
+        self._env = env
+
+    def __call__(self, ctx: OnlineRLContext) -> None:
+        if ctx.trajectories is not None:
+            truncate_cuts(ctx)
+        self._env.reset()
+
+
+@declare(role=Role.COLLECTOR, reads=["trajectories"], writes=["episodes"], hint="Add a StepCollector before it.")
+class whole_episodes(Middleware):
+    """Turn `ctx.trajectories` into the `ctx.episodes` that are now complete, holding back the unfinished ones."""
+
+    def __init__(self) -> None:
+        self._unfinished: dict[int, list[Batch]] = defaultdict(list)
+        self._last_delivered: dict[int, int] = {}
+
+    def __call__(self, ctx: OnlineRLContext) -> None:
+        batch = with_next_obs(ctx, ctx.trajectories)
+        ctx.episodes, ctx.trajectories = [], None
+        for start, stop in _stretches(batch, ctx.trajectory_end_idx):
+            env, piece = int(np.searchsorted(ctx.trajectory_end_idx, start)), batch[start:stop]
+            episode_id, held = int(piece.env_data_id[0]), self._unfinished[env]
+            if episode_id == self._last_delivered.get(env):
+                raise UsageError(
+                    "An episode went on after a row that was marked done. Put whole_episodes before truncate_cuts."
+                )
+            if held and held[0].env_data_id[0] != episode_id:  # A fault cut it after its last row was handed out.
+                held[-1].truncated[-1] = held[-1].done[-1] = True
+                ctx.episodes.append(self._deliver(env))
+            self._unfinished[env].append(piece.clone())
+            if piece.done[-1]:
+                ctx.episodes.append(self._deliver(env))
+
+    def _deliver(self, env: int) -> Batch:
+        episode = Batch.cat(with_same_columns(self._unfinished.pop(env)))
+        self._last_delivered[env] = int(episode.env_data_id[0])
+        return episode
+
+
+@declare(role=Role.LEARNER, reads=[_COLLECTED], writes=["train_data"], hint=_NEEDS_COLLECTOR)
+def pad_episodes(ctx: OnlineRLContext) -> None:
+    """Write `ctx.train_data` of shape [pieces, longest, ...], zero-padded, with a `mask` of the real steps.
+
+    The pieces are `ctx.episodes`, or `ctx.trajectories` split wherever an episode or an env's rows end.
+    """
+    batch, end_idx = collected(ctx)
+    if batch is None:
+        return
+    lengths = torch.tensor([stop - start for start, stop in _stretches(batch, end_idx)])
+    mask = torch.arange(int(lengths.max())) < lengths[:, None]
+
+    def padded(column: torch.Tensor) -> torch.Tensor:
+        result = column.new_zeros((*mask.shape, *column.shape[1:]))
+        result[mask] = column
+        return result
+
+    ctx.train_data = batch.map(padded)
+    ctx.train_data.mask = mask.to(batch.done.device)
+
+
+@declare(role=Role.LEARNER, reads=[_COLLECTED], writes=["train_data"], hint=_NEEDS_COLLECTOR)
+def concat_episodes(ctx: OnlineRLContext) -> None:
+    """Write `ctx.train_data`: the episodes end to end, with a `mask` that is true throughout."""
+    batch, _ = collected(ctx)
+    if batch is not None:
+        ctx.train_data = batch
+        batch.mask = torch.ones_like(batch.done)
+
+
+@declare(role=Role.COLLECTOR, reads=[_COLLECTED], hint=_NEEDS_COLLECTOR)
+class postprocess(Middleware):
+    """Replace `ctx.trajectories`, or each episode, by `function(batch)`, less the columns that start with `_`."""
+
+    def __init__(self, function: Callable[[Batch], Any]) -> None:
+        self._function = function
+
+    def __call__(self, ctx: OnlineRLContext) -> None:
+        if ctx.trajectories is not None:
+            ctx.trajectories = self._apply(ctx.trajectories)
+        if ctx.episodes is not None:
+            ctx.episodes = [self._apply(episode) for episode in ctx.episodes]
+
+    def _apply(self, batch: Batch) -> Batch:
+        result = self._function(batch)
+        result = batch if result is None else Batch(result)
+        return Batch({name: result[name] for name in column_names(result) if not name.startswith("_")})
+
+
+class store_on(postprocess):
+    """Move what was collected to a device, whichever ones the policy and the envs use."""
+
+    def __init__(self, device: torch.device | str) -> None:
+        target = torch.device(device)
+        super().__init__(lambda batch: batch.to(target))
+
+
+def collected(ctx: OnlineRLContext) -> tuple[Batch | None, list[int]]:
+    """The trajectories, or else the episodes end to end, as a new batch; and its end indices."""
+    if ctx.trajectories is not None:
+        return Batch(with_next_obs(ctx, ctx.trajectories)), ctx.trajectory_end_idx
+    if not ctx.episodes:
+        return None, []
+    return with_next_obs(ctx, Batch.cat(ctx.episodes)), (np.cumsum([len(each) for each in ctx.episodes]) - 1).tolist()
+
+
+def _stretches(batch: Batch, end_idx: list[int]) -> list[tuple[int, int]]:
+    return list(pairwise([0, *(np.flatnonzero(stretch_ends(batch, end_idx)) + 1).tolist()]))

@@ -1,0 +1,50 @@
+"""Small middleware that change how a collector acts, and what it records in each step."""
+
+import numpy as np
+
+from pipeline import OnlineRLContext, Role, UsageError, declare
+from pipeline.envs import EnvManager
+from pipeline.trees import row_count
+from pipeline.wiring import Middleware
+
+_IN_BETWEEN = "Pass it to the collector: between=[...]."
+
+
+@declare(role=Role.COLLECTOR, writes=["collect_kwargs"])
+class exploration_type(Middleware):
+    """Before a collector: "sample" acts from the policy's distribution, and "greedy" without noise."""
+
+    def __init__(self, kind: str) -> None:
+        if kind not in ("sample", "greedy"):
+            raise UsageError(f"exploration_type takes 'sample' or 'greedy', but got {kind!r}.")
+        self._greedy = kind == "greedy"
+
+    def __call__(self, ctx: OnlineRLContext) -> None:
+        ctx.collect_kwargs["greedy"] = self._greedy
+
+
+@declare(role=Role.COLLECTOR, reads=["inference_output"], writes=["inference_output"], hint=_IN_BETWEEN)
+class policy_versioner(Middleware):
+    """In `between`: records `policy_version`, which starts at 0 and rises by 1 when the learner has been at work."""
+
+    def __init__(self) -> None:
+        self._version, self._train_iter = -1, -1
+
+    def __call__(self, ctx: OnlineRLContext) -> None:
+        if ctx.train_iter != self._train_iter:
+            self._version, self._train_iter = self._version + 1, ctx.train_iter
+        ctx.inference_output["policy_version"] = np.full(row_count(ctx.obs), self._version)
+
+
+@declare(role=Role.COLLECTOR, reads=["inference_output"], writes=["inference_output"], hint=_IN_BETWEEN)
+class step_counter(Middleware):
+    """In `between`: records `step_count`, the number of steps that the episode had before this one."""
+
+    def __init__(self, env: EnvManager) -> None:
+        self._env = env
+        self._counts = np.zeros(env.env_num, np.int64)
+
+    def __call__(self, ctx: OnlineRLContext) -> None:
+        ready = self._env.ready
+        ctx.inference_output["step_count"] = counts = np.where(ready.first, 0, self._counts[ready.env_id])
+        self._counts[ready.env_id] = counts + 1

@@ -1,0 +1,130 @@
+"""Wrappers that make unusual envs look like ordinary ones."""
+
+import asyncio
+import copy
+import inspect
+import threading
+import warnings
+from typing import Any, SupportsFloat
+
+import gymnasium as gym
+import numpy as np
+
+from pipeline.envs.faults import BadData
+from pipeline.errors import ConfigError
+
+AnyEnv = gym.Env[Any, Any]
+StepResult = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
+
+worker_thread = threading.local()  # The asyncio backend gives each of its threads a `loop`.
+
+
+def has_coroutines(env: Any) -> bool:
+    return any(inspect.iscoroutinefunction(getattr(env, name, None)) for name in ("step", "reset"))
+
+
+def adapt_coroutines(env: AnyEnv) -> AnyEnv:
+    if not has_coroutines(env):
+        return env
+    if not hasattr(worker_thread, "loop"):
+        raise ConfigError(
+            f"env.backend: {type(env).__name__} has coroutine methods. Set env.type=async and env.backend=asyncio."
+        )
+    return _Awaiting(env)
+
+
+def settled(result: Any) -> Any:
+    """`result`, or if it is a coroutine in a thread of the asyncio backend, what it gives on that loop."""
+    if inspect.iscoroutine(result) and hasattr(worker_thread, "loop"):
+        return asyncio.run_coroutine_threadsafe(result, worker_thread.loop).result()
+    return result
+
+
+class _Awaiting(gym.Wrapper[Any, Any, Any, Any]):
+    """Blocks while the env's coroutines run on the shared loop, so that any Gymnasium wrapper fits on top."""
+
+    def reset(self, **kwargs: Any) -> Any:
+        return settled(self.env.reset(**kwargs))
+
+    def step(self, action: Any) -> Any:
+        return settled(self.env.step(action))
+
+    def close(self) -> None:
+        settled(self.env.close())  # type: ignore[func-returns-value]
+
+
+class FallbackLimit(gym.Wrapper[Any, Any, Any, Any]):
+    """A greedy policy can walk in circles forever in an env that has no time limit."""
+
+    def __init__(self, env: AnyEnv, limit: int) -> None:
+        super().__init__(env)
+        self._limit = limit
+        self._steps = 0
+
+    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+        self._steps = 0
+        return self.env.reset(**kwargs)
+
+    def step(self, action: Any) -> StepResult:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        self._steps += 1
+        if self._steps >= self._limit and not (terminated or truncated):
+            warnings.warn(
+                f"An evaluation episode was cut at {self._limit} steps, as the env has no time limit. "
+                "Set eval.max_episode_steps to change that.",
+                stacklevel=1,
+            )
+            truncated = True
+        return obs, reward, terminated, truncated, info
+
+
+class VectorMember(gym.Wrapper[Any, Any, Any, Any]):
+    """Covers for Gymnasium's vector envs, which lose the final observation of an env that reuses its
+    array, and do not say which env's observation has the wrong shape."""
+
+    def step(self, action: Any) -> StepResult:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        if (shape := self.observation_space.shape) is not None and np.shape(obs) != shape:
+            raise BadData(f"obs has shape {np.shape(obs)}, but its space declares {shape}")
+        return copy.deepcopy(obs) if terminated or truncated else obs, reward, terminated, truncated, info
+
+
+class _OnDevice:
+    """For a simulator written in torch: it gets tensors on its device, and its results become arrays."""
+
+    env: Any
+
+    def __init__(self, env: Any, device: str) -> None:
+        super().__init__(env)  # type: ignore[call-arg]
+        self._device = device
+
+    def reset(self, *, options: Any = None, **kwargs: Any) -> Any:
+        return _to_numpy(self.env.reset(options=options and _to_torch(options, self._device), **kwargs))
+
+    def step(self, action: Any) -> Any:
+        return _to_numpy(self.env.step(_to_torch(action, self._device)))
+
+
+class EnvOnDevice(_OnDevice, gym.Wrapper[Any, Any, Any, Any]):
+    pass
+
+
+class VectorEnvOnDevice(_OnDevice, gym.vector.VectorWrapper):
+    pass
+
+
+def _map_nested(function: Any, value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _map_nested(function, child) for key, child in value.items()}
+    if type(value) is tuple:
+        return tuple(_map_nested(function, child) for child in value)
+    return function(value)
+
+
+def _to_torch(value: Any, device: str) -> Any:
+    torch = __import__("torch")  # The env has loaded it; other envs' workers must not.
+    return _map_nested(lambda leaf: torch.as_tensor(np.asarray(leaf), device=device), value)
+
+
+def _to_numpy(value: Any) -> Any:
+    return _map_nested(lambda leaf: leaf.numpy(force=True) if hasattr(leaf, "requires_grad") else leaf, value)

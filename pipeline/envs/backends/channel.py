@@ -1,0 +1,59 @@
+"""Messages between a manager and a worker process."""
+
+import os
+import pickle
+import select
+import struct
+import time
+from typing import Any
+
+import cloudpickle
+
+_HEADER = struct.Struct("<Q")
+_CHUNK = 1 << 16
+
+
+class Channel:
+    """Pickles over two pipes. `multiprocessing.Connection` does the same at several times the cost a message."""
+
+    def __init__(self, read_from: int, write_to: int) -> None:
+        self.read_from, self._write_to = read_from, write_to
+        self._poller = select.poll()
+        self._poller.register(read_from, select.POLLIN)
+        self._received = bytearray()
+
+    def send(self, payload: bytes) -> None:
+        data = _HEADER.pack(len(payload)) + payload
+        sent = os.write(self._write_to, data)
+        while sent < len(data):
+            sent += os.write(self._write_to, memoryview(data)[sent:])
+
+    def receive(self) -> list[bytes]:
+        """Block for one read, and return the messages that are now whole. Raises EOFError if the peer is gone."""
+        chunk = os.read(self.read_from, _CHUNK)
+        if not chunk:
+            raise EOFError
+        pending, messages = self._received, []
+        pending += chunk
+        while len(pending) >= _HEADER.size and len(pending) >= (end := _HEADER.size + _HEADER.unpack_from(pending)[0]):
+            messages.append(bytes(pending[_HEADER.size : end]))
+            del pending[:end]
+        return messages
+
+    def linger(self, seconds: float) -> None:
+        """Stay on the CPU this long at most, unless another process wants it, for a message that is about to come."""
+        deadline = time.monotonic() + seconds
+        while not self._poller.poll(0) and time.monotonic() < deadline:
+            os.sched_yield()
+
+    def close(self) -> None:
+        os.close(self.read_from)
+        os.close(self._write_to)
+
+
+def dumps(message: Any) -> bytes:
+    """With the quick pickler if it can; cloudpickle also takes lambdas and an entry script's classes."""
+    try:
+        return pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    except Exception:
+        return bytes(cloudpickle.dumps(message))

@@ -1,0 +1,144 @@
+"""The program of a worker process, started as a module so that the user's script does not run again."""
+
+import fcntl
+import os
+import pickle
+import select
+import signal
+import sys
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from pipeline import trees
+from pipeline.envs.backends.channel import Channel, dumps
+from pipeline.envs.backends.memory import Activity, observation_slots
+from pipeline.envs.faults import CALL, IMPORT, INIT_FN, STEP, Fault
+from pipeline.envs.runner import ENV_ERRORS
+from pipeline.envs.service import EnvService, Replies
+
+# Waking a sleeping process costs more than a cheap env's step. After this, the worker sleeps.
+_LINGER_SECONDS = 400e-6
+
+
+def die_with_parent(lifeline: int) -> None:
+    """Kill this process and its children when the pipe closes, which it does however the parent ends."""
+
+    def kill_all(after_waiting: bool = False) -> None:
+        if after_waiting:
+            os.read(lifeline, 1)
+        os.killpg(0, signal.SIGKILL)
+
+    if not hasattr(fcntl, "F_SETSIG"):
+        threading.Thread(target=kill_all, args=[True], daemon=True).start()
+        return
+    # The kernel sends the signal, so this works while an env hangs in C code and holds the GIL.
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
+    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    poller = select.poll()
+    poller.register(lifeline)
+    if poller.poll(0):
+        kill_all()
+
+
+class Worker:
+    def __init__(self, channel: Channel, activity: Activity, memory: int) -> None:
+        self._channel, self._activity, self._memory = channel, activity, memory
+        self._service = EnvService(activity.report)
+        self._slots: list[trees.Tree] | None = None
+        self._init_fn: bytes | None = None
+
+    def serve(self) -> None:
+        while True:
+            self._activity.rest()
+            self._channel.linger(_LINGER_SECONDS)
+            for message in self._channel.receive():
+                method, arguments = pickle.loads(message)
+                if method == "quit":
+                    self._service.close_all()
+                    return
+                if method == "init":
+                    self._init_fn = arguments
+                elif method == "share":
+                    self._slots = observation_slots(self._memory, *pickle.loads(arguments))
+                elif method == "step":
+                    self._send_steps(self._service.handle(method, arguments))
+                else:
+                    for env_id, argument in arguments.items():
+                        self._send_result(env_id, self._handle(method, env_id, argument))
+
+    def _handle(self, method: str, env_id: int, pickled: bytes) -> Any:
+        phase = IMPORT
+        try:
+            if self._init_fn is not None:
+                self._activity.report(env_id, phase)
+                init_fn = pickle.loads(self._init_fn)
+                self._activity.report(env_id, phase := INIT_FN)
+                init_fn()
+                self._init_fn = None
+            self._activity.report(env_id, phase := IMPORT)
+            argument = pickle.loads(pickled)
+        except ENV_ERRORS as error:
+            return Fault.of(error, phase)
+        return self._service.handle(method, {env_id: argument})[0][1]
+
+    def _send_result(self, env_id: int, result: Any) -> None:
+        try:
+            payload = dumps(("result", [(env_id, dumps(result))]))
+        except Exception as error:
+            payload = dumps(("result", [(env_id, dumps(Fault(CALL, f"its result can't leave the worker: {error}")))]))
+        self._channel.send(payload)
+
+    def _send_steps(self, replies: Replies) -> None:
+        steps: Replies = []
+        infos: list[Any] = []
+        for env_id, outcome in replies:
+            if type(outcome) is Fault:
+                steps.append((env_id, outcome))
+                infos.append(None)
+                continue
+            obs, reward, terminated, truncated, info, ending = outcome
+            if self._slots is not None:
+                trees.assign(self._slots[env_id], ..., obs)
+                obs = None
+            steps.append((env_id, (obs, reward, terminated, truncated, ending)))
+            # NumPy scalars take twenty times as long to pickle.
+            is_dict = type(info) is dict
+            infos.append(
+                {key: float(x) if type(x) is np.float64 else x for key, x in info.items()} if is_dict else info
+            )
+        try:
+            packed = dumps(infos)
+        except Exception:
+            packed = dumps([_portable(info) for info in infos])
+        self._channel.send(dumps((STEP, (steps, packed))))
+
+
+def _portable(value: Any) -> Any:
+    """`value`, with a description in place of whatever can't be pickled."""
+    if isinstance(value, Mapping):
+        return {_portable(key): _portable(child) for key, child in value.items()}
+    try:
+        dumps(value)
+    except Exception:
+        return f"<{type(value).__name__} that can't leave its worker>"
+    return value
+
+
+def main(requests: int, replies: int, lifeline: int, activity: int, memory: int, *cpus: int) -> None:
+    for descriptor in (requests, replies, lifeline, activity, memory):
+        os.set_inheritable(descriptor, False)
+    die_with_parent(lifeline)
+    if cpus:
+        os.sched_setaffinity(0, cpus)
+    try:
+        Worker(Channel(requests, replies), Activity(activity), memory).serve()
+    except (EOFError, BrokenPipeError):
+        os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

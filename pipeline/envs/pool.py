@@ -1,0 +1,195 @@
+"""What the managers of separate envs share: requests to a backend, restarts, and joining the results."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from typing import Any, Unpack
+
+import numpy as np
+
+from pipeline.envs import remote
+from pipeline.envs.backends.base import Backend
+from pipeline.envs.faults import Fault
+from pipeline.envs.manager import EnvManager, Episode, ManagerOptions, Ready, Timestep
+from pipeline.envs.runner import Outcome
+from pipeline.envs.service import EnvFactory
+from pipeline.envs.spaces import Space, allocate, check_supported, conform, same_layout, split_rows
+from pipeline.envs.stacking import stack_dense
+from pipeline.errors import UsageError
+from pipeline.trees import Tree, take
+
+_FLOAT32 = np.dtype(np.float32)
+
+
+class EnvPool(EnvManager):
+    """Steps all envs in lockstep. Subclasses say where they run."""
+
+    def __init__(self, env_fns: Sequence[EnvFactory], **options: Unpack[ManagerOptions]) -> None:
+        if not isinstance(env_fns, Sequence) or not all(map(callable, env_fns)):
+            raise UsageError("An env manager takes a list of functions that build envs, such as lambda: gym.make(...).")
+        super().__init__(len(env_fns), **options)
+        self._factories = list(env_fns)
+        self._backend: Any = None
+        self._replies: dict[int, Any] = {}  # In the order of their arrival.
+        self._in_flight: set[int] = set()
+        self._join: Callable[[Sequence[Tree]], Tree] = stack_dense
+
+    @abstractmethod
+    def _make_backend(self) -> Backend: ...
+
+    def _read_spaces(self) -> None:
+        self._backend = self._make_backend()
+        try:
+            self._adopt_spaces(self._build([0]))
+        finally:
+            self._close()
+
+    def _launch(self) -> None:
+        self._backend = self._make_backend()
+        self._adopt_spaces(self._build(range(self.env_num)))
+
+    def _adopt_spaces(self, spaces: list[tuple[Space, Space]]) -> None:
+        observation_space, action_space = spaces[0]
+        check_supported(action_space)
+        for env_id, (_, actions) in enumerate(spaces):
+            if actions != action_space:
+                raise UsageError(f"Env {env_id} has the action space {actions}, but env 0 has {action_space}.")
+        self._check_observations([each for each, _ in spaces])
+        self._known_spaces = observation_space, action_space
+
+    def _check_observations(self, spaces: list[Space]) -> None:
+        check_supported(spaces[0])
+        for env_id, space in enumerate(spaces):
+            if not same_layout(space, spaces[0]):
+                raise UsageError(
+                    f"Env {env_id} has the observation space {space}, but env 0 has {spaces[0]}. "
+                    "Wrap the envs so that their shapes and dtypes agree."
+                )
+        self._join = stack_dense if spaces[0].shape is None else np.array
+
+    def _reset(self, seeds: list[int] | None) -> Ready:
+        return Ready(self._ids, self._join(self._first_observations(seeds)), np.ones(self.env_num, bool))
+
+    def _first_observations(self, seeds: list[int] | None) -> list[Tree]:
+        firsts = self._request("reset", {env_id: seeds and seeds[env_id] for env_id in range(self.env_num)})
+        self._charge_all(firsts)
+        return [self._revive(env_id) if type(first) is Fault else first for env_id, first in firsts.items()]
+
+    def _step(self, ready: Ready, actions: Tree) -> tuple[Timestep, Ready]:
+        action = conform(self.action_space, actions, self.env_num)
+        return self._settle(self._request("step", dict(enumerate(split_rows(self.action_space, action)))), action)
+
+    def _settle(self, outcomes: dict[int, Any], action: Tree) -> tuple[Timestep, Ready]:
+        """The lockstep result, from each env's outcome or fault."""
+        if not any(type(outcome) is Fault or outcome[5] is not None for outcome in outcomes.values()):
+            timestep = self._timestep(self._ids, list(outcomes.values()), action)
+            return timestep, Ready(self._ids, timestep.obs, self._all_false)
+        timestep, following = self._digest(outcomes, action)
+        members, firsts = zip(*following.values(), strict=True)
+        return timestep, Ready(self._ids, self._join(members), np.array(firsts))
+
+    def _digest(self, outcomes: dict[int, Any], actions: Tree) -> tuple[Timestep, dict[int, tuple[Tree, bool]]]:
+        """The good steps; and for each env, once the failed ones are rebuilt, its next observation and whether
+        that is an episode's first. `actions` has a row for every env."""
+        following: dict[int, Any] = {}
+        for env_id, outcome in outcomes.items():
+            if type(outcome) is Fault:
+                following[env_id] = outcome
+            else:
+                following[env_id] = outcome[0] if outcome[5] is None else outcome[5][2]
+        self._charge_all(following)
+        good = {env_id: outcome for env_id, outcome in outcomes.items() if type(outcome) is not Fault}
+        for env_id, obs in following.items():
+            is_first = env_id not in good or good[env_id][5] is not None
+            following[env_id] = (self._revive(env_id) if type(obs) is Fault else obs), is_first
+        if len(good) == self.env_num:
+            return self._timestep(self._ids, list(good.values()), actions), following
+        if len(good) < len(outcomes):
+            self._announce_cut([env_id for env_id in outcomes if env_id not in good])
+        env_ids = np.array(list(good), np.intp)
+        return self._timestep(env_ids, list(good.values()), take(actions, env_ids)), following
+
+    def _timestep(self, env_ids: np.ndarray, outcomes: Sequence[Outcome], action: Tree) -> Timestep:
+        if not outcomes:
+            nothing = np.zeros(0, bool)
+            return Timestep(env_ids, self._no_rows(), np.zeros(0, _FLOAT32), nothing, nothing, nothing, [], action, [])
+        members, rewards, terminals, cuts, infos, endings = zip(*outcomes)  # noqa: B905
+        obs, reward = self._join(members), np.array(rewards, _FLOAT32)
+        if not any(endings):
+            flags = self._all_false if env_ids is self._ids else self._all_false[: len(env_ids)]
+            return Timestep(env_ids, obs, reward, flags, flags, flags, infos, action, ())
+        terminated, truncated = np.array(terminals), np.array(cuts)
+        finished = [Episode(env_id, *end[:2]) for env_id, end in zip(env_ids.tolist(), endings, strict=True) if end]
+        return Timestep(env_ids, obs, reward, terminated, truncated, terminated | truncated, infos, action, finished)
+
+    def _no_rows(self) -> Tree:
+        return allocate(self.observation_space, 0)
+
+    def _apply(self, function: Callable[[Any], Any], env_ids: list[int]) -> list[Any]:
+        results = self._request("call", dict.fromkeys(env_ids, function))
+        for env_id, result in results.items():
+            if type(result) is Fault:
+                raise result.error(env_id)
+        return list(results.values())
+
+    def _close(self) -> None:
+        backend, self._backend = self._backend, None
+        self._replies.clear()
+        self._in_flight.clear()
+        if backend is not None:
+            backend.close()
+
+    def _send(self, method: str, arguments: dict[int, Any]) -> None:
+        self._backend.send(method, arguments)
+        self._in_flight.update(arguments)
+
+    def _pump(self, timeout: float | None) -> None:
+        for env_id, reply in self._backend.wait(timeout):
+            self._replies[env_id] = reply
+            self._in_flight.discard(env_id)
+
+    def _await(self, env_ids: Collection[int]) -> None:
+        while not self._in_flight.isdisjoint(env_ids):
+            self._pump(None)
+
+    def _request(self, method: str, arguments: dict[int, Any]) -> dict[int, Any]:
+        """Send, and wait for these envs' replies. Steps of theirs that are under way finish first, and are kept."""
+        if self._in_flight:
+            self._await(arguments)
+        unread = {env_id: self._replies.pop(env_id) for env_id in arguments if env_id in self._replies}
+        # An env whose step has failed may be gone.
+        failed = {env_id: reply for env_id, reply in unread.items() if type(reply) is Fault and method != "build"}
+        try:
+            self._send(method, {env_id: each for env_id, each in arguments.items() if env_id not in failed})
+            self._await(arguments)
+            return {env_id: failed[env_id] if env_id in failed else self._replies.pop(env_id) for env_id in arguments}
+        finally:
+            if method == "call":
+                self._replies = unread | self._replies
+
+    def _charge_all(self, replies: dict[int, Any]) -> None:
+        for env_id, reply in replies.items():
+            if type(reply) is Fault:
+                self._charge(env_id, reply)
+
+    def _build(self, env_ids: Sequence[int]) -> list[tuple[Space, Space]]:
+        spaces: dict[int, Any] = {}
+        while missing := [env_id for env_id in env_ids if env_id not in spaces]:
+            replies = self._request("build", {env_id: self._factories[env_id] for env_id in missing})
+            self._charge_all(replies)
+            spaces |= {env_id: reply for env_id, reply in replies.items() if type(reply) is not Fault}
+        return [spaces[env_id] for env_id in env_ids]
+
+    def _revive(self, env_id: int) -> Tree:
+        """Rebuild an env whose fault has been charged. Returns its first observation."""
+        while True:
+            self._build([env_id])
+            attributes = [(name, value) for (name, owner), value in self._attributes.items() if owner == env_id]
+            requests = [("call", partial(remote.set_attribute, *attribute)) for attribute in attributes]
+            for method, argument in [*requests, ("reset", self._restart_seed(env_id))]:
+                reply = self._request(method, {env_id: argument})[env_id]
+                if type(reply) is Fault:
+                    self._charge(env_id, reply)
+                    break
+            else:
+                return reply

@@ -1,0 +1,132 @@
+"""One env, wherever it runs: checks what it returns, totals its episodes, and resets it when they end."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from pipeline.envs.faults import RESET, STEP, BadData, Fault, Overdue
+from pipeline.envs.spaces import children, is_composite, is_supported
+from pipeline.trees import Tree
+
+# obs, reward, terminated, truncated, info, and for a step that ends an episode, an Ending.
+Outcome = tuple[Tree, float, bool, bool, Any, Any]
+# The episode's total reward and length, and the next one's first observation, or the Fault of the reset.
+Ending = tuple[float, int, Any]
+
+ENV_ERRORS = (Exception, SystemExit, Overdue)
+LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+_FEW = 48  # Up to here, summing in Python is quicker than np.isfinite.
+
+
+class EnvRunner:
+    def __init__(self, env: gym.Env[Any, Any], enter_phase: Callable[[str], None]) -> None:
+        self.env = env
+        self._enter_phase = enter_phase
+        self._copy_obs = _checked_copier(env.observation_space, "obs")
+        self._total, self._length, self._earlier_steps = 0.0, 0, 0
+
+    def reset(self, seed: int | None = None) -> Tree:
+        self._total, self._length, self._earlier_steps = 0.0, 0, self._earlier_steps + self._length
+        obs, _ = self.env.reset(seed=seed)
+        try:
+            return self._copy_obs(obs)
+        except BadData as error:
+            raise self._located(error) from None
+
+    def step(self, action: Any) -> Outcome:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        self._length += 1
+        try:
+            obs = self._copy_obs(obs)
+            if type(reward) is not float:
+                reward = _as_float(reward)
+            if not -LARGEST_FLOAT32 <= reward <= LARGEST_FLOAT32:
+                raise BadData(f"reward is {reward}")
+        except BadData as error:
+            raise self._located(error) from None
+        self._total += reward
+        if terminated or truncated:
+            # A copy, because the reset may clear a dict that the env reuses.
+            return (
+                obs,
+                reward,
+                bool(terminated),
+                bool(truncated),
+                dict(info) if type(info) is dict else info,
+                self._end(),
+            )
+        return obs, reward, False, False, info, None
+
+    def _end(self) -> Ending:
+        total, length = self._total, self._length
+        self._enter_phase(RESET)
+        try:
+            return total, length, self.reset()
+        except ENV_ERRORS as error:  # The step itself was good, and is kept.
+            return total, length, Fault.of(error, RESET)
+        finally:
+            self._enter_phase(STEP)
+
+    def _located(self, error: BadData) -> BadData:
+        return located(str(error), self._length, self._earlier_steps + self._length)
+
+
+def located(problem: str, episode_step: int, step: int) -> BadData:
+    return BadData(f"{problem}, at step {step} of this env (step {episode_step} of its episode)")
+
+
+def describe_nonfinite(field: str, array: np.ndarray) -> str:
+    position = np.argwhere(~np.isfinite(array))[0].tolist()
+    return f"{field}{position or ''} is {'NaN' if np.isnan(array[tuple(position)]) else 'infinite'}"
+
+
+def _as_float(reward: Any) -> float:
+    try:
+        return float(reward if isinstance(reward, int | float) else np.asarray(reward).item())
+    except (TypeError, ValueError):
+        raise BadData(f"reward is {reward!r}, not one number") from None
+
+
+def _whole_numbers(field: str, given: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    if given.dtype.kind == "f" and not np.isfinite(given).all():
+        raise BadData(describe_nonfinite(field, given))
+    array = given.astype(dtype)
+    if given.dtype != dtype and not np.array_equal(array, given):
+        raise BadData(f"{field} has values that its space's {dtype} can't hold")
+    return array
+
+
+def _checked_copier(space: Any, field: str) -> Callable[[Any], Tree]:
+    """From a member of the space to an array tree. It is a copy, because envs may reuse what they return."""
+    if not is_supported(space):
+        return lambda member: member
+    if is_composite(space):
+        parts = [(key, str(key), _checked_copier(child, f"{field}.{key}")) for key, child in children(space)]
+
+        def copy_tree(member: Any) -> Tree:
+            try:
+                return {name: copy(member[key]) for key, name, copy in parts}
+            except (LookupError, TypeError):
+                raise BadData(f"{field} does not have the parts {[key for key, _, _ in parts]}") from None
+
+        return copy_tree
+
+    shape, dtype = space.shape, space.dtype
+    is_float = dtype.kind == "f"
+    is_short_vector = is_float and len(shape) == 1 and shape[0] <= _FEW
+
+    def copy_array(member: Any) -> np.ndarray:
+        try:
+            array = np.array(member, dtype) if is_float else _whole_numbers(field, np.asarray(member), dtype)
+        except (TypeError, ValueError) as error:
+            raise BadData(f"{field} is not an array of {dtype} ({error})") from None
+        if array.shape != shape:
+            raise BadData(f"{field} has shape {array.shape}, but its space declares {shape}")
+        if is_float and not (is_short_vector and math.isfinite(sum(array.tolist()))) and not np.isfinite(array).all():
+            raise BadData(describe_nonfinite(field, array))
+        return array
+
+    return copy_array
