@@ -18,6 +18,7 @@ lint: install
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.envs
 
 scores: install
 	$(BIN)/python -m benchmarks.scores

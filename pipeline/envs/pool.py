@@ -9,7 +9,7 @@ import numpy as np
 
 from pipeline.envs import remote
 from pipeline.envs.backends.base import Backend
-from pipeline.envs.faults import Fault
+from pipeline.envs.faults import CALL, STEP, Fault
 from pipeline.envs.manager import EnvManager, Episode, ManagerOptions, Ready, Timestep
 from pipeline.envs.runner import Outcome
 from pipeline.envs.service import EnvFactory
@@ -19,6 +19,7 @@ from pipeline.errors import UsageError
 from pipeline.trees import Tree, take
 
 _FLOAT32 = np.dtype(np.float32)
+_ALREADY_REVIVED = Fault(STEP, "it has been rebuilt", innocent=True)
 
 
 class EnvPool(EnvManager):
@@ -32,6 +33,7 @@ class EnvPool(EnvManager):
         self._backend: Any = None
         self._replies: dict[int, Any] = {}  # In the order of their arrival.
         self._in_flight: set[int] = set()
+        self._revived: dict[int, Tree] = {}  # The first observations of envs that a call found broken.
         self._join: Callable[[Sequence[Tree]], Tree] = stack_dense
 
     @abstractmethod
@@ -71,9 +73,17 @@ class EnvPool(EnvManager):
         return Ready(self._ids, self._join(self._first_observations(seeds)), np.ones(self.env_num, bool))
 
     def _first_observations(self, seeds: list[int] | None) -> list[Tree]:
-        firsts = self._request("reset", {env_id: seeds and seeds[env_id] for env_id in range(self.env_num)})
+        self._await(range(self.env_num))  # Steps that are under way belong to episodes that end here.
+        firsts = {
+            env_id: reply for env_id, reply in self._replies.items() if type(reply) is Fault and not reply.innocent
+        }
+        self._replies.clear()
+        self._revived.clear()
+        firsts |= self._request(
+            "reset", {env_id: seeds and seeds[env_id] for env_id in range(self.env_num) if env_id not in firsts}
+        )
         self._charge_all(firsts)
-        return [self._revive(env_id) if type(first) is Fault else first for env_id, first in firsts.items()]
+        return [self._revive(env_id) if type(first) is Fault else first for env_id, first in sorted(firsts.items())]
 
     def _step(self, ready: Ready, actions: Tree) -> tuple[Timestep, Ready]:
         action = conform(self.action_space, actions, self.env_num)
@@ -126,20 +136,42 @@ class EnvPool(EnvManager):
         return allocate(self.observation_space, 0)
 
     def _apply(self, function: Callable[[Any], Any], env_ids: list[int]) -> list[Any]:
-        results = self._request("call", dict.fromkeys(env_ids, function))
-        for env_id, result in results.items():
-            if type(result) is Fault:
-                raise result.error(env_id)
-        return list(results.values())
+        self._await(env_ids)  # Steps that are under way finish first, and are kept for `recv`.
+        unread, self._replies = self._replies, {}
+        try:
+            broken = {
+                env_id: unread[env_id]
+                for env_id in env_ids
+                if type(unread.get(env_id)) is Fault and unread[env_id] is not _ALREADY_REVIVED
+            }
+            results = self._request("call", {env_id: function for env_id in env_ids if env_id not in broken}) | broken
+            for env_id in env_ids:
+                while type(fault := results[env_id]) is Fault:
+                    if fault.phase == CALL:
+                        raise fault.error(env_id)
+                    # The env was gone before the call. Its next step reports the cut.
+                    self._charge(env_id, fault)
+                    self._revived.pop(env_id, None)
+                    self._revived[env_id] = self._revive(env_id)
+                    if env_id in broken:
+                        unread[env_id] = _ALREADY_REVIVED
+                    results |= self._request("call", {env_id: function})
+        finally:
+            self._replies = unread | self._replies
+        return [results[env_id] for env_id in env_ids]
 
     def _close(self) -> None:
         backend, self._backend = self._backend, None
         self._replies.clear()
         self._in_flight.clear()
+        self._revived.clear()
         if backend is not None:
             backend.close()
 
     def _send(self, method: str, arguments: dict[int, Any]) -> None:
+        if self._revived and method == "step":  # These actions were chosen for episodes that are gone.
+            self._replies |= dict.fromkeys(arguments.keys() & self._revived.keys(), _ALREADY_REVIVED)
+            arguments = {env_id: action for env_id, action in arguments.items() if env_id not in self._revived}
         self._backend.send(method, arguments)
         self._in_flight.update(arguments)
 
@@ -153,19 +185,10 @@ class EnvPool(EnvManager):
             self._pump(None)
 
     def _request(self, method: str, arguments: dict[int, Any]) -> dict[int, Any]:
-        """Send, and wait for these envs' replies. Steps of theirs that are under way finish first, and are kept."""
-        if self._in_flight:
-            self._await(arguments)
-        unread = {env_id: self._replies.pop(env_id) for env_id in arguments if env_id in self._replies}
-        # An env whose step has failed may be gone.
-        failed = {env_id: reply for env_id, reply in unread.items() if type(reply) is Fault and method != "build"}
-        try:
-            self._send(method, {env_id: each for env_id, each in arguments.items() if env_id not in failed})
-            self._await(arguments)
-            return {env_id: failed[env_id] if env_id in failed else self._replies.pop(env_id) for env_id in arguments}
-        finally:
-            if method == "call":
-                self._replies = unread | self._replies
+        """Send, and wait for these envs' replies."""
+        self._send(method, arguments)
+        self._await(arguments)
+        return {env_id: self._replies.pop(env_id) for env_id in arguments}
 
     def _charge_all(self, replies: dict[int, Any]) -> None:
         for env_id, reply in replies.items():
@@ -182,6 +205,8 @@ class EnvPool(EnvManager):
 
     def _revive(self, env_id: int) -> Tree:
         """Rebuild an env whose fault has been charged. Returns its first observation."""
+        if env_id in self._revived:
+            return self._revived.pop(env_id)
         while True:
             self._build([env_id])
             attributes = [(name, value) for (name, owner), value in self._attributes.items() if owner == env_id]

@@ -164,16 +164,20 @@ def test_restarts_run_out(name):
 
 
 @pytest.mark.parametrize("name", IN_PROCESSES)
-def test_a_worker_that_is_killed_while_idle_is_replaced(name):
+@pytest.mark.parametrize("calls_first", [False, True])
+def test_a_worker_that_is_killed_while_idle_is_replaced(name, calls_first):
     with closing(MANAGERS[name](with_faulty_env_2(), max_restarts=1)) as env:
         before = children()
         env.launch()
-        for pid in children() - before:
+        for pid in (killed := children() - before):
             os.kill(pid, signal.SIGKILL)
-        stepped = set()
+        if calls_first:
+            assert env.get_attr("env_id") == [0, 1, 2, 3]
+        stepped, cut = set(), []
+        env.on_cut(cut.extend)
         while len(stepped) < 4:
             stepped.update(env.step(np.zeros(len(env.ready_obs), int)).env_id.tolist())
-        assert env.restarts
+        assert (env.restarts.total(), sorted(cut)) == (len(killed), [0, 1, 2, 3])
 
 
 def test_a_handled_error_leaves_no_impossible_step():
