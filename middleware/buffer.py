@@ -26,12 +26,13 @@ class data_pusher(Middleware):
 
     def __call__(self, ctx: OnlineRLContext) -> None:
         if ctx.trajectories is not None:
-            self._push(with_next_obs(ctx, ctx.trajectories), ctx.trajectory_end_idx)
+            self._push(ctx, ctx.trajectories, ctx.trajectory_end_idx)
         else:
             for episode in ctx.episodes or ():
-                self._push(with_next_obs(ctx, episode), None)
+                self._push(ctx, episode, None)
 
-    def _push(self, batch: Batch, end_idx: Sequence[int] | None) -> None:
+    def _push(self, ctx: OnlineRLContext, batch: Batch, end_idx: Sequence[int] | None) -> None:
+        batch = with_next_obs(ctx, batch)
         self._buffer.add_columns(batch)  # The policy's outputs first appear after random warm-up.
         self._buffer.extend(batch, end_idx)
 

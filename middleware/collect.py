@@ -17,6 +17,7 @@ from pipeline.chain import Step, run_through
 from pipeline.envs import EnvManager
 from pipeline.envs.spaces import Space, allocate, write_row
 from pipeline.seeding import derive_seed
+from pipeline.trees import row_count
 from pipeline.wiring import Middleware
 
 
@@ -26,11 +27,14 @@ class _RandomPolicy:
         self._space.seed(seed)
 
     def collect(self, obs: Any, **kwargs: Any) -> dict[str, Any]:
-        rows = len(obs)
+        rows = row_count(obs)
         action = allocate(self._space, rows)
         for row in range(rows):
             write_row(self._space, action, row, self._space.sample())
         return {"action": action}
+
+    def on_arrays(self, method: str) -> Any:
+        return self.collect
 
     def reset(self, env_ids: Sequence[int]) -> None:
         pass

@@ -107,12 +107,15 @@ class rolloutor(Middleware):
         self._env.close()
 
     def _renew_steady(self, ctx: OnlineRLContext, timestep: Timestep) -> Columns:
+        episode_ids = self._episode_ids.take(timestep.env_id)
+        train_iters = episode_ids.copy()
+        train_iters.fill(ctx.train_iter)
         self._steady = {
             "terminated": timestep.terminated,
             "truncated": timestep.truncated,
             "done": timestep.done,
-            "env_data_id": self._episode_ids[timestep.env_id],
-            "collect_train_iter": ctx.train_iter,
+            "env_data_id": episode_ids,
+            "collect_train_iter": train_iters,
         }
         self._steady_ids = timestep.env_id
         self._steady_at_train_iter = -1 if timestep.finished else ctx.train_iter

@@ -57,7 +57,7 @@ class TransitionList:
     def write(self, env_ids: np.ndarray, columns: Columns, steady: Columns) -> None:
         """`append`, for columns like those that were admitted before.
 
-        `steady` has those that seldom change. For as long as the caller passes the same dict, with
+        `steady` has flat ones that seldom change. For as long as the caller passes the same dict, with
         the same content, they cost nothing: the whole stretch is filled in at its end.
         """
         index: Any = self._shared_cursor
@@ -88,14 +88,19 @@ class TransitionList:
             envs, times = np.nonzero(np.arange(self._capacity) < self._cursors[:, None])
             columns = trees.map_leaves(lambda leaf: leaf[times, envs], self._columns)
             return Batch(columns), (self._cursors.cumsum() - 1).tolist()
-        self._settle()
+        changing, steady = self._columns, {}
+        if self._steady_since == 0 and steps:  # Quicker to make than to fill in and copy out.
+            steady = {name: column.repeat(steps) for name, column in self._steady.items()}
+            changing = {name: column for name, column in changing.items() if name not in steady}
+        else:
+            self._settle()
         if self.env_num == 1:
-            return Batch(trees.copy_of(self._columns, (slice(steps), 0))), [steps - 1]
+            return Batch(trees.copy_of(changing, (slice(steps), 0)) | steady), [steps - 1]
         rows = self.env_num * steps
         columns = trees.map_leaves(
-            lambda leaf: leaf[:steps].swapaxes(0, 1).copy().reshape(rows, *leaf.shape[2:]), self._columns
+            lambda leaf: leaf[:steps].swapaxes(0, 1).copy().reshape(rows, *leaf.shape[2:]), changing
         )
-        return Batch(columns), [steps * (env + 1) - 1 for env in range(self.env_num)]
+        return Batch(columns | steady), [steps * (env + 1) - 1 for env in range(self.env_num)]
 
     def truncate(self, env_ids: Sequence[int]) -> None:
         """End these envs' episodes at their latest rows, if those are still here and did not end one."""

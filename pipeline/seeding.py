@@ -56,6 +56,12 @@ class UniformStream:
         self._used += count
         return self._block[self._used - count : self._used]
 
+    def next(self) -> float:
+        if self._used == len(self._block):
+            self._refill(self._BLOCK)
+        self._used += 1
+        return self._block.item(self._used - 1)
+
     def state_dict(self) -> dict[str, Any]:
         return {"generator": self._state_before_block, "block": len(self._block), "used": self._used}
 

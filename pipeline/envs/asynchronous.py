@@ -107,8 +107,12 @@ class AsyncEnvManager(EnvPool):
             super()._check_observations(spaces)
         else:
             self._join = partial(stacking.stack, mode=self._stack)
-        if is_uniform and self._exchange != "queue" and self.closed:
-            self._backend.share(spaces[0])
+        self._uses_shm = is_uniform and self._exchange != "queue"
+
+    def _launch(self) -> None:
+        super()._launch()
+        if self._uses_shm:
+            self._backend.share(self.observation_space, self.action_space)
 
     def _reset(self, seeds: list[int] | None) -> Ready:
         self._sent = allocate(self.action_space, self.env_num)

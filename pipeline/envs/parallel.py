@@ -5,13 +5,15 @@ from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
 from pipeline.envs.backends.processes import Affinity, ProcessBackend, WorkerPlan
-from pipeline.envs.manager import ManagerOptions
+from pipeline.envs.manager import ManagerOptions, Ready, Timestep
 from pipeline.envs.pool import EnvPool
 from pipeline.envs.service import EnvFactory
+from pipeline.envs.spaces import conform
+from pipeline.trees import Tree
 
 
 class ParallelEnvManager(EnvPool):
-    """Observations come back through shared memory. By default there is a worker for each core."""
+    """Observations come back through shared memory. By default there is a worker on each core."""
 
     def __init__(
         self,
@@ -23,9 +25,15 @@ class ParallelEnvManager(EnvPool):
         **options: Unpack[ManagerOptions],
     ) -> None:
         super().__init__(env_fns, **options)
+        cpus = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
         if envs_per_worker is None:
-            workers = len(worker_affinity) if isinstance(worker_affinity, Sequence) else _cores()
+            workers = (
+                len(worker_affinity) if isinstance(worker_affinity, Sequence) else len(cpus) or os.cpu_count() or 1
+            )
             envs_per_worker = -(-self.env_num // max(1, workers))
+        if worker_affinity is None and -(-self.env_num // max(1, envs_per_worker)) == len(cpus):
+            # The scheduler tends to wake two of them on one core while this process still runs on the other.
+            worker_affinity = [[cpu] for cpu in cpus]
         self._plan = WorkerPlan(self.env_num, envs_per_worker, worker_affinity, init_fn)
 
     def _make_backend(self) -> ProcessBackend:
@@ -33,8 +41,14 @@ class ParallelEnvManager(EnvPool):
 
     def _launch(self) -> None:
         super()._launch()
-        self._backend.share(self.observation_space)
+        self._backend.share(self.observation_space, self.action_space)
 
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    def _step(self, ready: Ready, actions: Tree) -> tuple[Timestep, Ready]:
+        if self._revived or not self._backend.can_step_all():
+            return super()._step(ready, actions)
+        action = conform(self.action_space, actions, self.env_num)
+        if (plain := self._backend.step_all(action)) is None:
+            self._in_flight.update(range(self.env_num))
+            return self._settle(list(self._replies_of(range(self.env_num)).values()), action)
+        (obs, reward, infos), flags = plain, self._all_false
+        return Timestep(self._ids, obs, reward, flags, flags, flags, infos, action, ()), Ready(self._ids, obs, flags)

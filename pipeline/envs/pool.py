@@ -16,9 +16,9 @@ from pipeline.envs.service import EnvFactory
 from pipeline.envs.spaces import Space, allocate, check_supported, conform, same_layout, split_rows
 from pipeline.envs.stacking import stack_dense
 from pipeline.errors import UsageError
-from pipeline.trees import Tree, take
+from pipeline.trees import Tree, assign, map_leaves, take
 
-_FLOAT32 = np.dtype(np.float32)
+FLOAT32 = np.dtype(np.float32)
 _ALREADY_REVIVED = Fault(STEP, "it has been rebuilt", innocent=True)
 
 
@@ -67,7 +67,7 @@ class EnvPool(EnvManager):
                     f"Env {env_id} has the observation space {space}, but env 0 has {spaces[0]}. "
                     "Wrap the envs so that their shapes and dtypes agree."
                 )
-        self._join = stack_dense if spaces[0].shape is None else np.array
+        self._join = stack_dense if spaces[0].shape is None else partial(np.array, dtype=spaces[0].dtype)
 
     def _reset(self, seeds: list[int] | None) -> Ready:
         return Ready(self._ids, self._join(self._first_observations(seeds)), np.ones(self.env_num, bool))
@@ -87,16 +87,20 @@ class EnvPool(EnvManager):
 
     def _step(self, ready: Ready, actions: Tree) -> tuple[Timestep, Ready]:
         action = conform(self.action_space, actions, self.env_num)
-        return self._settle(self._request("step", dict(enumerate(split_rows(self.action_space, action)))), action)
+        outcomes = self._request("step", dict(enumerate(split_rows(self.action_space, action))))
+        return self._settle(list(outcomes.values()), action)
 
-    def _settle(self, outcomes: dict[int, Any], action: Tree) -> tuple[Timestep, Ready]:
+    def _settle(self, outcomes: list[Any], action: Tree) -> tuple[Timestep, Ready]:
         """The lockstep result, from each env's outcome or fault."""
-        if not any(type(outcome) is Fault or outcome[5] is not None for outcome in outcomes.values()):
-            timestep = self._timestep(self._ids, list(outcomes.values()), action)
-            return timestep, Ready(self._ids, timestep.obs, self._all_false)
-        timestep, following = self._digest(outcomes, action)
-        members, firsts = zip(*following.values(), strict=True)
-        return timestep, Ready(self._ids, self._join(members), np.array(firsts))
+        if any(type(each) is Fault or (each[5] and type(each[5][2]) is Fault) for each in outcomes):
+            timestep, following = self._digest(dict(enumerate(outcomes)), action)
+            members, firsts = zip(*following.values(), strict=True)
+            return timestep, Ready(self._ids, self._join(members), np.array(firsts))
+        timestep = self._timestep(self._ids, outcomes, action)
+        obs = map_leaves(np.ndarray.copy, timestep.obs)
+        for env_id, _, _ in timestep.finished:
+            assign(obs, env_id, outcomes[env_id][5][2])
+        return timestep, Ready(self._ids, obs, timestep.done)
 
     def _digest(self, outcomes: dict[int, Any], actions: Tree) -> tuple[Timestep, dict[int, tuple[Tree, bool]]]:
         """The good steps; and for each env, once the failed ones are rebuilt, its next observation and whether
@@ -122,9 +126,9 @@ class EnvPool(EnvManager):
     def _timestep(self, env_ids: np.ndarray, outcomes: Sequence[Outcome], action: Tree) -> Timestep:
         if not outcomes:
             nothing = np.zeros(0, bool)
-            return Timestep(env_ids, self._no_rows(), np.zeros(0, _FLOAT32), nothing, nothing, nothing, [], action, [])
+            return Timestep(env_ids, self._no_rows(), np.zeros(0, FLOAT32), nothing, nothing, nothing, [], action, [])
         members, rewards, terminals, cuts, infos, endings = zip(*outcomes)  # noqa: B905
-        obs, reward = self._join(members), np.array(rewards, _FLOAT32)
+        obs, reward = self._join(members), np.array(rewards, FLOAT32)
         if not any(endings):
             flags = self._all_false if env_ids is self._ids else self._all_false[: len(env_ids)]
             return Timestep(env_ids, obs, reward, flags, flags, flags, infos, action, ())
@@ -187,8 +191,11 @@ class EnvPool(EnvManager):
     def _request(self, method: str, arguments: dict[int, Any]) -> dict[int, Any]:
         """Send, and wait for these envs' replies."""
         self._send(method, arguments)
-        self._await(arguments)
-        return {env_id: self._replies.pop(env_id) for env_id in arguments}
+        return self._replies_of(arguments)
+
+    def _replies_of(self, env_ids: Collection[int]) -> dict[int, Any]:
+        self._await(env_ids)
+        return {env_id: self._replies.pop(env_id) for env_id in env_ids}
 
     def _charge_all(self, replies: dict[int, Any]) -> None:
         for env_id, reply in replies.items():

@@ -18,14 +18,22 @@ Ending = tuple[float, int, Any]
 
 ENV_ERRORS = (Exception, SystemExit, Overdue)
 LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+_LOWEST = -LARGEST_FLOAT32
+_ARRAY = np.ndarray
+_NUMBERS = (float, int, np.number)
 _FEW = 48  # Up to here, summing in Python is quicker than np.isfinite.
 
 
 class EnvRunner:
-    def __init__(self, env: gym.Env[Any, Any], enter_phase: Callable[[str], None]) -> None:
+    """With `as_lists`, a step's observation is a list if it is a short vector of floats. One `tolist`
+    then serves as the copy, the shape check and the search for NaN."""
+
+    def __init__(self, env: gym.Env[Any, Any], enter_phase: Callable[[str], None], as_lists: bool) -> None:
         self.env = env
         self._enter_phase = enter_phase
         self._copy_obs = _checked_copier(env.observation_space, "obs")
+        space: Any = env.observation_space
+        self._list_length = space.shape[0] if as_lists and _is_short_vector(space) else 0
         self._total, self._length, self._earlier_steps = 0.0, 0, 0
 
     def reset(self, seed: int | None = None) -> Tree:
@@ -40,10 +48,14 @@ class EnvRunner:
         obs, reward, terminated, truncated, info = self.env.step(action)
         self._length += 1
         try:
-            obs = self._copy_obs(obs)
+            values = obs.tolist() if self._list_length and type(obs) is _ARRAY and obs.ndim == 1 else ()
+            if values and len(values) == self._list_length and _LOWEST < sum(values) < LARGEST_FLOAT32:
+                obs = values
+            else:
+                obs = self._copy_obs(obs)
             if type(reward) is not float:
                 reward = _as_float(reward)
-            if not -LARGEST_FLOAT32 <= reward <= LARGEST_FLOAT32:
+            if not _LOWEST <= reward <= LARGEST_FLOAT32:
                 raise BadData(f"reward is {reward}")
         except BadData as error:
             raise self._located(error) from None
@@ -85,9 +97,19 @@ def describe_nonfinite(field: str, array: np.ndarray) -> str:
 
 def _as_float(reward: Any) -> float:
     try:
-        return float(reward if isinstance(reward, int | float) else np.asarray(reward).item())
+        return float(reward if isinstance(reward, _NUMBERS) else np.asarray(reward).item())
     except (TypeError, ValueError):
         raise BadData(f"reward is {reward!r}, not one number") from None
+
+
+def _is_short_vector(space: Any) -> bool:
+    return (
+        is_supported(space)
+        and space.shape is not None
+        and space.dtype.kind == "f"
+        and len(space.shape) == 1
+        and space.shape[0] <= _FEW
+    )
 
 
 def _whole_numbers(field: str, given: np.ndarray, dtype: np.dtype) -> np.ndarray:
@@ -116,7 +138,7 @@ def _checked_copier(space: Any, field: str) -> Callable[[Any], Tree]:
 
     shape, dtype = space.shape, space.dtype
     is_float = dtype.kind == "f"
-    is_short_vector = is_float and len(shape) == 1 and shape[0] <= _FEW
+    is_short_vector = _is_short_vector(space)
 
     def copy_array(member: Any) -> np.ndarray:
         try:

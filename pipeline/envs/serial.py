@@ -8,7 +8,7 @@ from gymnasium.spaces import Discrete
 from pipeline.envs.backends.inline import InlineBackend
 from pipeline.envs.faults import STEP, Fault
 from pipeline.envs.manager import Ready, Timestep
-from pipeline.envs.pool import EnvPool
+from pipeline.envs.pool import FLOAT32, EnvPool
 from pipeline.envs.runner import ENV_ERRORS
 from pipeline.envs.spaces import conform, split_rows
 from pipeline.trees import Tree
@@ -23,6 +23,7 @@ class SerialEnvManager(EnvPool):
     def _launch(self) -> None:
         super()._launch()
         self._runners = self._backend.service.runners
+        self._obs_dtype = self.observation_space.dtype
         self._is_timed = self._limits.step_timeout is not None
         # Discrete actions of this shape and dtype can go to the envs as they are.
         space = self.action_space
@@ -37,16 +38,21 @@ class SerialEnvManager(EnvPool):
             actions = conform(self.action_space, actions, self.env_num)
             members = split_rows(self.action_space, actions)
         outcomes: list[Any] = []
-        is_plain, runners = True, self._runners
-        for env_id in range(self.env_num):
+        observations, rewards, infos = [], [], []
+        for env_id, runner in self._runners.items():
             try:
-                outcomes.append(outcome := runners[env_id].step(members[env_id]))
-                if outcome[5] is not None:
-                    is_plain = False
+                outcome: Any = runner.step(members[env_id])
+                if outcome[5] is None:
+                    observations.append(outcome[0])
+                    rewards.append(outcome[1])
+                    infos.append(outcome[4])
             except ENV_ERRORS as error:
-                outcomes.append(Fault.of(error, STEP))
-                is_plain = False
-        if not is_plain:
-            return self._settle(dict(enumerate(outcomes)), actions)
-        timestep = self._timestep(self._ids, outcomes, actions)
-        return timestep, Ready(self._ids, timestep.obs, self._all_false)
+                outcome = Fault.of(error, STEP)
+            outcomes.append(outcome)
+        if len(rewards) < self.env_num:
+            return self._settle(outcomes, actions)
+        obs = self._join(observations) if self._obs_dtype is None else np.array(observations, self._obs_dtype)
+        ids, flags = self._ids, self._all_false
+        return Timestep(ids, obs, np.array(rewards, FLOAT32), flags, flags, flags, infos, actions, ()), Ready(
+            ids, obs, flags
+        )

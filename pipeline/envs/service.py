@@ -21,9 +21,9 @@ PHASE_OF = {"build": CONSTRUCTOR, "reset": RESET, "step": STEP, "call": CALL, "c
 class EnvService:
     """A request is the name of a method below, and an argument for each env that it concerns."""
 
-    def __init__(self, report: Callable[[int, str], None]) -> None:
+    def __init__(self, report: Callable[[int, str], None], *, as_lists: bool = False) -> None:
         self.runners: dict[int, EnvRunner] = {}
-        self._report = report
+        self._report, self._as_lists = report, as_lists
 
     def handle(self, method: str, arguments: dict[int, Any]) -> Replies:
         serve, phase = getattr(self, method), PHASE_OF[method]
@@ -42,7 +42,8 @@ class EnvService:
         env = adapt_coroutines(factory())
         if not all(hasattr(env, name) for name in ("observation_space", "action_space", "step", "reset")):
             raise UsageError(f"The factory of env {env_id} returned {env!r}, which is not a Gymnasium env.")
-        self.runners[env_id] = EnvRunner(env, partial(self._report, env_id))
+        self.runners[env_id] = EnvRunner(env, partial(self._report, env_id), self._as_lists)
+        self.runners.update({each: self.runners.pop(each) for each in sorted(self.runners)})  # Back in order.
         return env.observation_space, env.action_space
 
     def reset(self, env_id: int, seed: int | None) -> Any:

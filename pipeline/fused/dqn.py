@@ -26,7 +26,7 @@ def _q_value(output: np.ndarray, row: int, action: int, dueling: bool) -> Any:
     return output[row, 0] + output[row, action + 1] - total / (output.shape[1] - 1)
 
 
-@kernel("UniTuple(f8, 2)(f4[:, ::1], f4[:, ::1], f4[:, ::1], f4[:, ::1], i8[::1], f4[::1], b1[::1], f4[::1], b1)")
+@kernel("UniTuple(f8, 2)(f4[:, ::1], f4[:, ::1], f4[:, ::1], f4[:, ::1], i8[:], f4[:], b1[:], f4[:], b1)")
 def _td_gradient(
     output: np.ndarray,
     gradient: np.ndarray,
@@ -68,7 +68,7 @@ class FusedDQN(Guard):
         self._target_snapshot = NetworkSnapshot(target)
         self._adam = FusedAdam(optimizer)
         self._online = FusedMLP(model.layers, optimizer.weights, optimizer.gradient)
-        self._dueling = model.dueling
+        self._dueling, self._skipped = model.dueling, int(model.dueling)
         self._gammas_for, self._gammas = (0, 0.0), np.empty(0, np.float32)
 
     def can_learn(self, policy: Any) -> bool:
@@ -76,7 +76,7 @@ class FusedDQN(Guard):
 
     def actor_outputs(self, obs: np.ndarray) -> tuple[np.ndarray]:
         # A dueling head's value and mean advantage are the same for all actions.
-        return (self._online.argmax(obs, int(self._dueling)),)
+        return (self._online.argmax(obs, self._skipped),)
 
     def update(self, rows: Columns, settings: Any) -> dict[str, float]:
         obs, next_obs, discount = rows["obs"], rows["next_obs"], rows.get("discount")

@@ -72,4 +72,4 @@ def per_row(rows: int, columns: Sequence[np.ndarray], dtypes: Sequence[Any]) -> 
     for column in columns:
         if column.shape != (rows,):
             raise ValueError(f"The batch has {rows} rows, but a column of one number a row has shape {column.shape}.")
-    return list(map(np.ascontiguousarray, columns, dtypes))
+    return list(map(np.asarray, columns, dtypes))

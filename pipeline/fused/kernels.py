@@ -244,7 +244,7 @@ def _forward_row(weights: np.ndarray, layout: np.ndarray, x: np.ndarray, values:
     return source
 
 
-@kernel("void(f4[::1], i8[:, ::1], f4[:, ::1], f4[::1], i8, f4[:, ::1])")
+@kernel("void(f4[::1], i8[:, ::1], f4[:, :], f4[::1], i8, f4[:, ::1])")
 def forward(
     weights: np.ndarray, layout: np.ndarray, x: np.ndarray, tiles: np.ndarray, tile_size: int, out: np.ndarray
 ) -> None:

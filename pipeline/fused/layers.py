@@ -44,7 +44,7 @@ class FusedMLP:
     def predict(self, x: np.ndarray) -> np.ndarray:
         """[rows, outputs], in a new array."""
         out = np.empty((len(x), self._outputs), f32)
-        kernels.forward(self._weights, self._layout, np.ascontiguousarray(x, f32), self._scratch, 0, out)
+        kernels.forward(self._weights, self._layout, np.asarray(x, f32), self._scratch, 0, out)
         return out
 
     def argmax(self, x: np.ndarray, skip: int) -> np.ndarray:
@@ -59,9 +59,7 @@ class FusedMLP:
             self._out, self._out_gradient = np.empty((2, len(x), self._outputs), f32)
             if len(self._tiles) < (size := -(-len(x) // TILE) * self._tile_size):
                 self._tiles, self._deltas = _aligned(size), _aligned(size)
-        kernels.forward(
-            self._weights, self._layout, np.ascontiguousarray(x, f32), self._tiles, self._tile_size, self._out
-        )
+        kernels.forward(self._weights, self._layout, np.asarray(x, f32), self._tiles, self._tile_size, self._out)
         return self._out, self._out_gradient
 
     def backward(self) -> None:

@@ -19,7 +19,7 @@ _loss_columns = itemgetter("action", "logp", "adv", "value_target")
 _LOSS_DTYPES = tuple(map(np.dtype, (np.int64, np.float32, np.float32, np.float32)))
 
 
-@kernel("UniTuple(f8, 4)(f4[:, ::1], f4[:, ::1], i8[::1], i8[::1], f4[::1], f4[::1], f8, f8, b1)")
+@kernel("UniTuple(f8, 4)(f4[:, ::1], f4[:, ::1], i8[::1], i8[:], f4[:], f4[:], f8, f8, b1)")
 def _policy_gradient(
     logits: np.ndarray,
     gradient: np.ndarray,
@@ -74,7 +74,7 @@ def _policy_gradient(
     return loss / rows, total_entropy / rows, kl / rows, clipped / rows
 
 
-@kernel("f8(f4[:, ::1], f4[:, ::1], i8[::1], f4[::1], f8)")
+@kernel("f8(f4[:, ::1], f4[:, ::1], i8[::1], f4[:], f8)")
 def _value_gradient(
     value: np.ndarray, gradient: np.ndarray, picked: np.ndarray, target: np.ndarray, weight: float
 ) -> float:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from pipeline.errors import TrainingError, UsageError
 
 BETAS = (0.9, 0.999)
-_FLUSH_EVERY, _FLUSH_BELOW = 64, 1e-30
+_FLUSH_EVERY = 256  # Too few steps for what a flush leaves to decay below 1e-38.
 
 
 def gather_parameters(parameters: Sequence[Tensor]) -> Tensor:
@@ -49,8 +49,8 @@ class FlatAdam:
         self.steps += 1
         if self.steps % _FLUSH_EVERY == 0:
             # The moments of a dead unit decay into denormals, which are many times slower.
-            for moment in (self.mean, self.variance):
-                moment.masked_fill_(moment.abs() < _FLUSH_BELOW, 0.0)
+            self.mean.masked_fill_(self.mean.abs() < 1e-25, 0.0)
+            self.variance.masked_fill_(self.variance < 1e-30, 0.0)
         return self.lr / (1 - BETAS[0] ** self.steps), math.sqrt(1 - BETAS[1] ** self.steps)
 
     @torch.no_grad()

@@ -64,8 +64,8 @@ class DQNPolicy(Policy):
             if self._should_warn:
                 self._should_warn = False
                 log.warning("DQN explores at its final epsilon, %g, throughout. Add eps_greedy_handler(cfg).", eps)
-        for row, draw in enumerate(self._exploration.take(len(action)).tolist()):
-            if draw < eps:  # Given that, draw / eps is uniform again.
+        for row in range(len(action)):
+            if (draw := self._exploration.next()) < eps:  # Given that, draw / eps is uniform again.
                 action[row] = int(draw / min(eps, 1.0) * self._action_size)
         return {"action": self._env_action(action)}
 

@@ -20,7 +20,7 @@ class Backend(ABC):
     def wait(self, timeout: float | None) -> Replies:
         """The replies that have arrived. Blocks until there is one, but may also return early with none."""
 
-    def share(self, observation_space: Space) -> None:  # noqa: B027
+    def share(self, observation_space: Space, action_space: Space) -> None:  # noqa: B027
         """Told once that all envs have this layout, so that observations can take a faster way."""
 
     @abstractmethod

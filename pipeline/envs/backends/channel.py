@@ -4,13 +4,16 @@ import os
 import pickle
 import select
 import struct
-import time
 from typing import Any
 
 import cloudpickle
 
 _HEADER = struct.Struct("<Q")
 _CHUNK = 1 << 16
+
+# Two messages are no pickles, because they are sent in nearly every lockstep step.
+STEP_ALL = b"S"  # Step all your envs, with the actions in shared memory.
+PLAIN = b"P"  # No episode ended and nothing failed. The infos follow, pickled; the rest is in shared memory.
 
 
 class Channel:
@@ -34,17 +37,16 @@ class Channel:
         if not chunk:
             raise EOFError
         pending, messages = self._received, []
+        if not pending and len(chunk) >= _HEADER.size and len(chunk) == _HEADER.size + _HEADER.unpack_from(chunk)[0]:
+            return [chunk[_HEADER.size :]]
         pending += chunk
         while len(pending) >= _HEADER.size and len(pending) >= (end := _HEADER.size + _HEADER.unpack_from(pending)[0]):
             messages.append(bytes(pending[_HEADER.size : end]))
             del pending[:end]
         return messages
 
-    def linger(self, seconds: float) -> None:
-        """Stay on the CPU this long at most, unless another process wants it, for a message that is about to come."""
-        deadline = time.monotonic() + seconds
-        while not self._poller.poll(0) and time.monotonic() < deadline:
-            os.sched_yield()
+    def has_input(self, seconds: float) -> bool:
+        return bool(self._poller.poll(1000 * seconds))
 
     def close(self) -> None:
         os.close(self.read_from)

@@ -11,7 +11,7 @@ from pipeline.errors import UsageError
 class InlineBackend(Backend):
     def __init__(self, limits: Limits) -> None:
         self._alarm = None if limits == Limits() else Alarm(limits)
-        self.service = EnvService(self._report)
+        self.service = EnvService(self._report, as_lists=True)
         self._replies: Replies = []
 
     def send(self, method: str, arguments: dict[int, Any]) -> None:

@@ -51,21 +51,32 @@ class Activity:
         return None if code == _IDLE else (int(env_id), PHASES[int(code)], began)
 
 
-def observation_slots(descriptor: int, space: Space, env_num: int) -> list[Tree]:
-    """For each env, an array tree in the file that holds one observation. Sizes the file if it is empty."""
-    example = allocate(space, 1)
+class StepTables:
+    """A row for each env: its action, and the observation and reward of its step. Sizes the file if it is empty."""
 
-    def padded(leaf: np.ndarray) -> int:
-        return -(-leaf.nbytes // _ALIGNMENT) * _ALIGNMENT
+    def __init__(self, descriptor: int, observation_space: Space, action_space: Space, env_num: int) -> None:
+        examples = {
+            "obs": allocate(observation_space, env_num),
+            "action": allocate(action_space, env_num),
+            "reward": np.zeros(env_num, np.float32),
+        }
+        size = sum(_padded(leaf) for _, leaf in trees.leaves(examples))
+        if os.fstat(descriptor).st_size == 0:
+            os.ftruncate(descriptor, size)
+        memory, offset = mmap.mmap(descriptor, size), 0
 
-    size = max(1, env_num * sum(padded(leaf) for _, leaf in trees.leaves(example)))
-    if os.fstat(descriptor).st_size == 0:
-        os.ftruncate(descriptor, size)
-    memory, offset = mmap.mmap(descriptor, size), 0
+        def place(leaf: np.ndarray) -> np.ndarray:
+            nonlocal offset
+            offset += _padded(leaf)
+            return np.ndarray(leaf.shape, leaf.dtype, memory, offset - _padded(leaf))
 
-    def place(leaf: np.ndarray) -> np.ndarray:
-        nonlocal offset
-        offset += padded(leaf)
-        return np.ndarray(leaf.shape[1:], leaf.dtype, memory, offset - padded(leaf))
+        self.action_space = action_space
+        self.obs, self.action, self.reward = trees.map_leaves(place, examples).values()
+        self.reward_view = self.reward.data  # Quicker to write one number to.
 
-    return [trees.map_leaves(place, example) for _ in range(env_num)]
+    def copy_obs(self, env_id: int) -> Tree:
+        return trees.map_leaves(lambda leaf: leaf[env_id, ...].copy(), self.obs)
+
+
+def _padded(leaf: np.ndarray) -> int:
+    return -(-leaf.nbytes // _ALIGNMENT) * _ALIGNMENT

@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import cloudpickle
@@ -19,8 +20,8 @@ import numpy as np
 
 from pipeline import trees
 from pipeline.envs.backends.base import Backend, overdue, slice_of_wait
-from pipeline.envs.backends.channel import Channel, dumps
-from pipeline.envs.backends.memory import Activity, anonymous_file, observation_slots
+from pipeline.envs.backends.channel import PLAIN, STEP_ALL, Channel, dumps
+from pipeline.envs.backends.memory import Activity, StepTables, anonymous_file
 from pipeline.envs.faults import CALL, CLOSE_SECONDS, CONSTRUCTOR, IMPORT, STEP, Fault, Limits
 from pipeline.envs.service import Replies
 from pipeline.envs.spaces import Space
@@ -87,15 +88,20 @@ class _Process:
                 pass_fds=(*theirs, memory),
                 env=variables,
                 stdin=subprocess.DEVNULL,
-                start_new_session=True,  # Ctrl-C goes to the parent alone, which then closes the workers.
+                process_group=0,  # Ctrl-C goes to the parent alone, which then closes the workers.
             )
         finally:
             for descriptor in theirs:
                 os.close(descriptor)
 
     def send(self, message: Any) -> None:
-        with suppress(BrokenPipeError):  # It is dead, which the next wait reports.
-            self.channel.send(dumps(message))
+        self.send_bytes(dumps(message))
+
+    def send_bytes(self, payload: bytes) -> None:
+        try:  # noqa: SIM105
+            self.channel.send(payload)
+        except BrokenPipeError:
+            pass  # It is dead, which the next wait reports.
 
     def kill(self) -> None:
         """End it together with any process that its envs started."""
@@ -115,18 +121,44 @@ class ProcessBackend(Backend):
         self._by_descriptor: dict[int, int] = {}
         self._poller = select.poll()
         self._memory = anonymous_file()
-        self._slots: list[trees.Tree] = []
+        self._tables: StepTables | None = None
         self._layout: bytes | None = None
         self._early: Replies = []
         self._lost: dict[int, Fault] = {}  # Envs that went down while idle, and have yet to be told.
         self._next_check = 0.0
         self._finalizer = weakref.finalize(self, _shut_down, self._workers, self._memory, os.getpid())
 
-    def share(self, observation_space: Space) -> None:
-        self._slots = observation_slots(self._memory, observation_space, self._plan.env_num)
-        self._layout = cloudpickle.dumps((observation_space, self._plan.env_num))
+    def share(self, observation_space: Space, action_space: Space) -> None:
+        layout = (observation_space, action_space, self._plan.env_num)
+        self._tables, self._layout = StepTables(self._memory, *layout), cloudpickle.dumps(layout)
         for worker in self._workers.values():
             worker.send(("share", self._layout))
+
+    def can_step_all(self) -> bool:
+        return not self._lost and len(self._workers) == len(self._plan.cpus)
+
+    def step_all(self, action: trees.Tree) -> tuple[trees.Tree, np.ndarray, Sequence[Any]] | None:
+        """Step every env, by the quickest route. Returns the observations, rewards and infos; or None if an
+        episode ended, something failed or a worker is slow, and `wait` then gives the replies."""
+        assert self._tables is not None
+        trees.assign(self._tables.action, ..., action)
+        workers = [self._workers[index] for index in range(len(self._workers))]
+        for worker in workers:
+            worker.send_bytes(STEP_ALL)
+        answers: list[bytes] = []
+        for worker in workers:
+            try:
+                messages = worker.channel.receive() if worker.channel.has_input(slice_of_wait(None)) else []
+            except EOFError:
+                messages = []
+            answers.append(messages[0] if messages else b"")
+        if all(answer[:1] == PLAIN for answer in answers):
+            obs = trees.map_leaves(np.ndarray.copy, self._tables.obs)
+            return obs, self._tables.reward.copy(), _PackedInfos(answers, self._plan)
+        for worker, answer in zip(workers, answers, strict=True):
+            worker.awaited.update(worker.envs)
+            self._early += self._decode(worker, answer) if answer else []
+        return None
 
     def send(self, method: str, arguments: dict[int, Any]) -> None:
         requests: dict[int, dict[int, Any]] = {}
@@ -164,7 +196,7 @@ class ProcessBackend(Backend):
 
     def close(self) -> None:
         self._finalizer()
-        self._slots = []
+        self._tables = None
 
     def _start(self, index: int) -> _Process:
         worker = _Process(index * self._plan.envs_per_worker, self._memory, self._plan.cpus[index])
@@ -182,28 +214,28 @@ class ProcessBackend(Backend):
             messages = worker.channel.receive()
         except EOFError:
             return self._bury(index, None)
-        replies: Replies = []
-        for message in messages:
+        return [reply for message in messages for reply in self._decode(worker, message)]
+
+    def _decode(self, worker: _Process, message: bytes) -> Replies:
+        if message[:1] == PLAIN and self._tables is not None:
+            steps = [
+                (env_id, (None, self._tables.reward[env_id], False, False, None)) for env_id in sorted(worker.envs)
+            ]
+            replies = self._outcomes(steps, message[1:])
+        else:
             kind, content = pickle.loads(message)
-            if kind == STEP:
-                replies += self._outcomes(*content)
-            else:
-                replies += [(env_id, _unpickled(result)) for env_id, result in content]
-        for env_id, _ in replies:
-            worker.awaited.discard(env_id)
+            replies = (
+                self._outcomes(*content) if kind == STEP else [(env_id, _unpickled(each)) for env_id, each in content]
+            )
+        worker.awaited.difference_update(env_id for env_id, _ in replies)
         return replies
 
     def _outcomes(self, steps: Replies, packed_infos: bytes) -> Replies:
-        infos = _unpickled(packed_infos)
-        if type(infos) is Fault:
-            warnings.warn(f"A step's info was dropped: {infos.problem}", stacklevel=1)
-            infos = [{} for _ in steps]
         outcomes = []
-        for (env_id, step), info in zip(steps, infos, strict=True):
+        for (env_id, step), info in zip(steps, _unpacked_infos(packed_infos, len(steps)), strict=True):
             if type(step) is not Fault:
                 obs, reward, terminated, truncated, ending = step
-                if self._slots:
-                    obs = trees.map_leaves(np.ndarray.copy, self._slots[env_id])
+                obs = obs if self._tables is None else self._tables.copy_obs(env_id)
                 step = (obs, reward, terminated, truncated, info, ending)
             outcomes.append((env_id, step))
         return outcomes
@@ -242,16 +274,40 @@ def _shut_down(workers: dict[int, _Process], memory: int, owner: int) -> None:
         deadline = time.monotonic() + CLOSE_SECONDS
         for worker in workers.values():
             # Read until its pipe closes, or it might block on a large reply that no one takes.
-            poller = select.poll()
-            poller.register(worker.channel.read_from, select.POLLIN)
             with suppress(EOFError):
-                while (left := deadline - time.monotonic()) > 0 and poller.poll(1000 * left):
+                while (left := deadline - time.monotonic()) > 0 and worker.channel.has_input(left):
                     worker.channel.receive()
     finally:
         for worker in workers.values():
             worker.kill()
         workers.clear()
         os.close(memory)
+
+
+class _PackedInfos(Sequence[Any]):
+    """Unpickled only if someone looks."""
+
+    def __init__(self, answers: list[bytes], plan: WorkerPlan) -> None:
+        self._answers, self._plan = answers, plan
+
+    def __len__(self) -> int:
+        return self._plan.env_num
+
+    def __getitem__(self, row: Any) -> Any:
+        return self._infos[row]
+
+    @cached_property
+    def _infos(self) -> list[Any]:
+        infos = [info for answer in self._answers for info in _unpacked_infos(answer[1:], self._plan.envs_per_worker)]
+        return infos[: len(self)]
+
+
+def _unpacked_infos(payload: bytes, count: int) -> list[Any]:
+    infos = _unpickled(payload)
+    if type(infos) is Fault:
+        warnings.warn(f"A step's info was dropped: {infos.problem}", stacklevel=1)
+        return [{} for _ in range(count)]
+    return list(infos)
 
 
 def _pickled(value: Any) -> bytes:

@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 
 from pipeline import trees
-from pipeline.envs.backends.channel import Channel, dumps
-from pipeline.envs.backends.memory import Activity, observation_slots
+from pipeline.envs.backends.channel import PLAIN, STEP_ALL, Channel, dumps
+from pipeline.envs.backends.memory import Activity, StepTables
 from pipeline.envs.faults import CALL, IMPORT, INIT_FN, STEP, Fault
 from pipeline.envs.runner import ENV_ERRORS
 from pipeline.envs.service import EnvService, Replies
+from pipeline.envs.spaces import split_rows
 
-# Waking a sleeping process costs more than a cheap env's step. After this, the worker sleeps.
-_LINGER_SECONDS = 400e-6
+_NUMPY_FLOATS = frozenset([np.float32, np.float64])
 
 
 def die_with_parent(lifeline: int) -> None:
@@ -48,14 +48,16 @@ class Worker:
     def __init__(self, channel: Channel, activity: Activity, memory: int) -> None:
         self._channel, self._activity, self._memory = channel, activity, memory
         self._service = EnvService(activity.report)
-        self._slots: list[trees.Tree] | None = None
+        self._tables: StepTables | None = None
         self._init_fn: bytes | None = None
 
     def serve(self) -> None:
         while True:
             self._activity.rest()
-            self._channel.linger(_LINGER_SECONDS)
             for message in self._channel.receive():
+                if message == STEP_ALL and self._tables is not None:
+                    self._step_all(self._tables)
+                    continue
                 method, arguments = pickle.loads(message)
                 if method == "quit":
                     self._service.close_all()
@@ -63,7 +65,7 @@ class Worker:
                 if method == "init":
                     self._init_fn = arguments
                 elif method == "share":
-                    self._slots = observation_slots(self._memory, *pickle.loads(arguments))
+                    self._tables = StepTables(self._memory, *pickle.loads(arguments))
                 elif method == "step":
                     self._send_steps(self._service.handle(method, arguments))
                 else:
@@ -92,29 +94,53 @@ class Worker:
             payload = dumps(("result", [(env_id, dumps(Fault(CALL, f"its result can't leave the worker: {error}")))]))
         self._channel.send(payload)
 
+    def _step_all(self, tables: StepTables) -> None:
+        """What a "step" request does, in one loop: between costly env steps, every call starts with cold caches."""
+        actions, obs, rewards = tables.action, tables.obs, tables.reward_view
+        actions = split_rows(tables.action_space, actions) if type(actions) is dict else actions.copy()
+        replies, infos, report = [], [], self._activity.report
+        for env_id, runner in self._service.runners.items():
+            report(env_id, STEP)
+            try:
+                outcome: Any = runner.step(actions[env_id])
+            except ENV_ERRORS as error:
+                outcome = Fault.of(error, STEP)
+            else:
+                if outcome[5] is None:
+                    trees.assign(obs, env_id, outcome[0])
+                    rewards[env_id] = outcome[1]
+                    infos.append(outcome[4])
+            replies.append((env_id, outcome))
+        if len(infos) == len(replies):
+            self._channel.send(PLAIN + _packed(infos))
+        else:
+            self._send_steps(replies)
+
     def _send_steps(self, replies: Replies) -> None:
         steps: Replies = []
         infos: list[Any] = []
         for env_id, outcome in replies:
-            if type(outcome) is Fault:
-                steps.append((env_id, outcome))
-                infos.append(None)
-                continue
-            obs, reward, terminated, truncated, info, ending = outcome
-            if self._slots is not None:
-                trees.assign(self._slots[env_id], ..., obs)
-                obs = None
-            steps.append((env_id, (obs, reward, terminated, truncated, ending)))
-            # NumPy scalars take twenty times as long to pickle.
-            is_dict = type(info) is dict
-            infos.append(
-                {key: float(x) if type(x) is np.float64 else x for key, x in info.items()} if is_dict else info
-            )
-        try:
-            packed = dumps(infos)
-        except Exception:
-            packed = dumps([_portable(info) for info in infos])
-        self._channel.send(dumps((STEP, (steps, packed))))
+            info = None
+            if type(outcome) is not Fault:
+                obs, reward, terminated, truncated, info, ending = outcome
+                if self._tables is not None:
+                    trees.assign(self._tables.obs, env_id, obs)
+                outcome = (obs if self._tables is None else None, reward, terminated, truncated, ending)
+            steps.append((env_id, outcome))
+            infos.append(info)
+        self._channel.send(dumps((STEP, (steps, _packed(infos)))))
+
+
+def _packed(infos: list[Any]) -> bytes:
+    # NumPy's floats take twenty times as long to pickle as Python's.
+    infos = [
+        {key: float(x) if type(x) in _NUMPY_FLOATS else x for key, x in info.items()} if type(info) is dict else info
+        for info in infos
+    ]
+    try:
+        return dumps(infos)
+    except Exception:
+        return dumps([_portable(info) for info in infos])
 
 
 def _portable(value: Any) -> Any:
