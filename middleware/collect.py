@@ -13,7 +13,7 @@ from middleware.transitions import TransitionList
 from pipeline import Batch, OnlineRLContext, Role, UsageError, declare
 from pipeline.acting import PolicyFactory
 from pipeline.batch import with_same_columns
-from pipeline.chain import Step, run_through
+from pipeline.chain import Step, direct, run_through
 from pipeline.envs import EnvManager
 from pipeline.envs.spaces import Space, allocate, write_row
 from pipeline.seeding import derive_seed
@@ -48,13 +48,13 @@ class _Stepper:
         policy = random_policy if policy is None else PolicyFactory.around(policy)
         self.transitions = TransitionList(env.env_num)
         self.steps: list[Step] = [inferencer(seed, policy, env), *between, rolloutor(policy, env, self.transitions)]
-        self._random_steps: list[Step] = [inferencer(seed, random_policy, env), *self.steps[1:]]
+        self._policy_steps = list(map(direct, self.steps))
+        self._random_steps: list[Step] = [inferencer(seed, random_policy, env), *self._policy_steps[1:]]
 
     def run(self, ctx: OnlineRLContext, counter: str, goal: int, *, randomly: bool) -> None:
         """Step until the context's `counter` reaches `goal`."""
-        steps = self._random_steps if randomly else self.steps
-        # Bound methods are the quicker to call, and these two have no second half to unwind.
-        infer, step = steps[0].__call__, steps[-1].__call__  # type: ignore[operator]
+        steps = self._random_steps if randomly else self._policy_steps
+        infer, step = steps[0], steps[-1]  # These two have no second half to unwind.
         has_between = len(steps) > 2
         while getattr(ctx, counter) < goal:
             if has_between:

@@ -5,6 +5,7 @@ from typing import Any
 from middleware.buffer import offpolicy_data_fetcher
 from pipeline import ConfigError, Role, TrainingError, declare
 from pipeline.acting import require_methods
+from pipeline.chain import Step, direct
 from pipeline.context import LearningContext
 from pipeline.replay import ReplayBuffer
 from pipeline.wiring import Middleware
@@ -67,10 +68,11 @@ class OffPolicyLearner(Middleware):
         if "update_per_collect" not in cfg.policy.learn:
             raise ConfigError("policy.learn.update_per_collect: OffPolicyLearner needs it. Use an off-policy config.")
         self._updates = cfg.policy.learn.update_per_collect
-        self.parts = (offpolicy_data_fetcher(cfg, buffer), trainer(cfg, policy))
+        self.parts: tuple[Step, ...] = (offpolicy_data_fetcher(cfg, buffer), trainer(cfg, policy))
+        self._direct = tuple(map(direct, self.parts))
 
     def __call__(self, ctx: LearningContext) -> None:
-        fetch, train = self.parts
+        fetch, train = self._direct
         outputs = []
         for _ in range(self._updates):
             fetch(ctx)

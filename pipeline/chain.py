@@ -6,11 +6,17 @@ import contextvars
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, suppress
-from types import GeneratorType
+from types import GeneratorType, MethodType
 from typing import Any
 
 Step = Callable[[Any], Any]
 Stack = list[Generator[Any, None, Any]]
+
+
+def direct(step: Step) -> Step:
+    """An object's bound `__call__`, which the interpreter enters in half the time that it takes through the object."""
+    method = getattr(step, "__call__", None)  # noqa: B004
+    return method if type(method) is MethodType else step
 
 
 def advance(steps: Sequence[Step], ctx: Any, stack: Stack) -> None:

@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
+_ABSENT = object()
+
 
 @dataclass(eq=False)
 class Context:
@@ -40,10 +42,10 @@ class Context:
     def renew(self) -> Self:
         """The next iteration's context."""
         fresh = type(self)()
-        old, new = self.__dict__, fresh.__dict__
+        # Not through __dict__, after which Python would look up each of the instance's attributes more slowly.
         for name in self._kept:
-            if name in old:
-                new[name] = old[name]
+            if (value := getattr(self, name, _ABSENT)) is not _ABSENT:
+                setattr(fresh, name, value)
         fresh._kept = self._kept
         fresh.total_step = self.total_step + 1
         return fresh

@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from fnmatch import fnmatchcase
 from typing import Any, Self, TypeVar
 
-from pipeline.chain import Locked, Nested, Parallel, Serial, Stack, Step, advance, advance_together, unwind
+from pipeline.chain import Locked, Nested, Parallel, Serial, Stack, Step, advance, advance_together, direct, unwind
 from pipeline.context import Context
 from pipeline.errors import UsageError
 from pipeline.events import EventBus, Payload
@@ -288,7 +288,7 @@ class Task:
     def _decorated(self, fn: Step, lock: Lock) -> Step:
         for wrapper in self._wrappers:
             fn = wrapper(fn)
-        return self._locked(fn, lock)
+        return direct(self._locked(fn, lock))
 
     def _locked(self, fn: Step, lock: Lock) -> Step:
         if lock is False:
