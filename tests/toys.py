@@ -206,9 +206,16 @@ class Faulty(Counter):
 class Chatty(Counter):
     """Its info differs from step to step, and holds things that can't be pickled."""
 
+    def reset(self, **kwargs):
+        self.stats = getattr(self, "stats", {})
+        self.stats["score"] = 0
+        return super().reset(**kwargs)
+
     def step(self, action):
         *result, _ = super().step(action)
         info = {"t": self.t, "ragged": [0] * self.t, "text": "x", "nested": {"pair": np.array([self.t, self.env_id])}}
+        self.stats["score"] = self.t
+        info |= {"stats": self.stats, "mixed": 0.75 if self.env_id else 0, "sized": np.zeros(self.env_id + 1)}
         info |= {"lock": threading.Lock(), "none": None} if self.t == 1 else {"late": np.float64(0.5)}
         return *result, info
 

@@ -1,7 +1,6 @@
 """Wrappers that make unusual envs look like ordinary ones."""
 
 import asyncio
-import copy
 import inspect
 import threading
 import warnings
@@ -10,7 +9,6 @@ from typing import Any, SupportsFloat
 import gymnasium as gym
 import numpy as np
 
-from pipeline.envs.faults import BadData
 from pipeline.errors import ConfigError
 
 AnyEnv = gym.Env[Any, Any]
@@ -76,17 +74,6 @@ class FallbackLimit(gym.Wrapper[Any, Any, Any, Any]):
             )
             truncated = True
         return obs, reward, terminated, truncated, info
-
-
-class VectorMember(gym.Wrapper[Any, Any, Any, Any]):
-    """Covers for Gymnasium's vector envs, which lose the final observation of an env that reuses its
-    array, and do not say which env's observation has the wrong shape."""
-
-    def step(self, action: Any) -> StepResult:
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        if (shape := self.observation_space.shape) is not None and np.shape(obs) != shape:
-            raise BadData(f"obs has shape {np.shape(obs)}, but its space declares {shape}")
-        return copy.deepcopy(obs) if terminated or truncated else obs, reward, terminated, truncated, info
 
 
 class _OnDevice:

@@ -2,6 +2,7 @@
 
 import copy
 import difflib
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -16,12 +17,12 @@ from pipeline.envs.adapters import (
     EnvOnDevice,
     FallbackLimit,
     VectorEnvOnDevice,
-    VectorMember,
     adapt_coroutines,
     has_coroutines,
 )
 from pipeline.envs.asynchronous import AsyncEnvManager
 from pipeline.envs.manager import EnvManager
+from pipeline.envs.members import VectorMember, die_with_parent_on_linux
 from pipeline.envs.parallel import ParallelEnvManager
 from pipeline.envs.serial import SerialEnvManager
 from pipeline.envs.vector import VectorEnvManager
@@ -121,7 +122,9 @@ class _EnvRecipe:
             env = FallbackLimit(env, self.fallback_limit)
         return _wrapped(env, self.wrappers, for_vectors=False)
 
-    def make_member(self, own_kwargs: dict[str, Any]) -> AnyEnv:
+    def make_member(self, own_kwargs: dict[str, Any], parent: int) -> AnyEnv:
+        if os.getpid() != parent:
+            die_with_parent_on_linux()
         return VectorMember(self.make(own_kwargs))
 
     def make_vector(self, count: int, per_env_kwargs: list[dict[str, Any]]) -> Any:
@@ -134,7 +137,7 @@ class _EnvRecipe:
         )
         if mode in ("sync", "async"):
             recipe = replace(self, kwargs=kwargs, wrappers=single)
-            factories = [partial(recipe.make_member, own) for own in per_env_kwargs or [{}] * count]
+            factories = [partial(recipe.make_member, own, os.getpid()) for own in per_env_kwargs or [{}] * count]
             env: Any = (gym.vector.SyncVectorEnv if mode == "sync" else gym.vector.AsyncVectorEnv)(
                 factories, **vector_kwargs
             )

@@ -41,6 +41,7 @@ class Fault:
     problem: str
     details: str = ""
     usage_error: type[UsageError] | None = None
+    lost: bool = False  # The env is gone with its process or thread.
     innocent: bool = False  # The env was lost only because it shared a worker with one that failed.
 
     @classmethod

@@ -1,12 +1,22 @@
 """The `info` of a step: a sequence with one entry for each row, from which chosen keys become columns."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from pipeline.errors import UsageError
 from pipeline.trees import Columns
+
+SEALED = "sealed_info"
+
+
+@dataclass
+class Sealed:
+    """One env's info, in a form that a Gymnasium vector env passes on untouched."""
+
+    info: Any
 
 
 class VectorInfos(Sequence[Any]):
@@ -25,9 +35,13 @@ class VectorInfos(Sequence[Any]):
         own = self._of_env(self._info, self._env_ids[row])
         own.pop("final_obs", None)
         # After a reset in the same step, the rest describes the next episode.
-        return own.get("final_info", own)
+        own = own.get("final_info", own)
+        info = own.pop(SEALED, Sealed({})).info
+        return {**info, **own} if isinstance(info, Mapping) else info
 
     def column(self, key: str) -> np.ndarray | None:
+        if SEALED in self._info:
+            return _column(self, key)
         merged = None
         for source, applies in [
             (self._info, True),

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypedDict
 import numpy as np
 
 from pipeline.envs import remote
-from pipeline.envs.faults import EnvError, Fault, Limits
+from pipeline.envs.faults import Fault, Limits
 from pipeline.envs.spaces import Space
 from pipeline.errors import UsageError, log
 from pipeline.seeding import derive_seed
@@ -151,11 +151,7 @@ class EnvManager(ABC):
 
     def step(self, actions: Tree) -> Timestep:
         """Send one row of `actions` to each ready env. The result has a row for each env that answered."""
-        try:
-            timestep, self._ready = self._step(self._ready or self.ready, actions)
-        except EnvError:
-            self.close()  # Some envs have moved on and others have not. If the error is handled, all start anew.
-            raise
+        timestep, self._ready = self._step(self._ready or self.ready, actions)
         return timestep
 
     def call(self, name: str, /, *args: Any, env_ids: Sequence[int] | None = None, **kwargs: Any) -> list[Any]:
@@ -213,6 +209,7 @@ class EnvManager(ABC):
         if fault.innocent:
             return
         if fault.usage_error is not None or self.restarts[env_id] >= self._max_restarts:
+            self.close()  # Some envs have moved on and others have not. If the error is handled, all start anew.
             advice = f"It has used up env.max_restarts={self._max_restarts}."
             raise fault.error(
                 env_id, advice if self._max_restarts else "Set env.max_restarts to go on after faults."

@@ -143,25 +143,24 @@ class EnvPool(EnvManager):
         self._await(env_ids)  # Steps that are under way finish first, and are kept for `recv`.
         unread, self._replies = self._replies, {}
         try:
-            broken = {
-                env_id: unread[env_id]
-                for env_id in env_ids
-                if type(unread.get(env_id)) is Fault and unread[env_id] is not _ALREADY_REVIVED
-            }
+            broken = {env_id: reply for env_id, reply in unread.items() if env_id in env_ids and _is_new_fault(reply)}
             results = self._request("call", {env_id: function for env_id in env_ids if env_id not in broken}) | broken
             for env_id in env_ids:
-                while type(fault := results[env_id]) is Fault:
-                    if fault.phase == CALL:
-                        raise fault.error(env_id)
-                    # The env was gone before the call. Its next step reports the cut.
+                while type(fault := results[env_id]) is Fault and (fault.lost or fault.phase != CALL):
                     self._charge(env_id, fault)
                     self._revived.pop(env_id, None)
-                    self._revived[env_id] = self._revive(env_id)
+                    self._revived[env_id] = self._revive(env_id)  # Its next step reports the cut.
                     if env_id in broken:
                         unread[env_id] = _ALREADY_REVIVED
+                    if fault.phase == CALL:  # The call itself did that, and would do it again.
+                        break
                     results |= self._request("call", {env_id: function})
         finally:
-            self._replies = unread | self._replies
+            if not self.closed:
+                self._replies = unread | self._replies
+        for env_id in env_ids:
+            if type(results[env_id]) is Fault:
+                raise results[env_id].error(env_id)
         return [results[env_id] for env_id in env_ids]
 
     def _close(self) -> None:
@@ -225,3 +224,7 @@ class EnvPool(EnvManager):
                     break
             else:
                 return reply
+
+
+def _is_new_fault(reply: Any) -> bool:
+    return type(reply) is Fault and reply is not _ALREADY_REVIVED

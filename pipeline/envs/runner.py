@@ -61,15 +61,7 @@ class EnvRunner:
             raise self._located(error) from None
         self._total += reward
         if terminated or truncated:
-            # A copy, because the reset may clear a dict that the env reuses.
-            return (
-                obs,
-                reward,
-                bool(terminated),
-                bool(truncated),
-                dict(info) if type(info) is dict else info,
-                self._end(),
-            )
+            return obs, reward, bool(terminated), bool(truncated), copy_of_info(info), self._end()
         return obs, reward, False, False, info, None
 
     def _end(self) -> Ending:
@@ -84,6 +76,13 @@ class EnvRunner:
 
     def _located(self, error: BadData) -> BadData:
         return located(str(error), self._length, self._earlier_steps + self._length)
+
+
+def copy_of_info(info: Any) -> Any:
+    """For an episode's last step: the reset that follows may clear containers that the env reuses."""
+    if type(info) is dict:
+        return {key: copy_of_info(value) for key, value in info.items()}
+    return info.copy() if type(info) in (list, np.ndarray) else info
 
 
 def located(problem: str, episode_step: int, step: int) -> BadData:
@@ -112,7 +111,7 @@ def _is_short_vector(space: Any) -> bool:
     )
 
 
-def _whole_numbers(field: str, given: np.ndarray, dtype: np.dtype) -> np.ndarray:
+def whole_numbers(field: str, given: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if given.dtype.kind == "f" and not np.isfinite(given).all():
         raise BadData(describe_nonfinite(field, given))
     array = given.astype(dtype)
@@ -142,7 +141,7 @@ def _checked_copier(space: Any, field: str) -> Callable[[Any], Tree]:
 
     def copy_array(member: Any) -> np.ndarray:
         try:
-            array = np.array(member, dtype) if is_float else _whole_numbers(field, np.asarray(member), dtype)
+            array = np.array(member, dtype) if is_float else whole_numbers(field, np.asarray(member), dtype)
         except (TypeError, ValueError) as error:
             raise BadData(f"{field} is not an array of {dtype} ({error})") from None
         if array.shape != shape:

@@ -1,8 +1,7 @@
 """A Gymnasium `VectorEnv`, in any of its autoreset modes."""
 
-import traceback
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any, Unpack
 
@@ -11,11 +10,11 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from pipeline import trees
 from pipeline.envs import remote
-from pipeline.envs.adapters import VectorMember
 from pipeline.envs.faults import CALL, CLOSE, CONSTRUCTOR, RESET, STEP, Alarm, BadData, Fault, Limits
 from pipeline.envs.infos import VectorInfos
 from pipeline.envs.manager import EnvManager, Episode, ManagerOptions, Ready, Timestep
-from pipeline.envs.runner import ENV_ERRORS, LARGEST_FLOAT32, describe_nonfinite, located
+from pipeline.envs.members import VectorMember, failed_member
+from pipeline.envs.runner import ENV_ERRORS, LARGEST_FLOAT32, describe_nonfinite, located, whole_numbers
 from pipeline.envs.spaces import allocate, check_supported, children, conform, example_rows, from_tree, write_row
 from pipeline.errors import UsageError
 from pipeline.trees import Tree
@@ -65,7 +64,10 @@ class VectorEnvManager(EnvManager):
         for space in self._known_spaces:
             check_supported(space)
         if isinstance(inner := env.unwrapped, SyncVectorEnv):
-            inner.envs = [each if isinstance(each, VectorMember) else VectorMember(each) for each in inner.envs]
+            members = [each if isinstance(each, VectorMember) else VectorMember(each) for each in inner.envs]
+            inner.envs = list(members)
+            for member in members:  # Each gets the whole time limit.
+                member.enter_phase = None if self._alarm is None else self._alarm.enter
         # The attribute comes first, because vector envs of one class may share their metadata dict.
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode", "NextStep")
         self._mode = getattr(mode, "value", mode)
@@ -156,10 +158,19 @@ class VectorEnvManager(EnvManager):
     def _as_tree(self, space: Any, batched: Any, field: str) -> Tree:
         if space.shape is None:
             return {str(key): self._as_tree(child, batched[key], f"{field}.{key}") for key, child in children(space)}
-        array = np.array(batched, space.dtype, order="C")
+        array = np.array(batched, space.dtype if space.dtype.kind == "f" else None, order="C")
         if array.shape != (self.env_num, *space.shape):
             raise BadData(f"{field} has shape {array.shape}, but its space declares {(self.env_num, *space.shape)}")
-        return array
+        if array.dtype == space.dtype:
+            return array
+        with np.errstate(invalid="ignore"):
+            cast = array.astype(space.dtype)
+        for env_id in np.argwhere(cast != array)[:1, 0].tolist():
+            try:
+                whole_numbers(field, array[env_id], space.dtype)
+            except BadData as error:
+                raise self._bad_row(env_id, str(error)) from None
+        return cast
 
     def _finite(self, obs: Tree) -> Tree:
         for field, leaf in trees.leaves(obs, "obs"):
@@ -182,10 +193,11 @@ class VectorEnvManager(EnvManager):
     def _attempt(self, phase: str, work: Callable[[], Any]) -> Any:
         """The result, or None after a fault for which a restart is left."""
         try:
-            with nullcontext() if self._alarm is None else self._alarm.armed(phase):
+            with self._timed(phase):
                 return work()
         except ENV_ERRORS as error:
-            self._charge(error.env_id if isinstance(error, _BadRow) else _stepped_env(error), Fault.of(error, phase))
+            env_id, phase = (error.env_id, phase) if isinstance(error, _BadRow) else failed_member(error, phase)
+            self._charge(env_id, Fault.of(error, phase))
             return None
 
     def _rebuild(self) -> None:
@@ -196,41 +208,39 @@ class VectorEnvManager(EnvManager):
 
     def _apply(self, function: Callable[[Any], Any], env_ids: list[int], is_replay: bool = False) -> list[Any]:
         inner = self._env.unwrapped
+        if isinstance(inner, SyncVectorEnv):
+            return [self._call(env_id, partial(function, inner.envs[env_id])) for env_id in env_ids]
+        if len(env_ids) < self.env_num and not is_replay:
+            raise UsageError(f"{type(inner).__name__} can only be addressed as a whole. Leave out env_ids.")
+        if isinstance(inner, AsyncVectorEnv):
+            return list(self._call(None, partial(_apply_in_workers, inner, function)))
+        return [self._call(None, partial(function, self._env))] * len(env_ids)
+
+    def _call(self, env_id: int | None, work: Callable[[], Any]) -> Any:
         try:
-            if isinstance(inner, SyncVectorEnv):
-                return [function(inner.envs[env_id]) for env_id in env_ids]
-            if len(env_ids) < self.env_num and not is_replay:
-                raise UsageError(f"{type(inner).__name__} can only be addressed as a whole. Leave out env_ids.")
-            if isinstance(inner, AsyncVectorEnv):
-                return _apply_in_workers(inner, function)
-            return [function(self._env)] * len(env_ids)
-        except Exception as error:
-            raise Fault.of(error, CALL).error(None) from None
+            with self._timed(CALL):
+                return work()
+        except ENV_ERRORS as error:
+            raise Fault.of(error, CALL).error(env_id) from None
+
+    def _timed(self, phase: str) -> AbstractContextManager[None]:
+        return nullcontext() if self._alarm is None else self._alarm.armed(phase)
 
     def _close(self) -> None:
         env, self._env = self._env, None
         if isinstance(env, VectorEnv):
+            inner = env.unwrapped
             with suppress(*ENV_ERRORS), Alarm(self._limits).armed(CLOSE):
-                env.close(
-                    **({"terminate": True} if self.restarts and isinstance(env.unwrapped, AsyncVectorEnv) else {})
-                )
+                env.close()
+            for process in inner.processes if isinstance(inner, AsyncVectorEnv) else ():
+                process.kill()
+                process.join()
 
 
 def _hand_over(remaining: list[Any]) -> Any:
     if not remaining:
         raise UsageError("This vector env has been closed. To launch or rebuild it, pass a function that builds it.")
     return remaining.pop()
-
-
-def _stepped_env(error: BaseException) -> int | None:
-    """Which of a `SyncVectorEnv`'s envs raised. It does not say, but the traceback passes through that env."""
-    frames = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
-    for vector_env in frames:
-        if isinstance(vector_env, SyncVectorEnv):
-            for env_id, env in enumerate(getattr(vector_env, "envs", [])):
-                if any(each is env for each in frames):
-                    return env_id
-    return None
 
 
 def _apply_in_workers(env: AsyncVectorEnv, function: Any) -> list[Any]:

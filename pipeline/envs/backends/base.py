@@ -29,7 +29,11 @@ class Backend(ABC):
 
 def overdue(limits: Limits, phase: str, began: float) -> Fault | None:
     limit = limits.of(phase)
-    return Fault(phase, limits.overrun(phase)) if limit is not None and time.monotonic() - began > limit else None
+    return (
+        Fault(phase, limits.overrun(phase), lost=True)
+        if limit is not None and time.monotonic() - began > limit
+        else None
+    )
 
 
 def slice_of_wait(timeout: float | None) -> float:

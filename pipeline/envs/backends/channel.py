@@ -23,13 +23,24 @@ class Channel:
         self.read_from, self._write_to = read_from, write_to
         self._poller = select.poll()
         self._poller.register(read_from, select.POLLIN)
-        self._received = bytearray()
+        self._received, self.unsent = bytearray(), bytearray()
 
     def send(self, payload: bytes) -> None:
-        data = _HEADER.pack(len(payload)) + payload
-        sent = os.write(self._write_to, data)
-        while sent < len(data):
-            sent += os.write(self._write_to, memoryview(data)[sent:])
+        """If the pipe does not block and is full, the rest waits in `unsent` for a later `flush`."""
+        self.unsent += _HEADER.pack(len(payload)) + payload
+        self.flush()
+
+    def flush(self) -> bool:
+        """Whether anything went out."""
+        before = len(self.unsent)
+        try:
+            while self.unsent:
+                del self.unsent[: os.write(self._write_to, self.unsent)]
+        except BlockingIOError:
+            pass
+        except BrokenPipeError:  # The peer is gone, which the next receive reports.
+            self.unsent.clear()
+        return len(self.unsent) < before
 
     def receive(self) -> list[bytes]:
         """Block for one read, and return the messages that are now whole. Raises EOFError if the peer is gone."""

@@ -43,7 +43,11 @@ class Activity:
         values[2], values[0], values[1] = time.monotonic(), env_id, _CODES[phase]
 
     def rest(self) -> None:
-        self._values[1] = _IDLE
+        self._values[2], self._values[1] = time.monotonic(), _IDLE
+
+    @property
+    def changed_at(self) -> float:
+        return self._values[2]
 
     def read(self) -> tuple[int, str, float] | None:
         """The env, the phase and its start."""

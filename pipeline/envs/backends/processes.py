@@ -74,6 +74,8 @@ class _Process:
         )
         activity_file = anonymous_file(Activity.SIZE)
         self.channel = Channel(replies, requests)
+        os.set_blocking(requests, False)  # A worker that hangs must not hold up the clock that would end it.
+        self.active_at = time.monotonic()
         self.activity = Activity(activity_file)
         self.activity.report(first_env, IMPORT)
         self.envs: set[int] = set()  # Those that were built in it.
@@ -95,13 +97,16 @@ class _Process:
                 os.close(descriptor)
 
     def send(self, message: Any) -> None:
-        self.send_bytes(dumps(message))
+        self.channel.send(dumps(message))
+        self.active_at = time.monotonic()
 
-    def send_bytes(self, payload: bytes) -> None:
-        try:  # noqa: SIM105
-            self.channel.send(payload)
-        except BrokenPipeError:
-            pass  # It is dead, which the next wait reports.
+    def overdue(self, limits: Limits) -> Fault | None:
+        if not self.awaited:
+            return None
+        if activity := self.activity.read():
+            return overdue(limits, *activity[1:])
+        # It owes a reply and is not at work on it: it was stopped, or a thread of an env holds the GIL.
+        return overdue(limits, STEP, max(self.active_at, self.activity.changed_at))
 
     def kill(self) -> None:
         """End it together with any process that its envs started."""
@@ -144,7 +149,7 @@ class ProcessBackend(Backend):
         trees.assign(self._tables.action, ..., action)
         workers = [self._workers[index] for index in range(len(self._workers))]
         for worker in workers:
-            worker.send_bytes(STEP_ALL)
+            worker.channel.send(STEP_ALL)
         answers: list[bytes] = []
         for worker in workers:
             try:
@@ -157,6 +162,7 @@ class ProcessBackend(Backend):
             return obs, self._tables.reward.copy(), _PackedInfos(answers, self._plan)
         for worker, answer in zip(workers, answers, strict=True):
             worker.awaited.update(worker.envs)
+            worker.active_at = time.monotonic()
             self._early += self._decode(worker, answer) if answer else []
         return None
 
@@ -182,15 +188,19 @@ class ProcessBackend(Backend):
 
     def wait(self, timeout: float | None) -> Replies:
         replies, self._early = self._early, []
+        for worker in self._workers.values():
+            if worker.channel.unsent:
+                timeout = 0.001
+                if worker.channel.flush():
+                    worker.active_at = time.monotonic()
         for descriptor, _ in self._poller.poll(0 if replies else 1000 * slice_of_wait(timeout)):
             replies += self._receive(self._by_descriptor[descriptor])
         if (now := time.monotonic()) >= self._next_check:
             self._next_check = now + slice_of_wait(None)
             for index, worker in list(self._workers.items()):
-                activity = worker.activity.read()
                 if worker.popen.poll() is not None:  # A child that it forked may hold its pipe open.
                     replies += self._bury(index, None)
-                elif activity and worker.awaited and (fault := overdue(self._limits, *activity[1:])):
+                elif fault := worker.overdue(self._limits):
                     replies += self._bury(index, fault)
         return replies
 
@@ -214,6 +224,7 @@ class ProcessBackend(Backend):
             messages = worker.channel.receive()
         except EOFError:
             return self._bury(index, None)
+        worker.active_at = time.monotonic()
         return [reply for message in messages for reply in self._decode(worker, message)]
 
     def _decode(self, worker: _Process, message: bytes) -> Replies:
@@ -255,7 +266,7 @@ class ProcessBackend(Backend):
             how = (
                 f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
             )
-            fault = Fault(activity[1] if activity else STEP, f"its worker process {how}")
+            fault = Fault(activity[1] if activity else STEP, f"its worker process {how}", lost=True)
         bystander = Fault(
             CONSTRUCTOR, f"its worker was lost with env {culprit}, which failed in {fault.phase}", innocent=True
         )

@@ -72,6 +72,10 @@ class Worker:
                     for env_id, argument in arguments.items():
                         self._send_result(env_id, self._handle(method, env_id, argument))
 
+    def _send(self, payload: bytes) -> None:
+        self._activity.rest()  # A long reply may wait for the learner, which is not the env's time.
+        self._channel.send(payload)
+
     def _handle(self, method: str, env_id: int, pickled: bytes) -> Any:
         phase = IMPORT
         try:
@@ -92,7 +96,7 @@ class Worker:
             payload = dumps(("result", [(env_id, dumps(result))]))
         except Exception as error:
             payload = dumps(("result", [(env_id, dumps(Fault(CALL, f"its result can't leave the worker: {error}")))]))
-        self._channel.send(payload)
+        self._send(payload)
 
     def _step_all(self, tables: StepTables) -> None:
         """What a "step" request does, in one loop: between costly env steps, every call starts with cold caches."""
@@ -112,7 +116,7 @@ class Worker:
                     infos.append(outcome[4])
             replies.append((env_id, outcome))
         if len(infos) == len(replies):
-            self._channel.send(PLAIN + _packed(infos))
+            self._send(PLAIN + _packed(infos))
         else:
             self._send_steps(replies)
 
@@ -128,7 +132,7 @@ class Worker:
                 outcome = (obs if self._tables is None else None, reward, terminated, truncated, ending)
             steps.append((env_id, outcome))
             infos.append(info)
-        self._channel.send(dumps((STEP, (steps, _packed(infos)))))
+        self._send(dumps((STEP, (steps, _packed(infos)))))
 
 
 def _packed(infos: list[Any]) -> bytes:
@@ -162,7 +166,7 @@ def main(requests: int, replies: int, lifeline: int, activity: int, memory: int,
         os.sched_setaffinity(0, cpus)
     try:
         Worker(Channel(requests, replies), Activity(activity), memory).serve()
-    except (EOFError, BrokenPipeError):
+    except EOFError:
         os.killpg(0, signal.SIGKILL)
 
 

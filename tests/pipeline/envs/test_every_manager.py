@@ -137,10 +137,12 @@ def test_any_info_passes_and_chosen_keys_become_columns(manager):
     with closing(manager(factories)) as env:
         info = env.step(np.zeros(2, int)).info[0]
         assert (info["t"], info["text"], info["nested"]["pair"][0], "lock" in info) == (1, "x", 1, True)
-    env = manager(factories, info_keys=["t", "late", "nested.pair", "never"])
+    env = manager(factories, info_keys=["t", "late", "nested.pair", "never", "stats.score", "mixed"])
     batch = run(PPOFStepCollector(0, Scripted(), env, 30))[0].trajectories
     t = batch.next_obs[:, 2].double()
     assert torch.equal(batch.info_t, t)
+    assert torch.equal(batch.info_stats_score, t)
+    assert torch.equal(batch.info_mixed, 0.75 * batch.obs[:, 0].double())
     assert torch.equal(batch.info_late, (t > 1) * 0.5)
     assert torch.equal(batch.info_nested_pair, batch.next_obs[:, [2, 0]].double())
     assert "info_never" not in batch

@@ -7,7 +7,7 @@ import sys
 import time
 from contextlib import closing
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +19,7 @@ from pipeline.envs import EnvError, ParallelEnvManager, SerialEnvManager
 from pipeline.training import train
 from tests.helpers import ROOT, Scripted, config, run
 from tests.managers import IN_PROCESSES, MANAGERS, lanes
-from tests.toys import Faulty
+from tests.toys import Faulty, Sized, Sleepy
 
 TIMEOUTS = dict(step_timeout=2)
 
@@ -200,13 +200,18 @@ SCRIPT = """
 import sys, time
 from functools import partial
 from pathlib import Path
-from pipeline import task
-from pipeline.envs import AsyncEnvManager, ParallelEnvManager
+from pipeline import load_config, task
+from pipeline.envs import AsyncEnvManager, ParallelEnvManager, make_env_manager
 from tests.toys import Faulty, Reporting
 
 manager, state = sys.argv[1:]
 factories = [Reporting, partial(Faulty, "freeze" if state == "frozen" else None, at=3)]
-env = {"parallel": ParallelEnvManager, "async": AsyncEnvManager}[manager](factories, envs_per_worker=1)
+if manager == "vector":
+    settings = dict(id="tests.toys:Faulty-v0", type="vector", num_envs=2, kwargs=dict(vectorization_mode="async"))
+    settings["per_env_kwargs"] = [{}, dict(how="hang", at=30)]
+    env = make_env_manager(load_config(dict(env=settings, policy=dict(type="dqn"))))
+else:
+    env = {"parallel": ParallelEnvManager, "async": AsyncEnvManager}[manager](factories, envs_per_worker=1)
 
 def step(ctx):
     env.step([0] * len(env.ready_obs))
@@ -227,10 +232,12 @@ def wait_until(condition, seconds):
     return condition()
 
 
-@pytest.mark.parametrize("manager", ["parallel", "async"])
+ENDINGS = [*product(["SIGINT", "SIGTERM", "SIGKILL"], ["running", "frozen"]), (None, "error")]
+
+
 @pytest.mark.parametrize(
-    ("ending", "state"),
-    [*((name, state) for name in ("SIGINT", "SIGTERM", "SIGKILL") for state in ("running", "frozen")), (None, "error")],
+    ("manager", "ending", "state"),
+    [*((manager, *each) for manager in ("parallel", "async") for each in ENDINGS), ("vector", "SIGKILL", "hanging")],
 )
 def test_case_24_nothing_outlives_the_parent(manager, ending, state):
     Path("script.py").write_text(SCRIPT)
@@ -259,3 +266,70 @@ def test_case_24_nothing_outlives_the_parent(manager, ending, state):
         parent.wait()
     assert Path("stderr").read_text().count("Traceback") == (ending in (None, "SIGINT"))
     assert set(Path("/dev/shm").iterdir()) <= shared_before
+
+
+@pytest.mark.parametrize("name", ["parallel", "async-shm", "async-threading"])
+def test_an_env_that_is_lost_in_a_call_is_rebuilt_and_the_call_fails(name):
+    with closing(MANAGERS[name](with_faulty_env_2(how="hang", phase="call"), step_timeout=0.5, max_restarts=1)) as env:
+        cut = []
+        env.on_cut(cut.extend)
+        with pytest.raises(EnvError, match="Env 2 failed in call: it timed out"):
+            env.call("misbehave", "call")
+        assert env.get_attr("t") == [0] * 4
+        times = []
+        while len(times) < 3:
+            timestep = env.step(np.zeros(len(env.ready_obs), int))
+            times += timestep.obs[timestep.env_id == 2, 2].tolist()
+        assert (times, cut.count(2), dict(env.restarts)) == ([1, 2, 3], 1, {2: 1})
+
+
+def test_a_call_to_a_vector_env_times_out_and_its_members_are_timed_apart():
+    env = MANAGERS["vector-next_step"](with_faulty_env_2(how="hang", phase="call"), step_timeout=0.5)
+    with closing(env), pytest.raises(EnvError, match="Env 2 failed in call: it timed out"):
+        env.call("misbehave", "call")
+    with closing(MANAGERS["vector-next_step"]([partial(Sleepy, 0.25)] * 6, step_timeout=1)) as env:
+        assert len(env.step([0] * 6).env_id) == 6
+
+
+@pytest.mark.parametrize("name", MANAGERS)
+def test_a_failed_automatic_reset_is_named_as_a_reset(name):
+    error = collect_until_it_fails(MANAGERS[name](with_faulty_env_2(3, how="raise", phase="reset", at=2)))
+    assert (error.env_id, error.phase) == (2, "reset")
+
+
+def test_errors_outside_step_also_close_the_manager():
+    env = SerialEnvManager(with_faulty_env_2(how="raise", phase="reset", at=2))
+    env.launch()
+    with pytest.raises(EnvError):
+        env.reset()
+    assert env.closed
+    env = MANAGERS["async-threading"](with_faulty_env_2(how="raise"))
+    env.send([0] * 4)
+    with pytest.raises(EnvError):
+        env.recv(min_get=4)
+    assert env.closed
+
+
+def test_a_long_reply_that_waits_for_the_learner_is_no_timeout():
+    with closing(MANAGERS["async-queue"]([partial(Sized, 200_000)] * 2, step_timeout=0.5)) as env:
+        env.send([0, 0])
+        time.sleep(1)
+        assert [each[-1] for each in env.recv(min_get=2).obs] == [1, 1]
+
+
+def test_a_long_request_does_not_wait_for_ever_on_a_worker_that_hangs():
+    with closing(MANAGERS["async-shm"](with_faulty_env_2(how="hang"), step_timeout=0.5, max_restarts=1)) as env:
+        env.send([0], env_ids=[2])
+        env.set_attr("level", np.ones(100_000), env_ids=[3])
+        assert env.get_attr("level", [3])[0].sum() == 100_000
+
+
+def test_a_worker_that_is_stopped_between_steps_times_out():
+    env, before = ParallelEnvManager([Faulty], step_timeout=0.5), children()
+    env.launch()
+    (pid,) = children() - before
+    time.sleep(0.1)
+    os.kill(pid, signal.SIGSTOP)
+    with pytest.raises(EnvError, match="Env 0 failed in step: it timed out"):
+        env.step([0])
+    assert not is_alive(pid)

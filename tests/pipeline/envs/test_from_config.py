@@ -89,6 +89,8 @@ def test_ale_pys_vector_env(mode):
     (ctx,) = random_steps(env, 150)
     assert (ctx.trajectories.obs.dtype, ctx.trajectories.obs.shape[1:]) == (torch.uint8, (4, 8, 8))
     assert ctx.env_episode >= 3
+    going_on = ~ctx.trajectories.done[:-1] & ~ctx.trajectories.done[1:] & (ctx.trajectories.env_data_id.diff() == 0)
+    assert set(ctx.trajectories.info_episode_frame_number.diff()[going_on].tolist()) == {4}
     assert set(ctx.episode_lengths) == {80 // 4}
     # A step shifts the frame stack by one, which a reset does not.
     assert torch.equal(ctx.trajectories.next_obs[:, :3], ctx.trajectories.obs[:, 1:])
@@ -142,3 +144,10 @@ def test_values_that_an_integer_space_cannot_hold_are_caught():
     env.observation_space, env.observe = gym.spaces.Box(0, 255, (1,), np.uint8), lambda: np.array([300.0])
     with pytest.raises(EnvError, match="uint8 can't hold"):
         SerialEnvManager([lambda: env]).launch()
+    with pytest.raises(EnvError, match=r"Env 0 .* uint8 can't hold"):
+        VectorEnvManager(gym.vector.SyncVectorEnv([lambda: env])).launch()
+    native = gym.make_vec("CartPole-v1", 2)
+    native.single_observation_space = gym.spaces.Box(0, 255, (1,), np.uint8)
+    native.reset = lambda seed: (np.array([[1], [np.nan]]), {})
+    with pytest.raises(EnvError, match=r"Env 1 .* is NaN"):
+        VectorEnvManager(native).launch()
