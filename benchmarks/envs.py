@@ -14,7 +14,7 @@ import numpy as np
 from benchmarks.uneven import UnevenEnv
 from middleware import StepCollector
 from pipeline import OnlineRLContext, Task, load_config
-from pipeline.envs import AsyncEnvManager, EnvManager, ParallelEnvManager, SerialEnvManager, make_env_manager
+from pipeline.envs import AsyncEnvManager, EnvManager, ParallelEnvManager, make_env_manager
 from pipeline.policies import PPOPolicy
 
 ENVS = 8
@@ -48,6 +48,11 @@ def bare_loop_rate(steps: int = 102_400) -> float:
     return steps / (time.process_time() - began)
 
 
+def cheetahs(kind: str) -> EnvManager:
+    env = {"id": "HalfCheetah-v5", "num_envs": ENVS, "type": kind}
+    return make_env_manager(load_config({"env": env, "policy": {"type": "ppo"}}))
+
+
 def stepping_rate(make: Callable[[], Any], steps: int = 3_000, warm_up: int = 200) -> float:
     """A manager or a Gymnasium vector env on random actions, in wall time."""
     actions = np.random.default_rng(0).uniform(-1, 1, (warm_up + steps, ENVS, 6)).astype(np.float32)
@@ -71,9 +76,9 @@ COMPARISONS = {
         partial(collector_rate, None, 102_400, time.process_time), {"a bare `env.step` loop": (bare_loop_rate, 0.5)}
     ),
     "env-parallel": Comparison(
-        partial(stepping_rate, partial(ParallelEnvManager, CHEETAHS)),
+        partial(stepping_rate, partial(cheetahs, "parallel")),
         {
-            "our serial manager": (partial(stepping_rate, partial(SerialEnvManager, CHEETAHS)), 1.5),
+            "our serial manager": (partial(stepping_rate, partial(cheetahs, "serial")), 1.5),
             "`SyncVectorEnv`": (partial(stepping_rate, partial(gym.vector.SyncVectorEnv, CHEETAHS)), 1.5),
             "`AsyncVectorEnv`": (partial(stepping_rate, partial(gym.vector.AsyncVectorEnv, CHEETAHS)), 1.5),
         },
