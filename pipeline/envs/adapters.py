@@ -109,7 +109,8 @@ def _map_nested(function: Any, value: Any) -> Any:
 
 
 def _to_torch(value: Any, device: str) -> Any:
-    torch = __import__("torch")  # The env has loaded it; other envs' workers must not.
+    import torch  # Here, because only the workers of such envs may load it.
+
     return _map_nested(lambda leaf: torch.as_tensor(np.asarray(leaf), device=device), value)
 
 
