@@ -77,9 +77,7 @@ class TransitionList:
             self._capacity *= 2
         trees.assign(self._columns, index, columns)
         if len(columns) + len(steady) != len(self._columns):
-            for name in self._columns.keys() - columns.keys() - steady.keys():
-                for _, leaf in trees.leaves(self._columns[name]):
-                    leaf[index] = 0
+            _zero_absent(self._columns, index, columns | steady)
 
     def to_trajectories(self) -> tuple[Batch, list[int]]:
         """All of env 0's rows in time order, then env 1's, and so on; and the index of each env's last."""
@@ -166,8 +164,13 @@ class InFlight:
             if name not in self._columns:
                 self._columns[name] = trees.zeros_like_rows(column, self._env_num)
         trees.assign(self._columns, sent_to, sent)
-        for name in self._columns.keys() - sent.keys():
-            for _, leaf in trees.leaves(self._columns[name]):
-                leaf[sent_to] = 0
+        _zero_absent(self._columns, sent_to, sent)
         rows: Columns = trees.take(self._columns, answered)
         return rows
+
+
+def _zero_absent(stored: Columns, index: Any, written: Columns) -> None:
+    """Clear what earlier steps left in the columns that this step lacks."""
+    for name in stored.keys() - written.keys():
+        for _, leaf in trees.leaves(stored[name]):
+            leaf[index] = 0

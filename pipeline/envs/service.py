@@ -42,8 +42,10 @@ class EnvService:
         env = adapt_coroutines(factory())
         if not all(hasattr(env, name) for name in ("observation_space", "action_space", "step", "reset")):
             raise UsageError(f"The factory of env {env_id} returned {env!r}, which is not a Gymnasium env.")
+        is_in_order = env_id > next(reversed(self.runners), -1)
         self.runners[env_id] = EnvRunner(env, partial(self._report, env_id), self._as_lists)
-        self.runners.update({each: self.runners.pop(each) for each in sorted(self.runners)})  # Back in order.
+        if not is_in_order:  # A rebuilt env. Lockstep steps go through the runners in the envs' order.
+            self.runners.update({each: self.runners.pop(each) for each in sorted(self.runners)})
         return env.observation_space, env.action_space
 
     def reset(self, env_id: int, seed: int | None) -> Any:
