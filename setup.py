@@ -35,6 +35,6 @@ setup(
         "atari": ["gymnasium[atari]"],
         "mujoco": ["gymnasium[mujoco]"],
         "dev": ["ale-py", "hypothesis", "import-linter", "mypy", "pytest", "pytest-xdist", "ruff"],
-        "bench": ["gymnasium[mujoco]", "stable-baselines3"],
+        "bench": ["cpprb", "gymnasium[mujoco]", "stable-baselines3", "torchrl"],
     },
 )

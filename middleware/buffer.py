@@ -1,13 +1,16 @@
 """Into and out of the replay buffer."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from middleware.compact import with_next_obs
-from pipeline import Batch, ConfigError, OnlineRLContext, Role, declare
+from pipeline import Batch, ConfigError, OnlineRLContext, Role, UsageError, declare
 from pipeline.context import LearningContext
 from pipeline.errors import log
-from pipeline.replay import ReplayBuffer
+from pipeline.replay.base import Replay
+from pipeline.replay.rows import LazyRows
 from pipeline.schedules import Every
 from pipeline.wiring import Middleware
 
@@ -15,7 +18,12 @@ from pipeline.wiring import Middleware
 class data_pusher(Middleware):
     """Copies `ctx.trajectories`, or else `ctx.episodes`, into the buffer."""
 
-    def __init__(self, cfg: Any, buffer: ReplayBuffer) -> None:
+    def __init__(self, cfg: Any, buffer: Replay) -> None:
+        if not buffer.is_writable:
+            raise ConfigError(
+                "replay.writer: data_pusher can't write to an immutable buffer. Leave it out of the task, or make "
+                "the dataset one of replay.members, beside a buffer for the collected rows."
+            )
         self._buffer = buffer
         declare(
             role=Role.LEARNER,
@@ -23,6 +31,10 @@ class data_pusher(Middleware):
             fills=[buffer],
             hint="Add a StepCollector or an EpisodeCollector before it.",
         )(self)
+
+    def on_start(self, ctx: OnlineRLContext) -> None:
+        if getattr(ctx, "started_episodes", None) == 0:  # Episode ids start over, and may meet stored ones.
+            self._buffer.end_episodes()
 
     def __call__(self, ctx: OnlineRLContext) -> None:
         if ctx.trajectories is not None:
@@ -38,9 +50,12 @@ class data_pusher(Middleware):
 
 
 class offpolicy_data_fetcher(Middleware):
-    """Samples `ctx.train_data`, which is None until the buffer holds one batch."""
+    """Samples `ctx.train_data`, which is None until the buffer holds one batch.
 
-    def __init__(self, cfg: Any, buffer: ReplayBuffer) -> None:
+    With a prioritized buffer, its second half hands back the `td_error` in `ctx.train_output`.
+    """
+
+    def __init__(self, cfg: Any, buffer: Replay) -> None:
         self._buffer = buffer
         self._patience = Every(10_000)
         self._batch_size = cfg.policy.learn.batch_size
@@ -49,9 +64,11 @@ class offpolicy_data_fetcher(Middleware):
                 f"replay.size: {buffer.capacity} rows can't fill policy.learn.batch_size={self._batch_size}, "
                 f"so the learner would never update. Set it to {self._batch_size} or more."
             )
-        if cfg.policy.get("nstep", 1) > buffer.unit.steps:
+        buffer.check_batch_size(self._batch_size)
+        self._is_prioritized = buffer.is_prioritized
+        if cfg.policy.get("nstep", 1) > buffer.unit.reward_steps:
             raise ConfigError(
-                f"policy.nstep: it is {cfg.policy.nstep}, but this buffer's samples span {buffer.unit.steps}. "
+                f"policy.nstep: it is {cfg.policy.nstep}, but this buffer's samples span {buffer.unit.reward_steps}. "
                 "Build it with ReplayBuffer.from_config(cfg)."
             )
         declare(
@@ -61,10 +78,32 @@ class offpolicy_data_fetcher(Middleware):
             hint="Add data_pusher(cfg, buffer) after the collector, with the same buffer.",
         )(self)
 
-    def __call__(self, ctx: LearningContext) -> None:
-        if len(self._buffer) >= self._batch_size:
-            ctx.train_data = self._buffer.sample(self._batch_size)
-            return
-        ctx.train_data = None
-        if len(self._buffer) == 0 and self._patience.due(ctx.env_step) and ctx.total_step > 1:
-            log.warning("The replay buffer is still empty after %d env steps. Is data_pusher missing?", ctx.env_step)
+    def __call__(self, ctx: LearningContext) -> Iterator[None] | None:
+        if not self._buffer.can_sample(self._batch_size):
+            ctx.train_data = None
+            if len(self._buffer) == 0 and self._patience.due(ctx.env_step) and ctx.total_step > 1:
+                log.warning(
+                    "The replay buffer is still empty after %d env steps. Is data_pusher missing?", ctx.env_step
+                )
+            return None
+        if self._is_prioritized:
+            return self._with_feedback(ctx)
+        sample = self._buffer.sample(self._batch_size)
+        ctx.train_data = sample.dense() if type(sample) is LazyRows else sample
+        return None
+
+    def _with_feedback(self, ctx: LearningContext) -> Iterator[None]:
+        self._buffer.set_step(ctx.env_step)
+        sample, info = self._buffer.sample_with_info(self._batch_size)
+        ctx.train_data = sample.dense() if type(sample) is LazyRows else sample
+        updates_before = ctx.train_iter
+        yield
+        output = ctx.train_output[-1] if isinstance(ctx.train_output, list) and ctx.train_output else ctx.train_output
+        errors = output.get("td_error", output.get("priority")) if isinstance(output, Mapping) else None
+        if errors is not None and np.ndim(errors) > 0:
+            self._buffer.update_priorities(info, errors)
+        elif ctx.train_iter != updates_before:
+            raise UsageError(
+                "Prioritized replay needs each row's TD error, or the priorities would never change. Have the "
+                "policy's learn return them in its metrics as `td_error`, and weigh its loss by batch.priority_weight."
+            )

@@ -5,9 +5,9 @@ from typing import Any
 from middleware.buffer import offpolicy_data_fetcher
 from pipeline import ConfigError, Role, TrainingError, declare
 from pipeline.acting import require_methods
-from pipeline.chain import Step, direct
+from pipeline.chain import Step, direct, run_through
 from pipeline.context import LearningContext
-from pipeline.replay import ReplayBuffer
+from pipeline.replay.base import Replay
 from pipeline.wiring import Middleware
 
 
@@ -64,20 +64,24 @@ class multistep_trainer(_Trainer):
 class OffPolicyLearner(Middleware):
     """Fetches and trains `update_per_collect` times. `ctx.train_output` lists each update's metrics."""
 
-    def __init__(self, cfg: Any, policy: Any, buffer: ReplayBuffer) -> None:
+    def __init__(self, cfg: Any, policy: Any, buffer: Replay) -> None:
         if "update_per_collect" not in cfg.policy.learn:
             raise ConfigError("policy.learn.update_per_collect: OffPolicyLearner needs it. Use an off-policy config.")
         self._updates = cfg.policy.learn.update_per_collect
         self.parts: tuple[Step, ...] = (offpolicy_data_fetcher(cfg, buffer), trainer(cfg, policy))
+        self._feeds_back = buffer.is_prioritized
         self._direct = tuple(map(direct, self.parts))
 
     def __call__(self, ctx: LearningContext) -> None:
         fetch, train = self._direct
         outputs = []
         for _ in range(self._updates):
-            fetch(ctx)
+            if self._feeds_back:
+                run_through(self._direct, ctx)
+            else:
+                fetch(ctx)
+                train(ctx)
             if ctx.train_data is None:
                 break
-            train(ctx)
             outputs.append(ctx.train_output)
         ctx.train_output = outputs

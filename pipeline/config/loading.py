@@ -43,6 +43,12 @@ def completed(cfg: Any) -> Any:
     return cfg if "custom" in cfg else load_config(cfg)
 
 
+def checked_section(cfg: Any, key: str) -> Any:
+    """A top-level section, checked and given its defaults once more, because code may have set it after loading."""
+    frame = {"env": {"id": cfg.env.id}, "policy": {"type": cfg.policy.type}, "max_env_step": cfg.max_env_step}
+    return EasyDict(validate(frame | {key: _copy(cfg[key])}))[key]
+
+
 def shipped_configs() -> dict[str, Path]:
     package = Path(__file__).resolve().parents[1]
     folder = package / "shipped_configs"

@@ -4,12 +4,13 @@ import ast
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from pipeline.config.replay import KINDS
 from pipeline.errors import ConfigError
 
 Overrides = Iterable[str] | Mapping[str, Any]
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None, "inf": float("inf")}
-_TEXT_KEYS = ("run_dir", "env.id")  # run_dir=1e3 names a folder.
+_TEXT_KEYS = ("run_dir", "env.id", "replay.load", "replay.storage.path")  # run_dir=1e3 names a folder.
 
 
 class _BareWords(ast.NodeTransformer):
@@ -32,6 +33,8 @@ def apply_overrides(config: dict[str, Any], overrides: Overrides) -> None:
         *parents, name = key.split(".")
         section = config
         for depth, parent in enumerate(parents, 1):
+            if parents[0] == "replay" and parent in KINDS and isinstance(section.get(parent), str):
+                section[parent] = {"type": section[parent]}
             section = section.setdefault(parent, {})
             if not isinstance(section, dict):
                 owner = ".".join(parents[:depth])
@@ -41,7 +44,7 @@ def apply_overrides(config: dict[str, Any], overrides: Overrides) -> None:
                 )
         section[name] = value
         # A schedule's length is given one way or the other, and the override has the last word.
-        if name == "fraction" and parents[:1] == ["policy"] and "kwargs" not in parents:
+        if name == "fraction" and parents[:1] in (["policy"], ["replay"]) and "kwargs" not in parents:
             section.pop("steps", None)
 
 

@@ -9,7 +9,9 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from pipeline.config.schema import SCHEMAS, Config, Schedule, Section
+from pipeline.config.fields import Schedule, Section
+from pipeline.config.replay import KINDS
+from pipeline.config.schema import SCHEMAS, Config
 from pipeline.errors import ConfigError
 
 # What other libraries call our keys.
@@ -98,6 +100,12 @@ def _dump(section: Any, max_env_step: int) -> Any:
 def _explain(problem: Mapping[str, Any], algorithm: str) -> str:
     key = ".".join(part for part in problem["loc"] if isinstance(part, str) and not part.startswith("<"))
     kind, value, details = problem["type"], problem["input"], problem.get("ctx", {})
+    tags = [part.strip("<>") for part in problem["loc"] if isinstance(part, str) and part.startswith("<")]
+    if kind == "extra_forbidden" and tags and (choices := KINDS.get(key.split(".")[-2])):
+        return _explain_foreign_option(key, tags[-1], choices)
+    if kind == "union_tag_invalid":
+        choices, typed = KINDS[key.rpartition(".")[2]], details["tag"].strip("<>")
+        return f"{key}: got {typed!r}. Did you mean {nearest(typed, choices)!r}? The choices are: {', '.join(choices)}."
     if kind == "extra_forbidden":
         return "\n".join(_explain_unknown(path, algorithm) for path in _leaf_keys(key, value, algorithm))
     if kind == "missing":
@@ -107,8 +115,8 @@ def _explain(problem: Mapping[str, Any], algorithm: str) -> str:
         inner = [each for each in valid_keys(SCHEMAS[algorithm]) if each.rpartition(".")[0] == key]
         return f"{got}, but this is a section. Set one of its keys: {', '.join(inner)}."
     if kind == "literal_error":
-        choices = details["expected"].replace(" or ", ", ").split(", ")
-        return f"{got}. Did you mean {nearest(repr(value), choices)}? The choices are: {', '.join(choices)}."
+        words = details["expected"].replace(" or ", ", ").split(", ")
+        return f"{got}. Did you mean {nearest(repr(value), words)}? The choices are: {', '.join(words)}."
     if kind == "none_required":
         return f"{got}, but {_ONLY_NONE[key]}."
     if kind == "list_type":
@@ -120,6 +128,14 @@ def _explain(problem: Mapping[str, Any], algorithm: str) -> str:
         return f"{got}, but it must be a whole number. The nearest is {round(value)}."
     bound = details.get("le", details.get("ge"))
     return f"{got}, but {message}." + ("" if bound is None else f" The nearest valid value is {bound:g}.")
+
+
+def _explain_foreign_option(key: str, chosen: str, choices: Mapping[str, type[Section]]) -> str:
+    section, _, option = key.rpartition(".")
+    if owners := [name for name, schema in choices.items() if option in schema.model_fields]:
+        return f"{key}: the type {chosen} has no such option. Remove it, or set {section}.type={' or '.join(owners)}."
+    options = {name for schema in choices.values() for name in schema.model_fields}
+    return f"{key}: unknown key. Did you mean {section}.{nearest(option, sorted(options))}?"
 
 
 def _leaf_keys(key: str, value: Any, algorithm: str) -> Iterator[str]:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from pipeline.fused.jit import kernel
+from pipeline.jit import kernel
 from pipeline.models.optim import BETAS, FlatAdam, clip_factor
 
 f32 = np.float32

@@ -7,13 +7,14 @@ import numpy as np
 
 from pipeline.fused.adam import FusedAdam
 from pipeline.fused.guard import Guard, NetworkSnapshot, per_row
-from pipeline.fused.jit import helper, kernel
 from pipeline.fused.layers import FusedMLP
+from pipeline.jit import helper, kernel
 from pipeline.models.networks import QNetwork
 from pipeline.models.optim import FlatAdam, gather_parameters
 from pipeline.trees import Columns
 
 _LOSS_DTYPES = tuple(map(np.dtype, (np.int64, np.float32, np.bool_, np.float32)))
+_NONE = np.empty(0, np.float32)
 
 
 @helper
@@ -26,7 +27,7 @@ def _q_value(output: np.ndarray, row: int, action: int, dueling: bool) -> Any:
     return output[row, 0] + output[row, action + 1] - total / (output.shape[1] - 1)
 
 
-@kernel("UniTuple(f8, 2)(f4[:, ::1], f4[:, ::1], f4[:, ::1], f4[:, ::1], i8[:], f4[:], b1[:], f4[:], b1)")
+@kernel(f"UniTuple(f8, 2)({'f4[:, ::1], ' * 4}i8[:], f4[:], b1[:], f4[:], f4[:], f4[:], b1)")
 def _td_gradient(
     output: np.ndarray,
     gradient: np.ndarray,
@@ -36,8 +37,11 @@ def _td_gradient(
     reward: np.ndarray,
     terminated: np.ndarray,
     discount: np.ndarray,
+    weight: np.ndarray,
+    td_error: np.ndarray,
     dueling: bool,
 ) -> tuple[float, float]:
+    """`weight` and the output `td_error` may be empty."""
     rows, width = output.shape
     first = 1 if dueling else 0
     loss = total_q = 0.0
@@ -51,7 +55,11 @@ def _td_gradient(
         q = _q_value(output, i, action[i], dueling)
         error = q - reward[i] - future
         pull = 1.0 if error > 1.0 else (-1.0 if error < -1.0 else error)  # This way round, NaN passes.
-        loss += pull * (error - 0.5 * pull)
+        huber = pull * (error - 0.5 * pull)
+        if len(weight):
+            td_error[i] = error
+            huber, pull = huber * weight[i], pull * weight[i]
+        loss += huber
         total_q += q
         for j in range(first, width):
             gradient[i, j] = -pull / rows / (width - 1) if dueling else 0.0
@@ -78,7 +86,7 @@ class FusedDQN(Guard):
         # A dueling head's value and mean advantage are the same for all actions.
         return (self._online.argmax(obs, self._skipped),)
 
-    def update(self, rows: Columns, settings: Any) -> dict[str, float]:
+    def update(self, rows: Columns, weight: np.ndarray | None, settings: Any) -> dict[str, Any]:
         obs, next_obs, discount = rows["obs"], rows["next_obs"], rows.get("discount")
         if discount is None:
             if (len(obs), settings.gamma) != self._gammas_for:
@@ -91,9 +99,24 @@ class FusedDQN(Guard):
         if len(next_obs) != len(obs):
             raise ValueError(f"The batch has {len(obs)} rows of obs, but {len(next_obs)} of next_obs.")
 
+        td_error = _NONE
+        if weight is not None:
+            (weight,), td_error = per_row(len(obs), [weight], [np.float32]), np.empty(len(obs), np.float32)
+
         next_output = self._target.predict(next_obs)
         chooser = self._online.predict(next_obs) if settings.double else next_output
         output, gradient = self._online.forward(obs)
-        loss, q_value = _td_gradient(output, gradient, chooser, next_output, *columns, self._dueling)
+        loss, q_value = _td_gradient(
+            output,
+            gradient,
+            chooser,
+            next_output,
+            *columns,
+            _NONE if weight is None else weight,
+            td_error,
+            self._dueling,
+        )
         self._online.backward()
-        return {"loss": loss, "q_value": q_value, "grad_norm": self._adam.clip_and_step(settings.learn.max_grad_norm)}
+        grad_norm = self._adam.clip_and_step(settings.learn.max_grad_norm)
+        metrics = {"loss": loss, "q_value": q_value, "grad_norm": grad_norm}
+        return metrics if weight is None else metrics | {"td_error": td_error}

@@ -16,7 +16,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import models, register_model
 
-from pipeline.fused.jit import helper, intrinsic, kernel
+from pipeline.jit import helper, intrinsic, kernel
 
 INPUTS, OUTPUTS, WEIGHT_AT, BIAS_AT, ACTIVATION = range(5)
 IDENTITY, TANH, RELU = range(3)

@@ -9,8 +9,8 @@ import numpy as np
 
 from pipeline.fused.adam import FusedAdam
 from pipeline.fused.guard import Guard, per_row
-from pipeline.fused.jit import kernel
 from pipeline.fused.layers import FusedMLP
+from pipeline.jit import kernel
 from pipeline.models.networks import ActorCritic
 from pipeline.models.optim import FlatAdam
 from pipeline.trees import Columns

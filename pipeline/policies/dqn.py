@@ -15,7 +15,7 @@ from pipeline.models.optim import Optimizer, descend
 from pipeline.models.target import make_target, sync_target
 from pipeline.policies.base import DUMMY_ROWS, ActorFunction, Policy
 from pipeline.policies.checks import expect_shape
-from pipeline.policies.targets import td_target
+from pipeline.policies.targets import as_single_steps, is_plain_sample, row_weights, td_target, weighted_mean
 from pipeline.seeding import UniformStream
 from pipeline.trees import Columns, Tree
 
@@ -81,21 +81,27 @@ class DQNPolicy(Policy):
         values: Tensor = self.model(self._model_input(obs))
         return values.cpu()
 
-    def learn(self, batch: Batch) -> dict[str, float]:
-        """One update. A `discount` column, which n-step samples have, replaces gamma."""
-        batch = self._learner_input(batch)
-        metrics: dict[str, float]
+    def learn(self, batch: Batch) -> dict[str, Any]:
+        """One update. Heeds the columns `discount`, `priority_weight` and `learning_mask`; with either of
+        the last two, the metrics include each row's `td_error`."""
+        if self.fused and not self.connectors.learner.stages and is_plain_sample(rows := to_arrays(batch)):
+            return self._counted(self._fused.update(rows, None, self._settings))
+        batch = self._learner_input(as_single_steps(batch))
         if self.fused:
-            metrics = self._fused.update(to_arrays(batch), self._settings)
+            weight = row_weights(batch)
+            metrics = self._fused.update(to_arrays(batch), None if weight is None else weight.numpy(), self._settings)
         else:
             with self._training():
                 loss, extra = self.loss(batch)
                 grad_norm = descend(self.optimizer, loss, self._settings.learn.max_grad_norm)
             metrics = {
                 "loss": loss.item(),
-                **{name: each.item() for name, each in extra.items()},
+                **{name: to_arrays(each) if name == "td_error" else each.item() for name, each in extra.items()},
                 "grad_norm": grad_norm,
             }
+        return self._counted(metrics)
+
+    def _counted(self, metrics: dict[str, Any]) -> dict[str, Any]:
         self._updates += 1
         if self._updates % self._settings.learn.target_update_every == 0:
             sync_target(self.target_model, self.model)
@@ -112,7 +118,10 @@ class DQNPolicy(Policy):
             next_value = next_q.gather(1, chooser.argmax(dim=1, keepdim=True)).squeeze(1)
             target = td_target(batch, next_value, self._settings.gamma)
         q = self.model(batch.obs).gather(1, batch.action.long().unsqueeze(1)).squeeze(1)
-        return nn.functional.huber_loss(q, target), {"q_value": q.detach().mean()}
+        weight, extra = row_weights(batch), {"q_value": q.detach().mean()}
+        if weight is not None:
+            extra["td_error"] = q.detach() - target
+        return weighted_mean(nn.functional.huber_loss(q, target, reduction="none"), weight), extra
 
 
 _STOCK_LOSS = DQNPolicy.loss

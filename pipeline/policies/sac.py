@@ -16,7 +16,7 @@ from pipeline.models.optim import Optimizer, descend
 from pipeline.models.target import make_target, sync_target
 from pipeline.policies.base import DUMMY_ROWS, ActorFunction, Policy
 from pipeline.policies.checks import expect_shape, expect_tuple
-from pipeline.policies.targets import td_target
+from pipeline.policies.targets import as_single_steps, row_weights, td_target, weighted_mean
 from pipeline.trees import Columns, Tree
 
 LOG_STD_RANGE = (-20.0, 2.0)
@@ -91,9 +91,10 @@ class SACPolicy(Policy):
         mean, _ = self.model.actor(obs)
         return _stacked(self.model.critic(obs, torch.tanh(mean))).amin(dim=0).cpu()
 
-    def learn(self, batch: Batch) -> dict[str, float]:
-        """One update of critics, actor and temperature. A `discount` column replaces gamma."""
-        batch = self._learner_input(batch)
+    def learn(self, batch: Batch) -> dict[str, Any]:
+        """One update of critics, actor and temperature. Heeds the same columns as `DQNPolicy.learn`."""
+        batch = self._learner_input(as_single_steps(batch))
+        weight = row_weights(batch)
         log_alpha = self._temperature["log_alpha"]
         alpha = math.exp(log_alpha.item())
         max_norm = self._settings.max_grad_norm
@@ -104,16 +105,16 @@ class SACPolicy(Policy):
                 next_q = _stacked(self.target_critic(batch.next_obs, next_action)).amin(dim=0)
                 target = td_target(batch, next_q - alpha * next_logp, self._gamma)
             q = _stacked(self.model.critic(batch.obs, batch.action))
-            critic_loss = 0.5 * (q - target).square().mean(dim=1).sum()
+            critic_loss = 0.5 * weighted_mean((q - target).square(), weight).sum()
             descend(self.critic_optimizer, critic_loss, max_norm)
 
             action, logp = self._sample(batch.obs)
             # In eval mode, or batch statistics would learn the actor's actions as if they were data.
             chosen_q = _stacked(self.model.critic.eval()(batch.obs, action)).amin(dim=0)
-            actor_loss = (alpha * logp - chosen_q).mean()
+            actor_loss = weighted_mean(alpha * logp - chosen_q, weight)
             descend(self.actor_optimizer, actor_loss, max_norm)
 
-            entropy = -logp.mean().item()
+            entropy = -weighted_mean(logp, None if weight is None else weight / weight.mean().clamp(min=1e-30)).item()
             if self._learns_alpha:
                 descend(self.alpha_optimizer, log_alpha.sum() * (entropy - self._target_entropy), None)
         sync_target(self.target_critic, self.model.critic, self._settings.tau)
@@ -124,6 +125,7 @@ class SACPolicy(Policy):
             "q_value": q.mean().item(),
             "entropy": entropy,
             "alpha": alpha,
+            **({} if weight is None else {"td_error": (q.detach() - target).abs().mean(dim=0).numpy(force=True)}),
         }
 
     def _sample(self, obs: Any) -> tuple[Tensor, Tensor]:

@@ -1,85 +1,301 @@
-"""The replay buffer, which joins the four parts."""
+"""The replay buffer, as users see it."""
 
+from __future__ import annotations
+
+import os
 from collections.abc import Sequence
-from operator import itemgetter
-from typing import Any, Self
+from functools import partial
+from typing import Any
+
+import numpy as np
 
 from pipeline import trees
 from pipeline.batch import Batch, check_end_idx, column_names, to_arrays
-from pipeline.config.loading import completed
 from pipeline.errors import UsageError
-from pipeline.replay.lanes import Lanes
-from pipeline.replay.samplers import UniformSampler
-from pipeline.replay.storages import ArrayStorage
-from pipeline.replay.units import NStep, Transition
-from pipeline.replay.writers import RingWriter
-from pipeline.seeding import UniformStream
+from pipeline.replay import saving
+from pipeline.replay.assembly import ROLES, assemble, part_from
+from pipeline.replay.base import Replay
+from pipeline.replay.delivery import Delivery, Prefetcher, Transform
+from pipeline.replay.mapped import MappedMemory
+from pipeline.replay.memory import Memory
+from pipeline.replay.prioritized import checked_slots
+from pipeline.replay.rows import as_columns, column, merged, select
+from pipeline.replay.samplers import Draw
+from pipeline.replay.store import Store
 
 
-class ReplayBuffer:
-    """A ring of `size` rows, sampled uniformly with a random stream of its own."""
+class ReplayBuffer(Replay):
+    """A `storage` of `size` rows, a `writer` that picks their slots, a `sampler` that picks anchors, and a
+    `unit` that expands them. The defaults make a ring in RAM, sampled uniformly. See docs/replay.md."""
 
-    def __init__(self, size: int, *, seed: int = 0) -> None:
-        if size < 1 or size != int(size):
-            raise UsageError(f"A replay buffer's size is a whole number of rows above 0, but got {size!r}.")
-        self.capacity = int(size)
-        self.storage = ArrayStorage(self.capacity)
-        self.writer = RingWriter(self.capacity)
-        self.sampler = UniformSampler()
-        self.unit: Transition | NStep = Transition()
-        try:
-            self.lanes = Lanes(self.capacity)
-        except MemoryError:
-            raise UsageError(f"replay.size: {self.capacity:,} rows do not fit in memory. Lower it.") from None
-        self._stream = UniformStream(seed, "replay")
+    def __init__(
+        self,
+        size: int | None = None,
+        *,
+        storage: Any = None,
+        writer: Any = None,
+        sampler: Any = None,
+        unit: Any = None,
+        episodes: Any = None,
+        batch_size: int | None = None,
+        transforms: Sequence[Transform] = (),
+        collate: Transform | None = None,
+        prefetch: int = 0,
+        pin_memory: bool = False,
+        shared: bool = False,
+        seed: int = 0,
+    ) -> None:
+        if prefetch and (batch_size is None or prefetch < 0):
+            raise UsageError("prefetch is a number of batches to keep ready, and needs batch_size= to make them.")
+        given = dict(storage=storage, writer=writer, sampler=sampler, unit=unit, episodes=episodes)
+        parts = assemble(size, given, shared=shared, prefetch=prefetch)
+        self.batch_size, self._seed, self._prefetch, self._shared = batch_size, seed, prefetch, shared
+        self._delivery = Delivery([transforms] if callable(transforms) else transforms, collate, pin_memory)
+        self._open(parts, parts.storage.make_memory(parts.capacity, shared=shared))
 
     @classmethod
-    def from_config(cls, cfg: Any) -> Self:
-        """A buffer of `cfg.replay.size` rows, whose samples span `cfg.policy.nstep` steps."""
-        cfg = completed(cfg)
-        if "replay" not in cfg:
-            raise UsageError(f"{cfg.policy.type} has no replay settings. Build the buffer as ReplayBuffer(size).")
-        buffer = cls(cfg.replay.size, seed=cfg.seed)
-        if cfg.policy.nstep > 1:
-            buffer.unit = NStep(cfg.policy.nstep, cfg.policy.gamma)
-        return buffer
+    def from_config(cls, cfg: Any) -> Any:
+        """The buffer that `cfg.replay` describes; with `replay.members`, a `ReplayEnsemble` of it and those."""
+        from pipeline.replay.configured import replay_from_config
+
+        return replay_from_config(cls, cfg)
 
     def __len__(self) -> int:
         return len(self.writer)
 
-    def extend(self, batch: Batch, trajectory_end_idx: Sequence[int] | None = None) -> None:
-        """Copy rows in. Env i's rows end at `trajectory_end_idx[i]`; without it, all are env 0's.
+    @property
+    def is_writable(self) -> bool:
+        return self.writer.is_writable
 
-        Columns that no earlier write had are refused, unless `add_columns` has made room for them.
-        """
-        rows = to_arrays(batch)
-        count = trees.row_count(rows)
-        if count == 0:
-            return
-        lane_ends = check_end_idx(trajectory_end_idx, count)
-        self.storage.check(rows, count)
-        if count <= self.capacity:
-            self._write(rows, lane_ends)
-            return
-        for start in range(0, count, self.capacity):  # In pieces, so that no write laps itself.
-            stop = min(count, start + self.capacity)
-            piece = trees.map_leaves(itemgetter(slice(start, stop)), rows)
-            self._write(piece, [min(end, stop - 1) - start for end in lane_ends])
+    @property
+    def is_prioritized(self) -> bool:
+        return self._store.prioritized is not None
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the arrays that it has allocated, index included. List and tensor storages hold rows apart."""
+        with self._lock:
+            return sum(array.nbytes for array in self._store.memory.arrays.values())
+
+    def extend(self, batch: Any, trajectory_end_idx: Sequence[int] | None = None) -> np.ndarray:
+        """Copy rows in, and return their slots. Env i's rows end at `trajectory_end_idx[i]`; without it, all are
+        env 0's. Columns that no earlier write had are refused, unless `add_columns` has made room for them."""
+        if not self.writer.is_writable:
+            raise self._immutable()
+        if self._delivery.inverses:
+            batch = self._delivery.inward(batch)
+        with self._lock:
+            if not self.storage.example:  # A first write that is refused must not decide the columns.
+                self._check_write(batch, trajectory_end_idx)
+            rows, count = self.storage.accept(batch)
+            if count == 0:
+                return np.zeros(0, np.int64)
+            return self._store.write(rows, count, check_end_idx(trajectory_end_idx, count))
+
+    def check_write(self, batch: Any, trajectory_end_idx: Sequence[int] | None = None) -> None:
+        """Raise what `extend` would, and write nothing."""
+        with self._lock:
+            self._check_write(self._delivery.inward(batch) if self._delivery.inverses else batch, trajectory_end_idx)
 
     def add_columns(self, batch: Batch) -> None:
         """Make room for those columns of `batch` that are new. Rows already stored get zeros."""
-        if self.storage.columns and not self.storage.columns.keys() >= column_names(batch):
-            self.storage.add_columns(to_arrays(batch))
+        known = self.storage.example
+        if known and not known.keys() >= column_names(batch):
+            columns = to_arrays(self._delivery.inward(batch) if self._delivery.inverses else batch)
+            with self._lock:
+                if new := {name: each for name, each in columns.items() if name not in self.storage.example}:
+                    self.storage.add_columns(new)
 
-    def sample(self, batch_size: int) -> Batch:
-        stored = len(self.writer)
-        if stored == 0:
-            raise UsageError("The replay buffer is empty. Write to it, with data_pusher or extend, before sampling.")
-        anchors = self.sampler.draw(batch_size, stored, self._stream)
-        return Batch(self.unit.gather(anchors, self.storage, self.lanes))
+    def end_episodes(self) -> None:
+        """No later write continues a stored episode, whatever its id. For a new run on an old buffer."""
+        if self._store.episodes is not None:
+            self._store.episodes.forget_open()
 
-    def _write(self, rows: trees.Columns, lane_ends: Sequence[int]) -> None:
-        first_row = self.writer.written
-        slots = self.writer.reserve(lane_ends[-1] + 1)
-        self.storage.write(slots, rows)
-        self.lanes.link(slots, first_row, lane_ends)
+    def clear(self) -> None:
+        if not self.writer.is_writable:
+            raise self._immutable()
+        self._prefetcher.discard()
+        with self._lock:
+            self._store.clear()
+            self.end_episodes()
+
+    def check_batch_size(self, batch_size: int) -> None:
+        self.sampler.check_batch_size(batch_size)
+
+    def can_sample(self, batch_size: int) -> bool:
+        with self._lock:
+            return self.sampler.can_draw(batch_size)
+
+    def __getitem__(self, index: Any) -> Any:
+        """The rows in these slots, after the transforms."""
+        slots = checked_slots(to_arrays(index), self.capacity)
+        with self._lock:
+            if (slots < 0).any() or (self.writer.generations(slots) < 0).any():
+                raise IndexError(f"Not all of these slots hold a row: {index}.")
+            rows = self.storage.read(slots)
+        found = self._delivery.outward(rows, self.storage.collate, 0)
+        return found if np.ndim(index) else found[0]
+
+    def generations(self, index: Any) -> np.ndarray:
+        """For each slot, a number that changes when it is written or cleared; -1 if it holds no row."""
+        slots = checked_slots(to_arrays(index), self.capacity)
+        with self._lock:
+            return np.where(slots < 0, -1, self.writer.generations(slots))
+
+    def update(self, index: Any, columns: Any, generation: Any = None) -> np.ndarray:
+        """Replace some columns in these slots, if they hold a row (of this `generation`). Returns where they did."""
+        if not self.writer.is_writable:
+            raise self._immutable()
+        slots, columns = checked_slots(to_arrays(index), self.capacity), as_columns(columns)
+        if problem := trees.describe_mismatch(columns, 1, columns, len(slots)):
+            raise UsageError(f"The replay buffer refused an update: {problem}.")
+        episodes = self._store.episodes
+        in_use = [*episodes.end_keys, episodes.id_key, episodes.step_key] if episodes else []
+        for key in filter(None, [*in_use, getattr(self.writer, "rank_key", None)]):
+            if column(columns, key) is not None:
+                raise UsageError(f"The buffer's index was built on {key!r}, so that can't be updated. Write new rows.")
+        with self._lock:
+            present = self.generations(slots)
+            applies: np.ndarray = (present >= 0) & (generation is None or present == to_arrays(generation).ravel())
+            last = dict(zip(slots[applies].tolist(), np.flatnonzero(applies).tolist(), strict=True))
+            if last:
+                self._store.patch(np.array(list(last)), select(columns, np.array(list(last.values()))))
+        return applies
+
+    def update_priorities(self, sample: Any, priorities: Any = None) -> None:
+        if self._store.prioritized is not None:
+            with self._lock:
+                self._store.update_priorities(sample, priorities)
+
+    def priorities(self, index: Any) -> np.ndarray:
+        if self._store.prioritized is None:
+            raise UsageError(f"A {self.sampler.kind} sampler keeps no priorities. Use sampler=PrioritizedSampler().")
+        with self._lock:
+            return np.asarray(self._store.prioritized.priorities[checked_slots(to_arrays(index), self.capacity)])
+
+    def set_step(self, env_step: int) -> None:
+        if self._store.prioritized is not None:
+            self._store.prioritized.env_step = env_step
+
+    def state_dict(self) -> dict[str, Any]:
+        """Views of its arrays, not copies: save them before the next write."""
+        self._prefetcher.settle()
+        with self._lock:
+            own = {"stream": self._store.stream.state_dict(), "transforms": self._delivery.state_dict()}
+            return self._store.state_dict() | own
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if problem := "it is an ensemble's" if "members" in state else self._store.differences_from(state):
+            raise UsageError(f"The stored replay buffer does not fit this one: {problem}.")
+        self._prefetcher.discard()
+        self._store.memory.is_writing[0] = 0  # Whatever a killed process left is about to be replaced.
+        with self._lock:
+            self._store.load_state_dict(state)
+            self._store.stream.load_state_dict(state["stream"])
+            self._delivery.load_state_dict(state["transforms"])
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        self._prefetcher.settle()
+        with self._lock:
+            super().save(path)
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """Replace the content by a saved buffer's. If that had other parts or another size, its rows are written
+        anew, oldest first. Later writes continue none of its episodes."""
+        state = saving.read_state(path)
+        if "members" in state or not self._store.differences_from(state):
+            self.load_state_dict(state)
+        else:
+            self._prefetcher.discard()
+            source = _from_state(state)
+            with self._lock:
+                saving.transfer(source._store, self._store)
+            source.close()
+        self.end_episodes()
+
+    @classmethod
+    def from_saved(cls, path: str | os.PathLike[str], **options: Any) -> ReplayBuffer:
+        """A saved buffer with the parts and size that it had, but for those among the constructor's `options`."""
+        buffer = cls(**_settings_of(saving.read_state(path), path) | options)
+        buffer.load(path)
+        return buffer
+
+    def close(self) -> None:
+        """Stop prefetching, and flush and give up a mapped file."""
+        self._prefetcher.discard()
+        self._store.memory.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A shared buffer arrives as another handle on the same rows, and any other as a copy."""
+        memory = self._store.memory
+        plain = {name: vars(self)[name] for name in ("batch_size", "_seed", "_prefetch", "_shared", "_delivery")}
+        if isinstance(memory, MappedMemory) and self._shared:
+            where = {"parts": self._store.parts.describe(), "address": memory.address, "folder": memory.folder}
+            return where | {"plain": plain, "size": self.capacity}
+        return self.state_dict() | {"plain": plain, "size": self.capacity}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state["plain"])
+        given = {role: part_from(role, state["parts"][role]) for role in ROLES}
+        parts = assemble(state["size"], given, shared=self._shared, prefetch=self._prefetch)
+        if "address" in state:
+            self._open(parts, MappedMemory.at_address(parts.capacity, state["address"], state["folder"]))
+        else:
+            self._open(parts, parts.storage.make_memory(parts.capacity, shared=False))
+            self.load_state_dict(state)
+
+    def _open(self, parts: Any, memory: Memory) -> None:
+        self._prefetcher = Prefetcher[tuple[Any, Draw]](self._prefetch)
+        self._lock = memory.lock
+        try:
+            if self.batch_size is not None:
+                self._size_of(None)
+            self._store = store = Store(parts, memory, self._seed)
+            self.capacity, self.unit = store.capacity, store.unit
+            self.storage, self.writer, self.sampler = store.storage, store.writer, store.sampler
+            if self.batch_size is not None:
+                self.check_batch_size(self.batch_size)
+        except BaseException:
+            memory.close()
+            raise
+        self._tells_more = store.tracks_generations or self.sampler.keeps_index or self.unit.kind == "sequence"
+
+    def _check_write(self, batch: Any, trajectory_end_idx: Sequence[int] | None) -> None:
+        is_first = not (len(self.writer) or self.storage.example)
+        try:
+            rows, count = self.storage.accept(batch)
+            if count:
+                self._store.inspect(rows, check_end_idx(trajectory_end_idx, count))
+        except BaseException:
+            if is_first:
+                self.storage.forget_columns()
+            raise
+
+    def _next(self, batch_size: int) -> tuple[Any, Draw]:
+        if self._prefetch and batch_size == self.batch_size:
+            return self._prefetcher.next(partial(self._sample, batch_size))
+        return self._sample(batch_size)
+
+    def _sample(self, batch_size: int) -> tuple[Any, Draw]:
+        with self._lock:
+            rows, draw = self._store.draw(batch_size)
+        draw.info["index"] = draw.slots
+        if self._tells_more:
+            rows = merged(rows, trees.map_leaves(np.ndarray.copy, draw.info))
+        return self._delivery.outward(rows, self.storage.collate, draw.time_steps), draw
+
+    def _immutable(self) -> UsageError:
+        return UsageError("This replay buffer has an immutable writer. To change it, use replay.writer=round_robin.")
+
+
+def _settings_of(state: dict[str, Any], path: object = None) -> dict[str, Any]:
+    if "members" in state:
+        raise UsageError(f"{path} holds an ensemble. Build one with as many members, and call its load.")
+    size = state["memory"]["notes"]["structure"]["size"]
+    return {"size": size, **{role: part_from(role, state["parts"][role]) for role in ROLES}}
+
+
+def _from_state(state: dict[str, Any]) -> ReplayBuffer:
+    buffer = ReplayBuffer(**_settings_of(state))
+    buffer.load_state_dict(state)
+    return buffer

@@ -1,49 +1,114 @@
 """What a sampled anchor row expands to."""
 
-from operator import itemgetter
+from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar
 
 import numpy as np
 
-from pipeline import trees
-from pipeline.replay.lanes import Lanes
-from pipeline.replay.storages import ArrayStorage
+from pipeline.errors import UsageError
+from pipeline.replay.episodes import Episodes
+from pipeline.replay.parts import Part
+from pipeline.replay.rows import Rows, merged
+from pipeline.replay.samplers import Draw
+from pipeline.replay.storages import Storage
 from pipeline.returns import nstep_return
-from pipeline.trees import Columns
+
+_FROM_LAST_ROW = ("next_obs", "terminated", "truncated", "done")
 
 
-class Transition:
+@dataclass(eq=False)
+class Unit(Part):
+    follows_episodes: ClassVar[bool] = True
+
+    @property
+    def reward_steps(self) -> int:
+        """How many steps a sampled row's reward may span."""
+        return 1
+
+    def gather(self, draw: Draw, storage: Storage, episodes: Episodes) -> Rows:
+        """The sample's rows. A unit that has several for each anchor also puts their slots and info in `draw`."""
+        return storage.read(draw.slots)
+
+
+@dataclass(eq=False)
+class Transition(Unit):
     """The anchor row as it was stored."""
 
-    steps = 1
-
-    def gather(self, anchors: np.ndarray, storage: ArrayStorage, lanes: Lanes) -> Columns:
-        return storage.read(anchors)
+    kind = "transition"
+    follows_episodes = False
 
 
-class NStep:
+@dataclass(eq=False)
+class NStep(Unit):
     """The anchor joined with the rows that follow it in its episode, `steps` in all at most.
 
     `reward` becomes their discounted sum, `next_obs` and the end flags are the last one's, and
     `discount` is gamma to the power of their number.
     """
 
-    def __init__(self, steps: int, gamma: float) -> None:
-        self.steps = steps
-        self.gamma = gamma
+    kind = "nstep"
+    steps: int
+    gamma: float
 
-    def gather(self, anchors: np.ndarray, storage: ArrayStorage, lanes: Lanes) -> Columns:
-        stored = storage.columns
-        rows = storage.read(anchors)
-        window = np.empty((self.steps, len(anchors)), np.intp)
-        valid = np.ones(window.shape, bool)
-        window[0] = last = anchors
-        for step in range(1, self.steps):
-            following = lanes.following(last)
-            # The id also ends a window where an episode was dropped without an end flag.
-            same_episode = stored["env_data_id"][following] == rows["env_data_id"]
-            valid[step] = (following != last) & same_episode & ~(stored["terminated"][last] | stored["truncated"][last])
-            window[step] = last = np.where(valid[step], following, last)
-        rows["reward"], rows["discount"] = nstep_return(stored["reward"][window], valid, self.gamma)
-        for name in ("next_obs", "terminated", "truncated", "done"):
-            rows[name] = trees.map_leaves(itemgetter(last), stored[name])
-        return rows
+    def __post_init__(self) -> None:
+        self._require_whole(1, "steps")
+        if not 0 <= self.gamma <= 1:
+            raise UsageError(f"NStep: gamma lies between 0 and 1, but got {self.gamma}.")
+
+    @property
+    def reward_steps(self) -> int:
+        return self.steps
+
+    def gather(self, draw: Draw, storage: Storage, episodes: Episodes) -> Rows:
+        walk = episodes.walk(draw.slots, 0, self.steps - 1)
+        rewards = storage.column("reward", walk.slots.T.ravel())
+        if rewards is None or rewards.ndim != 1:
+            raise UsageError("An n-step sample needs a column `reward` with one number for each row.")
+        valid = np.arange(self.steps)[:, None] <= walk.forward
+        reward, discount = nstep_return(rewards.reshape(valid.shape), valid, self.gamma)
+        first = storage.read_at_least_all_but(draw.slots, _FROM_LAST_ROW)
+        rows = merged(first, storage.read(walk.slots[:, -1].copy(), _FROM_LAST_ROW))
+        return merged(rows, {"reward": reward, "discount": discount})
+
+
+@dataclass(eq=False)
+class Sequence(Unit):
+    """`burn_in + length + bootstrap` rows around the anchor, `dilation` steps apart. The batch size counts anchors.
+
+    At an episode's end, "pad" repeats the last row, "stop" first slides back until the `length`
+    rows fit, and "include_reset" goes on into the env's next episode.
+    """
+
+    kind = "sequence"
+    length: int
+    _: KW_ONLY
+    burn_in: int = 0
+    bootstrap: int = 0
+    dilation: int = 1
+    boundary: str = "pad"
+    layout: str = "flat"
+
+    def __post_init__(self) -> None:
+        self._require_whole(1, "length", "dilation")
+        self._require_whole(0, "burn_in", "bootstrap")
+        self._require_choice("boundary", ("pad", "stop", "include_reset"))
+        self._require_choice("layout", ("flat", "batch_time"))
+
+    def gather(self, draw: Draw, storage: Storage, episodes: Episodes) -> Rows:
+        anchors, steps = draw.slots, np.arange(self.burn_in + self.length + self.bootstrap)
+        offsets = (steps - self.burn_in) * self.dilation
+        most_slid = (self.length - 1) * self.dilation if self.boundary == "stop" else 0
+        back = most_slid - int(offsets[0])
+        walk = episodes.walk(anchors, back, int(offsets[-1]), across_resets=self.boundary == "include_reset")
+        places = offsets - np.clip(most_slid - walk.forward, 0, walk.back)[:, None]
+        valid = (places >= -walk.back[:, None]) & (places <= walk.forward[:, None])
+        draw.slots = np.take_along_axis(walk.slots, back + places, axis=1).ravel()
+        draw.time_steps = len(steps) if self.layout == "batch_time" else 0
+        per_anchor = draw.info | {"sequence_id": np.arange(len(anchors)), "anchor_index": anchors}
+        draw.info = {
+            **{name: values.repeat(len(steps)) for name, values in per_anchor.items()},
+            "step_in_sequence": np.tile(steps, len(anchors)),
+            "validity_mask": valid.ravel(),
+            "learning_mask": (valid & (steps >= self.burn_in) & (steps < self.burn_in + self.length)).ravel(),
+        }
+        return storage.read(draw.slots)

@@ -1,22 +1,215 @@
-"""Which slots new rows go to."""
+"""Which slots new rows go to, and which slots hold a row."""
+
+import importlib
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import numpy as np
 
+from pipeline.errors import UsageError
+from pipeline.replay.memory import Memory
+from pipeline.replay.parts import Part
+from pipeline.replay.rows import Rows, column, reduced
+from pipeline.replay.storages import Slots
 
-class RingWriter:
-    """Fills the slots in order, and then overwrites the oldest row."""
+REDUCTIONS = ("sum", "mean", "median", "min", "max")
 
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
-        self.written = 0
+
+@dataclass(eq=False)
+class Writer(Part, ABC):
+    """A slot's generation tells the row in it from those before; it is -1 if the slot holds none."""
+
+    is_writable: ClassVar[bool] = True
+
+    def attach(self, memory: Memory) -> None:
+        self.capacity = memory.capacity
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def used_slots(self) -> int:
+        """No slot from here on was ever written."""
+
+    def check(self, rows: Rows) -> None:
+        """Refuse rows that `reserve` could not place."""
+
+    @abstractmethod
+    def reserve(self, rows: Rows, count: int) -> Slots:
+        """Different slots for at most `capacity` rows; -1 for a row that is turned away."""
+
+    def commit(self, count: int) -> None:
+        """The reserved slots have been written."""
+
+    @abstractmethod
+    def generations(self, slots: np.ndarray) -> np.ndarray: ...
+
+    def slots_at(self, ranks: np.ndarray) -> np.ndarray:
+        """Maps the numbers below `len(self)` to the slots that hold a row."""
+        return ranks
+
+    def live_slots(self) -> np.ndarray:
+        """Oldest first, if the writer keeps an order."""
+        return np.flatnonzero(self.generations(np.arange(self.used_slots)) >= 0)
+
+    @abstractmethod
+    def clear(self) -> None: ...
+
+
+@dataclass(eq=False)
+class RoundRobinWriter(Writer):
+    """Fills the slots in order, and then overwrites the oldest row.
+
+    With `track_generations`, samples carry `index` and `index_generation` whatever the sampler.
+    """
+
+    kind = "round_robin"
+    track_generations: bool = False
+
+    def attach(self, memory: Memory) -> None:
+        super().attach(memory)
+        # Rows are numbered over all writes. These are the oldest that is held, and the next to come.
+        self.rows = memory.counters("ring", 2)
 
     def __len__(self) -> int:
-        return min(self.written, self.capacity)
+        count: int = self.rows[1] - self.rows[0]
+        return count
 
-    def reserve(self, count: int) -> slice | np.ndarray:
-        """The slots for the next `count` rows, at most `capacity`; a slice unless they wrap."""
-        start = self.written % self.capacity
-        self.written += count
-        if start + count <= self.capacity:
-            return slice(start, start + count)
-        return np.arange(start, start + count) % self.capacity
+    @property
+    def used_slots(self) -> int:
+        return int(min(self.rows[1], self.capacity))
+
+    def reserve(self, rows: Rows, count: int) -> Slots:
+        numbers, capacity = self.rows, self.capacity
+        end = numbers[1] + count
+        if end - numbers[0] > capacity:  # Given up first, so that a kill leaves no half-written row among the held.
+            numbers[0] = end - capacity
+        start = numbers[1] % capacity
+        return slice(start, start + count) if start + count <= capacity else np.arange(start, start + count) % capacity
+
+    def commit(self, count: int) -> None:
+        self.rows[1] += count
+
+    def generations(self, slots: np.ndarray) -> np.ndarray:
+        laps = (self.rows[1] - 1 - slots) // self.capacity
+        return np.where(laps * self.capacity + slots >= self.rows[0], laps, -1)
+
+    def slots_at(self, ranks: np.ndarray) -> np.ndarray:
+        oldest, end = self.rows
+        return ranks if oldest == 0 or end - oldest == self.capacity else (ranks + oldest) % self.capacity
+
+    def live_slots(self) -> np.ndarray:
+        return np.arange(self.rows[0], self.rows[1]) % self.capacity
+
+    def clear(self) -> None:
+        # On to the next lap, so that new rows differ in generation. A ring without a bound has none.
+        end = self.rows[1] if self.capacity >= 1 << 62 else -(-self.rows[1] // self.capacity) * self.capacity
+        self.rows[0] = self.rows[1] = end
+
+
+@dataclass(eq=False)
+class ImmutableWriter(RoundRobinWriter):
+    """Refuses every write. For a dataset, from a `TensorStorage`, a reopened `MemmapStorage` or `load`."""
+
+    kind = "immutable"
+    is_writable = False
+
+
+@dataclass(eq=False)
+class _UnorderedWriter(Writer):
+    def attach(self, memory: Memory) -> None:
+        super().attach(memory)
+        self._writes = memory.per_slot("writer.writes", np.int64)  # Negative while the slot is empty.
+        self._counters = memory.counters("writer.counters", 4)  # Rows held, slots used, and two for subclasses.
+
+    def __len__(self) -> int:
+        return int(self._counters[0])
+
+    @property
+    def used_slots(self) -> int:
+        return int(self._counters[1])
+
+    def generations(self, slots: np.ndarray) -> np.ndarray:
+        return np.asarray(np.maximum(self._writes[slots] - 1, -1))
+
+    def clear(self) -> None:
+        used = self._writes[: self.used_slots]
+        used[:] = -np.abs(used)
+        self._counters[0] = self._counters[2] = self._counters[3] = 0
+
+    def _occupy(self, slots: np.ndarray) -> None:
+        self._counters[0] += int((self._writes[slots] <= 0).sum())
+        self._counters[1] = max(self._counters[1], int(slots.max(initial=-1)) + 1)
+        self._writes[slots] = np.abs(self._writes[slots]) + 1
+
+
+@dataclass(eq=False)
+class MaxValueWriter(_UnorderedWriter):
+    """Keeps the rows with the highest `rank_key`. Once full, a row must be strictly above the lowest to get in."""
+
+    kind = "max_value"
+    rank_key: str = "reward"
+    reduction: str = "sum"
+
+    def __post_init__(self) -> None:
+        self._require_choice("reduction", REDUCTIONS)
+
+    def attach(self, memory: Memory) -> None:
+        super().attach(memory)
+        self._kernels: Any = importlib.import_module("pipeline.replay.tree_kernels")
+        self._scores = memory.per_slot("writer.scores", np.float64)
+        self._heap = memory.per_slot("writer.heap", np.int64)
+
+    def check(self, rows: Rows) -> None:
+        self._scores_of(rows)
+
+    def reserve(self, rows: Rows, count: int) -> np.ndarray:
+        slots = np.empty(count, np.int64)
+        self._kernels.keep_highest(self._heap, self._scores, len(self), self._scores_of(rows), slots)
+        _, from_end = np.unique(slots[::-1], return_index=True)
+        placed = np.full(count, -1)  # A row may have been pushed out again by a later one of the same write.
+        placed[count - 1 - from_end] = slots[count - 1 - from_end]
+        self._occupy(placed[placed >= 0])
+        return placed
+
+    def _scores_of(self, rows: Rows) -> np.ndarray:
+        values = column(rows, self.rank_key)
+        if values is None or np.isnan(scores := reduced(values.astype(np.float64), 1, self.reduction)).any():
+            problem = "these rows have no such column" if values is None else "it is NaN in one of these rows"
+            raise UsageError(f"replay.writer.rank_key: rows are ranked by {self.rank_key!r}, but {problem}.")
+        return scores
+
+
+@dataclass(eq=False)
+class RefillWriter(_UnorderedWriter):
+    """The round robin of a consuming buffer: retired slots are filled first, in the order of their retirement."""
+
+    kind = "round_robin"
+    track_generations: bool = False
+
+    def attach(self, memory: Memory) -> None:
+        super().attach(memory)
+        self._retired = memory.array("writer.retired", (memory.capacity,), np.int64)  # A queue.
+        self._cursor = memory.counters("writer.cursor", 1)
+
+    def reserve(self, rows: Rows, count: int) -> np.ndarray:
+        start, end = self._counters[2], min(self._counters[3], self._counters[2] + count)
+        slots = dict.fromkeys(self._retired[np.arange(start, end) % self.capacity].tolist())
+        self._counters[2] = end
+        while len(slots) < count:
+            slots[self._cursor[0]] = None
+            self._cursor[0] = (self._cursor[0] + 1) % self.capacity
+        self._occupy(placed := np.array(list(slots)))
+        return placed
+
+    def retire(self, slots: np.ndarray) -> None:
+        self._retired[(self._counters[3] + np.arange(len(slots))) % self.capacity] = slots
+        self._writes[slots] *= -1
+        self._counters[3] += len(slots)
+        self._counters[0] -= len(slots)
+
+    def clear(self) -> None:
+        super().clear()
+        self._cursor[0] = 0

@@ -10,18 +10,16 @@ import torch
 from pipeline.errors import UsageError
 
 
-def encode(state: Any, tensors: dict[str, torch.Tensor], path: str = "") -> Any:
-    """JSON for `state`. Its tensors and arrays are added to `tensors`, named by their dotted paths."""
+def encode(state: Any, tensors: dict[str, Any], path: str = "") -> Any:
+    """JSON for `state`. Its tensors and arrays are added to `tensors`, uncopied, named by their dotted paths."""
     if isinstance(state, torch.Tensor | np.ndarray):
         name = path or "."
         while name in tensors:  # {"a.b": x} and {"a": {"b": y}} have the same path.
             name += "'"
-        if isinstance(state, np.ndarray):
-            tensors[name] = torch.from_numpy(state.copy())
-            return {"$array": name}
-        # A copy, because safetensors refuses tensors that share memory.
-        tensors[name] = state.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-        return {"$tensor": name}
+        if isinstance(state, np.ndarray) and state.dtype.kind not in "biuf":
+            raise UsageError(f"Can't save {path or 'the state'}, which is an array of {state.dtype}, not of numbers.")
+        tensors[name] = state
+        return {"$array" if isinstance(state, np.ndarray) else "$tensor": name}
     if isinstance(state, np.generic):
         state = state.item()
     if isinstance(state, float) and not math.isfinite(state):

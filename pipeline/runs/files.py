@@ -11,6 +11,10 @@ from pipeline.errors import UsageError
 FORMAT_VERSION = 1
 
 
+class DamagedError(UsageError):
+    """A stored file that is missing, cut short or altered."""
+
+
 def write_json(path: Path, content: dict[str, Any]) -> None:
     """Replace the file in one step, so that a reader sees either the old content or the new."""
     partial = path.with_name(f".{path.name}.partial")
@@ -32,12 +36,21 @@ def write_durably(path: Path, content: bytes) -> None:
         os.fsync(file.fileno())
 
 
+def sync_folder(path: Path) -> None:
+    """Make the folder's entries survive a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content: dict[str, Any] = json.loads(path.read_bytes())
         version = int(content.pop("format_version"))
     except (OSError, ValueError, KeyError, AttributeError, TypeError) as error:
-        raise UsageError(f"{path} is missing or damaged ({type(error).__name__}: {error}).") from error
+        raise DamagedError(f"{path} is missing or damaged ({type(error).__name__}: {error}).") from error
     if version > FORMAT_VERSION:
         raise UsageError(
             f"{path} has format version {version}, and this rlpipe reads up to {FORMAT_VERSION}. Upgrade rlpipe."

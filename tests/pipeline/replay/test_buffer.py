@@ -6,8 +6,7 @@ from hypothesis import strategies as st
 
 from middleware import StepCollector, data_pusher
 from pipeline import Batch, UsageError
-from pipeline.replay import ReplayBuffer
-from pipeline.replay.units import NStep
+from pipeline.replay import NStep, ReplayBuffer
 from tests.helpers import Scripted, config, counters, run
 
 
@@ -98,8 +97,7 @@ ENDINGS = st.sampled_from(["on", "on", "on", "terminated", "truncated", "dropped
     writes=st.lists(st.tuples(*[st.lists(ENDINGS, max_size=5)] * 3).filter(any), min_size=1, max_size=6),
 )
 def test_n_step_windows_match_a_plain_model_under_ragged_writes(capacity, steps, writes):
-    buffer = ReplayBuffer(capacity)
-    buffer.unit = NStep(steps, 0.5)
+    buffer = ReplayBuffer(capacity, unit=NStep(steps, 0.5))
     rows, episodes = [], [0, 100, 200]
     for write in writes:
         first = len(rows)

@@ -1,0 +1,97 @@
+"""The kinds of value that config keys take."""
+
+import json
+import os
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, model_validator
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return value
+
+
+def _storable(value: dict[str, Any]) -> dict[str, Any]:
+    def plain(item: Any) -> Any:
+        if isinstance(item, dict):
+            if not all(isinstance(key, str) for key in item):
+                raise ValueError("every key must be a string")
+            if shadowing := item.keys() & {"items", "keys", "values", "update", "pop", "get"}:
+                raise ValueError(f"the key {min(shadowing)!r} would hide a method of the config: rename it")
+            return {key: plain(child) for key, child in item.items()}
+        if isinstance(item, list | tuple):
+            return type(item)(map(plain, item))
+        return item.item() if isinstance(item, np.generic) else item
+
+    try:
+        json.dumps(stored := plain(value))
+    except TypeError as error:
+        raise ValueError(f"{error}. Use numbers, strings, lists and dicts, so that config.json is complete") from None
+    return dict(stored)
+
+
+def _import_path(value: Any) -> Any:
+    if not isinstance(value, str) or not all(part.isidentifier() for part in value.replace(":", ".", 1).split(".")):
+        raise ValueError('expected a "module:name" string')
+    if ":" not in value:
+        raise ValueError(f'expected a "module:name" string, such as "{":".join(value.rsplit(".", 1))}"')
+    return value
+
+
+def _device(value: str) -> str:
+    kind, colon, index = value.partition(":")
+    if kind not in ("cpu", "cuda") or (colon and not index.isdigit()):
+        raise ValueError("expected 'cpu', 'cuda' or 'cuda:N'")
+    return value
+
+
+Count = Annotated[int, Field(ge=0), BeforeValidator(_number)]
+Size = Annotated[int, Field(ge=1), BeforeValidator(_number)]
+Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_number)]
+Weight = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
+Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
+Rate = Annotated[float, Field(gt=0, le=1), BeforeValidator(_number)]
+Device = Annotated[str, AfterValidator(_device)]
+Kwargs = Annotated[dict[str, Any], AfterValidator(_storable)]
+ImportPath = Annotated[str, BeforeValidator(_import_path)]
+PathText = Annotated[
+    str, Field(min_length=1), BeforeValidator(lambda path: os.fspath(path) if isinstance(path, os.PathLike) else path)
+]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", defer_build=True)
+
+
+class Schedule(Section):
+    start: Weight
+    end: Weight = 0.0
+    type: Literal["linear", "exp", "cosine"] = "linear"
+    steps: Size | None = None
+    fraction: Positive = 1.0
+
+    @model_validator(mode="after")
+    def _has_a_ratio(self) -> Self:
+        if self.type == "exp" and min(self.start, self.end) == 0:
+            raise ValueError("an 'exp' schedule needs start and end above 0")
+        return self
+
+
+# Tags appear in pydantic's error locations; the brackets tell them from keys.
+BY_SHAPE = Discriminator(lambda value: "<schedule>" if isinstance(value, dict | Schedule) else "<number>")
+
+
+class Named(Section):
+    """A class or function, and what to call it with. The name alone will do."""
+
+    name: ImportPath
+    kwargs: Kwargs = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name_alone(cls, value: Any) -> Any:
+        return value if isinstance(value, dict) else {"name": value}

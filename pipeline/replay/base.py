@@ -1,0 +1,113 @@
+"""What a buffer and an ensemble of buffers both offer."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from pipeline import trees
+from pipeline.batch import Batch
+from pipeline.errors import UsageError
+from pipeline.replay import saving
+from pipeline.replay.rows import as_columns
+from pipeline.replay.samplers import Draw
+from pipeline.replay.units import Unit
+from pipeline.trees import Columns
+
+
+class Replay(ABC):
+    capacity: int
+    batch_size: int | None
+    unit: Unit
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def is_writable(self) -> bool: ...
+
+    @property
+    @abstractmethod
+    def is_prioritized(self) -> bool: ...
+
+    @abstractmethod
+    def extend(self, batch: Any, trajectory_end_idx: Sequence[int] | None = None) -> np.ndarray: ...
+
+    def add(self, row: Any) -> int:
+        """Write one row, and return its slot."""
+        return int(self.extend([row])[0])
+
+    def extend_grid(self, batch: Any, time_axis: int = 1) -> np.ndarray:
+        """Write columns of shape [envs, time, ...], or with `time_axis=0` [time, envs, ...], a lane for each env."""
+        columns = as_columns(batch)
+        shapes = {leaf.shape[:2] for _, leaf in trees.leaves(columns)}
+        if time_axis not in (0, 1) or len(shapes) != 1 or len(grid := shapes.pop()) != 2:
+            raise UsageError("extend_grid needs the same two leading axes in every column, of which time_axis is one.")
+        envs, steps = grid[1 - time_axis], grid[time_axis]
+        rows = trees.map_leaves(lambda leaf: leaf.swapaxes(time_axis, 1).reshape(-1, *leaf.shape[2:]), columns)
+        slots = self.extend(rows, [steps * (env + 1) - 1 for env in range(envs)])
+        return slots.reshape(envs, steps).swapaxes(time_axis, 1)
+
+    @abstractmethod
+    def add_columns(self, batch: Batch) -> None: ...
+
+    @abstractmethod
+    def end_episodes(self) -> None: ...
+
+    @abstractmethod
+    def check_batch_size(self, batch_size: int) -> None:
+        """Refuse a size that it could never serve."""
+
+    @abstractmethod
+    def can_sample(self, batch_size: int) -> bool:
+        """Whether it holds enough for a full batch."""
+
+    def sample(self, batch_size: int | None = None) -> Any:
+        return self._next(batch_size if type(batch_size) is int and batch_size > 0 else self._size_of(batch_size))[0]
+
+    def sample_with_info(self, batch_size: int | None = None) -> tuple[Any, Columns]:
+        """A sample, and apart from it the `index` of its rows and whatever else the sampler and the unit tell."""
+        sample, draw = self._next(self._size_of(batch_size))
+        shape = (-1, draw.time_steps) if draw.time_steps else (-1,)
+        return sample, {name: values.reshape(shape) for name, values in draw.info.items()}
+
+    def __iter__(self) -> Iterator[Any]:
+        """Samples of `batch_size`: without end, or to the end of the sampler's epoch."""
+        size, has_ended = self._size_of(None), False
+        while not has_ended:
+            sample, draw = self._next(size)
+            has_ended = draw.ends_epoch
+            yield sample
+
+    @abstractmethod
+    def update_priorities(self, sample: Any, priorities: Any = None) -> None:
+        """Set the priorities of a sample's rows; by default, to its `td_error` column. Does nothing without a
+        prioritized sampler. Rows that were overwritten since are left out, unless `sample` is a bare index."""
+
+    @abstractmethod
+    def set_step(self, env_step: int) -> None:
+        """Move beta's schedule to this env step."""
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a folder that `load` reads. One that holds a saved buffer is replaced."""
+        saving.write_state(path, self.state_dict())
+
+    @abstractmethod
+    def _next(self, batch_size: int) -> tuple[Any, Draw]: ...
+
+    def _size_of(self, batch_size: Any) -> int:
+        size = self.batch_size if batch_size is None else batch_size
+        if size is None:
+            raise UsageError("No batch size was given. Pass one to sample, or batch_size= to the buffer.")
+        if not isinstance(size, int | np.integer) or size < 1:
+            raise UsageError(f"A batch size is a whole number above 0, but got {size!r}.")
+        return int(size)

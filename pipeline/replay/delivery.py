@@ -1,0 +1,100 @@
+"""What happens to sampled rows on their way to the caller, and ahead of the call."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from pipeline.batch import Batch
+from pipeline.errors import UsageError, log
+from pipeline.replay.rows import Rows, is_record
+
+T = TypeVar("T")
+Transform = Callable[[Any], Any]
+
+
+class Delivery:
+    """Collates, lays out, transforms and pins."""
+
+    def __init__(self, transforms: Sequence[Transform], collate: Transform | None, pin_memory: bool) -> None:
+        self.transforms: list[Any] = [each() if isinstance(each, type) else each for each in transforms]
+        if not all(map(callable, [*self.transforms, collate or len])):
+            raise UsageError("A replay buffer's transforms and collate are functions of one batch.")
+        self.collate, self.pin_memory = collate, pin_memory and torch.cuda.is_available()
+        if pin_memory and not self.pin_memory:
+            log.warning("replay.pin_memory has no effect, because torch sees no GPU.")
+        self.inverses = [each.inverse for each in reversed(self.transforms) if hasattr(each, "inverse")]
+
+    def inward(self, data: Any) -> Any:
+        if isinstance(data, list | tuple):  # An inverse always gets whole columns, where there are any.
+            return [self.inward(Batch(item)[None])[0] if is_record(item) else self._inverted(item) for item in data]
+        return self._inverted(Batch(data).clone())
+
+    def outward(self, rows: Rows, collate: Transform, time_steps: int) -> Any:
+        sample = collate(rows) if self.collate is None else self.collate(rows if type(rows) is list else collate(rows))
+        if type(sample) is dict:
+            sample = Batch(sample)
+        if time_steps and isinstance(sample, Batch):
+            sample = sample.map(lambda leaf: leaf.unflatten(0, (-1, time_steps)))
+        for transform in self.transforms:
+            sample = _applied(transform, sample)
+        if self.pin_memory and isinstance(sample, Batch):
+            sample = sample.map(lambda leaf: leaf.pin_memory() if leaf.is_cpu else leaf)
+        return sample
+
+    def state_dict(self) -> list[Any]:
+        return [each.state_dict() for each in self.transforms if hasattr(each, "state_dict")]
+
+    def load_state_dict(self, states: list[Any]) -> None:
+        stateful = [each for each in self.transforms if hasattr(each, "state_dict")]
+        if len(stateful) == len(states):  # A saved buffer may be opened with other transforms.
+            for transform, state in zip(stateful, states, strict=True):
+                transform.load_state_dict(state)
+
+    def _inverted(self, data: Any) -> Any:
+        for inverse in self.inverses:
+            data = _applied(inverse, data)
+        return data
+
+
+def _applied(transform: Transform, data: Any) -> Any:
+    result = transform(data)
+    return data if result is None else Batch(result) if type(result) is dict else result
+
+
+def mark_slice_ends(batch: Batch) -> Batch:
+    """A transform: each slice ends as truncated, unless it terminated, and starts with `is_init`, if stored."""
+    batch.truncated = batch.truncated.bool() | (batch.slice_end & ~batch.terminated.bool())
+    batch.done = batch.done.bool() | batch.slice_end
+    if "is_init" in batch:
+        batch.is_init = batch.is_init.bool() | batch.slice_start
+    return batch
+
+
+class Prefetcher(Generic[T]):
+    """Keeps `depth` results ready, made one after another on a thread that starts with the first request."""
+
+    def __init__(self, depth: int) -> None:
+        self._depth = depth
+        self._ahead: deque[Future[T]] = deque()
+        self._pool: ThreadPoolExecutor | None = None
+
+    def next(self, make: Callable[[], T]) -> T:
+        self._pool = self._pool or ThreadPoolExecutor(1, "rlpipe-prefetch")
+        while len(self._ahead) <= self._depth:
+            self._ahead.append(self._pool.submit(make))
+        try:
+            return self._ahead.popleft().result()
+        except BaseException:
+            self.discard()  # Or the same error would come again after its cause has gone.
+            raise
+
+    def settle(self) -> None:
+        wait(self._ahead)
+
+    def discard(self) -> None:
+        if self._pool is not None:
+            self._pool.shutdown(cancel_futures=True)
+        self._pool, self._ahead = None, deque()

@@ -1,0 +1,200 @@
+"""Several buffers sampled as one, such as demonstrations beside online data."""
+
+import math
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from pipeline.batch import Batch, column_names, to_arrays
+from pipeline.errors import UsageError
+from pipeline.replay import saving
+from pipeline.replay.base import Replay
+from pipeline.replay.buffer import ReplayBuffer
+from pipeline.replay.rows import LazyRows, column
+from pipeline.replay.samplers import Draw
+from pipeline.seeding import UniformStream
+
+# What a member that does not tell these means.
+_IMPLIED = {"priority_weight": np.float32(1), "validity_mask": True, "learning_mask": True}
+_FEEDBACK = ("index", "index_generation", "anchor_index", "anchor_index_generation", "validity_mask")
+
+
+class ReplayEnsemble(Replay):
+    """Each member supplies its share of every batch; without `shares`, in proportion to its length.
+
+    A sample has the columns that all members have, and `member`. Writes go to every member that takes them.
+    """
+
+    def __init__(
+        self,
+        members: Sequence[ReplayBuffer],
+        shares: Sequence[float] | None = None,
+        *,
+        batch_size: int | None = None,
+        seed: int = 0,
+    ) -> None:
+        self.members = list(members)
+        if not self.members or not all(isinstance(member, ReplayBuffer) for member in self.members):
+            raise UsageError("A ReplayEnsemble takes a list of one or more ReplayBuffers.")
+        self._shares = None if shares is None else np.array(shares, float)
+        if self._shares is not None and not (
+            self._shares.shape == (len(self.members),) and self._shares.min() >= 0 and 0 < self._shares.sum() < math.inf
+        ):
+            raise UsageError(f"shares has a number of 0 or more for each of {len(self.members)} members, not {shares}.")
+        self.unit, self.batch_size = self.members[0].unit, batch_size
+        self._granule = _slice_len(self.members[0])
+        for number, member in enumerate(self.members):
+            if _shape_of_samples(member) != _shape_of_samples(self.members[0]):
+                raise UsageError(
+                    f"replay.members: member {number} gives samples of another form than member 0: "
+                    f"{_shape_of_samples(member)} against {_shape_of_samples(self.members[0])}. Make them alike."
+                )
+        self.capacity = sum(member.capacity for member in self.members)
+        self._writable = [member for member in self.members if member.is_writable]
+        self._stream = UniformStream(seed, "replay ensemble")
+        if batch_size is not None:
+            self.check_batch_size(self._size_of(None))
+
+    def __len__(self) -> int:
+        return sum(map(len, self.members))
+
+    def __getitem__(self, member_and_index: tuple[int, Any]) -> Any:
+        member, index = member_and_index
+        return self.members[member][index]
+
+    @property
+    def is_writable(self) -> bool:
+        return bool(self._writable)
+
+    @property
+    def is_prioritized(self) -> bool:
+        return any(member.is_prioritized for member in self.members)
+
+    def extend(self, batch: Any, trajectory_end_idx: Sequence[int] | None = None) -> np.ndarray:
+        """Returns the slots in the first member that takes writes."""
+        if not self._writable:
+            raise UsageError("Every member of this ensemble is immutable. Add one that takes writes.")
+        for member in self._writable[1:]:  # So that a refusal leaves them all as they were.
+            member.check_write(batch, trajectory_end_idx)
+        return [member.extend(batch, trajectory_end_idx) for member in self._writable][0]  # noqa: RUF015
+
+    def add_columns(self, batch: Batch) -> None:
+        for member in self._writable:
+            member.add_columns(batch)
+
+    def end_episodes(self) -> None:
+        for member in self.members:
+            member.end_episodes()
+
+    def check_batch_size(self, batch_size: int) -> None:
+        for number, member in enumerate(self.members):
+            member.check_batch_size(batch_size)
+            most = self._most_rows(batch_size)[number] if self._shares is not None else 0
+            if most > member.capacity or (not member.is_writable and most > len(member) > 0):
+                raise UsageError(
+                    f"replay.members: member {number} can't hold its share of a batch, {most} rows. Lower its share."
+                )
+
+    def can_sample(self, batch_size: int) -> bool:
+        if len(self) == 0:
+            return False
+        needs = zip(self.members, self._most_rows(batch_size), strict=True)
+        return all(rows == 0 or member.can_sample(rows) for member, rows in needs)
+
+    def update_priorities(self, sample: Any, priorities: Any = None) -> None:
+        members = column(sample, "member")
+        values = column(sample, "td_error") if priorities is None else to_arrays(priorities)
+        if members is None or values is None:
+            raise UsageError("An ensemble's update_priorities takes one of its samples, and a priority for each row.")
+        if values.ndim == 0 or values.shape == (members.size,):
+            values = np.broadcast_to(values, members.size).reshape(members.shape)
+        if values.shape[: members.ndim] != members.shape:
+            raise UsageError(f"Got priorities of shape {values.shape} for a sample of shape {members.shape}.")
+        told = {name: found for name in _FEEDBACK if (found := column(sample, name)) is not None}
+        for number, member in enumerate(self.members):
+            if member.is_prioritized and (own := members == number).any():
+                member.update_priorities({name: each[own] for name, each in told.items()}, values[own])
+
+    def set_step(self, env_step: int) -> None:
+        for member in self.members:
+            member.set_step(env_step)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"members": [member.state_dict() for member in self.members], "stream": self._stream.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if (stored := len(state.get("members", [None]))) != len(self.members) or "members" not in state:
+            raise UsageError(
+                f"replay.members: {stored} buffers were stored, but this ensemble has {len(self.members)}."
+            )
+        for member, own in zip(self.members, state["members"], strict=True):
+            member.load_state_dict(own)
+        self._stream.load_state_dict(state["stream"])
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        self.load_state_dict(saving.read_state(path))
+        self.end_episodes()
+
+    def close(self) -> None:
+        for member in self.members:
+            member.close()
+
+    def _exact_shares(self, batch_size: int) -> np.ndarray:
+        """In slices, or else in rows."""
+        shares = np.array([len(member) for member in self.members], float) if self._shares is None else self._shares
+        if not shares.any():
+            raise UsageError("The replay buffer is empty. Write to it, with data_pusher or extend, before sampling.")
+        return np.asarray(shares / shares.sum() * (batch_size // self._granule)).round(9)
+
+    def _most_rows(self, batch_size: int) -> list[int]:
+        return [math.ceil(share) * self._granule for share in self._exact_shares(batch_size)]
+
+    def _next(self, batch_size: int) -> tuple[Batch, Draw]:
+        self.members[0].check_batch_size(batch_size)
+        # Each count is its share rounded down or up, at random so that it is right on average.
+        edges = np.floor(self._exact_shares(batch_size).cumsum().round(6) + self._stream.next()).astype(int)
+        samples, infos = [], []
+        for number, count in enumerate(np.diff(edges, prepend=0).tolist()):
+            if count and len(self.members[number]) == 0:
+                raise UsageError(f"Member {number} of the ensemble is empty, so it can't supply its share.")
+            if count:
+                sample, info = self.members[number].sample_with_info(count * self._granule)
+                samples.append(sample.dense() if isinstance(sample, LazyRows) else Batch(sample))
+                if "sequence_id" in info:
+                    info["sequence_id"] += edges[number] - count
+                infos.append(info | {"member": np.full(info["index"].shape, number)})
+        info = {
+            name: np.concatenate(
+                [each.get(name, np.full(each["index"].shape, _IMPLIED.get(name, -1))) for each in infos]
+            )
+            for name in dict.fromkeys([*(name for each in infos for name in each), *self._always_told()])
+        }
+        common = [name for name in column_names(samples[0]) if name not in info and all(name in s for s in samples)]
+        device = next(iter(samples[0][name] for name in common if isinstance(samples[0][name], torch.Tensor)), None)
+        try:
+            parts = [Batch({name: sample[name] for name in common}) for sample in samples]
+            batch = Batch.cat([part if device is None else part.to(device.device) for part in parts])
+        except (RuntimeError, ValueError) as error:
+            raise UsageError(f"The members' columns don't match: {error} Even them out with transforms.") from None
+        for name, values in info.items():
+            batch[name] = torch.tensor(values, device=None if device is None else device.device)
+        return batch, Draw(info["index"], info, info["index"].shape[1] if info["index"].ndim > 1 else 0)
+
+    def _always_told(self) -> list[str]:
+        return ["priority_weight"] if self.is_prioritized else []
+
+
+def _slice_len(member: ReplayBuffer) -> int:
+    if getattr(member.sampler, "num_slices", None):
+        raise UsageError(
+            "replay.members: with num_slices, a member's share would set its slices' length. Use slice_len."
+        )
+    return getattr(member.sampler, "slice_len", 1)
+
+
+def _shape_of_samples(member: ReplayBuffer) -> dict[str, Any]:
+    slices = {"slice_len": _slice_len(member), "layout": getattr(member.sampler, "layout", "flat")}
+    return member.unit.describe() | (slices if member.sampler.follows_episodes else {})

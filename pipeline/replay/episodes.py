@@ -1,0 +1,182 @@
+"""Links each row to the next of its episode, however the writes of many envs are interleaved in the ring."""
+
+import importlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pipeline.errors import UsageError
+from pipeline.replay.memory import Memory
+from pipeline.replay.parts import Part
+from pipeline.replay.rows import Rows, column
+from pipeline.replay.writers import RoundRobinWriter
+
+_DEFAULT_KEY = "env_data_id"
+
+
+class Stretch(NamedTuple):
+    """Rows of a write that follow each other in one episode."""
+
+    start: int
+    last: int
+    lane: int
+    episode: int
+    first_step: int | None
+    ends: bool
+
+
+class Walk(NamedTuple):
+    slots: np.ndarray  # [anchors, back + 1 + forward]. Beyond a boundary, the row at the boundary repeats.
+    back: np.ndarray  # How many steps could really be taken.
+    forward: np.ndarray
+
+
+@dataclass(eq=False)
+class Episodes(Part):
+    """How episodes are told apart, for the samplers and units that follow them.
+
+    Rows with the same `id_key` are one episode; without that column, an env's rows are. It ends at
+    a row where any of `end_keys` is true. With `step_key`, a missing step splits it.
+    """
+
+    kind = "episodes"
+    id_key: str | None = _DEFAULT_KEY
+    end_keys: Sequence[str] = ("done", "terminated", "truncated")
+    step_key: str | None = None
+
+    def __post_init__(self) -> None:
+        self.end_keys = [self.end_keys] if isinstance(self.end_keys, str) else list(self.end_keys)
+
+    def attach(self, memory: Memory, ring: RoundRobinWriter) -> None:
+        if memory.capacity >= 1 << 31:
+            raise UsageError("replay.size: episodes can be followed through 2,147,483,647 rows at most. Lower it.")
+        self._kernels: Any = importlib.import_module("pipeline.replay.lane_kernels")
+        self._ring, self._capacity = ring, memory.capacity
+        # How many rows later the env's next row was written, and how many earlier its last; 0 for none.
+        # A link ahead can't go stale, because the ring drops the oldest. One back is checked by its age.
+        self._gaps = memory.per_slot("episodes.gaps", np.int32, [2])
+        self._ends = memory.per_slot("episodes.ends", np.bool_)
+        self.forget_open()
+
+    def forget_open(self) -> None:
+        """Later writes continue nothing. These two are per process, so writers can't mix up their ids."""
+        self._open: dict[int, tuple[int, int | None]] = {}  # Episode to its newest row's number and step.
+        self._ended: dict[int, int] = {}  # Lane to its newest row's number, if that ended an episode.
+        self._prune_at = 1024
+
+    def stretches(self, rows: Rows, lane_ends: Sequence[int]) -> list[Stretch]:
+        """Reads a write and changes nothing, so it is here that one is refused."""
+        count = lane_ends[-1] + 1
+        ids, steps = self._column(rows, self.id_key, count), self._column(rows, self.step_key, count)
+        flags = [flag for key in self.end_keys if (flag := self._column(rows, key, count)) is not None]
+        for name, key, found in (("id_key", self.id_key, ids), ("step_key", self.step_key, steps)):
+            if found is None and key not in (None, _DEFAULT_KEY):
+                raise UsageError(f"replay.episodes.{name}: these rows have no column {key!r}.")
+        if ids is None and self.end_keys and not flags:
+            raise UsageError(
+                f"replay.episodes: these rows have none of the columns {', '.join(self.end_keys)}, so their episodes "
+                "can't be told apart. Add one, name yours in end_keys, or set end_keys=[] for one endless episode."
+            )
+        ends = np.zeros(count, bool)
+        for flag in flags:
+            np.logical_or(ends, flag, out=ends)
+        cuts = ends.copy()
+        cuts[[end for end in lane_ends if end >= 0]] = True
+        if ids is not None:
+            cuts[:-1] |= ids[1:] != ids[:-1]
+        if steps is not None:
+            cuts[:-1] |= steps[1:] != steps[:-1] + 1
+        found_stretches, start, lane = [], 0, 0
+        for last in np.flatnonzero(cuts).tolist():
+            while lane_ends[lane] < start:
+                lane += 1
+            episode = lane if ids is None else int(ids[start])
+            step = None if steps is None else int(steps[start])
+            found_stretches.append(Stretch(start, last, lane, episode, step, bool(ends[last])))
+            start = last + 1
+        if steps is not None:
+            self._check_order(found_stretches)
+        return found_stretches
+
+    def link(self, slots: np.ndarray, stretches: Sequence[Stretch]) -> None:
+        """Record the rows of a write for which the ring has reserved these slots."""
+        oldest, first_row = self._ring.rows
+        gaps, capacity = self._gaps, self._capacity
+        gaps[slots], self._ends[slots] = 1, False
+        for start, last, lane, episode, step, ends in stretches:
+            ended_before = self._ended.pop(lane, -1)
+            before, step_before = self._open.pop(episode, (ended_before, None))
+            is_continued = before >= oldest and (step_before is None or step == step_before + 1)
+            gaps[slots[start], 1] = gap = first_row + start - before if is_continued else 0
+            if is_continued:
+                gaps[before % capacity, 0] = gap
+            gaps[slots[last], 0] = 0
+            if ends:
+                self._ends[slots[last]], self._ended[lane] = True, first_row + last
+            else:
+                self._open[episode] = first_row + last, None if step is None else step + last - start
+        if len(self._open) > self._prune_at:  # Episodes that were dropped without an end.
+            self._open = {episode: newest for episode, newest in self._open.items() if newest[0] >= oldest}
+            self._prune_at = 1024 + 2 * len(self._open)
+
+    def successors(self, slots: np.ndarray) -> np.ndarray:
+        """The rows that these slots link ahead to."""
+        gaps = self._gaps[slots, 0]
+        return np.asarray((slots + gaps)[gaps > 0] % self._capacity)
+
+    def keep_only(self, slots: np.ndarray) -> None:
+        """Cut the links that lead beyond these rows, which are all that are held, oldest first."""
+        gaps = self._gaps[slots]
+        gaps[np.arange(len(slots)) + gaps[:, 0] >= len(slots), 0] = 0
+        self._gaps[: self._ring.used_slots] = 0
+        self._gaps[slots] = gaps
+
+    def walk(self, anchors: np.ndarray, back: int, forward: int, *, across_resets: bool = False) -> Walk:
+        slots, reach = np.empty((len(anchors), back + 1 + forward), np.int64), np.empty((2, len(anchors)), np.int64)
+        self._kernels.walk(*self._links(), anchors, back, across_resets, slots, reach)
+        return Walk(slots, reach[0], reach[1])
+
+    def measure(self, slots: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
+        """How many rows, up to `most`, each one's episode has from it on; and whether it is the first that is held."""
+        rows, is_first = np.empty(len(slots), np.int64), np.empty(len(slots), bool)
+        self._kernels.measure(*self._links(), slots, most, rows, is_first)
+        return rows, is_first
+
+    def advance(self, slots: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        """The rows this many steps later, which must exist."""
+        moved = slots.copy()
+        self._kernels.advance(*self._links(), moved, steps)
+        return moved
+
+    def count_off(self, slots: np.ndarray, period: int, places: np.ndarray) -> None:
+        """Give each of these rows in turn the place after its predecessor's, from 0 to `period - 1` and round."""
+        self._kernels.count_off(*self._links(), slots, period, places)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"open": dict(self._open), "ended": dict(self._ended)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._open, self._ended = dict(state["open"]), dict(state["ended"])
+
+    def _links(self) -> tuple[np.ndarray, np.ndarray, int]:
+        return self._gaps, self._ends, self._ring.rows[0] % self._capacity
+
+    def _column(self, rows: Rows, key: str | None, count: int) -> np.ndarray | None:
+        found = None if key is None else column(rows, key)
+        if found is not None and np.shape(found) not in ((count,), (count, 1)):
+            raise UsageError(f"replay.episodes: the column {key!r} must have one number for each row.")
+        return None if found is None else found.reshape(count)
+
+    def _check_order(self, stretches: Sequence[Stretch]) -> None:
+        newest: dict[int, int | None] = {}
+        for start, last, _, episode, step, ends in stretches:
+            before = newest.get(episode, self._open.get(episode, (0, None))[1])
+            assert step is not None
+            if before is not None and step <= before:
+                raise UsageError(
+                    f"The replay buffer refused a write: episode {episode} has {self.step_key} {step} after {before}. "
+                    "Write each step once, and in order."
+                )
+            newest[episode] = None if ends else step + last - start

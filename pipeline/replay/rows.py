@@ -1,0 +1,105 @@
+"""Rows on their way into or out of a storage: a dict of columns, or a list of items."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from pipeline import trees
+from pipeline.batch import Batch, to_arrays
+from pipeline.envs.stacking import stack_dense
+from pipeline.errors import UsageError
+from pipeline.trees import Columns
+
+Rows = Columns | list[Any]
+
+
+class LazyRows(list[Any]):
+    """A sample whose items are left apart, uncopied, so they may differ in shape and keys.
+
+    `rows.reward` stacks that one column along `stack_dim`, and `rows.dense()` all of them.
+    """
+
+    stack_dim = 0
+
+    def __getattr__(self, name: str) -> Any:
+        if not all(isinstance(item, Mapping) and name in item for item in self):
+            raise AttributeError(f"Not all of these items have a column {name!r}.")
+        return self._stacked([{name: item[name]} for item in self])[name]
+
+    def dense(self) -> Batch:
+        return self._stacked(self)
+
+    def _stacked(self, items: Sequence[Any]) -> Batch:
+        batch = Batch(as_columns(items))
+        if self.stack_dim == 0:
+            return batch
+        return batch.map(lambda leaf: leaf.movedim(0, min(self.stack_dim, leaf.ndim - 1)))
+
+
+def is_record(item: Any) -> bool:
+    return isinstance(item, Mapping | Batch)
+
+
+def as_columns(data: Any) -> Columns:
+    """A batch, a dict of columns, or a list of rows, as arrays."""
+    if type(data) is Batch or is_record(data):
+        columns: Columns = to_arrays(data)
+        return columns
+    if not isinstance(data, list | tuple) or not all(map(is_record, data)):
+        raise UsageError(
+            f"Expected a Batch, a dict of columns or a list of rows that are dicts, but got {data!r:.80}. "
+            "Other objects need a ListStorage."
+        )
+    try:
+        return dict(stack_dense([to_arrays(item) for item in data])) if data else {}
+    except UsageError:
+        raise UsageError(
+            "These rows differ in their keys or shapes, or hold more than numbers, so they can't be stacked. "
+            "Keep them in a LazyStackStorage, or in a ListStorage with a collate function."
+        ) from None
+
+
+def column(rows: Rows, key: str) -> np.ndarray | None:
+    """The column at a dotted path, or None if there is none."""
+    if isinstance(rows, list):
+        values = [column(item, key) if is_record(item) else None for item in rows]
+        return None if any(value is None for value in values) else np.array(values)
+    found: Any = rows
+    for name in key.split("."):
+        if not is_record(found) or name not in found:
+            return None
+        found = found[name]
+    array: np.ndarray = to_arrays(found)
+    return array
+
+
+def select(rows: Rows, index: np.ndarray) -> Rows:
+    return [rows[each] for each in index] if isinstance(rows, list) else dict(trees.take(rows, index))
+
+
+def merged(rows: Rows, other: Rows) -> Rows:
+    """`rows`, with the columns of `other` added or put in their place."""
+    if not isinstance(rows, list):
+        return rows | dict(other)
+    if not isinstance(other, list):
+        other = [{name: values[row] for name, values in other.items()} for row in range(len(rows))]
+    return [{**item, **more} if is_record(item) else item for item, more in zip(rows, other, strict=True)]
+
+
+def reduced(values: np.ndarray, leading_axes: int, reduction: str) -> np.ndarray:
+    """One number for each row, where it has several."""
+    if values.ndim <= leading_axes:
+        return values
+    result: np.ndarray = getattr(np, reduction)(values.reshape(*values.shape[:leading_axes], -1), axis=-1)
+    return result
+
+
+def own_copy(value: Any) -> Any:
+    """So that later edits by the writer or the reader don't reach the buffer. Other objects are kept as they are."""
+    if isinstance(value, dict):
+        return {name: own_copy(child) for name, child in value.items()}
+    if isinstance(value, Batch | torch.Tensor):
+        return own_copy(to_arrays(value))
+    return value.copy() if isinstance(value, np.ndarray) else value
