@@ -102,6 +102,33 @@ class Match(gym.Env):
         return {"bit": bit, "noise": (np.full((2, 1), 0.5), np.array([1, 2]))}
 
 
+class Movie(gym.Env):
+    """84x84 frames of noise that start with their episode's number and t. Truncated every 50 steps."""
+
+    def __init__(self):
+        self.observation_space = spaces.Box(0, 255, (84, 84), np.uint8)
+        self.action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.episode, self.t = int(self.np_random.integers(2**31)), 0
+        return self.frame(self.episode, 0), {}
+
+    def step(self, action):
+        self.t += 1
+        return self.frame(self.episode, self.t), 0.0, False, self.t == 50, {}
+
+    @staticmethod
+    def frame(episode, t):
+        numbers = np.random.default_rng([episode, t]).integers(2**62, size=84 * 84 // 8)
+        numbers[:2] = episode, t
+        return numbers.view(np.uint8).reshape(84, 84)
+
+    @staticmethod
+    def position(frame):
+        return frame.ravel()[:16].view(np.int64).tolist()
+
+
 class GlobalNoise(Constant):
     """Draws its rewards from NumPy's global generator, as careless envs do."""
 

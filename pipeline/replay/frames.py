@@ -47,7 +47,7 @@ class FramePool:
         self._block_size = max(16, -(-memory.capacity // 32))
         # How many rows use each frame. For a free one, minus the id of the next free one, or 0.
         self._uses = memory.array(f"{name}.uses", (2 * self._width * memory.capacity + 1,), np.int32)
-        self._by_checksum = memory.array(f"{name}.recent", (_RECENT,), np.int32)
+        self._by_checksum = memory.array(f"{name}.recent", (min(_RECENT, 256 * memory.capacity),), np.int32)
         self._counters = memory.counters(f"{name}.counters", 2)  # The highest id given out, and the first free one.
 
     def store(self, images: np.ndarray) -> np.ndarray:
@@ -79,7 +79,7 @@ class FramePool:
         self._counters[1] = int(free[-1])
 
     def _store(self, content: bytes) -> int:
-        place = zlib.crc32(content) % _RECENT
+        place = zlib.crc32(content) % len(self._by_checksum)
         known = int(self._by_checksum[place])
         if self._uses[known] > 0 and self._frame(known).tobytes() == content:
             self._uses[known] += 1

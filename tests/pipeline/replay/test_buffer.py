@@ -1,18 +1,28 @@
+import threading
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from middleware import StepCollector, data_pusher
 from pipeline import Batch, UsageError
-from pipeline.replay import NStep, ReplayBuffer
-from tests.helpers import Scripted, config, counters, run
-
-
-def numbered(start, stop, **more):
-    numbers = np.arange(start, stop)
-    return Batch({"number": numbers, "tree": {"wide": numbers[:, None].repeat(99, 1)}, **more})
+from pipeline.replay import (
+    ConsumingSampler,
+    Episodes,
+    ImmutableWriter,
+    LazyStackStorage,
+    ListStorage,
+    MaxValueWriter,
+    NStep,
+    PrioritizedSampler,
+    ReplayBuffer,
+    RoundRobinWriter,
+    Sequence,
+    SliceSampler,
+    TensorStorage,
+)
+from tests.replay_model import episodes, numbered, slices_in
 
 
 @given(capacity=st.integers(1, 12), sizes=st.lists(st.integers(0, 30), min_size=1, max_size=8).filter(any))
@@ -71,57 +81,138 @@ def test_sampling_an_empty_buffer_is_explained():
         ReplayBuffer(5).sample(1)
 
 
+def test_a_refused_first_write_does_not_decide_the_columns():
+    buffer = ReplayBuffer(4, sampler=SliceSampler(2))
+    with pytest.raises(UsageError, match="episodes can't be told apart"):
+        buffer.extend(numbered(0, 2))
+    buffer.extend(episodes(2))
+    assert buffer.sample(2).number.tolist() == [0, 1]
+
+
+def test_writes_return_their_slots_and_generations_tell_rows_apart():
+    buffer = ReplayBuffer(3, writer=RoundRobinWriter(track_generations=True))
+    assert buffer.extend(numbered(0, 2)).tolist() == [0, 1]
+    assert buffer.generations([0, 1, 2]).tolist() == [0, 0, -1]
+    assert [buffer.add(row) for row in numbered(2, 4)] == [2, 0]
+    assert buffer.generations([0, 1, 2]).tolist() == [1, 0, 0]
+    assert buffer.update([0, 1], {"number": np.array([70, 71])}, generation=[0, 0]).tolist() == [False, True]
+    assert buffer[[0, 1, 2]].number.tolist() == [3, 71, 2]
+    sample = buffer.sample(30)
+    assert torch.equal(sample.index_generation, (sample.index == 0).long())
+    buffer.clear()
+    assert (len(buffer), buffer.generations([0, 1, 2]).tolist()) == (0, [-1] * 3)
+    buffer.extend(numbered(9, 10))
+    assert buffer.update([0], {"number": np.array([0])}, generation=[1]).tolist() == [False]
+    assert buffer.sample(9).number.tolist() == [9] * 9
+    with pytest.raises(IndexError):
+        buffer[1]
+
+
+@given(capacity=st.integers(1, 9), writes=st.lists(st.lists(st.integers(0, 20), min_size=1, max_size=12), min_size=1))
+def test_the_max_value_writer_holds_the_highest_scores(capacity, writes):
+    buffer, seen = ReplayBuffer(capacity, writer=MaxValueWriter("score.parts")), []
+    for scores in writes:
+        buffer.extend({"score": {"parts": np.array(scores)[:, None] * [2, -1]}})
+        seen += scores
+        assert sorted(buffer[range(len(buffer))].score.parts.sum(1).tolist()) == sorted(seen)[-capacity:]
+
+
+def test_the_max_value_writer_turns_away_a_tie():
+    buffer = ReplayBuffer(3, writer=MaxValueWriter(), sampler=PrioritizedSampler())
+    buffer.extend({"reward": np.array([5.0, 1, 3])})
+    assert buffer.extend({"reward": np.array([4.0, 3, 9])}).tolist() == [1, -1, 2]
+    assert buffer.add({"reward": 0.0}) == -1
+    with pytest.raises(UsageError, match="NaN"):
+        buffer.extend({"reward": np.array([99, np.nan])})
+    assert set(buffer.sample(99).reward.tolist()) == {5, 4, 9}
+
+
+def test_an_immutable_buffer_refuses_every_change():
+    buffer = ReplayBuffer(storage=TensorStorage(numbered(0, 3)), writer=ImmutableWriter())
+    for change in (lambda: buffer.extend(numbered(0, 1)), buffer.clear, lambda: buffer.update([0], numbered(5, 6))):
+        with pytest.raises(UsageError, match="immutable"):
+            change()
+    assert set(buffer.sample(50).number.tolist()) == {0, 1, 2}
+
+
+@pytest.mark.parametrize("time_axis", [0, 1])
+def test_a_grid_gives_each_env_a_lane(time_axis):
+    buffer = ReplayBuffer(20, sampler=SliceSampler(4), episodes=Episodes(end_keys=[]))
+    for start in (0, 2):
+        grid = np.array([[0], [100]]) + np.arange(start, start + 2)
+        slots = buffer.extend_grid({"number": grid if time_axis else grid.T}, time_axis)
+        assert buffer[slots].number.tolist() == (grid if time_axis else grid.T).ravel().tolist()
+    assert set(slices_in(buffer.sample(200))) == {(0, 1, 2, 3), (100, 101, 102, 103)}
+
+
+class Halved:
+    """Stores half of `number`."""
+
+    def inverse(self, batch):
+        batch.number //= 2
+
+    def __call__(self, batch):
+        return {"number": batch.number * 2, "seen": batch.number}
+
+
+def test_transforms_apply_on_the_way_out_and_their_inverses_on_the_way_in():
+    buffer, written = ReplayBuffer(2, transforms=[Halved]), Batch({"number": np.array([8])})
+    buffer.extend(written)
+    buffer.add(written[0])
+    sample = buffer.sample(20)
+    assert (written.number.item(), set(sample.number.tolist()), set(sample.seen.tolist())) == (8, {8}, {4})
+
+
+def test_collate_gets_the_items_of_a_list_or_the_batch_of_columns():
+    words = ReplayBuffer(storage=ListStorage(), collate="".join, batch_size=3)
+    words.add("ab")
+    rows = ReplayBuffer(1, collate=lambda batch: batch.number.sum())
+    rows.extend(numbered(2, 3))
+    assert (words.sample(), next(iter(words)), rows.sample(4)) == ("ababab", "ababab", 8)
+    with pytest.raises(UsageError, match="No batch size"):
+        rows.sample()
+
+
+def test_prefetching_works_ahead_and_gives_the_same_samples():
+    made = []
+    plain, ahead = ReplayBuffer(9, batch_size=4), ReplayBuffer(9, batch_size=4, prefetch=2, transforms=[made.append])
+    with pytest.raises(UsageError, match="empty"):
+        ahead.sample()
+    for buffer in (plain, ahead):
+        buffer.extend(numbered(0, 9))
+    assert all(torch.equal(plain.sample().number, ahead.sample().number) for _ in range(5))
+    ahead.state_dict()
+    assert len(made) == 7
+    ahead.close()
+    assert not any("prefetch" in thread.name for thread in threading.enumerate())
+
+
+def test_pinning(caplog):
+    buffer = ReplayBuffer(2, pin_memory=True)
+    buffer.extend(numbered(0, 2))
+    assert buffer.sample(2).number.is_pinned() == torch.cuda.is_available() == ("no effect" not in caplog.text)
+
+
 @pytest.mark.parametrize(
-    ("end", "expected"), [("truncated", [2.75, 2.75, 3.5, 5]), ("terminated", [2.75, 1.75, 1.5, 1])]
+    ("options", "message"),
+    [
+        (dict(writer=MaxValueWriter(), sampler=SliceSampler(2)), "loses the order of time"),
+        (dict(writer=MaxValueWriter(), unit=NStep(2, 0.9)), "loses the order of time"),
+        (dict(sampler=ConsumingSampler(), unit=Sequence(2)), "takes rows out of episodes"),
+        (dict(sampler=ConsumingSampler(), writer=ImmutableWriter()), "would not fill"),
+        (dict(sampler=ConsumingSampler(), prefetch=1, batch_size=1), "use up rows"),
+        (dict(sampler=SliceSampler(2), unit=Sequence(2)), "Keep one"),
+        (dict(sampler=SliceSampler(3), batch_size=8), "Use a batch size of 9"),
+        (dict(sampler=SliceSampler(11)), "can't hold a slice of 11"),
+        (dict(storage=ListStorage(), shared=True), "other processes can't see"),
+        (dict(storage=LazyStackStorage(), unit=Sequence(2, layout="batch_time")), "no time axis"),
+        (dict(shared=True, prefetch=1, batch_size=1), "prefetch"),
+        (dict(prefetch=1), "needs batch_size"),
+        (dict(size=None, storage=ListStorage(), sampler=PrioritizedSampler()), "needs a size"),
+        (dict(storage=TensorStorage(numbered(0, 3))), "has 3 rows"),
+        (dict(sampler="prioritized"), "takes one of UniformSampler"),
+    ],
 )
-@pytest.mark.parametrize(("envs", "steps", "size"), [(1, 4, 1000), (8, 3, 1000), (8, 1, 1000), (8, 3, 101), (1, 6, 7)])
-def test_case_4_three_step_targets(end, expected, envs, steps, size):
-    cfg = config(
-        "dqn", {"policy.nstep": 3, "policy.gamma": 0.5, "replay.size": size, "policy.collect.n_sample": envs * steps}
-    )
-    buffer = ReplayBuffer.from_config(cfg)
-    run(StepCollector(cfg, Scripted(), counters(*[4] * envs, end=end)), data_pusher(cfg, buffer), steps=8)
-    batch = buffer.sample(2000)
-    targets = batch.reward + batch.discount * 8 * ~batch.terminated
-    assert set(zip(batch.obs[:, 2].tolist(), targets.tolist(), strict=True)) == set(enumerate(expected))
-    assert torch.equal(batch.next_obs[:, :2], batch.obs[:, :2])
-    assert torch.equal(batch.next_obs[:, 2], (batch.obs[:, 2] + 3).clamp(max=4))
-
-
-ENDINGS = st.sampled_from(["on", "on", "on", "terminated", "truncated", "dropped"])
-
-
-@given(
-    capacity=st.integers(1, 20),
-    steps=st.integers(2, 4),
-    writes=st.lists(st.tuples(*[st.lists(ENDINGS, max_size=5)] * 3).filter(any), min_size=1, max_size=6),
-)
-def test_n_step_windows_match_a_plain_model_under_ragged_writes(capacity, steps, writes):
-    buffer = ReplayBuffer(capacity, unit=NStep(steps, 0.5))
-    rows, episodes = [], [0, 100, 200]
-    for write in writes:
-        first = len(rows)
-        for env, endings in enumerate(write):
-            for ending in endings:
-                number = len(rows)
-                rows.append(
-                    dict(
-                        obs=number,
-                        next_obs=number + 0.5,
-                        reward=float(number),
-                        env_data_id=episodes[env],
-                        terminated=ending == "terminated",
-                        truncated=ending == "truncated",
-                        done=ending in ("terminated", "truncated"),
-                    )
-                )
-                episodes[env] += ending != "on"
-        columns = {name: np.array([row[name] for row in rows[first:]]) for name in rows[0]}
-        buffer.extend(Batch(columns), np.cumsum([len(endings) for endings in write]) - 1)
-    for got in buffer.sample(40):
-        anchor = rows[got.obs]
-        window = [row for row in rows[got.obs :] if row["env_data_id"] == anchor["env_data_id"]][:steps]
-        assert got.reward == sum(row["reward"] * 0.5**index for index, row in enumerate(window))
-        assert got.discount == 0.5 ** len(window)
-        for name in ("next_obs", "terminated", "truncated", "done"):
-            assert got[name] == window[-1][name]
+def test_what_cannot_work_is_refused_when_the_buffer_is_built(options, message):
+    with pytest.raises(UsageError, match=message):
+        ReplayBuffer(**{"size": 10} | options)
