@@ -19,6 +19,7 @@ lint: install
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.envs
+	$(BIN)/python -m benchmarks.replay
 
 scores: install
 	$(BIN)/python -m benchmarks.scores

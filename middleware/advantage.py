@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from middleware.reshape import collected
+from middleware.statistics import connectors_of, update_statistics
 from pipeline import OnlineRLContext, Role, declare
 from pipeline.acting import require_methods
 from pipeline.batch import stretch_ends, to_arrays
@@ -32,6 +33,8 @@ class gae_estimator(Middleware):
         batch, end_idx = collected(ctx)
         if batch is None:
             return
+        if (connectors := connectors_of(self._policy)) is not None and connectors.has_statistics:
+            update_statistics(ctx, connectors)
         terminated, last = to_arrays(batch.terminated).astype(bool), stretch_ends(batch, end_idx)
         value = self._value(batch.obs)
         # Elsewhere next_obs is the following row's obs, whose value is known.

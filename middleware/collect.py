@@ -11,7 +11,7 @@ from typing import Any
 from middleware.rollout import inferencer, rolloutor
 from middleware.transitions import TransitionList
 from pipeline import Batch, OnlineRLContext, Role, UsageError, declare
-from pipeline.acting import PolicyFactory
+from pipeline.acting import PolicyFactory, resolve_policy
 from pipeline.batch import with_same_columns
 from pipeline.chain import Step, direct, run_through
 from pipeline.envs import EnvManager
@@ -22,9 +22,15 @@ from pipeline.wiring import Middleware
 
 
 class _RandomPolicy:
-    def __init__(self, space: Space, seed: int) -> None:
+    def __init__(self, space: Space, seed: int, standing_in_for: Any) -> None:
         self._space = copy.deepcopy(space)  # The env may draw from its own.
         self._space.seed(seed)
+        self._standing_in_for = standing_in_for
+
+    @property
+    def connectors(self) -> Any:
+        """So that warm-up records observations in the same form."""
+        return getattr(resolve_policy(self._standing_in_for), "connectors", None)
 
     def collect(self, obs: Any, **kwargs: Any) -> dict[str, Any]:
         rows = row_count(obs)
@@ -44,8 +50,9 @@ class _Stepper:
     """Infer, run the `between` middleware, step; with the policy's actions or with random ones."""
 
     def __init__(self, seed: int, policy: Any, env: EnvManager, between: Sequence[Step]) -> None:
-        random_policy = _RandomPolicy(env.action_space, derive_seed(seed, "warm-up"))
-        policy = random_policy if policy is None else PolicyFactory.around(policy)
+        policy = PolicyFactory.around(policy)
+        random_policy = _RandomPolicy(env.action_space, derive_seed(seed, "warm-up"), policy)
+        policy = random_policy if policy is None else policy
         self.transitions = TransitionList(env.env_num)
         self.steps: list[Step] = [inferencer(seed, policy, env), *between, rolloutor(policy, env, self.transitions)]
         self._policy_steps = list(map(direct, self.steps))

@@ -3,6 +3,7 @@
 from typing import Any
 
 from middleware.buffer import offpolicy_data_fetcher
+from middleware.statistics import connectors_of, update_statistics
 from pipeline import ConfigError, Role, TrainingError, declare
 from pipeline.acting import require_methods
 from pipeline.chain import Step, direct, run_through
@@ -22,12 +23,15 @@ class _Trainer(Middleware):
         require_methods(policy, "learn")
         self._policy = policy
         self._set_step = getattr(policy, "set_step", None)
+        self._connectors = connectors_of(policy)
         self._env_steps = (0, 0)
         self._has_updated = False
 
     def __call__(self, ctx: LearningContext) -> None:
         if ctx.env_step != self._env_steps[1]:
             self._env_steps = self._env_steps[1], ctx.env_step
+        if self._connectors is not None and self._connectors.has_statistics:
+            update_statistics(ctx, self._connectors)
         if ctx.train_data is None:
             return
         if self._set_step is not None:

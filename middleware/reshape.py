@@ -11,6 +11,7 @@ import torch
 from middleware.compact import with_next_obs
 from pipeline import Batch, OnlineRLContext, Role, UsageError, declare
 from pipeline.batch import column_names, stretch_ends, with_same_columns
+from pipeline.connectors.episodes import padded
 from pipeline.envs import EnvManager
 from pipeline.wiring import Middleware
 
@@ -80,16 +81,9 @@ def pad_episodes(ctx: OnlineRLContext) -> None:
     batch, end_idx = collected(ctx)
     if batch is None:
         return
-    lengths = torch.tensor([stop - start for start, stop in _stretches(batch, end_idx)])
-    mask = torch.arange(int(lengths.max())) < lengths[:, None]
-
-    def padded(column: torch.Tensor) -> torch.Tensor:
-        result = column.new_zeros((*mask.shape, *column.shape[1:]))
-        result[mask] = column
-        return result
-
-    ctx.train_data = batch.map(padded)
-    ctx.train_data.mask = mask.to(batch.done.device)
+    lengths = [stop - start for start, stop in _stretches(batch, end_idx)]
+    ctx.train_data, mask = padded(batch, lengths, max(lengths))
+    ctx.train_data.mask = mask
 
 
 @declare(role=Role.LEARNER, reads=[_COLLECTED], writes=["train_data"], hint=_NEEDS_COLLECTOR)

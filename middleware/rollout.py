@@ -11,6 +11,7 @@ from middleware.transitions import InFlight, TransitionList
 from pipeline import Batch, OnlineRLContext, Role, UsageError, current_task, declare
 from pipeline.acting import Actor, require_methods, resolve_policy
 from pipeline.batch import to_arrays, to_tensors
+from pipeline.connectors.history import seen_by
 from pipeline.envs import EnvManager, Timestep
 from pipeline.envs.infos import info_columns
 from pipeline.envs.manager import Ready
@@ -38,6 +39,7 @@ class inferencer(Middleware):
     def __call__(self, ctx: OnlineRLContext) -> None:
         if self._actor is None:
             self._actor = Actor(resolve_policy(self._policy), "collect", self._env.env_num)
+            self._env = seen_by(resolve_policy(self._policy), self._env)
         if ctx.total_step != self._iteration:
             self._iteration = ctx.total_step
             self._actor.refresh()
@@ -65,6 +67,7 @@ class rolloutor(Middleware):
             raise UsageError(f"The manager has {env.env_num} envs: pass TransitionList({env.env_num}).")
         env.on_cut(self._cut_episodes)
         self._policy, self._env, self._transitions = policy, env, transitions
+        self._manager = env
         self._process_transition: Any = None
         self._has_extras = False
         self._in_flight = InFlight(env.env_num)
@@ -77,13 +80,13 @@ class rolloutor(Middleware):
         self._steady_at_train_iter = -1
 
     def __call__(self, ctx: OnlineRLContext) -> None:
-        ready, action = self._env.ready, ctx.action
         if self._unnumbered:
             self._begin_episodes(ctx)
+        ready, action = self._env.ready, ctx.action
         if ctx.obs is not ready.obs:
             raise UsageError(
                 "ctx.obs was replaced after the inference, so it would match neither the action nor next_obs. "
-                "To change observations, wrap the env (env.wrappers)."
+                "To change observations, use a connector stage, or wrap the env (env.wrappers)."
             )
         timestep = self._env.step(action if type(action) is np.ndarray else to_arrays(action))
         env_ids = timestep.env_id
@@ -163,6 +166,7 @@ class rolloutor(Middleware):
     def _begin_episodes(self, ctx: OnlineRLContext) -> None:
         if not self._has_stepped:
             self._policy = resolve_policy(self._policy)
+            self._env = seen_by(self._policy, self._manager)
             self._process_transition = getattr(self._policy, "process_transition", None)
             self._has_extras = self._process_transition is not None or bool(self._env.info_keys)
         ctx.clock.start()

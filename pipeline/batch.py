@@ -122,6 +122,21 @@ def to_arrays(data: Any) -> Tree:
     return np.asarray(data)
 
 
+def to_dict(batch: Any) -> dict[str, Any]:
+    """Plain nested dicts, with each column as it is now."""
+    batch = batch if type(batch) is Batch else Batch(batch)
+    columns = {name: column_as_it_is(batch, name) for name in column_names(batch)}
+    return {name: to_dict(column) if isinstance(column, Batch) else column for name, column in columns.items()}
+
+
+def column_as_it_is(batch: Batch, name: str) -> Any:
+    """A tensor or a `Batch`, or else the array that has not been read as a tensor yet."""
+    child = TreeValue._detach(batch).detach()[name]
+    if type(child) is DelayedFuncProxy and child.func is _from_numpy and not child.calculated:
+        return child.args[0]
+    return batch[name]
+
+
 def column_names(batch: Batch) -> KeysView[str]:
     names: KeysView[str] = TreeValue._detach(batch).detach().keys()
     return names

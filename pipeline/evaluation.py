@@ -5,6 +5,7 @@ import inspect
 from typing import Any
 
 from pipeline.acting import Actor
+from pipeline.connectors.history import seen_by
 from pipeline.envs.manager import EnvManager
 from pipeline.errors import UsageError
 from pipeline.policies.base import Policy
@@ -28,6 +29,7 @@ def evaluate(policy: Any, env: EnvManager, episodes: int, seed: int) -> list[flo
         policy.reset(list(range(env.env_num)))
     kwargs = {"eps": 0.0} if method == "collect" and "eps" in inspect.signature(policy.collect).parameters else {}
     env.require_dense()
+    env = seen_by(policy, env)
     actor = Actor(policy, method, env.env_num)
     shares = [(episodes + index) // env.env_num for index in reversed(range(env.env_num))]
     returns: list[list[float]] = [[] for _ in shares]

@@ -1,5 +1,6 @@
 """Trained policies, loaded from a run directory."""
 
+import copy
 import os
 from contextlib import closing
 from pathlib import Path
@@ -14,6 +15,9 @@ from pipeline import trees
 from pipeline.acting import Actor
 from pipeline.batch import to_tensors
 from pipeline.config.validation import with_defaults
+from pipeline.connectors import Connectors
+from pipeline.connectors.configured import connectors_from
+from pipeline.connectors.history import History
 from pipeline.envs.factory import make_env_manager
 from pipeline.envs.manager import Ready
 from pipeline.envs.spaces import allocate, children, from_plain, is_composite, split_rows, to_plain, write_row
@@ -22,8 +26,11 @@ from pipeline.evaluation import evaluate
 from pipeline.policies.base import Policy
 from pipeline.policies.registry import make_policy
 from pipeline.runs.checkpoints import list_checkpoints, load_checkpoint
+from pipeline.runs.encoding import encode
 from pipeline.runs.files import read_json
 from pipeline.seeding import derive_seed
+
+_ONLY_ENV = np.zeros(1, int)
 
 
 class TrainedPolicy:
@@ -33,27 +40,50 @@ class TrainedPolicy:
         self.policy = policy
         self._actor = Actor(policy, "greedy", env_num=1)
         self._first = True
+        self._history = History(policy.connectors.at_collection, 1) if policy.connectors.at_collection else None
+        self._last: tuple[trees.Tree, trees.Tree] = None, None  # The latest observation, and the action taken there.
 
-    def act(self, obs: Any, *, mask: Any = None, agent: Any = None) -> Any:
-        """The greedy action, ready for `env.step`. With a `mask`, the best Discrete action that it allows."""
+    def act(self, obs: Any, *, mask: Any = None, agent: Any = None, reward: float | None = None) -> Any:
+        """The greedy action, ready for `env.step`. With a `mask`, the best Discrete action that it allows.
+
+        `reward` is that of the step that led here, for a policy that is shown previous rewards.
+        """
         if agent is not None:
             raise UsageError("This policy was trained for a single agent: leave out agent=.")
         row = self._as_row(obs)
         kwargs = {} if mask is None else {"mask": self._checked_mask(mask)}
-        output = self._actor.act(Ready(np.zeros(1, int), row, np.array([self._first])), kwargs)
-        self._first = False
+        seen = self._remembered(self._history, row, reward)
+        output = self._actor.act(Ready(_ONLY_ENV, seen, np.array([self._first])), kwargs)
+        self._first, self._last = False, (row, output["action"])
         return split_rows(self.policy.action_space, output["action"])[0]
 
-    def value(self, obs: Any) -> float:
-        """The critic's estimate, in reward units."""
-        return float(self.policy.value(to_tensors(self._as_row(obs))))
+    def value(self, obs: Any, *, reward: float | None = None) -> float:
+        """The critic's estimate, in reward units, for the observation last acted on or for the one after it."""
+        row = self._as_row(obs)
+        if self._history is not None and not self._first and trees.equal(row, self._last[0]):
+            return float(self.policy.value(to_tensors(self._history.latest(_ONLY_ENV))))
+        return float(self.policy.value(to_tensors(self._remembered(copy.deepcopy(self._history), row, reward))))
 
     def reset(self) -> None:
         """Start a new episode, for a policy with memory."""
         self._first = True
 
     def state_dict(self) -> dict[str, torch.Tensor]:
-        return dict(self.policy.model.state_dict())
+        statistics: dict[str, Any] = {}
+        encode(self.policy.connectors.state_dict(), statistics, "connectors")
+        return dict(self.policy.model.state_dict()) | {name: torch.as_tensor(each) for name, each in statistics.items()}
+
+    def _remembered(self, history: History | None, row: trees.Tree, reward: float | None) -> trees.Tree:
+        if history is None:
+            return row
+        if self._first:
+            history.begin(_ONLY_ENV, row)
+            return history.latest(_ONLY_ENV)
+        if reward is None and any(
+            getattr(each, "needs_reward", False) for each in self.policy.connectors.at_collection
+        ):
+            raise UsageError("This policy is shown previous rewards. Pass reward=, or call reset() for a new episode.")
+        return history.advance(_ONLY_ENV, row, self._last[1], np.array([reward or 0], np.float32))
 
     def _as_row(self, obs: Any) -> trees.Tree:
         space = self.policy.observation_space
@@ -79,11 +109,15 @@ def describe_policy(policy: Policy) -> dict[str, Any]:
         "action_space": to_plain(policy.action_space),
         "network_was_passed": policy.network_was_passed,
         "was_customized": policy.was_customized,
+        "connectors": policy.connectors.describe(),
     }
 
 
-def load_policy(run_dir: str | os.PathLike[str], model: torch.nn.Module | None = None) -> TrainedPolicy:
-    """The newest checkpoint's policy, on the CPU. If the run passed a `model=`, pass one like it here."""
+def load_policy(
+    run_dir: str | os.PathLike[str], model: torch.nn.Module | None = None, *, connectors: Connectors | None = None
+) -> TrainedPolicy:
+    """The newest checkpoint's policy, on the CPU. If the run passed a `model=`, or connector stages of your
+    own, pass the like here."""
     path = Path(run_dir).expanduser()
     components = _newest_components(path)
     description = components.get("policy_description")
@@ -99,7 +133,13 @@ def load_policy(run_dir: str | os.PathLike[str], model: torch.nn.Module | None =
         )
     cfg = EasyDict({**with_defaults(read_json(path / "config.json")), "device": "cpu", "threads": None, "fused": False})
     spaces_of_run = from_plain(description["observation_space"]), from_plain(description["action_space"])
-    policy = make_policy(cfg, *spaces_of_run, model)
+    cfg.policy.connectors = {}
+    policy = make_policy(cfg, *spaces_of_run, model, connectors=connectors or _rebuilt_connectors(path, description))
+    stored, own = components["policy"].get("connectors", {}), policy.connectors.state_dict()
+    # Learner stages that were left out do not change how it acts.
+    policy.connectors.load_state_dict(
+        {key: each for key, each in stored.items() if key in own or key[:8] != "learner."}
+    )
     try:
         policy.model.load_state_dict(components["policy"]["model"])
     except RuntimeError as error:
@@ -120,6 +160,17 @@ def score_run(run_dir: str | os.PathLike[str], episodes: int, seed: int) -> list
         policy.cfg.eval.num_envs = 10
     with closing(make_env_manager(policy.cfg, evaluation=True)) as env:
         return evaluate(policy, env, episodes, derive_seed(seed, "scoring"))
+
+
+def _rebuilt_connectors(path: Path, description: dict[str, Any]) -> Connectors:
+    if (stages := description.get("connectors")) is None:
+        return Connectors()
+    if None in stages["env_to_model"] + stages["model_to_env"]:
+        raise UsageError(
+            f"{path} was trained with connector stages that your code defined, which rlpipe can't rebuild. Pass the "
+            'like, as in load_policy(run_dir, connectors=...), or name them in the config as "module:name".'
+        )
+    return connectors_from(stages | {"learner": [each for each in stages["learner"] if each], "defaults": False})
 
 
 def _newest_components(path: Path) -> dict[str, Any]:

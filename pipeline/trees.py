@@ -17,6 +17,13 @@ def map_leaves(function: Callable[[Any], Any], tree: Tree) -> Tree:
     }
 
 
+def map_with_paths(function: Callable[[str, Any], Any], tree: Tree, path: str = "") -> Tree:
+    """`function(path, leaf)` for each leaf, with the paths that `leaves` gives."""
+    if type(tree) is not dict:
+        return function(path, tree)
+    return {name: map_with_paths(function, child, f"{path}.{name}" if path else name) for name, child in tree.items()}
+
+
 def leaves(tree: Tree, path: str = "") -> Iterator[tuple[str, Any]]:
     """Each leaf with its dotted path."""
     if type(tree) is dict:
@@ -61,6 +68,11 @@ def assign(tree: Tree, index: Any, values: Tree) -> None:
 def zeros_like_rows(tree: Tree, *leading: int) -> Tree:
     """Zeros with the rows' shapes and dtypes, and these leading axes in place of the row axis."""
     return map_leaves(lambda leaf: np.zeros((*leading, *leaf.shape[1:]), leaf.dtype), tree)
+
+
+def equal(left: Tree, right: Tree) -> bool:
+    ours, theirs = dict(leaves(left)), dict(leaves(right))
+    return ours.keys() == theirs.keys() and all(np.array_equal(leaf, theirs[path]) for path, leaf in ours.items())
 
 
 def layout(tree: Tree) -> Any:

@@ -28,9 +28,9 @@ def config(algorithm, overrides=None):
     return load_config({}, base | BRIEF[algorithm] | (overrides or {}))
 
 
-def policy_for(cfg, model=None):
+def policy_for(cfg, model=None, **options):
     env = make_env_manager(cfg)
-    return make_policy(cfg, env.observation_space, env.action_space, model)
+    return make_policy(cfg, env.observation_space, env.action_space, model, **options)
 
 
 def trained(algorithm, overrides=None):

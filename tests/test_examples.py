@@ -48,6 +48,7 @@ def test_the_snippets_of_a_page_run_in_order(page):
 def test_every_config_key_is_documented():
     page = (ROOT / "docs" / "configs.md").read_text()
     keys = {key for schema in SCHEMAS.values() for key in valid_keys(schema)}
+    keys -= {key.replace("replay.", "replay.members.") for key in keys}  # A member has the buffer's own keys.
     leaves = {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
     schedule_parts = ("start", "end", "type", "steps", "fraction")
     named = {

@@ -147,7 +147,6 @@ def test_what_would_corrupt_collected_data_is_refused():
 @pytest.mark.parametrize(
     "change",
     [
-        lambda policy: policy.connectors.map_observations(torch.neg),
         lambda policy: policy.model.layers.__setitem__(1, nn.Tanh()),
         lambda policy: setattr(policy, "greedy", policy.collect),
     ],

@@ -102,6 +102,38 @@ class Match(gym.Env):
         return {"bit": bit, "noise": (np.full((2, 1), 0.5), np.array([1, 2]))}
 
 
+class FarOff(gym.Env):
+    """One step an episode. Observations are from N(1000, 50); action 1 pays 100 above the mean, and 0 below."""
+
+    def __init__(self, continuous=False):
+        self.observation_space = spaces.Box(-np.inf, np.inf, (2,), np.float32)
+        self.action_space = spaces.Box(-1, 1, (1,), np.float32) if continuous else spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.obs = self.np_random.normal(1000, 50, 2).astype(np.float32)
+        return self.obs, {}
+
+    def step(self, action):
+        return self.obs, 100.0 * ((np.ravel(action)[0] > 0) == (self.obs[0] > 1000)), True, False, {}
+
+
+class Recall(gym.Env):
+    """Shows a bit and then nothing. The second action pays if it repeats the bit."""
+
+    def __init__(self):
+        self.observation_space, self.action_space = spaces.Box(-1, 1, (1,), np.float32), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.bit, self.t = int(self.np_random.integers(2)), 0
+        return np.array([2 * self.bit - 1], np.float32), {}
+
+    def step(self, action):
+        self.t += 1
+        return np.zeros(1, np.float32), float(self.t == 2 and action == self.bit), self.t == 2, False, {}
+
+
 class Movie(gym.Env):
     """84x84 frames of noise that start with their episode's number and t. Truncated every 50 steps."""
 
@@ -264,6 +296,6 @@ def mark_process():
     os.environ["MARK"] = "set"
 
 
-for toy in (Counter, Constant, Match, GlobalNoise, Broken, Awaiting, Faulty, Reporting):
+for toy in (Counter, Constant, Match, FarOff, Recall, GlobalNoise, Broken, Awaiting, Faulty, Reporting):
     if f"{toy.__name__}-v0" not in gym.registry:
         gym.register(f"{toy.__name__}-v0", entry_point=f"tests.toys:{toy.__name__}", disable_env_checker=True)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, Tag, model_validator
+from pydantic import BeforeValidator, Field, Tag, model_validator
 
 from pipeline.config.fields import (
     BY_SHAPE,
@@ -99,8 +99,26 @@ class Collect(Section):
     compile: bool = False
 
 
+def _stage(given: Any) -> Any:
+    stage = given if isinstance(given, dict) else {"type": given}
+    if not isinstance(stage.get("type"), str):
+        raise ValueError('a stage is its type, or a dict with "type" and its options')
+    return stage
+
+
+Stages = list[Annotated[Kwargs, BeforeValidator(_stage)]]
+
+
+class Connectors(Section):
+    env_to_model: Stages = []
+    model_to_env: Stages = []
+    learner: Stages = []
+    defaults: Annotated[bool, Tag("<flag>")] | Annotated[list[str], Tag("<names>")] = True
+
+
 class Policy(Section):
     type: str
+    connectors: Connectors = Field(default_factory=Connectors)
     gamma: Fraction = 0.99
     random_collect_size: Count = 0
 

@@ -1,27 +1,84 @@
-"""The three routes that data takes between envs, model and learner."""
+"""An editable list of stages."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from pipeline.batch import Batch, to_arrays
-from pipeline.trees import Tree
+from pipeline.batch import Batch, to_arrays, to_dict
+from pipeline.connectors.episodes import EpisodeStage, Pieces
+from pipeline.connectors.stages import Connector, Function
+from pipeline.connectors.tensors import NumpyToTensor
+from pipeline.envs.spaces import Space
+from pipeline.errors import UsageError
+from pipeline.trees import Columns, Tree
 
-Stage = Callable[[Batch], Batch]
+Selector = type | str | Connector
 
 
-@dataclass
-class ConnectorPipeline:
-    """Stages in order. Each gets a batch whose columns it may replace, but not write into."""
+class ConnectorPipeline(Connector):
+    """Stages in order, and itself a stage. A stage is named by its class, its name or itself."""
 
-    stages: list[Stage] = field(default_factory=list)
+    def __init__(self, stages: Iterable[Any] = ()) -> None:
+        self._stages = _as_stages(stages)
+        self._seconds: dict[str, float] | None = None
+        self.on_edit: Callable[[], None] = self.plan
+        self.plan()
 
-    def __call__(self, batch: Batch) -> Batch:
-        if self.stages:
-            batch = Batch(batch)
-            for stage in self.stages:
-                batch = stage(batch)
-        return batch
+    @property
+    def stages(self) -> tuple[Connector, ...]:
+        return tuple(self._stages)
+
+    def __repr__(self) -> str:
+        return f"ConnectorPipeline([{', '.join(stage.name for stage in self._stages)}])"
+
+    def __getitem__(self, selector: Selector) -> Any:
+        return self._stages[self._index(selector)]
+
+    def append(self, stage: Any) -> None:
+        self._edit(len(self._stages), 0, [stage])
+
+    def prepend(self, stage: Any) -> None:
+        self._edit(0, 0, [stage])
+
+    def insert_before(self, selector: Selector, stage: Any) -> None:
+        self._edit(self._index(selector), 0, [stage])
+
+    def insert_after(self, selector: Selector, stage: Any) -> None:
+        self._edit(self._index(selector) + 1, 0, [stage])
+
+    def remove(self, selector: Selector) -> None:
+        self._edit(self._index(selector), 1, [])
+
+    def adapt(self, observation_space: Space, action_space: Space) -> tuple[Space, Space]:
+        for stage in self._stages:
+            observation_space, action_space = stage.adapt(observation_space, action_space)
+        self.plan()
+        return observation_space, action_space
+
+    def plan(self, skipped: int = 0) -> None:
+        """Work out which stages a batch needs. The first `skipped` are run by someone else."""
+        self.busy = [
+            stage
+            for stage in self._stages[skipped:]
+            if not (stage.is_idle or isinstance(stage, EpisodeStage) or _is_implied(stage))
+        ]
+
+    def __call__(self, batch: Any) -> Batch:
+        if isinstance(batch, list):
+            batch = self._gathered(Pieces(batch))
+        return Batch(self.apply(to_dict(batch))) if self.busy else batch if type(batch) is Batch else Batch(batch)
+
+    def apply(self, columns: Columns) -> Columns:
+        for stage in self.busy:
+            if self._seconds is None:
+                columns = stage.apply(columns)
+            else:
+                began = time.perf_counter()
+                columns = stage.apply(columns)
+                self._seconds[stage.name] += time.perf_counter() - began
+        return columns
 
     def column(self, name: str, value: Any) -> Any:
         """Send a single column through, and return it as a tensor or a tree of them."""
@@ -29,35 +86,60 @@ class ConnectorPipeline:
 
     def array(self, name: str, value: Tree) -> Tree:
         """The same from arrays to arrays."""
-        return to_arrays(self.column(name, value))
+        return to_arrays(self.apply({name: value})[name])
+
+    @contextmanager
+    def timed(self) -> Iterator[dict[str, float]]:
+        """Adds up the seconds that each stage takes, by its name."""
+        self._seconds = defaultdict(float)
+        try:
+            yield self._seconds
+        finally:
+            self._seconds = None
+
+    def _gathered(self, data: Any) -> Batch:
+        for stage in self._stages:
+            data = stage(data) if isinstance(stage, EpisodeStage) else data
+        if not isinstance(data, Batch) or len(data) == 0:
+            raise UsageError(
+                f"{self!r} makes no batch of a list of episodes. That takes ObservationsFromEpisodes, "
+                "ColumnsFromEpisodes and then BatchItems."
+            )
+        return data
+
+    def _index(self, selector: Selector) -> int:
+        for index, stage in enumerate(self._stages):
+            itself = getattr(stage, "function", stage)
+            is_of_class = isinstance(selector, type) and isinstance(itself, selector)
+            if is_of_class or selector is itself or selector in (stage, stage.name, stage.kind):
+                return index
+        raise UsageError(f"There is no stage {getattr(selector, '__name__', selector)} in {self!r}.")
+
+    def _edit(self, index: int, removed: int, added: list[Any]) -> None:
+        before = self._stages
+        self._stages = [*before[:index], *_as_stages(added), *before[index + removed :]]
+        try:
+            self.on_edit()
+        except BaseException:
+            self._stages = before
+            self.on_edit()
+            raise
 
 
-@dataclass
-class MapColumns:
-    """The stage that applies `function` to those of these columns that are present."""
+def _as_stages(given: Iterable[Any]) -> list[Connector]:
+    stages: list[Connector] = []
+    for stage in given:
+        if isinstance(stage, type) or not callable(stage):
+            raise UsageError(
+                f"A connector stage is a function of a batch, or an instance such as Flatten(), not {stage!r}."
+            )
+        if isinstance(stage, ConnectorPipeline):
+            stages += stage.stages
+        else:
+            stages.append(stage if isinstance(stage, Connector) else Function(stage))
+    return stages
 
-    names: Sequence[str]
-    function: Callable[[Any], Any]
 
-    def __call__(self, batch: Batch) -> Batch:
-        for name in self.names:
-            if name in batch:
-                batch[name] = self.function(batch[name])
-        return batch
-
-
-@dataclass
-class Connectors:
-    env_to_model: ConnectorPipeline = field(default_factory=ConnectorPipeline)
-    model_to_env: ConnectorPipeline = field(default_factory=ConnectorPipeline)
-    learner: ConnectorPipeline = field(default_factory=ConnectorPipeline)
-
-    def map_observations(self, function: Callable[[Any], Any]) -> None:
-        """Convert observations in the same way for acting and for learning."""
-        self.env_to_model.stages.append(MapColumns(["obs"], function))
-        self.learner.stages.append(MapColumns(["obs", "next_obs"], function))
-
-    def map_actions(self, to_env: Callable[[Any], Any], to_model: Callable[[Any], Any]) -> None:
-        """Convert the model's actions for the env, and stored ones back for the learner."""
-        self.model_to_env.stages.append(MapColumns(["action"], to_env))
-        self.learner.stages.append(MapColumns(["action"], to_model))
+def _is_implied(stage: Connector) -> bool:
+    """A `Batch` makes CPU tensors of its arrays when they are first read, and the fused path needs none."""
+    return type(stage) is NumpyToTensor and stage.target.type == "cpu" and stage.device is None

@@ -19,7 +19,9 @@ from torch import Tensor, nn
 
 from pipeline.batch import Batch, to_arrays
 from pipeline.config.loading import completed
-from pipeline.connectors.defaults import default_connectors
+from pipeline.connectors import Connectors, Float32, NumpyToTensor, TimeAxis
+from pipeline.connectors.configured import connectors_from
+from pipeline.connectors.routes import ROUTES
 from pipeline.envs.spaces import Space, example_rows
 from pipeline.errors import ConfigError, log
 from pipeline.imports import import_object
@@ -44,14 +46,21 @@ class Policy(ABC):
     network_signature: ClassVar[str]
     _optimizer_names: ClassVar[tuple[str, ...]] = ("optimizer",)
 
-    def __init__(self, cfg: Any, observation_space: Space, action_space: Space, model: nn.Module | None = None) -> None:
+    def __init__(
+        self,
+        cfg: Any,
+        observation_space: Space,
+        action_space: Space,
+        model: nn.Module | None = None,
+        *,
+        connectors: Connectors | None = None,
+    ) -> None:
         cfg = completed(cfg)
         if cfg.policy.type != self.algorithm:
             raise ConfigError(
                 f"policy.type: the config is for {cfg.policy.type}, but was given to {type(self).__name__}. "
                 f"Set policy.type={self.algorithm}."
             )
-        checks.check_action_space(self.algorithm, action_space)
         self.cfg = cfg
         self.observation_space, self.action_space = observation_space, action_space
         self.device = checks.check_device(cfg.device)
@@ -62,8 +71,16 @@ class Policy(ABC):
 
         self.network_was_passed = model is not None
         is_stock = model is None and cfg.policy.model.network is None
-        self.connectors = default_connectors(observation_space, action_space, flatten=is_stock)
-        self._action_size = flatdim(action_space)
+        self.connectors = _chosen_connectors(cfg.policy.get("connectors", {}), connectors).bind(
+            observation_space,
+            action_space,
+            device=self.device,
+            gamma=cfg.policy.gamma,
+            flatten=is_stock,
+            refuse=(TimeAxis,),
+        )
+        checks.check_action_space(self.algorithm, self.connectors.action_space, action_space)
+        self._action_size = flatdim(self.connectors.action_space)
         self._lr = make_schedule(cfg.policy.learn.lr)
         self._env_step = 0
         self._updates = 0
@@ -75,7 +92,8 @@ class Policy(ABC):
 
         with seeded_globals(derive_seed(cfg.seed, "weights")):
             self.model: Any = self._build_network(model).to(self.device).eval()
-            dummy_obs = self._model_input(example_rows(observation_space, DUMMY_ROWS))
+            dummy_obs = self._model_input(example_rows(self.connectors.recorded_space, DUMMY_ROWS))
+            checks.check_connected(dummy_obs, self.connectors.observation_space, DUMMY_ROWS)
             with checks.trying_network(self.model, self.network_signature):
                 self._check_network(dummy_obs)
         self._trained_parameters = list(self.model.parameters())
@@ -95,7 +113,7 @@ class Policy(ABC):
 
     @property
     def was_customized(self) -> bool:
-        """Whether it acts or values in a way that the config and the weights do not give away."""
+        """Whether it acts or values in a way that the config, the connectors and the weights do not give away."""
         stock = next(each for each in type(self).__mro__ if each.__module__.startswith("pipeline."))
         methods = ("greedy", "value", "_exploit", "_actor_outputs")
         is_overridden = any(
@@ -150,6 +168,7 @@ class Policy(ABC):
         return {
             "model": self.model.state_dict(),
             "parts": {name: part.state_dict() for name, part in self._stateful_parts().items()},
+            "connectors": self.connectors.state_dict(),
             "env_step": self._env_step,
             "updates": self._updates,
             "random": {
@@ -160,6 +179,7 @@ class Policy(ABC):
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.connectors.load_state_dict(state.get("connectors", {}))
         self.model.load_state_dict(state["model"])
         for name, part in self._stateful_parts().items():
             part.load_state_dict(state["parts"][name])
@@ -203,7 +223,7 @@ class Policy(ABC):
             return self._torch_actor
         fused: ActorFunction = self._fused.actor_outputs
         to_model = self.connectors.env_to_model
-        return (lambda obs: fused(to_model.array("obs", obs))) if to_model.stages else fused
+        return (lambda obs: fused(to_model.array("obs", obs))) if to_model.busy else fused
 
     def _torch_actor(self, obs: Tree) -> Sequence[np.ndarray]:
         outputs_of = self._compiled_actor or self._actor_outputs
@@ -212,8 +232,7 @@ class Policy(ABC):
             return [output.numpy(force=True).copy() for output in outputs_of(self._model_input(obs))]
 
     def _outline(self) -> object:
-        routes = self.connectors.env_to_model, self.connectors.model_to_env
-        return None if self.network_was_passed else repr(self.model), [len(route.stages) for route in routes]
+        return None if self.network_was_passed else repr(self.model)
 
     def _build_fused(self, fused: Any) -> Any:
         return None
@@ -228,18 +247,28 @@ class Policy(ABC):
                 raise ConfigError(f"model= takes an instance of nn.Module, but got {given!r}.")
             return given
         if settings.network is None:
-            checks.check_no_images(self.observation_space)
-            return self._stock_network(flatdim(self.observation_space), settings)
+            checks.check_no_images(self.connectors.flattened_space or self.connectors.observation_space)
+            return self._stock_network(flatdim(self.connectors.observation_space), settings)
         network = import_object(settings.network, "policy.model.network")
         if not (isinstance(network, type) and issubclass(network, nn.Module)):
             raise ConfigError(f"policy.model.network: {settings.network} is not a subclass of nn.Module.")
         try:
-            return network(self.observation_space, self.action_space, **settings.kwargs)
+            return network(*self._network_spaces(), **settings.kwargs)
         except TypeError as error:
             raise ConfigError(
                 f"policy.model.network: {error}. "
                 "It is built as Class(observation_space, action_space, **policy.model.kwargs)."
             ) from error
+
+    def _network_spaces(self) -> tuple[Space, Space]:
+        """The env's own objects, unless a stage has changed more than a float's width or an action's range."""
+        seen, acted_in = self.connectors.observation_space, self.connectors.action_space
+        is_recast = all(type(stage) in (Float32, NumpyToTensor) for stage in self.connectors.env_to_model.busy)
+        is_rescaled = all(stage.kind for stage in self.connectors.model_to_env.busy)
+        return (
+            self.observation_space if is_recast and not self.connectors.at_collection else seen,
+            self.action_space if is_rescaled else acted_in,
+        )
 
     def _keep_or_make(self, name: str, parameters: Sequence[Tensor], eps: float = 1e-8) -> Any:
         """The optimizer that the user put in under this name, or else a new one of ours."""
@@ -254,10 +283,15 @@ class Policy(ABC):
 
     def _env_action(self, action: np.ndarray) -> Tree:
         to_env = self.connectors.model_to_env
-        return to_env.array("action", action) if to_env.stages else action
+        return to_env.array("action", action) if to_env.busy else action
 
-    def _learner_input(self, batch: Batch) -> Batch:
-        return self.connectors.learner(batch if self._on_cpu else batch.to(self.device))
+    def _learner_input(self, batch: Batch | list[Batch]) -> Batch:
+        batch = self.connectors.learner(batch)
+        return batch if self._on_cpu else batch.to(self.device)
+
+    def _in_reward_units(self, value: Tensor) -> Tensor:
+        scale = self.connectors.reward_scale
+        return value if scale == 1 else value / scale
 
     @contextmanager
     def _training(self) -> Iterator[None]:
@@ -278,6 +312,16 @@ class Policy(ABC):
             self.model.eval()
             self._dropout_state = torch.get_rng_state()
             torch.set_rng_state(outer_state)
+
+
+def _chosen_connectors(settings: Any, given: Connectors | None) -> Connectors:
+    if given is None:
+        return connectors_from(settings)
+    if not isinstance(given, Connectors):
+        raise ConfigError(f"connectors= takes a Connectors(env_to_model=[...], ...), but got {given!r}.")
+    if any(settings.get(route) for route in ROUTES):
+        raise ConfigError("policy.connectors: the config lists stages, which connectors= would replace. Use one way.")
+    return given
 
 
 _STOCK_METHODS = {"collect": Policy.collect, "greedy": Policy.greedy}

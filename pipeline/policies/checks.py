@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from pipeline.connectors.defaults import bounded_dimensions
+from pipeline.batch import to_arrays
+from pipeline.connectors.actions import bounded_dimensions
 from pipeline.envs.spaces import Space, allocate
 from pipeline.errors import ConfigError
 from pipeline.trees import leaves
@@ -16,7 +17,8 @@ from pipeline.trees import leaves
 _ALGORITHMS_FOR = {"Discrete": ["ppo", "dqn"], "bounded Box": ["ppo", "sac"], "unbounded Box": ["ppo"]}
 
 
-def check_action_space(algorithm: str, space: Space) -> None:
+def check_action_space(algorithm: str, space: Space, env_space: Space) -> None:
+    """`space` is what the connectors make of `env_space`."""
     kind = None
     if isinstance(space, spaces.Discrete):
         kind = "Discrete"
@@ -31,7 +33,7 @@ def check_action_space(algorithm: str, space: Space) -> None:
         if fitting
         else "Wrap the env so that its actions are Discrete, or a Box of floats."
     )
-    raise ConfigError(f"policy.type: {algorithm} needs {takes} actions, but this env's are {space}. {fix}")
+    raise ConfigError(f"policy.type: {algorithm} needs {takes} actions, but this env's are {env_space}. {fix}")
 
 
 def check_no_images(space: Space) -> None:
@@ -41,6 +43,17 @@ def check_no_images(space: Space) -> None:
                 f"policy.model.network: {path} is an image of shape {leaf.shape[1:]}, and the stock networks are "
                 'MLPs. Name a convolutional network as "module:Class", or pass one as model=.'
             )
+
+
+def check_connected(obs: Any, space: Space, rows: int) -> None:
+    got, declared = (
+        {path: leaf.shape for path, leaf in leaves(tree, "obs")} for tree in (to_arrays(obs), allocate(space, rows))
+    )
+    if got != declared:
+        raise ConfigError(
+            f"policy.connectors.env_to_model: the stages make {got} of {rows} rows, but declare {declared}. A stage "
+            "that changes shapes is a Connector whose adapt(observation_space, action_space) returns the new spaces."
+        )
 
 
 def check_device(name: str) -> torch.device:

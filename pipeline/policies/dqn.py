@@ -74,7 +74,7 @@ class DQNPolicy(Policy):
         return {"action": self._env_action(best)}
 
     def value(self, obs: Any) -> Tensor:
-        return self._q_values(obs).amax(dim=1)
+        return self._in_reward_units(self._q_values(obs).amax(dim=1))
 
     @torch.no_grad()
     def _q_values(self, obs: Any) -> Tensor:
@@ -84,10 +84,11 @@ class DQNPolicy(Policy):
     def learn(self, batch: Batch) -> dict[str, Any]:
         """One update. Heeds the columns `discount`, `priority_weight` and `learning_mask`; with either of
         the last two, the metrics include each row's `td_error`."""
-        if self.fused and not self.connectors.learner.stages and is_plain_sample(rows := to_arrays(batch)):
+        is_fused, is_as_stored = self.fused, type(batch) is Batch and not self.connectors.learner.busy
+        if is_fused and is_as_stored and is_plain_sample(rows := to_arrays(batch)):
             return self._counted(self._fused.update(rows, None, self._settings))
         batch = self._learner_input(as_single_steps(batch))
-        if self.fused:
+        if is_fused:
             weight = row_weights(batch)
             metrics = self._fused.update(to_arrays(batch), None if weight is None else weight.numpy(), self._settings)
         else:

@@ -38,7 +38,7 @@ class PPOPolicy(Policy):
     def _configure(self, settings: Any) -> None:
         self._settings = settings.learn
         self._clip_ratio = make_schedule(settings.learn.clip_ratio)
-        self._continuous = isinstance(self.action_space, spaces.Box)
+        self._continuous = isinstance(self.connectors.action_space, spaces.Box)
         self._distribution = Gaussian() if self._continuous else Categorical()
 
     def _stock_network(self, inputs: int, settings: Any) -> nn.Module:
@@ -86,10 +86,10 @@ class PPOPolicy(Policy):
     def value(self, obs: Any) -> Tensor:
         obs = self._model_input(obs)
         if self._fused is not None and self._fused.can_act(self):
-            return torch.from_numpy(self._fused.value(to_arrays(obs)))
+            return self._in_reward_units(torch.from_numpy(self._fused.value(to_arrays(obs))))
         with torch.no_grad():
             value: Tensor = self.model(obs)[-1]
-        return value.reshape(-1).cpu()
+        return self._in_reward_units(value.reshape(-1).cpu())
 
     def learn(self, batch: Batch) -> list[dict[str, float]]:
         """`epochs` passes over the batch, in shuffled minibatches of even size."""
@@ -127,7 +127,11 @@ class PPOPolicy(Policy):
             raise UsageError(
                 "PPO learns from a batch with `adv` and `value_target`. Put gae_estimator before the trainer."
             )
-        rows = self._learner_input(Batch({name: batch[name] for name in ("obs", "action", "adv", "value_target")}))
+        is_custom = not all(stage.kind for stage in self.connectors.learner.busy)
+        rows = self._learner_input(batch if is_custom else Batch({name: batch[name] for name in _LEARNED_FROM}))
+        if is_custom:
+            _check_edits(batch, rows, self.connectors.reward_scale)
+            rows = Batch({name: rows[name] for name in _LEARNED_FROM})
         if "unclipped_action" in batch:
             # The density belongs to the sample before clipping, unless a middleware chose another action.
             sent = self.connectors.model_to_env.column("action", batch.unclipped_action)
@@ -168,6 +172,20 @@ class PPOPolicy(Policy):
 
 
 _STOCK_LOSS = PPOPolicy.loss
+_LEARNED_FROM = ("obs", "action", "adv", "value_target")
+
+
+def _check_edits(before: Batch, after: Batch, reward_scale: float) -> None:
+    def is_kept(name: str) -> bool:
+        return torch.allclose(after[name].cpu().float(), before[name].cpu().float() * reward_scale)
+
+    if len(after) != len(before):
+        raise UsageError("PPO's learner stages must keep every row. Drop rows in a middleware before the trainer.")
+    if "reward" in before and "reward" in after and not is_kept("reward") and is_kept("adv"):
+        raise UsageError(
+            "A learner stage changed `reward`, which PPO no longer reads once it has advantages. "
+            "Edit ctx.trajectories.reward in a middleware before gae_estimator instead."
+        )
 
 
 def _broadcast(outputs: Sequence[Tensor]) -> list[Tensor]:

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import nn
 
+from pipeline.connectors import Connectors
 from pipeline.envs.spaces import Space
 from pipeline.policies.base import Policy
 from pipeline.policies.dqn import DQNPolicy
@@ -13,6 +14,13 @@ from pipeline.policies.sac import SACPolicy
 _POLICIES: dict[str, type[Policy]] = {policy.algorithm: policy for policy in (PPOPolicy, DQNPolicy, SACPolicy)}
 
 
-def make_policy(cfg: Any, observation_space: Space, action_space: Space, model: nn.Module | None = None) -> Any:
+def make_policy(
+    cfg: Any,
+    observation_space: Space,
+    action_space: Space,
+    model: nn.Module | None = None,
+    *,
+    connectors: Connectors | None = None,
+) -> Any:
     """The policy that `cfg.policy.type` names."""
-    return _POLICIES[cfg.policy.type](cfg, observation_space, action_space, model)
+    return _POLICIES[cfg.policy.type](cfg, observation_space, action_space, model, connectors=connectors)

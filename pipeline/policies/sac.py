@@ -89,7 +89,7 @@ class SACPolicy(Policy):
         """The lowest critic's Q value of the greedy action, which includes future entropy bonuses."""
         obs = self._model_input(obs)
         mean, _ = self.model.actor(obs)
-        return _stacked(self.model.critic(obs, torch.tanh(mean))).amin(dim=0).cpu()
+        return self._in_reward_units(_stacked(self.model.critic(obs, torch.tanh(mean))).amin(dim=0).cpu())
 
     def learn(self, batch: Batch) -> dict[str, Any]:
         """One update of critics, actor and temperature. Heeds the same columns as `DQNPolicy.learn`."""

@@ -1,5 +1,7 @@
 """What the off-policy algorithms share: the bootstrap target, and how much each sampled row counts."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -13,9 +15,9 @@ def is_plain_sample(rows: Columns) -> bool:
     return _WEIGHING.isdisjoint(rows)
 
 
-def as_single_steps(batch: Batch) -> Batch:
+def as_single_steps(batch: Any) -> Any:
     """Slices or sequences of shape [runs, time], as rows."""
-    if "learning_mask" in column_names(batch) and batch.learning_mask.ndim == 2:
+    if isinstance(batch, Batch) and "learning_mask" in column_names(batch) and batch.learning_mask.ndim == 2:
         return batch.map(lambda leaf: leaf.flatten(0, 1))
     return batch
 

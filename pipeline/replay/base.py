@@ -72,7 +72,7 @@ class Replay(ABC):
         """A sample, and apart from it the `index` of its rows and whatever else the sampler and the unit tell."""
         sample, draw = self._next(self._size_of(batch_size))
         shape = (-1, draw.time_steps) if draw.time_steps else (-1,)
-        return sample, {name: values.reshape(shape) for name, values in draw.info.items()}
+        return sample, {name: values.reshape(shape).copy() for name, values in draw.info.items()}
 
     def __iter__(self) -> Iterator[Any]:
         """Samples of `batch_size`: without end, or to the end of the sampler's epoch."""

@@ -281,7 +281,7 @@ class ReplayBuffer(Replay):
             rows, draw = self._store.draw(batch_size)
         draw.info["index"] = draw.slots
         if self._tells_more:
-            rows = merged(rows, trees.map_leaves(np.ndarray.copy, draw.info))
+            rows = merged(rows, draw.info)
         return self._delivery.outward(rows, self.storage.collate, draw.time_steps), draw
 
     def _immutable(self) -> UsageError:

@@ -13,13 +13,13 @@ from pipeline.errors import UsageError
 from pipeline.replay import saving
 from pipeline.replay.base import Replay
 from pipeline.replay.buffer import ReplayBuffer
-from pipeline.replay.rows import LazyRows, column
+from pipeline.replay.prioritized import FEEDBACK, per_index, told_by
+from pipeline.replay.rows import LazyRows
 from pipeline.replay.samplers import Draw
 from pipeline.seeding import UniformStream
 
 # What a member that does not tell these means.
 _IMPLIED = {"priority_weight": np.float32(1), "validity_mask": True, "learning_mask": True}
-_FEEDBACK = ("index", "index_generation", "anchor_index", "anchor_index_generation", "validity_mask")
 
 
 class ReplayEnsemble(Replay):
@@ -105,15 +105,11 @@ class ReplayEnsemble(Replay):
         return all(rows == 0 or member.can_sample(rows) for member, rows in needs)
 
     def update_priorities(self, sample: Any, priorities: Any = None) -> None:
-        members = column(sample, "member")
-        values = column(sample, "td_error") if priorities is None else to_arrays(priorities)
-        if members is None or values is None:
+        told = told_by(sample, [*FEEDBACK, "member", "td_error"])
+        values = told.get("td_error") if priorities is None else to_arrays(priorities)
+        if (members := told.get("member")) is None or values is None:
             raise UsageError("An ensemble's update_priorities takes one of its samples, and a priority for each row.")
-        if values.ndim == 0 or values.shape == (members.size,):
-            values = np.broadcast_to(values, members.size).reshape(members.shape)
-        if values.shape[: members.ndim] != members.shape:
-            raise UsageError(f"Got priorities of shape {values.shape} for a sample of shape {members.shape}.")
-        told = {name: found for name in _FEEDBACK if (found := column(sample, name)) is not None}
+        values = per_index(values, members.shape)
         for number, member in enumerate(self.members):
             if member.is_prioritized and (own := members == number).any():
                 member.update_priorities({name: each[own] for name, each in told.items()}, values[own])

@@ -1,13 +1,13 @@
 """Prioritized replay (Schaul et al., 2016)."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
 
-from pipeline.batch import to_arrays
+from pipeline.batch import Batch, column_names, to_arrays
 from pipeline.errors import TrainingError, UsageError
 from pipeline.replay.episodes import Episodes
 from pipeline.replay.memory import Memory
@@ -16,6 +16,8 @@ from pipeline.replay.samplers import Draw, Sampler
 from pipeline.replay.sum_tree import SumTree
 from pipeline.schedules import make_schedule
 from pipeline.seeding import UniformStream
+
+FEEDBACK = ("index", "index_generation", "anchor_index", "anchor_index_generation", "validity_mask")
 
 
 class PriorityError(TrainingError, ValueError):
@@ -69,26 +71,19 @@ class PrioritizedSampler(Sampler):
         self._assign(slots, np.full(len(slots), self._largest[0] or 1.0) if priorities is None else priorities)
 
     def update(self, sample: Any, priorities: Any) -> None:
-        def part(name: str) -> np.ndarray | None:
-            return column(sample, name) if is_record(sample) or _is_list_of_rows(sample) else None
-
+        part = told_by(sample, FEEDBACK if priorities is not None else [*FEEDBACK, self.priority_key]).get
         prefix = "index" if part("anchor_index") is None else "anchor_index"
-        index = part(prefix) if is_record(sample) or _is_list_of_rows(sample) else to_arrays(sample)
-        values = part(self.priority_key) if priorities is None else to_arrays(priorities)
+        index, values = part(prefix), part(self.priority_key) if priorities is None else to_arrays(priorities)
         if index is None or values is None:
             raise UsageError(
                 "update_priorities takes a sample or its `index`, and the priorities, unless the sample has "
                 f"them in a column {self.priority_key!r}."
             )
-        if values.ndim == 0 or values.shape == (index.size,):
-            values = np.broadcast_to(values, index.size).reshape(index.shape)
-        if values.shape[: index.ndim] != index.shape:
-            raise UsageError(f"Got priorities of shape {values.shape} for an index of shape {index.shape}.")
+        values = per_index(values, index.shape)
         slots = checked_slots(index, self._writer.capacity)
         generations, sampled_at = self._writer.generations(slots), part(f"{prefix}_generation")
-        apply = (slots >= 0) & (generations >= 0)
-        if sampled_at is not None:
-            apply &= generations == sampled_at.ravel()
+        apply = generations >= 0 if sampled_at is None else (generations == sampled_at.ravel()) & (generations >= 0)
+        apply &= slots >= 0
         if (valid := part("validity_mask")) is not None:
             apply &= valid.ravel()
         values = values.reshape(len(slots), *values.shape[index.ndim :])
@@ -110,9 +105,8 @@ class PrioritizedSampler(Sampler):
         return np.asarray(np.minimum(lowest / q, 1.0) ** self._beta_at(self.env_step), np.float32)
 
     def _assign(self, slots: np.ndarray, priorities: np.ndarray) -> None:
-        self._largest[0] = max(self._largest[0], priorities.max())
-        self.priorities[slots] = 0
-        np.maximum.at(self.priorities, slots, priorities)  # For a slot that is named more than once.
+        largest = self._tree.kernels.assign_largest(self.priorities, slots, priorities)
+        self._largest[0] = max(self._largest[0], largest)
         self._refresh(slots)
 
     def _refresh(self, slots: np.ndarray) -> None:
@@ -138,5 +132,22 @@ def checked_slots(index: np.ndarray, capacity: int) -> np.ndarray:
     return index.ravel().astype(np.int64, copy=False)
 
 
-def _is_list_of_rows(sample: Any) -> bool:
-    return isinstance(sample, list) and len(sample) > 0 and is_record(sample[0])
+def told_by(sample: Any, names: Sequence[str]) -> dict[str, np.ndarray]:
+    """Those of these columns that a sample has. A bare index counts as a sample of that one column."""
+    if is_record(sample):
+        present = column_names(sample) if type(sample) is Batch else sample
+        found = {name: column(sample, name) for name in names if name.partition(".")[0] in present}
+    elif isinstance(sample, list) and sample and is_record(sample[0]):
+        found = {name: column(sample, name) for name in names}
+    else:
+        found = {"index": to_arrays(sample)}
+    return {name: values for name, values in found.items() if values is not None}
+
+
+def per_index(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """With these leading axes, given as such, flat, or as one number for all."""
+    if values.shape[: len(shape)] == shape:
+        return values
+    if values.shape not in ((), (math.prod(shape),)):
+        raise UsageError(f"Got priorities of shape {values.shape} for a sample of shape {shape}.")
+    return np.broadcast_to(values, math.prod(shape)).reshape(shape)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from pipeline import trees
-from pipeline.batch import Batch, to_arrays
+from pipeline.batch import Batch, column_as_it_is, to_arrays
 from pipeline.envs.stacking import stack_dense
 from pipeline.errors import UsageError
 from pipeline.trees import Columns
@@ -39,7 +39,7 @@ class LazyRows(list[Any]):
 
 
 def is_record(item: Any) -> bool:
-    return isinstance(item, Mapping | Batch)
+    return isinstance(item, (dict, Batch, Mapping))
 
 
 def as_columns(data: Any) -> Columns:
@@ -70,7 +70,7 @@ def column(rows: Rows, key: str) -> np.ndarray | None:
     for name in key.split("."):
         if not is_record(found) or name not in found:
             return None
-        found = found[name]
+        found = column_as_it_is(found, name) if type(found) is Batch else found[name]
     array: np.ndarray = to_arrays(found)
     return array
 

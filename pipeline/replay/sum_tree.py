@@ -13,8 +13,8 @@ class SumTree:
 
     def __init__(self, memory: Memory, name: str, floor: float | None = None) -> None:
         # Loaded here, so that a buffer without a tree does not wait for numba.
-        self._kernels: Any = importlib.import_module("pipeline.replay.tree_kernels")
-        fan_out, nodes, sizes = self._kernels.FAN_OUT, memory.capacity, list[int]()
+        self.kernels: Any = importlib.import_module("pipeline.replay.tree_kernels")
+        fan_out, nodes, sizes = self.kernels.FAN_OUT, memory.capacity, list[int]()
         while nodes > 1 or not sizes:
             nodes = -(-nodes // fan_out)
             sizes.insert(0, nodes * fan_out)
@@ -34,19 +34,21 @@ class SumTree:
         return self._lows.item(0) or np.inf
 
     def set(self, slots: np.ndarray, weights: Any) -> None:
-        weights = np.asarray(weights, np.float64) if np.ndim(weights) else np.full(len(slots), weights, np.float64)
-        self._kernels.set_leaves(self._sums, self._lows, self._starts, self._floor, slots, weights)
+        weights = (
+            np.asarray(weights, np.float64) if type(weights) is np.ndarray else np.full(len(slots), weights, np.float64)
+        )
+        self.kernels.set_leaves(self._sums, self._lows, self._starts, self._floor, slots, weights)
 
     def draw(self, fractions: np.ndarray) -> np.ndarray:
         """A slot for each number in [0, 1)."""
-        slots = np.empty(len(fractions), np.int64)
-        self._kernels.find_leaves(self._sums, self._starts, fractions, slots)
+        slots = np.zeros(len(fractions), np.int64)
+        self.kernels.find_leaves(self._sums, self._starts, fractions * self.total, slots)
         return slots
 
     def pop(self, fractions: np.ndarray) -> np.ndarray:
         """The same, setting each drawn slot's weight to 0 before the next is drawn."""
         slots = np.empty(len(fractions), np.int64)
-        self._kernels.pop_leaves(self._sums, self._starts, fractions, slots)
+        self.kernels.pop_leaves(self._sums, self._starts, fractions, slots)
         return slots
 
     def clear(self) -> None:

@@ -1,6 +1,6 @@
 """Storages that keep columns in torch tensors, on any device."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from pipeline import trees
-from pipeline.batch import Batch, column_names, to_arrays
+from pipeline.batch import Batch, to_arrays, to_dict
 from pipeline.errors import UsageError
 from pipeline.replay.memory import Memory, chunks, gigabytes
 from pipeline.replay.rows import is_record
@@ -77,7 +77,7 @@ class DeviceStorage(_TorchStorage):
 
     def accept(self, data: Any) -> tuple[Any, int]:
         if self.device == "auto" and not self.example and is_record(data):
-            self._device = next((leaf.device for _, leaf in trees.leaves(_as_dict(Batch(data)))), self._device)
+            self._device = next((leaf.device for _, leaf in trees.leaves(_as_tensors(data))), self._device)
         return super().accept(data)
 
     def describe(self) -> dict[str, Any]:
@@ -95,12 +95,12 @@ class TensorStorage(_TorchStorage):
         if not is_record(self.data):
             raise UsageError(f"TensorStorage takes a Batch or a dict of columns, not a {type(self.data).__name__}.")
         self.data = Batch(self.data)
-        if len({leaf.shape[:1] for _, leaf in trees.leaves(_as_dict(self.data))} - {()}) != 1 or len(self.data) == 0:
+        if len({leaf.shape[:1] for _, leaf in trees.leaves(_as_tensors(self.data))} - {()}) != 1 or len(self.data) == 0:
             raise UsageError(f"TensorStorage needs columns with the same number of rows, but got {self.data!r}.")
 
     def attach(self, memory: Memory) -> None:
         super().attach(memory)
-        self._columns = _as_dict(self.data)
+        self._columns = _as_tensors(self.data)
         self._device = next(trees.leaves(self._columns))[1].device
         self.example = to_arrays(self.data[:0])
 
@@ -118,6 +118,5 @@ def checked_device(name: str | torch.device) -> torch.device:
     return device
 
 
-def _as_dict(batch: Batch) -> Columns:
-    children: Mapping[str, Any] = {name: batch[name] for name in column_names(batch)}
-    return {name: _as_dict(child) if isinstance(child, Batch) else child for name, child in children.items()}
+def _as_tensors(data: Any) -> Columns:
+    return to_dict(Batch(data).map(lambda tensor: tensor))

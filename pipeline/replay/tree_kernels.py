@@ -1,51 +1,49 @@
 """Compiled loops over a sum tree and a heap.
 
 A tree is one array with its levels end to end, root first, and `starts` says where each begins. A
-node has 16 children, which lie in two cache lines: a million leaves take five steps, not twenty.
+node has four children, which lie side by side: that was quicker than 2, 8 or 16 at a million leaves.
 """
 
 import numpy as np
 
 from pipeline.jit import helper, kernel
 
-FAN_OUT = 16
+_BITS = 2
+FAN_OUT = 1 << _BITS
 
 
 @helper
-def _set_leaf(sums: np.ndarray, lows: np.ndarray, starts: np.ndarray, floor: float, node: int, weight: float) -> None:
-    leaf_level = len(starts) - 1
-    if sums[starts[leaf_level] + node] == weight:
-        return
-    sums[starts[leaf_level] + node] = weight
-    for level in range(leaf_level, 0, -1):
-        node //= FAN_OUT
-        first = starts[level] + node * FAN_OUT
-        total = 0.0
-        for child in range(first, first + FAN_OUT):  # Summed anew, because adding differences would drift.
-            total += sums[child]
-        sums[starts[level - 1] + node] = total
-        if len(lows):
-            below = sums if level == leaf_level else lows
-            low = np.inf
-            for child in range(first, first + FAN_OUT):
-                low = min(low, below[child] if below[child] > floor else np.inf)
-            lows[starts[level - 1] + node] = low
-
-
-@helper
-def _find_leaf(sums: np.ndarray, starts: np.ndarray, fraction: float) -> int:
-    mass, node = fraction * sums[0], 0
-    for level in range(1, len(starts)):
-        first, chosen = starts[level] + node * FAN_OUT, 0
+def _refresh_node(sums: np.ndarray, lows: np.ndarray, starts: np.ndarray, floor: float, level: int, node: int) -> None:
+    first = np.uint64(starts[level + 1] + node * FAN_OUT)  # Unsigned, which spares each read a check of its sign.
+    total = 0.0
+    for child in range(FAN_OUT):  # Summed anew, because adding differences would drift.
+        total += sums[first + np.uint64(child)]
+    sums[starts[level] + node] = total
+    if len(lows):
+        below = sums if level == len(starts) - 2 else lows
+        low = np.inf
         for child in range(FAN_OUT):
-            weight = sums[first + child]
-            if weight > 0:  # If rounding carries the mass past all children, the last that has any is taken.
-                chosen = child
-                if mass < weight:
-                    break
-                mass -= weight
-        node = node * FAN_OUT + chosen
-    return node
+            weight = below[first + np.uint64(child)]
+            weight = weight if weight > floor else np.inf
+            low = weight if weight < low else low
+        lows[starts[level] + node] = low
+
+
+@helper
+def _descend(sums: np.ndarray, first: int, mass: float) -> tuple[int, float]:
+    """The child that this much mass falls into, and how much of it is left there."""
+    passed, before, running = 0, 0.0, 0.0
+    for child in range(FAN_OUT - 1):  # Arithmetic in place of a branch, which would be mispredicted at every level.
+        weight = sums[np.uint64(first + child)]
+        running += weight
+        is_passed = np.int64(running <= mass)
+        passed += int(is_passed)
+        before += weight * is_passed
+    for _ in range(FAN_OUT):  # Rounding may have carried the mass to a child without any weight.
+        if sums[np.uint64(first + passed)] > 0:
+            break
+        passed = (passed - 1) % FAN_OUT
+    return passed, max(mass - before, 0.0)
 
 
 @kernel("void(f8[::1], f8[::1], i8[::1], f8, i8[:], f8[:])")
@@ -53,20 +51,52 @@ def set_leaves(
     sums: np.ndarray, lows: np.ndarray, starts: np.ndarray, floor: float, leaves: np.ndarray, weights: np.ndarray
 ) -> None:
     for i in range(len(leaves)):
-        _set_leaf(sums, lows, starts, floor, leaves[i], weights[i])
+        sums[starts[-1] + leaves[i]] = weights[i]
+    shift = 0
+    for level in range(len(starts) - 2, -1, -1):  # A level at a time, so that the cache misses overlap.
+        shift += _BITS
+        nodes = ((starts[level + 2] if level + 2 < len(starts) else len(sums)) - starts[level + 1]) // FAN_OUT
+        if nodes <= len(leaves):
+            for node in range(nodes):
+                _refresh_node(sums, lows, starts, floor, level, node)
+        else:
+            for i in range(len(leaves)):
+                if i == 0 or leaves[i] >> shift != leaves[i - 1] >> shift:
+                    _refresh_node(sums, lows, starts, floor, level, leaves[i] >> shift)
 
 
-@kernel("void(f8[::1], i8[::1], f8[:], i8[::1])")
-def find_leaves(sums: np.ndarray, starts: np.ndarray, fractions: np.ndarray, leaves: np.ndarray) -> None:
-    for i in range(len(fractions)):
-        leaves[i] = _find_leaf(sums, starts, fractions[i])
+@kernel("void(f8[::1], i8[::1], f8[::1], i8[::1])")
+def find_leaves(sums: np.ndarray, starts: np.ndarray, masses: np.ndarray, leaves: np.ndarray) -> None:
+    """`leaves` must be zeros, and `masses` is used up."""
+    for level in range(1, len(starts)):
+        for i in range(len(masses)):
+            child, masses[i] = _descend(sums, starts[level] + leaves[i] * FAN_OUT, masses[i])
+            leaves[i] = leaves[i] * FAN_OUT + child
 
 
 @kernel("void(f8[::1], i8[::1], f8[:], i8[::1])")
 def pop_leaves(sums: np.ndarray, starts: np.ndarray, fractions: np.ndarray, leaves: np.ndarray) -> None:
     for i in range(len(fractions)):
-        leaves[i] = _find_leaf(sums, starts, fractions[i])
-        _set_leaf(sums, sums[:0], starts, 0.0, leaves[i], 0.0)
+        mass, node = fractions[i] * sums[0], 0
+        for level in range(1, len(starts)):
+            child, mass = _descend(sums, starts[level] + node * FAN_OUT, mass)
+            node = node * FAN_OUT + child
+        leaves[i], sums[starts[-1] + node] = node, 0.0
+        for level in range(len(starts) - 2, -1, -1):
+            node //= FAN_OUT
+            _refresh_node(sums, sums[:0], starts, 0.0, level, node)
+
+
+@kernel("f8(f8[::1], i8[:], f8[:])")
+def assign_largest(stored: np.ndarray, slots: np.ndarray, values: np.ndarray) -> float:
+    """`stored[slots] = values`, with the largest for a slot that is named more than once. Returns the largest."""
+    largest = 0.0
+    for slot in slots:
+        stored[slot] = 0.0
+    for i in range(len(slots)):
+        stored[slots[i]] = max(stored[slots[i]], values[i])
+        largest = max(largest, values[i])
+    return largest
 
 
 @kernel("void(i8[::1], f8[::1], i8, f8[:], i8[::1])")

@@ -93,8 +93,11 @@ class RoundRobinWriter(Writer):
         self.rows[1] += count
 
     def generations(self, slots: np.ndarray) -> np.ndarray:
-        laps = (self.rows[1] - 1 - slots) // self.capacity
-        return np.where(laps * self.capacity + slots >= self.rows[0], laps, -1)
+        oldest, end = self.rows
+        laps: np.ndarray = (end - 1 - slots) // self.capacity
+        if oldest == max(0, end - self.capacity):  # Nothing was cleared or torn.
+            return laps
+        return np.where(laps * self.capacity + slots >= oldest, laps, -1)
 
     def slots_at(self, ranks: np.ndarray) -> np.ndarray:
         oldest, end = self.rows

@@ -2,7 +2,7 @@ import numpy as np
 from gymnasium import spaces
 
 from pipeline import Batch
-from pipeline.connectors.defaults import default_connectors
+from pipeline.connectors import Connectors
 from pipeline.envs.spaces import allocate, write_row
 from tests.pipeline.envs.test_managers import NESTED
 
@@ -10,8 +10,8 @@ FLAT = spaces.Box(0, 1, (2,), np.float32)
 
 
 def test_the_common_spaces_need_no_stage():
-    connectors = default_connectors(FLAT, spaces.Discrete(2), flatten=True)
-    assert connectors.env_to_model.stages == connectors.model_to_env.stages == connectors.learner.stages == []
+    connectors = Connectors().bind(FLAT, spaces.Discrete(2), flatten=True)
+    assert connectors.env_to_model.busy == connectors.model_to_env.busy == connectors.learner.busy == []
 
 
 def test_flattening_agrees_with_gymnasium_and_leaves_the_batch_alone():
@@ -19,19 +19,19 @@ def test_flattening_agrees_with_gymnasium_and_leaves_the_batch_alone():
     member, tree = NESTED.sample(), allocate(NESTED, 1)
     write_row(NESTED, tree, 0, member)
     batch = Batch({"obs": tree, "next_obs": tree})
-    learned = default_connectors(NESTED, spaces.Discrete(2), flatten=True).learner(batch)
+    learned = Connectors().bind(NESTED, spaces.Discrete(2), flatten=True).learner(batch)
     np.testing.assert_allclose(learned.next_obs[0], spaces.flatten(NESTED, member), rtol=1e-6)
     assert isinstance(batch.obs, Batch)
 
 
 def test_a_users_network_keeps_the_tree_and_its_integers():
-    obs = default_connectors(NESTED, spaces.Discrete(2), flatten=False).env_to_model.array("obs", allocate(NESTED, 1))
+    obs = Connectors().bind(NESTED, spaces.Discrete(2), flatten=False).env_to_model.array("obs", allocate(NESTED, 1))
     assert (obs["image"].dtype, obs["parts"]["0"].dtype, obs["scalar"].dtype) == (np.uint8, np.int64, np.float32)
 
 
 def test_actions_are_scaled_and_clipped_and_unbounded_ones_are_not():
     space = spaces.Box(np.array([2, -np.inf, 3]), np.array([4, np.inf, 3]), dtype=np.float64)
-    connectors = default_connectors(FLAT, space, flatten=True)
+    connectors = Connectors().bind(FLAT, space, flatten=True)
     sent = connectors.model_to_env.array("action", np.array([[0.5, 7, 1], [-3, -7, 0]], np.float32))
     assert sent.tolist() == [[3.5, 7, 3], [2, -7, 3]]
     assert connectors.learner.array("action", sent).tolist() == [[0.5, 7, 0], [-1, -7, 0]]

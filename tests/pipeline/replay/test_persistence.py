@@ -71,9 +71,7 @@ def test_a_saved_buffer_loads_into_other_parts_with_its_episodes_and_priorities(
     model.buffer.save("saved")
     other = ReplayBuffer(40, sampler=replay.PrioritizedSliceSampler(2, alpha=0), writer=replay.ImmutableWriter())
     other.load("saved")
-    assert set(slices_in(other.sample(999 * 2))) == {
-        pair for run in model.runs() for pair in pairwise(run)
-    }
+    assert set(slices_in(other.sample(999 * 2))) == {pair for run in model.runs() for pair in pairwise(run)}
     assert other.priorities(range(13)).tolist() == model.buffer.priorities(np.array(model.held) % 13).tolist()
     with pytest.raises(UsageError, match="13 rows, and 12 would lose some"):
         ReplayBuffer(12).load("saved")

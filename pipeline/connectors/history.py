@@ -1,0 +1,89 @@
+"""Runs the stages that remember, once for each env step, so that what is recorded is what the policy saw."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from pipeline import trees
+from pipeline.batch import to_arrays
+from pipeline.connectors.remembering import RememberingStage
+from pipeline.connectors.stages import Connector
+from pipeline.envs.manager import EnvManager, Ready, Timestep
+from pipeline.trees import Tree
+
+
+class History:
+    """For each env, the latest output of each remembering stage. The last of `stages` is one."""
+
+    def __init__(self, stages: Sequence[Connector], env_num: int) -> None:
+        self._stages, self._env_num = stages, env_num
+        self._latest: dict[int, Tree] = {}
+
+    def latest(self, env_ids: np.ndarray) -> Tree:
+        return trees.take(self._latest[len(self._stages) - 1], env_ids)
+
+    def begin(self, env_ids: np.ndarray, obs: Tree) -> None:
+        self._run(env_ids, obs, None)
+
+    def advance(self, env_ids: np.ndarray, obs: Tree, action: Tree, reward: np.ndarray) -> Tree:
+        return self._run(env_ids, obs, (action, reward))
+
+    def state_dict(self) -> dict[int, Tree]:
+        return self._latest
+
+    def load_state_dict(self, state: dict[int, Tree]) -> None:
+        self._latest = {index: trees.map_leaves(np.copy, tree) for index, tree in state.items()}
+
+    def _run(self, env_ids: np.ndarray, obs: Tree, step: tuple[Tree, np.ndarray] | None) -> Tree:
+        for index, stage in enumerate(self._stages):
+            if not isinstance(stage, RememberingStage):
+                obs = to_arrays(stage.apply({"obs": obs})["obs"])
+                continue
+            obs = (
+                stage.first(obs)
+                if step is None
+                else stage.following(trees.take(self._latest[index], env_ids), obs, *step)
+            )
+            if index not in self._latest:
+                self._latest[index] = trees.zeros_like_rows(obs, self._env_num)
+            trees.assign(self._latest[index], env_ids, obs)
+        return obs
+
+
+class EnvView:
+    """An env manager whose observations have passed through a `History`."""
+
+    def __init__(self, env: EnvManager, history: History) -> None:
+        self._env, self.history = env, history
+        self._raw: Ready | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._env, name)
+
+    @property
+    def ready(self) -> Ready:
+        raw = self._env.ready
+        if raw is not self._raw:
+            starting = np.flatnonzero(raw.first) if self.history.state_dict() else np.arange(len(raw.env_id))
+            if len(starting):
+                self.history.begin(raw.env_id[starting], trees.take(raw.obs, starting))
+            self._raw, self._ready = raw, Ready(raw.env_id, self.history.latest(raw.env_id), raw.first)
+        return self._ready
+
+    def step(self, actions: Tree) -> Timestep:
+        step = self._env.step(actions)
+        if len(step.env_id) == 0:
+            return step
+        return replace(step, obs=self.history.advance(step.env_id, step.obs, step.action, step.reward))
+
+
+def seen_by(policy: Any, env: EnvManager) -> Any:
+    """The env itself, or if the policy's connectors remember, the one view that all its middleware share."""
+    stages = getattr(getattr(policy, "connectors", None), "at_collection", None)
+    if not stages:
+        return env
+    if env.view is None or env.view[0] is not policy.connectors:
+        env.view = policy.connectors, EnvView(env, History(stages, env.env_num))
+    return env.view[1]
