@@ -25,7 +25,7 @@ class gae_estimator(Middleware):
 
     def __init__(self, cfg: Any, policy: Any) -> None:
         require_methods(policy, "value")
-        self._policy = policy
+        self._policy, self.holds = policy, [policy]
         self._gamma = cfg.policy.gamma
         self._lambda = cfg.policy.get("gae_lambda", 0.95)
 

@@ -24,7 +24,7 @@ class data_pusher(Middleware):
                 "replay.writer: data_pusher can't write to an immutable buffer. Leave it out of the task, or make "
                 "the dataset one of replay.members, beside a buffer for the collected rows."
             )
-        self._buffer = buffer
+        self._buffer, self.holds = buffer, [buffer]
         declare(
             role=Role.LEARNER,
             reads=[("trajectories", "episodes")],
@@ -56,7 +56,7 @@ class offpolicy_data_fetcher(Middleware):
     """
 
     def __init__(self, cfg: Any, buffer: Replay) -> None:
-        self._buffer = buffer
+        self._buffer, self.holds = buffer, [buffer]
         self._patience = Every(10_000)
         self._batch_size = cfg.policy.learn.batch_size
         if buffer.capacity < self._batch_size:

@@ -15,7 +15,7 @@ from pipeline.acting import PolicyFactory, resolve_policy
 from pipeline.batch import with_same_columns
 from pipeline.chain import Step, direct, run_through
 from pipeline.envs import EnvManager
-from pipeline.envs.spaces import Space, allocate, write_row
+from pipeline.envs.spaces import Space, allocate, leaf_spaces, write_row
 from pipeline.seeding import derive_seed
 from pipeline.trees import row_count
 from pipeline.wiring import Middleware
@@ -44,6 +44,13 @@ class _RandomPolicy:
 
     def reset(self, env_ids: Sequence[int]) -> None:
         pass
+
+    def state_dict(self) -> list[Any]:
+        return [space.np_random.bit_generator.state for space in leaf_spaces(self._space)]
+
+    def load_state_dict(self, states: list[Any]) -> None:
+        for space, state in zip(leaf_spaces(self._space), states, strict=True):
+            space.np_random.bit_generator.state = state
 
 
 class _Stepper:
@@ -144,6 +151,12 @@ class EpisodeCollector(Middleware):
         self._finished.extend(self._stepper.transitions.pop_episodes())
         with_same_columns(self._finished)
         ctx.episodes = [self._finished.popleft() for _ in range(wanted)]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"finished": self._finished, "has_delivered": self._has_delivered}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._finished, self._has_delivered = state["finished"], state["has_delivered"]
 
 
 def _positive(name: str, count: int) -> int:

@@ -1,6 +1,6 @@
 """Evaluation during training."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from statistics import fmean
 from typing import Any
 
@@ -11,6 +11,10 @@ from pipeline.evaluation import evaluate
 from pipeline.schedules import Every
 from pipeline.seeding import derive_seed
 from pipeline.wiring import Middleware
+
+
+class EvaluationListeners(list[Callable[[LearningContext, Any], None]]):
+    """Each is called with the context and the policy, right after an evaluation."""
 
 
 @declare(role=Role.EVALUATOR, reads=["env_step", "train_iter"], writes=["eval_value", "last_eval_value"])
@@ -38,6 +42,13 @@ class interaction_evaluator(Middleware):
         if current_task().finish and self._scored != (ctx.env_step, ctx.train_iter):
             self._evaluate(ctx)
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"schedule": self._every.state_dict(), "scored": self._scored}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._every.load_state_dict(state["schedule"])
+        self._scored = state["scored"]
+
     def close(self) -> None:
         self._env.close()
 
@@ -46,5 +57,7 @@ class interaction_evaluator(Middleware):
         with ctx.clock.paused():
             seed = derive_seed(self._seed, f"evaluation at {self._scored}")
             ctx.eval_value = ctx.last_eval_value = fmean(evaluate(self._policy, self._env, self._episodes, seed))
+            for listener in current_task().shared(EvaluationListeners):
+                listener(ctx, self._policy)
         if self._stop_value is not None and ctx.train_iter > 0 and ctx.eval_value >= self._stop_value:
             current_task().finish = True

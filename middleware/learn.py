@@ -4,10 +4,11 @@ from typing import Any
 
 from middleware.buffer import offpolicy_data_fetcher
 from middleware.statistics import connectors_of, update_statistics
-from pipeline import ConfigError, Role, TrainingError, declare
+from pipeline import ConfigError, Role, TrainingError, current_task, declare
 from pipeline.acting import require_methods
 from pipeline.chain import Step, direct, run_through
 from pipeline.context import LearningContext
+from pipeline.policies.base import Policy
 from pipeline.replay.base import Replay
 from pipeline.wiring import Middleware
 
@@ -24,6 +25,7 @@ class _Trainer(Middleware):
         self._policy = policy
         self._set_step = getattr(policy, "set_step", None)
         self._connectors = connectors_of(policy)
+        self.holds = [policy] if isinstance(policy, Policy) else [policy, self._connectors]
         self._env_steps = (0, 0)
         self._has_updated = False
 
@@ -44,8 +46,14 @@ class _Trainer(Middleware):
         if updates:
             self._has_updated = True
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"env_steps": self._env_steps, "has_updated": self._has_updated}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._env_steps, self._has_updated = state["env_steps"], state["has_updated"]
+
     def verify(self, ctx: LearningContext) -> None:
-        if not self._has_updated:
+        if not self._has_updated and not (current_task().place.is_over and ctx.train_iter):
             raise TrainingError(
                 f"The learner never updated in {ctx.env_step} env steps, because ctx.train_data was always None. "
                 "With replay, the buffer must come to hold policy.learn.batch_size rows: add data_pusher, or raise "

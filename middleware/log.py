@@ -48,6 +48,15 @@ class online_logger(Observer):
     def on_finish(self, ctx: OnlineRLContext) -> None:
         self._run().write_summary(ctx)
 
+    def state_dict(self) -> dict[str, Any]:
+        """What the next line will say of the iterations so far."""
+        pending = self._returns, self._lengths, _means([self._train_output]), _means([self._metrics])
+        return {"schedule": self._every.state_dict(), "pending": pending}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._every.load_state_dict(state["schedule"])
+        self._returns, self._lengths, self._train_output, self._metrics = state["pending"]
+
     def _run(self) -> RunDirectory:
         if self._cfg is not None:
             return open_run(self._cfg.run_dir, self._cfg)
@@ -63,11 +72,11 @@ class online_logger(Observer):
         evaluation = {} if ctx.eval_value == -math.inf else {"eval_value": ctx.eval_value}
         counters = counters_of(ctx)
         means = _means([episodes, self._train_output]) | _means([self._metrics]) | _means([evaluation])
-        self._run().log(counters | {name: mean for name, mean in means.items() if name not in counters})
+        self._run().log(counters | {name: finite_or_none(mean) for name, mean in means.items() if name not in counters})
         self._returns, self._lengths, self._train_output, self._metrics = [], [], None, {}
 
 
-def _means(records: list[Any]) -> dict[str, float | None]:
+def _means(records: list[Any]) -> dict[str, float]:
     """The mean of each scalar over dicts, which may lie in nested lists. Anything else is left out."""
     values: dict[str, list[float]] = defaultdict(list)
     for record in _dicts_in(records):
@@ -76,7 +85,7 @@ def _means(records: list[Any]) -> dict[str, float | None]:
                 values[str(name)].append(float(value))
             elif hasattr(value, "item") and math.prod(value.shape) == 1:
                 values[str(name)].append(float(value.item()))
-    return {name: finite_or_none(sum(each) / len(each)) for name, each in values.items()}
+    return {name: sum(each) / len(each) for name, each in values.items()}
 
 
 def _dicts_in(records: Any) -> Iterator[Mapping[Any, Any]]:

@@ -4,6 +4,7 @@ import math
 import time
 from collections import deque
 from statistics import fmean
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
@@ -24,10 +25,16 @@ class progress_bar(Observer):
         self._bar: Progress | None = None
         self._returns: deque[float] = deque(maxlen=20)
         self._began = self._shown = time.monotonic()
+        self._first: tuple[int, float] | None = None
         self._interval = _SECONDS_BETWEEN_FRAMES if self._console.is_terminal else _SECONDS_BETWEEN_LINES
 
     def on_start(self, ctx: OnlineRLContext) -> None:
         self._began = self._shown = time.monotonic()
+
+    def __call__(self, ctx: Any) -> None:
+        super().__call__(ctx)
+        if self._first is None:  # A resumed run's rate leaves out the steps of its earlier processes.
+            self._first = (0, self._began) if ctx.total_step == 0 else (ctx.env_step, time.monotonic())
 
     def on_iteration_end(self, ctx: OnlineRLContext) -> None:
         self._returns.extend(ctx.episode_returns)
@@ -45,7 +52,10 @@ class progress_bar(Observer):
 
     def _show(self, ctx: OnlineRLContext) -> None:
         self._shown = time.monotonic()
-        status = f"{ctx.env_step:,}/{self._total:,}  {ctx.env_step / max(self._shown - self._began, 1e-9):,.0f} steps/s"
+        steps, began = self._first or (ctx.env_step, self._began)
+        status = (
+            f"{ctx.env_step:,}/{self._total:,}  {(ctx.env_step - steps) / max(self._shown - began, 1e-9):,.0f} steps/s"
+        )
         if self._returns:
             status += f"  return {fmean(self._returns):.1f}"
         if ctx.last_eval_value != -math.inf:

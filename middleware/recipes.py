@@ -49,7 +49,7 @@ def bookkeeping(cfg: Any, policy: Any) -> None:
     task = current_task()
     if cfg.eval.every:
         task.use(interaction_evaluator(cfg, policy, make_env_manager(cfg, evaluation=True)))
-    task.use(CkptSaver(policy, cfg.run_dir, every=cfg.checkpoint.every, keep=cfg.checkpoint.keep))
+    task.use(CkptSaver(policy, cfg.run_dir, **cfg.checkpoint))
     task.use(online_logger(cfg))
     if cfg.log.progress:
         task.use(progress_bar(cfg.max_env_step))

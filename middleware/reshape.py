@@ -66,6 +66,12 @@ class whole_episodes(Middleware):
             if piece.done[-1]:
                 ctx.episodes.append(self._deliver(env))
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"unfinished": self._unfinished, "last_delivered": self._last_delivered}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._unfinished, self._last_delivered = state["unfinished"], state["last_delivered"]
+
     def _deliver(self, env: int) -> Batch:
         episode = Batch.cat(with_same_columns(self._unfinished.pop(env)))
         self._last_delivered[env] = int(episode.env_data_id[0])

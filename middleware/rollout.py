@@ -37,16 +37,30 @@ class inferencer(Middleware):
         self._iteration: object = None
 
     def __call__(self, ctx: OnlineRLContext) -> None:
-        if self._actor is None:
-            self._actor = Actor(resolve_policy(self._policy), "collect", self._env.env_num)
-            self._env = seen_by(resolve_policy(self._policy), self._env)
+        actor = self._actor or self._set_up()
         if ctx.total_step != self._iteration:
             self._iteration = ctx.total_step
-            self._actor.refresh()
+            actor.refresh()
         ready = self._env.ready
         ctx.obs = ready.obs
-        ctx.inference_output = output = self._actor.act(ready, ctx.collect_kwargs)
+        ctx.inference_output = output = actor.act(ready, ctx.collect_kwargs)
         ctx.action = output["action"]
+
+    @property
+    def holds(self) -> list[Any]:
+        return [resolve_policy(self._policy)]
+
+    def state_dict(self) -> Any:
+        """The recurrent state, if the policy has one."""
+        return (self._actor or self._set_up()).state_dict()
+
+    def load_state_dict(self, state: Any) -> None:
+        (self._actor or self._set_up()).load_state_dict(state)
+
+    def _set_up(self) -> Actor:
+        policy = resolve_policy(self._policy)
+        self._actor, self._env = Actor(policy, "collect", self._env.env_num), seen_by(policy, self._env)
+        return self._actor
 
     def close(self) -> None:
         self._env.close()
@@ -66,21 +80,21 @@ class rolloutor(Middleware):
         if transitions.env_num != env.env_num:
             raise UsageError(f"The manager has {env.env_num} envs: pass TransitionList({env.env_num}).")
         env.on_cut(self._cut_episodes)
-        self._policy, self._env, self._transitions = policy, env, transitions
-        self._manager = env
+        self._policy, self._manager, self._transitions = policy, env, transitions
+        self._env: Any = env
         self._process_transition: Any = None
         self._has_extras = False
         self._in_flight = InFlight(env.env_num)
         self._episode_ids = np.zeros(env.env_num, np.int64)
         self._unnumbered = list(range(env.env_num))
-        self._has_stepped = False
+        self._has_episodes = self._has_stepped = False  # The second is about this process.
         # What the steps have in common until an episode ends or the policy is updated.
         self._steady: Columns = {}
         self._steady_ids: np.ndarray | None = None
         self._steady_at_train_iter = -1
 
     def __call__(self, ctx: OnlineRLContext) -> None:
-        if self._unnumbered:
+        if self._unnumbered or not self._has_stepped:
             self._begin_episodes(ctx)
         ready, action = self._env.ready, ctx.action
         if ctx.obs is not ready.obs:
@@ -108,6 +122,23 @@ class rolloutor(Middleware):
 
     def close(self) -> None:
         self._env.close()
+
+    @property
+    def holds(self) -> list[Any]:
+        return [self._transitions, self._manager]
+
+    def state_dict(self) -> dict[str, Any]:
+        history = self._env.history.state_dict() if self._env is not self._manager else None
+        state = {"ids": self._episode_ids, "unnumbered": self._unnumbered, "has_episodes": self._has_episodes}
+        return state | {"history": history}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._set_up()
+        self._episode_ids, self._unnumbered = state["ids"].copy(), state["unnumbered"]
+        self._has_episodes = state["has_episodes"]
+        if state["history"] is not None:
+            self._env.history.load_state_dict(state["history"])
+        self._manager.lose_episodes(int(self._episode_ids.max()))
 
     def _renew_steady(self, ctx: OnlineRLContext, timestep: Timestep) -> Columns:
         episode_ids = self._episode_ids.take(timestep.env_id)
@@ -144,7 +175,7 @@ class rolloutor(Middleware):
             if "done" not in edits:
                 columns["done"] = np.logical_or(columns["terminated"], columns["truncated"]) | timestep.done
         if self._has_extras or not self._has_stepped:
-            self._has_stepped = True
+            self._has_episodes = self._has_stepped = True
             for name, column in columns.items():
                 self._transitions.admit(name, column, len(timestep.env_id))
         return columns
@@ -158,17 +189,20 @@ class rolloutor(Middleware):
         self._unnumbered += ended
 
     def _cut_episodes(self, env_ids: Sequence[int]) -> None:
-        if self._has_stepped:
+        if self._has_episodes:
             self._transitions.truncate(env_ids)
             self._policy.reset(list(env_ids))
             self._unnumbered += env_ids
 
+    def _set_up(self) -> None:
+        self._policy = resolve_policy(self._policy)
+        self._env = seen_by(self._policy, self._manager)
+        self._process_transition = getattr(self._policy, "process_transition", None)
+        self._has_extras = self._process_transition is not None or bool(self._env.info_keys)
+
     def _begin_episodes(self, ctx: OnlineRLContext) -> None:
         if not self._has_stepped:
-            self._policy = resolve_policy(self._policy)
-            self._env = seen_by(self._policy, self._manager)
-            self._process_transition = getattr(self._policy, "process_transition", None)
-            self._has_extras = self._process_transition is not None or bool(self._env.info_keys)
+            self._set_up()
         ctx.clock.start()
         first_id = (current_task().router.node_id << _NODE_SHIFT) + ctx.started_episodes
         for offset, env_id in enumerate(self._unnumbered):

@@ -26,10 +26,15 @@ class eps_greedy_handler(Middleware):
 class termination_checker(Middleware):
     """Finishes the task once either counter has reached its limit."""
 
+    holds = ()  # Makes it one of `task.members`, where a resumed run asks it whether anything is left to do.
+
     def __init__(self, max_env_step: int | None = None, max_train_iter: int | None = None) -> None:
         self._max_env_step = math.inf if max_env_step is None else max_env_step
         self._max_train_iter = math.inf if max_train_iter is None else max_train_iter
 
     def __call__(self, ctx: LearningContext) -> None:
-        if ctx.env_step >= self._max_env_step or ctx.train_iter >= self._max_train_iter:
+        if self.is_reached(ctx):
             current_task().finish = True
+
+    def is_reached(self, ctx: LearningContext) -> bool:
+        return ctx.env_step >= self._max_env_step or ctx.train_iter >= self._max_train_iter

@@ -35,6 +35,12 @@ class policy_versioner(Middleware):
             self._version, self._train_iter = self._version + 1, ctx.train_iter
         ctx.inference_output["policy_version"] = np.full(row_count(ctx.obs), self._version)
 
+    def state_dict(self) -> tuple[int, int]:
+        return self._version, self._train_iter
+
+    def load_state_dict(self, state: tuple[int, int]) -> None:
+        self._version, self._train_iter = state
+
 
 @declare(role=Role.COLLECTOR, reads=["inference_output"], writes=["inference_output"], hint=_IN_BETWEEN)
 class step_counter(Middleware):
@@ -48,3 +54,9 @@ class step_counter(Middleware):
         ready = self._env.ready
         ctx.inference_output["step_count"] = counts = np.where(ready.first, 0, self._counts[ready.env_id])
         self._counts[ready.env_id] = counts + 1
+
+    def state_dict(self) -> np.ndarray:
+        return self._counts
+
+    def load_state_dict(self, state: np.ndarray) -> None:
+        self._counts[:] = state

@@ -131,6 +131,22 @@ class TransitionList:
     def clear(self) -> None:
         self._shared_cursor = self._steady_since = 0
 
+    def state_dict(self) -> dict[str, Any]:
+        self._settle()
+        lengths = self._lengths()
+        columns = trees.map_leaves(lambda leaf: leaf[: lengths.max()], self._columns)
+        return {"columns": columns, "lengths": lengths, "in_lockstep": self._shared_cursor is not None}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if len(state["lengths"]) != self.env_num:
+            raise UsageError(f"env.num_envs: the run was made with {len(state['lengths'])} envs, not {self.env_num}.")
+        longest = int(state["lengths"].max())
+        self._capacity, self._cursors = max(1, longest), state["lengths"].copy()
+        self._columns = trees.zeros_like_rows(state["columns"], self._capacity)
+        trees.assign(self._columns, slice(longest), state["columns"])
+        self._shared_cursor = longest if state["in_lockstep"] else None
+        self._admitted, self._steady, self._steady_since = {}, {}, longest
+
     def _episode_edges(self) -> list[list[int]]:
         self._unshare_cursor()
         return [

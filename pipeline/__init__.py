@@ -15,6 +15,7 @@ from pipeline.wiring import declare
 if TYPE_CHECKING:
     from pipeline.batch import Batch
     from pipeline.config import load_config
+    from pipeline.runs.resuming import resume
     from pipeline.trained import load_policy, load_policy_state
 
 __version__ = "0.1.0"
@@ -35,6 +36,7 @@ __all__ = [
     "load_config",
     "load_policy",
     "load_policy_state",
+    "resume",
     "task",
 ]
 
@@ -43,6 +45,7 @@ _LAZY = {
     "load_config": "pipeline.config",
     "load_policy": "pipeline.trained",
     "load_policy_state": "pipeline.trained",
+    "resume": "pipeline.runs.resuming",
 }
 
 

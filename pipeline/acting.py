@@ -50,6 +50,12 @@ class Actor:
         output["state"] = state
         return output
 
+    def state_dict(self) -> Tree:
+        return self._state
+
+    def load_state_dict(self, state: Tree) -> None:
+        self._state = None if state is None else trees.map_leaves(np.copy, state)
+
     def _through_tensors(self, obs: Tree, **kwargs: Any) -> Columns:
         with torch.no_grad():
             output = to_arrays(getattr(self._policy, self._method)(self._on_device(obs), **kwargs))

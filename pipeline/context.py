@@ -59,11 +59,17 @@ class TrainingClock:
 
     def start(self) -> None:
         if self._origin is None:
-            self._origin = time.perf_counter()
+            self._origin = time.perf_counter() - self.seconds
 
     def mark(self) -> None:
         if self._origin is not None:
             self.seconds = time.perf_counter() - self._origin
+
+    def state_dict(self) -> float:
+        return self.seconds
+
+    def load_state_dict(self, seconds: float) -> None:
+        self.seconds, self._origin = seconds, None
 
     @contextmanager
     def paused(self) -> Iterator[None]:

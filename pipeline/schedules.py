@@ -30,10 +30,17 @@ class Every:
 
     def __init__(self, period: int) -> None:
         self._period = period
-        self._next = period or math.inf
+        self.load_state_dict(0)
 
     def due(self, count: int) -> bool:
         if count < self._next:
             return False
-        self._next = (count // self._period + 1) * self._period
+        self.load_state_dict(count)
         return True
+
+    def state_dict(self) -> int:
+        return self._fired_at
+
+    def load_state_dict(self, fired_at: int) -> None:
+        self._fired_at = fired_at
+        self._next = (fired_at // self._period + 1) * self._period if self._period else math.inf

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import inspect
-import itertools
 import math
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack
 from contextvars import ContextVar
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, Self, TypeVar
 
@@ -21,13 +21,28 @@ from pipeline.router import Role, Router
 from pipeline.wiring import check_wiring, declare, name_of, walk
 
 T = TypeVar("T")
-_HOOKS = ("on_start", "on_iteration_end", "verify", "on_finish", "close")
+_HOOKS = ("on_start", "before_run", "on_iteration_end", "verify", "on_finish", "close", "state_dict", "holds")
 Lock = bool | AbstractContextManager[Any]
 
 
 @declare(role=Role.ALL)
 def void(ctx: Context) -> None:
     """The middleware that does nothing."""
+
+
+@dataclass
+class Place:
+    """Where the task is within its calls of `run`. A middleware that restores a saved task sets it in `before_run`."""
+
+    run: int = -1
+    max_step: int | None = None
+    iterations: int = 0
+    is_over: bool = False  # This call has nothing left to do but finish.
+    is_skipped: bool = False  # This call had finished before.
+
+    @property
+    def is_at_limit(self) -> bool:
+        return self.max_step is not None and self.iterations >= self.max_step
 
 
 class Task:
@@ -62,8 +77,10 @@ class Task:
         self._waiting: Stack = []
         self._members: dict[int, Step] = {}
         self._iteration_hooks: list[Step] = []
+        self._early_hooks = 0
         self._started: set[int] = set()
         self._shared: dict[Any, Any] = {}
+        self.place = Place()
         self._has_run = self._unverified = False
 
     def start(
@@ -158,6 +175,11 @@ class Task:
     def middleware(self) -> list[Step]:
         return [fn for fn, _ in self._used]
 
+    @property
+    def members(self) -> list[Any]:
+        """The middleware that have hooks or a state, at any depth."""
+        return list(self._members.values())
+
     def check(self) -> None:
         """Raise `WiringError` if a step would not get its input. `run` does this first."""
         check_wiring(self.middleware, self.ctx, ordered=not self.async_mode)
@@ -174,16 +196,21 @@ class Task:
         self._has_run = True
         self._call_hooks("on_start", [key for key in self._members if key not in self._started])
         self._started.update(self._members)
-        for iteration in itertools.count(1):
-            if max_step is not None and iteration >= max_step:
+        place = self.place = Place(self.place.run + 1, max_step)
+        self._call_hooks("before_run", list(self._members))
+        if place.is_skipped:
+            return
+        self.finish = self.finish or place.is_over or place.is_at_limit
+        while not (self.finish and place.iterations):
+            if place.iterations:
+                self.ctx = self.ctx.renew()
+            place.iterations += 1
+            if max_step is not None and place.iterations >= max_step:
                 self.finish = True
             self._iterate()
-            if self.finish:
-                break
-            self.ctx = self.ctx.renew()
         self._events.drain()
         # After `max_step`, another run may follow, so the verdict waits for the end of the block.
-        self._unverified = max_step is not None and iteration >= max_step
+        self._unverified = place.is_at_limit
         if not self._unverified:
             self._call_hooks("verify", list(self._members))
         self._call_hooks("on_finish", list(self._members))
@@ -272,13 +299,19 @@ class Task:
                 raise TypeError(
                     f"{name_of(member)} is a coroutine function, which nothing would await. Use a plain def."
                 )
-            has_hooks = any(hasattr(member, hook) for hook in _HOOKS)
+            has_hooks = any(hasattr(type(member), hook) or hasattr(member, hook) for hook in _HOOKS)
             if has_hooks and id(member) not in self._members:
                 self._members[id(member)] = member
                 if callable(close := getattr(member, "close", None)):
                     self._cleanup.callback(close)
                 if callable(hook := getattr(member, "on_iteration_end", None)):
-                    self._iteration_hooks.append(hook)
+                    # A saver must see the others' state as the iteration leaves it.
+                    is_early = not getattr(member, "runs_last", False)
+                    hooks = self._iteration_hooks  # Not edited in place: they may be running.
+                    self._iteration_hooks = (
+                        [*hooks[: self._early_hooks], hook, *hooks[self._early_hooks :]] if is_early else [*hooks, hook]
+                    )
+                    self._early_hooks += is_early
 
     def _call_hooks(self, hook: str, member_ids: list[int]) -> None:
         for key in member_ids:

@@ -20,12 +20,22 @@ from pipeline.connectors.configured import connectors_from
 from pipeline.connectors.history import History
 from pipeline.envs.factory import make_env_manager
 from pipeline.envs.manager import Ready
-from pipeline.envs.spaces import allocate, children, from_plain, is_composite, split_rows, to_plain, write_row
-from pipeline.errors import UsageError
+from pipeline.envs.spaces import (
+    allocate,
+    children,
+    from_plain,
+    is_composite,
+    same_layout,
+    split_rows,
+    to_plain,
+    write_row,
+)
+from pipeline.errors import ConfigError, UsageError
 from pipeline.evaluation import evaluate
 from pipeline.policies.base import Policy
 from pipeline.policies.registry import make_policy
-from pipeline.runs.checkpoints import list_checkpoints, load_checkpoint
+from pipeline.runs.checkpoints import newest_whole
+from pipeline.runs.directory import check_is_run
 from pipeline.runs.encoding import encode
 from pipeline.runs.files import read_json
 from pipeline.seeding import derive_seed
@@ -113,13 +123,26 @@ def describe_policy(policy: Policy) -> dict[str, Any]:
     }
 
 
+def check_same_spaces(policy: Policy, description: dict[str, Any]) -> None:
+    observations, actions = from_plain(description["observation_space"]), from_plain(description["action_space"])
+    if not same_layout(policy.observation_space, observations) or policy.action_space != actions:
+        raise ConfigError(
+            f"env.kwargs, env.wrappers: the env now has the spaces {policy.observation_space} and "
+            f"{policy.action_space}, but the run was made with {observations} and {actions}. Leave them as they were."
+        )
+
+
 def load_policy(
-    run_dir: str | os.PathLike[str], model: torch.nn.Module | None = None, *, connectors: Connectors | None = None
+    run_dir: str | os.PathLike[str],
+    model: torch.nn.Module | None = None,
+    *,
+    connectors: Connectors | None = None,
+    best: bool = False,
 ) -> TrainedPolicy:
-    """The newest checkpoint's policy, on the CPU. If the run passed a `model=`, or connector stages of your
-    own, pass the like here."""
+    """The newest whole checkpoint's policy, or the `best` evaluated one, on the CPU. If the run passed a
+    `model=`, or connector stages of your own, pass the like here."""
     path = Path(run_dir).expanduser()
-    components = _newest_components(path)
+    components = _components(path, best)
     description = components.get("policy_description")
     if description is None or description["was_customized"]:
         raise UsageError(
@@ -147,14 +170,14 @@ def load_policy(
     return TrainedPolicy(policy)
 
 
-def load_policy_state(run_dir: str | os.PathLike[str]) -> Any:
-    """What the policy's `state_dict` returned at the newest checkpoint."""
-    return _newest_components(Path(run_dir).expanduser())["policy"]
+def load_policy_state(run_dir: str | os.PathLike[str], *, best: bool = False) -> Any:
+    """What the policy's `state_dict` returned at that checkpoint."""
+    return _components(Path(run_dir).expanduser(), best)["policy"]
 
 
-def score_run(run_dir: str | os.PathLike[str], episodes: int, seed: int) -> list[float]:
-    """The greedy returns of the newest checkpoint, on the env that the run's config names."""
-    policy = load_policy(run_dir).policy
+def score_run(run_dir: str | os.PathLike[str], episodes: int, seed: int, *, best: bool = False) -> list[float]:
+    """The greedy returns of that checkpoint, on the env that the run's config names."""
+    policy = load_policy(run_dir, best=best).policy
     policy.cfg.eval.episodes = episodes
     if policy.cfg.eval.num_envs is None and policy.cfg.env.type in ("serial", "vector"):
         policy.cfg.eval.num_envs = 10
@@ -173,13 +196,15 @@ def _rebuilt_connectors(path: Path, description: dict[str, Any]) -> Connectors:
     return connectors_from(stages | {"learner": [each for each in stages["learner"] if each], "defaults": False})
 
 
-def _newest_components(path: Path) -> dict[str, Any]:
-    if not (path / "config.json").is_file():
-        raise UsageError(f"{path} is not a run directory: it has no config.json. Pass the folder that a run wrote.")
-    checkpoints = list_checkpoints(path / "checkpoints")
-    if not checkpoints:
+def _components(path: Path, best: bool) -> dict[str, Any]:
+    checkpoint = newest_whole(
+        check_is_run(path) / ("best" if best else "checkpoints"), ["policy", "policy_description"]
+    )
+    if checkpoint is None and best:
+        raise UsageError(f"{path} has no best checkpoint. That takes an interaction_evaluator, and eval.every above 0.")
+    if checkpoint is None:
         raise UsageError(f"{path} has no checkpoint yet. CkptSaver writes them, at the latest when the run ends.")
-    return load_checkpoint(checkpoints[-1])
+    return checkpoint.components
 
 
 def _has_shape_of(space: Any, obs: Any) -> bool:

@@ -9,6 +9,7 @@ from pipeline.context import OnlineRLContext
 from pipeline.errors import ConfigError
 from pipeline.imports import import_object
 from pipeline.runs.directory import summary_of
+from pipeline.runs.origin import StartedByRecipe
 from pipeline.seeding import derive_seed, seeded_globals
 from pipeline.task import Task, task
 
@@ -24,6 +25,7 @@ def composed(cfg: Any) -> Iterator[Task]:
     except TypeError as error:
         raise ConfigError(f"recipe: {cfg.recipe} must be a function of one argument, the config ({error}).") from None
     with seeded_globals(derive_seed(cfg.seed, "globals")), task.start(ctx=OnlineRLContext()):
+        task.shared(StartedByRecipe).is_so = True
         recipe(cfg)
         if not task.middleware:
             raise ConfigError(f"recipe: {cfg.recipe} added no middleware. It must call task.use(...).")

@@ -19,6 +19,8 @@ class _Commands(click.Group):
         except (UsageError, TrainingError) as error:
             click.echo("\n".join([f"Error: {error}", *getattr(error, "__notes__", [])]), err=True)
             ctx.exit(2 if isinstance(error, UsageError) else 1)
+        except SystemExit as stop:  # After a signal, which may also be a KeyboardInterrupt.
+            raise SystemExit(stop.code) from None
         except KeyboardInterrupt:
             click.echo("Interrupted.", err=True)
             ctx.exit(128 + signal.SIGINT)
@@ -42,11 +44,25 @@ def train(config: str, overrides: tuple[str, ...]) -> None:
     from pipeline import load_config, training
 
     cfg = load_config(config, overrides)
-    summary = training.train(cfg)
+    _report(training.train(cfg), cfg.run_dir)
+
+
+@main.command()
+@click.argument("run_dir")
+@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+def resume(run_dir: str, overrides: tuple[str, ...]) -> None:
+    """Go on from a run's newest whole checkpoint."""
+    from pipeline.restarting import resume_run
+
+    if (summary := resume_run(run_dir, overrides)) is not None:
+        _report(summary, run_dir)
+
+
+def _report(summary: dict[str, Any], run_dir: str) -> None:
     score = "" if summary["eval_value"] is None else f" Evaluation return: {summary['eval_value']:.1f}."
     click.echo(
         f"Trained for {summary['env_step']:,} env steps and {summary['train_iter']:,} updates "
-        f"in {summary['train_seconds']:.1f} s.{score}\nRun directory: {cfg.run_dir}"
+        f"in {summary['train_seconds']:.1f} s.{score}\nRun directory: {run_dir}"
     )
 
 
@@ -55,11 +71,12 @@ def train(config: str, overrides: tuple[str, ...]) -> None:
 @click.option("--episodes", type=click.IntRange(min=1), default=10, show_default=True, help="Episodes to play.")
 @click.option("--seed", type=click.IntRange(min=0), default=0, show_default=True, help="Seed of the envs.")
 @click.option("--json", "as_json", is_flag=True, help="Print mean_return and returns as JSON.")
-def evaluate(run_dir: str, episodes: int, seed: int, as_json: bool) -> None:
+@click.option("--best", is_flag=True, help="Score the checkpoint with the best evaluation during training.")
+def evaluate(run_dir: str, episodes: int, seed: int, as_json: bool, best: bool) -> None:
     """Score a run's newest checkpoint, acting greedily."""
     from pipeline.trained import score_run
 
-    returns = score_run(run_dir, episodes, seed)
+    returns = score_run(run_dir, episodes, seed, best=best)
     if as_json:
         click.echo(json.dumps({"mean_return": fmean(returns), "returns": returns}))
     else:

@@ -7,11 +7,13 @@ import secrets
 import time
 import traceback
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from easydict import EasyDict
 
+from pipeline.config.launcher import Loaded, launcher
 from pipeline.config.overrides import Overrides, apply_overrides
 from pipeline.config.validation import nearest, validate
 from pipeline.errors import ConfigError
@@ -24,12 +26,22 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: O
     `source` is a shipped config's name, the path of a `.py` file, or a dict. `overrides` is a list
     of "dotted.key=value" strings, or a dict from dotted keys to values.
     """
-    if isinstance(source, Mapping):
-        name, raw = None, _copy(source)
-    else:
-        path = _find(os.fspath(source))
-        name, raw = path.stem, _copy(_execute(path))
+    number, launcher.calls = launcher.calls, launcher.calls + 1
+    if number in launcher.replacements:
+        with suppress(ConfigError):  # The file may have changed or gone since the run began.
+            if not isinstance(source, Mapping):
+                run_for_its_effects(_find(os.fspath(source)))
+        return EasyDict(_copy(launcher.replacements.pop(number)))
+    path = None if isinstance(source, Mapping) else _find(os.fspath(source))
+    raw = _copy(source if path is None else _execute(path))
     apply_overrides(raw, _copy(overrides))
+    cfg = checked(raw, None if path is None else path.stem)
+    launcher.latest = Loaded(number, None if path is None else str(path.resolve()), _copy(cfg))
+    return cfg
+
+
+def checked(raw: Mapping[str, Any], name: str | None = None) -> Any:
+    """With every default filled in, and a run directory."""
     config = validate(raw)
     if config["run_dir"] is None:
         stamp = f"{time.strftime('%Y%m%d-%H%M%S')}_{secrets.token_hex(3)}"
@@ -40,13 +52,20 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: O
 
 def completed(cfg: Any) -> Any:
     """`cfg` if it came from `load_config`; a config made by hand is checked and given its defaults."""
-    return cfg if "custom" in cfg else load_config(cfg)
+    return cfg if "custom" in cfg else checked(_copy(cfg))
 
 
 def checked_section(cfg: Any, key: str) -> Any:
     """A top-level section, checked and given its defaults once more, because code may have set it after loading."""
     frame = {"env": {"id": cfg.env.id}, "policy": {"type": cfg.policy.type}, "max_env_step": cfg.max_env_step}
     return EasyDict(validate(frame | {key: _copy(cfg[key])}))[key]
+
+
+def run_for_its_effects(path: Path) -> None:
+    """A config file may register envs, or lie beside modules that it names."""
+    if path.is_file():
+        with suppress(ConfigError):
+            _execute(path)
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -98,4 +117,6 @@ def _execute(path: Path) -> Mapping[str, Any]:
 
 
 def _copy(value: Any) -> Any:
+    if type(value) is list:
+        return list(map(_copy, value))
     return {key: _copy(child) for key, child in value.items()} if isinstance(value, Mapping) else value

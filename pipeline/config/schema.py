@@ -71,6 +71,7 @@ class Eval(Section):
 class Checkpoint(Section):
     every: Count = 100_000
     keep: Size = 3
+    replay: bool = True
 
 
 class Log(Section):

@@ -13,7 +13,7 @@ from pipeline.envs import stacking
 from pipeline.envs.backends.base import Backend
 from pipeline.envs.backends.processes import Affinity, ProcessBackend, WorkerPlan
 from pipeline.envs.backends.threads import ThreadBackend
-from pipeline.envs.manager import ManagerOptions, Ready, Timestep
+from pipeline.envs.manager import EnvManager, ManagerOptions, Ready, Timestep
 from pipeline.envs.pool import EnvPool
 from pipeline.envs.service import EnvFactory
 from pipeline.envs.spaces import Space, allocate, conform, is_supported, same_layout, split_rows
@@ -30,6 +30,10 @@ _CHOICES = {
 class AsyncEnvManager(EnvPool):
     """`step` is `send` and then `recv`, so its result is for the envs that answered first, and not
     for those that it just sent actions to. `timestep.env_id` and `ready.env_id` say which."""
+
+    # Which envs answer first is a matter of timing, so there is no one state to go back to.
+    _why_not_restored = EnvManager._why_not_restored
+    _episode_states, _restore_episodes = EnvManager._episode_states, EnvManager._restore_episodes
 
     def __init__(
         self,

@@ -62,6 +62,8 @@ class EnvManager(ABC):
     are those of the same names in the config's `env` section.
     """
 
+    state_name = "envs"
+
     def __init__(
         self,
         env_num: int,
@@ -183,6 +185,52 @@ class EnvManager(ABC):
         self._ready = None
         self._attributes.clear()
         self._close()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "env_num": self.env_num,
+            "seeds": self._seeds,
+            "restarts": self.restarts,
+            "attributes": self._attributes,
+            "episodes": None if self._ready is None else self._episode_states(self._ready),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Launch, and bring each env to where it was. One that can't be starts a new episode, with a warning."""
+        if state["env_num"] != self.env_num:
+            raise UsageError(f"env.num_envs: the run was made with {state['env_num']} envs, not {self.env_num}.")
+        self.restarts.update(state["restarts"])
+        if (episodes := state["episodes"]) is None:
+            return
+        self._launches = 0  # Which episodes are cut is yet to be seen.
+        self.launch()
+        for (name, env_id), value in state["attributes"].items():
+            self.set_attr(name, value, [env_id])
+        if lost := self._restore_episodes(episodes):
+            log.warning(
+                "Envs %s can't be put back in mid-episode, so they start new episodes, and the old ones are cut. "
+                "From here, the run differs from an unbroken one. %s",
+                lost,
+                self._why_not_restored,
+            )
+            self._announce_cut(lost)
+        self._seeds = state["seeds"]
+
+    def lose_episodes(self, started: int) -> None:
+        """The listeners' episodes are an earlier process's. Unless a state is loaded, the launch cuts them,
+        and does not repeat the first of those `started` so far."""
+        self._launches = max(self._launches, 1)
+        if self._seeds is not None:
+            self.seed(derive_seed(self._seeds[0], f"after {started} episodes"))
+
+    _why_not_restored = "Only env.type=serial and env.type=parallel restore their envs."
+
+    def _episode_states(self, ready: Ready) -> dict[str, Any]:
+        return {}
+
+    def _restore_episodes(self, episodes: dict[str, Any]) -> list[int]:
+        """On envs that were just launched. Returns those that are in new episodes."""
+        return list(range(self.env_num))
 
     def _spaces(self) -> tuple[Space, Space]:
         if self._known_spaces is None:

@@ -67,4 +67,5 @@ def failed_member(error: BaseException, phase: str) -> tuple[int | None, str]:
 def die_with_parent_on_linux() -> None:
     """For an `AsyncVectorEnv`'s worker, which would outlive a killed parent if its env hangs."""
     if sys.platform == "linux":
+        signal.signal(signal.SIGINT, lambda number, frame: None)  # Ctrl-C is the parent's to handle.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

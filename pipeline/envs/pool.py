@@ -3,19 +3,20 @@
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any, Unpack
 
 import numpy as np
 
 from pipeline.envs import remote
 from pipeline.envs.backends.base import Backend
-from pipeline.envs.faults import CALL, STEP, Fault
+from pipeline.envs.faults import CALL, STEP, EnvError, Fault
 from pipeline.envs.manager import EnvManager, Episode, ManagerOptions, Ready, Timestep
-from pipeline.envs.runner import Outcome
-from pipeline.envs.service import EnvFactory
+from pipeline.envs.runner import Outcome, Replayed
+from pipeline.envs.service import EnvFactory, OnRunner
 from pipeline.envs.spaces import Space, allocate, check_supported, conform, same_layout, split_rows
 from pipeline.envs.stacking import stack_dense
-from pipeline.errors import UsageError
+from pipeline.errors import UsageError, log
 from pipeline.trees import Tree, assign, map_leaves, take
 
 FLOAT32 = np.dtype(np.float32)
@@ -24,6 +25,11 @@ _ALREADY_REVIVED = Fault(STEP, "it has been rebuilt", innocent=True)
 
 class EnvPool(EnvManager):
     """Steps all envs in lockstep. Subclasses say where they run."""
+
+    _why_not_restored = (
+        "An env is restored by repeating its last reset and actions. Let it draw from self.np_random alone, and give "
+        "it state_dict and load_state_dict for whatever else it carries from one episode to the next."
+    )
 
     def __init__(self, env_fns: Sequence[EnvFactory], **options: Unpack[ManagerOptions]) -> None:
         if not isinstance(env_fns, Sequence) or not all(map(callable, env_fns)):
@@ -139,7 +145,7 @@ class EnvPool(EnvManager):
     def _no_rows(self) -> Tree:
         return allocate(self.observation_space, 0)
 
-    def _apply(self, function: Callable[[Any], Any], env_ids: list[int]) -> list[Any]:
+    def _apply(self, function: Callable[[Any], Any] | OnRunner, env_ids: list[int]) -> list[Any]:
         self._await(env_ids)  # Steps that are under way finish first, and are kept for `recv`.
         unread, self._replies = self._replies, {}
         try:
@@ -162,6 +168,41 @@ class EnvPool(EnvManager):
             if type(results[env_id]) is Fault:
                 raise results[env_id].error(env_id)
         return [results[env_id] for env_id in env_ids]
+
+    def _episode_states(self, ready: Ready) -> dict[str, Any]:
+        try:
+            runners = self._apply(OnRunner("state_dict"), list(range(self.env_num)))
+        except EnvError:
+            if self.closed:  # Otherwise the env was rebuilt, and the run goes on.
+                raise
+            return {}
+        runners = [None if env_id in self._revived else state for env_id, state in enumerate(runners)]
+        return {"runners": runners, "obs": ready.obs, "first": ready.first}
+
+    def _restore_episodes(self, episodes: dict[str, Any]) -> list[int]:
+        if not episodes:
+            return list(range(self.env_num))
+        obs, first = map_leaves(np.copy, episodes["obs"]), episodes["first"].copy()
+        replays = {
+            env_id: OnRunner("replay", (state, map_leaves(itemgetter(env_id), obs)))
+            for env_id, state in enumerate(episodes["runners"])
+            if state is not None
+        }
+        results = self._request("call", replays)
+        if unsure := [env_id for env_id, result in results.items() if result is Replayed.OTHER_REWARDS]:
+            log.warning("Envs %s are back at their observations, but paid other rewards on the way there.", unsure)
+        lost = [
+            each for each in range(self.env_num) if results.get(each) not in (Replayed.SAME, Replayed.OTHER_REWARDS)
+        ]
+        for env_id in lost:
+            reply = results.get(env_id)
+            if type(reply) is not Fault:
+                reply = self._request("reset", {env_id: self._seeds and self._seeds[env_id]})[env_id]
+            self._charge_all({env_id: reply})
+            assign(obs, env_id, self._revive(env_id) if type(reply) is Fault else reply)
+        first[lost] = True
+        self._ready = Ready(self._ids, obs, first)
+        return lost
 
     def _close(self) -> None:
         backend, self._backend = self._backend, None

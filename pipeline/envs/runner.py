@@ -1,15 +1,18 @@
 """One env, wherever it runs: checks what it returns, totals its episodes, and resets it when they end."""
 
+import copy
 import math
 from collections.abc import Callable
+from enum import Enum
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
 from pipeline.envs.faults import RESET, STEP, BadData, Fault, Overdue
+from pipeline.envs.journal import MOST_STEPS, Journal
 from pipeline.envs.spaces import children, is_composite, is_supported
-from pipeline.trees import Tree
+from pipeline.trees import Tree, equal
 
 # obs, reward, terminated, truncated, info, and for a step that ends an episode, an Ending.
 Outcome = tuple[Tree, float, bool, bool, Any, Any]
@@ -24,6 +27,10 @@ _NUMBERS = (float, int, np.number)
 _FEW = 48  # Up to here, summing in Python is quicker than np.isfinite.
 
 
+class Replayed(Enum):
+    SAME, OTHER_REWARDS, DIFFERENT = range(3)
+
+
 class EnvRunner:
     """With `as_lists`, a step's observation is a list if it is a short vector of floats. One `tolist`
     then serves as the copy, the shape check and the search for NaN."""
@@ -35,16 +42,25 @@ class EnvRunner:
         space: Any = env.observation_space
         self._list_length = space.shape[0] if as_lists and _is_short_vector(space) else 0
         self._total, self._length, self._earlier_steps = 0.0, 0, 0
+        self._journal = Journal(env)
+        self._actions = self._journal.actions
+        self._takes_scalars = isinstance(env.action_space, gym.spaces.Discrete)
 
     def reset(self, seed: int | None = None) -> Tree:
         self._total, self._length, self._earlier_steps = 0.0, 0, self._earlier_steps + self._length
+        self._journal.begin_episode(seed)
         obs, _ = self.env.reset(seed=seed)
+        self._journal.find_holders()
         try:
             return self._copy_obs(obs)
         except BadData as error:
             raise self._located(error) from None
 
     def step(self, action: Any) -> Outcome:
+        if self._length < MOST_STEPS:  # A copy, because an env may work on its action in place.
+            self._actions.append(
+                action if self._takes_scalars else action.copy() if type(action) is _ARRAY else copy.deepcopy(action)
+            )
         obs, reward, terminated, truncated, info = self.env.step(action)
         self._length += 1
         try:
@@ -63,6 +79,29 @@ class EnvRunner:
         if terminated or truncated:
             return obs, reward, bool(terminated), bool(truncated), copy_of_info(info), self._end()
         return obs, reward, False, False, info, None
+
+    def state_dict(self) -> dict[str, Any] | None:
+        """None if the episode is too long to be played again."""
+        if self._length > MOST_STEPS:
+            return None
+        return {"journal": self._journal.state_dict(), "total": self._total, "earlier_steps": self._earlier_steps}
+
+    def replay(self, state: dict[str, Any], expected_obs: Tree) -> Replayed:
+        """Play the saved episode again, up to where it was."""
+        try:
+            seed, actions = self._journal.rewind(state["journal"])
+            obs = self.reset(seed)
+            for action in actions:
+                self._enter_phase(STEP)  # Each step gets the whole time limit.
+                obs, *_, ending = self.step(action)
+                if ending is not None:
+                    return Replayed.DIFFERENT
+        except Exception:  # Actions for another situation may be illegal in this one.
+            return Replayed.DIFFERENT
+        if not equal(obs, expected_obs) or self._journal.generator_states() != state["journal"]["generators"]:
+            return Replayed.DIFFERENT
+        total, self._total, self._earlier_steps = self._total, state["total"], state["earlier_steps"]
+        return Replayed.SAME if total == self._total else Replayed.OTHER_REWARDS
 
     def _end(self) -> Ending:
         total, length = self._total, self._length
@@ -129,7 +168,7 @@ def _checked_copier(space: Any, field: str) -> Callable[[Any], Tree]:
 
         def copy_tree(member: Any) -> Tree:
             try:
-                return {name: copy(member[key]) for key, name, copy in parts}
+                return {name: copier(member[key]) for key, name, copier in parts}
             except (LookupError, TypeError):
                 raise BadData(f"{field} does not have the parts {[key for key, _, _ in parts]}") from None
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 
@@ -16,6 +16,13 @@ EnvFactory = Callable[[], gym.Env[Any, Any]]
 Replies = list[tuple[int, Any]]
 
 PHASE_OF = {"build": CONSTRUCTOR, "reset": RESET, "step": STEP, "call": CALL, "close": CLOSE}
+
+
+class OnRunner(NamedTuple):
+    """A call to an env's runner, and not to the env."""
+
+    method: str
+    arguments: tuple[Any, ...] = ()
 
 
 class EnvService:
@@ -54,7 +61,9 @@ class EnvService:
     def step(self, env_id: int, action: Any) -> Any:
         return self.runners[env_id].step(action)
 
-    def call(self, env_id: int, function: Callable[[gym.Env[Any, Any]], Any]) -> Any:
+    def call(self, env_id: int, function: Callable[[gym.Env[Any, Any]], Any] | OnRunner) -> Any:
+        if isinstance(function, OnRunner):
+            return getattr(self.runners[env_id], function.method)(*function.arguments)
         return function(self.runners[env_id].env)
 
     def close(self, env_id: int, _: None) -> None:

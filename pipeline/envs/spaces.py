@@ -25,6 +25,10 @@ def children(space: Any) -> Iterator[tuple[Any, Space]]:
     return iter(space.spaces.items()) if isinstance(space, spaces.Dict) else enumerate(space.spaces)
 
 
+def leaf_spaces(space: Space) -> list[Space]:
+    return [leaf for _, child in children(space) for leaf in leaf_spaces(child)] if is_composite(space) else [space]
+
+
 def is_supported(space: Space) -> bool:
     if is_composite(space):
         return all(is_supported(child) for _, child in children(space))

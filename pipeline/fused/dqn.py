@@ -10,7 +10,7 @@ from pipeline.fused.guard import Guard, NetworkSnapshot, per_row
 from pipeline.fused.layers import FusedMLP
 from pipeline.jit import helper, kernel
 from pipeline.models.networks import QNetwork
-from pipeline.models.optim import FlatAdam, gather_parameters
+from pipeline.models.optim import FlatAdam, check_finite, gather_parameters
 from pipeline.trees import Columns
 
 _LOSS_DTYPES = tuple(map(np.dtype, (np.int64, np.float32, np.bool_, np.float32)))
@@ -116,6 +116,7 @@ class FusedDQN(Guard):
             td_error,
             self._dueling,
         )
+        check_finite("loss", loss)
         self._online.backward()
         grad_norm = self._adam.clip_and_step(settings.learn.max_grad_norm)
         metrics = {"loss": loss, "q_value": q_value, "grad_norm": grad_norm}

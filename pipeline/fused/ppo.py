@@ -12,7 +12,7 @@ from pipeline.fused.guard import Guard, per_row
 from pipeline.fused.layers import FusedMLP
 from pipeline.jit import kernel
 from pipeline.models.networks import ActorCritic
-from pipeline.models.optim import FlatAdam
+from pipeline.models.optim import FlatAdam, check_finite
 from pipeline.trees import Columns
 
 _loss_columns = itemgetter("action", "logp", "adv", "value_target")
@@ -121,8 +121,9 @@ class FusedPPO(Guard):
         value, gradient = self._critic.forward(obs)
         value_loss = _value_gradient(value, gradient, picked, target, settings.value_weight)
         self._critic.backward()
+        loss = policy_loss + settings.value_weight * value_loss - settings.entropy_weight * entropy
         return {
-            "loss": policy_loss + settings.value_weight * value_loss - settings.entropy_weight * entropy,
+            "loss": check_finite("loss", loss),
             "policy_loss": policy_loss,
             "value_loss": value_loss,
             "entropy": entropy,

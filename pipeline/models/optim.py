@@ -92,18 +92,25 @@ class FlatAdam:
 Optimizer = FlatAdam | torch.optim.Optimizer
 
 
-def clip_factor(norm: float, max_norm: float | None) -> float:
-    """What a gradient of this norm is scaled by. Stops the run if it would ruin the weights."""
-    if not math.isfinite(norm):
+def check_finite(what: str, value: float) -> float:
+    """Stops the run before an update would ruin the weights."""
+    if not math.isfinite(value):
         raise TrainingError(
-            "The gradient is not finite, so this update was not applied. "
+            f"The {what} is not finite, so this update was not applied. "
             "Look for NaN or huge observations and rewards, or lower policy.learn.lr."
         )
+    return value
+
+
+def clip_factor(norm: float, max_norm: float | None) -> float:
+    """What a gradient of this norm is scaled by. Stops the run if it would ruin the weights."""
+    check_finite("gradient", norm)
     return 1.0 if max_norm is None else min(1.0, max_norm / (norm + 1e-6))
 
 
 def descend(optimizer: Optimizer, loss: Tensor, max_norm: float | None) -> float:
     """One clipped step on `loss`, which moves this optimizer's parameters only. Returns the gradient's norm."""
+    check_finite("loss", loss.item())
     if isinstance(optimizer, FlatAdam):
         parameters = optimizer.parameters
     else:

@@ -23,7 +23,7 @@ from pipeline.connectors import Connectors, Float32, NumpyToTensor, TimeAxis
 from pipeline.connectors.configured import connectors_from
 from pipeline.connectors.routes import ROUTES
 from pipeline.envs.spaces import Space, example_rows
-from pipeline.errors import ConfigError, log
+from pipeline.errors import ConfigError, TrainingError, log
 from pipeline.imports import import_object
 from pipeline.models.optim import FlatAdam
 from pipeline.policies import checks
@@ -82,6 +82,7 @@ class Policy(ABC):
         checks.check_action_space(self.algorithm, self.connectors.action_space, action_space)
         self._action_size = flatdim(self.connectors.action_space)
         self._lr = make_schedule(cfg.policy.learn.lr)
+        self._has_warned_of_lr = False
         self._env_step = 0
         self._updates = 0
         self._act_rng = make_rng(cfg.seed, "act")
@@ -156,9 +157,10 @@ class Policy(ABC):
 
     def set_step(self, env_step: int) -> None:
         """Move the schedules to this env step. An optimizer that the user put in keeps its own rate."""
-        before, self._env_step = self._env_step, env_step
+        self._env_step = env_step
         lr = self._lr(env_step)
-        if lr == 0 and self._lr(before) > 0 and self._updates:
+        if lr == 0 and self._updates and not self._has_warned_of_lr:
+            self._has_warned_of_lr = True
             log.warning("The learning rate has decayed to 0 at env step %d: further updates change nothing.", env_step)
         for name in self._optimizer_names:
             if type(optimizer := getattr(self, name)) is FlatAdam:
@@ -304,10 +306,15 @@ class Policy(ABC):
             self._build_learner()
         outer_state = torch.get_rng_state()
         torch.set_rng_state(self._dropout_state)
+        buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
         self.model.train()
         try:
             with torch.enable_grad():
                 yield
+        except TrainingError:  # The forward pass that found it has moved batch statistics.
+            for buffer, before in buffers:
+                buffer.copy_(before)
+            raise
         finally:
             self.model.eval()
             self._dropout_state = torch.get_rng_state()

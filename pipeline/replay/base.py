@@ -3,6 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from pipeline.trees import Columns
 
 
 class Replay(ABC):
+    state_name = "replay"
     capacity: int
     batch_size: int | None
     unit: Unit
@@ -97,9 +99,14 @@ class Replay(ABC):
     @abstractmethod
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
+    @abstractmethod
+    def frozen(self) -> AbstractContextManager[Any]:
+        """No other thread or process changes it within this block."""
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a folder that `load` reads. One that holds a saved buffer is replaced."""
-        saving.write_state(path, self.state_dict())
+        with self.frozen():
+            saving.write_state(path, self.state_dict())
 
     @abstractmethod
     def _next(self, batch_size: int) -> tuple[Any, Draw]: ...

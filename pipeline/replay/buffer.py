@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -70,6 +71,10 @@ class ReplayBuffer(Replay):
     @property
     def is_prioritized(self) -> bool:
         return self._store.prioritized is not None
+
+    @property
+    def outlives_process(self) -> bool:
+        return self.is_writable and getattr(self.storage, "path", None) is not None
 
     @property
     def nbytes(self) -> int:
@@ -194,10 +199,9 @@ class ReplayBuffer(Replay):
             self._store.stream.load_state_dict(state["stream"])
             self._delivery.load_state_dict(state["transforms"])
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def frozen(self) -> AbstractContextManager[Any]:
         self._prefetcher.settle()
-        with self._lock:
-            super().save(path)
+        return self._lock
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Replace the content by a saved buffer's. If that had other parts or another size, its rows are written
@@ -250,7 +254,7 @@ class ReplayBuffer(Replay):
         try:
             if self.batch_size is not None:
                 self._size_of(None)
-            self._store = store = Store(parts, memory, self._seed)
+            self._store = store = Store(parts, memory, self._seed, shared=self._shared)
             self.capacity, self.unit = store.capacity, store.unit
             self.storage, self.writer, self.sampler = store.storage, store.writer, store.sampler
             if self.batch_size is not None:

@@ -2,7 +2,8 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -72,6 +73,17 @@ class ReplayEnsemble(Replay):
     @property
     def is_prioritized(self) -> bool:
         return any(member.is_prioritized for member in self.members)
+
+    @property
+    def outlives_process(self) -> bool:
+        return any(member.outlives_process for member in self.members)
+
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for member in self.members:
+                stack.enter_context(member.frozen())
+            yield
 
     def extend(self, batch: Any, trajectory_end_idx: Sequence[int] | None = None) -> np.ndarray:
         """Returns the slots in the first member that takes writes."""

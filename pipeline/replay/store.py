@@ -22,7 +22,7 @@ _NO_SLOTS = np.zeros(0, np.int64)
 class Store:
     """Its callers hold `memory.lock`."""
 
-    def __init__(self, parts: Parts, memory: Memory, seed: int) -> None:
+    def __init__(self, parts: Parts, memory: Memory, seed: int, *, shared: bool) -> None:
         self.parts, self.memory, self.capacity = parts, memory, parts.capacity
         self.storage, self.writer, self.sampler, self.unit = parts.storage, parts.writer, parts.sampler, parts.unit
         self.episodes = parts.episodes if parts.follow_episodes else None
@@ -44,6 +44,7 @@ class Store:
                 self.episodes.attach(memory, self.writer)
             self.sampler.attach(memory, self.writer, parts.episodes)
             self._seed, self._handles = seed, memory.counters("handles", 1)
+            self._handles[0] *= shared
             self._begin_as_new_handle()
             memory.on_torn_write, memory.on_fork = self._recover, self._begin_as_new_handle
             if isinstance(self.storage, TensorStorage):
@@ -154,7 +155,7 @@ class Store:
         return slots
 
     def _begin_as_new_handle(self) -> None:
-        """Each process that shares the rows, and each that reopens them, samples with a stream of its own."""
+        """Each process that shares the rows samples with a stream of its own."""
         number, self._handles[0] = self._handles[0], self._handles[0] + 1
         self.stream = UniformStream(self._seed, f"replay {number}" if number else "replay")
         if self.episodes is not None:

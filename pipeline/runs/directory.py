@@ -1,52 +1,157 @@
 """The directory that one run writes to."""
 
+import fcntl
 import json
 import os
-from collections.abc import Mapping
+import shlex
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from pipeline.context import LearningContext
-from pipeline.errors import ConfigError
-from pipeline.runs.files import finite_or_none, write_json
+from pipeline.errors import ConfigError, TrainingError, UsageError, log
+from pipeline.runs.files import as_stored, finite_or_none, read_json, write_json
+from pipeline.runs.origin import Origin
+from pipeline.runs.resuming import Request, changed_keys, flattened, requests
 from pipeline.task import current_task
 
-_RUN_FILES = ("config.json", "metrics.jsonl", "summary.json", "checkpoints")
+_SECONDS_FOR_THE_LOCK = 1.0  # What a killed run forked holds it for a moment longer.
 
 
 class RunDirectory:
-    """Claims `path` for a new run. Refuses one that another run has used."""
+    """Claims `path` until `close`: for a new run, or with a `request`, to resume the one that it holds."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.checkpoints = path / "checkpoints"
-        self._has_config = False
-        taken = ConfigError(
-            f"run_dir: {path} already holds a run. Choose another run_dir, or leave it out for a new one."
-        )
+    def __init__(self, path: Path, cfg: Mapping[str, Any] | None, request: Request | None = None) -> None:
+        self.path, self.request = path, request
+        self.checkpoints, self.best = path / "checkpoints", path / "best"
+        self._cfg = cfg
         try:
             path.mkdir(parents=True, exist_ok=True)
-            if any((path / name).exists() for name in _RUN_FILES):
-                raise taken
-            (path / "metrics.jsonl").touch(exist_ok=False)  # Of two runs that start at once, one fails here.
+            if request is None:
+                self._refuse_if_used()
+            self._metrics = (path / "metrics.jsonl").open("ab", buffering=0)
         except OSError as error:
-            if isinstance(error, FileExistsError) and path.is_dir():
-                raise taken from None
             raise ConfigError(f"run_dir: can't write to {path}: {error.strerror}. Choose another run_dir.") from error
-        self.checkpoints.mkdir()
-        write_json(path / "config.json", {})
+        try:
+            self._lock()
+            if request is None:
+                self._refuse_if_used()  # By one that started at the same moment.
+                with self.writing():
+                    self.checkpoints.mkdir(exist_ok=True)
+                    Origin.of_this_process(path).write(path)
+                    write_json(path / "config.json", dict(cfg or {}))  # Last: from here on, it can be resumed.
+        except BaseException:
+            self.close()
+            raise
 
     def record_config(self, cfg: Mapping[str, Any]) -> None:
-        if not self._has_config:
-            write_json(self.path / "config.json", dict(cfg))
-            self._has_config = True
+        if self._cfg is None:
+            self._cfg = cfg
+            if self.request is None:
+                write_json(self.path / "config.json", dict(cfg))
+
+    def changed_keys(self) -> list[str]:
+        """Of the config that is resuming this run. Refuses those that can't change."""
+        assert self.request is not None
+        if self._cfg is None:
+            return list(self.request.overridden)
+        now = dict(flattened(as_stored(self._cfg)))
+        for key, value in self.request.overridden.items():
+            if now.get(key, value) != value:
+                raise ConfigError(f"{key}: the script sets it to {now[key]!r} after load_config. Change it there.")
+        return changed_keys(read_json(self.path / "config.json"), self._cfg)
+
+    def rewind(self, metrics_bytes: int | None, env_step: int) -> None:
+        """Drop what was logged after the checkpoint that the run goes on from, and record the present config."""
+        assert self.request is not None
+        kept = 0
+        with (self.path / "metrics.jsonl").open("rb") as lines:
+            for line in lines:
+                is_later = _step_of(line) > env_step if metrics_bytes is None else kept + len(line) > metrics_bytes
+                if is_later or not line.endswith(b"\n"):
+                    break
+                kept += len(line)
+        with self.writing():
+            self._metrics.truncate(kept)
+            (self.path / "summary.json").unlink(missing_ok=True)
+            if self.request.origin is not None:
+                self.request.origin.write(self.path)
+            if self._cfg is not None:
+                write_json(self.path / "config.json", dict(self._cfg))
+        self.request = None
 
     def log(self, record: Mapping[str, Any]) -> None:
-        with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
-            file.write(json.dumps(record) + "\n")
+        if self.request is not None:
+            raise ConfigError("Resuming takes a CkptSaver, which this task lacks or hides. Pass one to task.use.")
+        line = json.dumps(record).encode() + b"\n"
+        with self.writing():
+            while line:
+                line = line[self._metrics.write(line) :]
+
+    def sync_metrics(self) -> int:
+        """Returns their length in bytes."""
+        os.fsync(self._metrics.fileno())
+        return os.fstat(self._metrics.fileno()).st_size
 
     def write_summary(self, ctx: LearningContext) -> None:
-        write_json(self.path / "summary.json", summary_of(ctx))
+        with self.writing():
+            write_json(self.path / "summary.json", summary_of(ctx))
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise TrainingError(
+                f"Can't write to {self.path}: {error.strerror}. Its earlier checkpoints are whole. "
+                f"Once there is room, go on with: {self.resume_command}"
+            ) from error
+
+    @property
+    def resume_command(self) -> str:
+        return f"rlpipe resume {shlex.quote(str(self.path))}"
+
+    def close(self) -> None:
+        self._metrics.close()
+
+    def _refuse_if_used(self) -> None:
+        metrics, checkpoints = self.path / "metrics.jsonl", self.checkpoints
+        # A start that was killed before it wrote its config has left nothing worth keeping.
+        has_content = (metrics.exists() and metrics.stat().st_size) or any(checkpoints.glob("*"))
+        if has_content or any((self.path / name).exists() for name in ("config.json", "summary.json", "best")):
+            raise ConfigError(
+                f"run_dir: {self.path} already holds a run. Choose another run_dir, leave it out for a new one, "
+                f"or go on with that run: {self.resume_command}"
+            )
+
+    def _lock(self) -> None:
+        """The kernel lets go of it however the process ends, so it can't go stale."""
+        deadline = time.monotonic() + _SECONDS_FOR_THE_LOCK
+        while True:
+            try:
+                return fcntl.flock(self._metrics, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if time.monotonic() > deadline:
+                    raise ConfigError(f"run_dir: another process is writing to {self.path}. Stop it first.") from None
+                time.sleep(0.05)
+            except OSError as error:
+                return log.warning("%s can't be locked (%s). Let no other process write to it.", self.path, error)
+
+
+def _step_of(line: bytes) -> float:
+    try:
+        return float(json.loads(line)["env_step"])
+    except (ValueError, KeyError):
+        return float("inf")
+
+
+def check_is_run(run_dir: str | os.PathLike[str]) -> Path:
+    path = Path(run_dir).expanduser()
+    if not (path / "config.json").is_file():
+        raise UsageError(f"{path} is not a run directory: it has no config.json. Pass the folder that a run wrote.")
+    return path
 
 
 def counters_of(ctx: LearningContext) -> dict[str, int]:
@@ -65,7 +170,9 @@ def open_run(path: str | os.PathLike[str], cfg: Mapping[str, Any] | None) -> Run
     runs = current_task().shared(OpenRuns)
     resolved = Path(path).expanduser().resolve()
     if resolved not in runs:
-        runs[resolved] = RunDirectory(resolved)
+        request = requests.take(resolved)
+        runs[resolved] = RunDirectory(request.path if request else resolved, cfg, request)
+        current_task().defer(runs[resolved].close)
     if cfg is not None:
         runs[resolved].record_config(cfg)
     return runs[resolved]

@@ -24,6 +24,11 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     partial.replace(path)
 
 
+def as_stored(content: Any) -> Any:
+    """What would be read back."""
+    return json.loads(json.dumps(content, default=_plain))
+
+
 def _plain(value: Any) -> Any:
     """For what users put into a config after loading it."""
     return value.tolist() if hasattr(value, "tolist") else str(value)

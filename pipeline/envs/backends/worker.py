@@ -162,6 +162,8 @@ def main(requests: int, replies: int, lifeline: int, activity: int, memory: int,
     for descriptor in (requests, replies, lifeline, activity, memory):
         os.set_inheritable(descriptor, False)
     die_with_parent(lifeline)
+    # A scheduler signals every process of a job, and the parent needs its envs to finish the iteration.
+    signal.signal(signal.SIGTERM, lambda number, frame: None)
     if cpus:
         os.sched_setaffinity(0, cpus)
     try:

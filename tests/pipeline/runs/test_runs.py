@@ -42,9 +42,11 @@ def test_a_run_directory():
     overrides = {"checkpoint.every": 100, "checkpoint.keep": 2, "eval.every": 300, "eval.episodes": 2, "log.every": 200}
     run_dir = trained("ppo", overrides)
     assert sorted(path.name for path in run_dir.iterdir()) == [
+        "best",
         "checkpoints",
         "config.json",
         "metrics.jsonl",
+        "origin.json",
         "summary.json",
     ]
     assert [path.name for path in list_checkpoints(run_dir / "checkpoints")] == ["000003_step_384", "000004_step_512"]

@@ -1,0 +1,69 @@
+"""origin.json: how a run was started, so that `rlpipe resume` can start it the same way."""
+
+import os
+import sys
+import sysconfig
+from dataclasses import asdict, dataclass, field, fields
+from itertools import count
+from pathlib import Path
+from typing import Any, Self
+
+from pipeline.config.launcher import launcher
+from pipeline.runs.files import read_json, write_json
+from pipeline.task import current_task
+
+_runs_in_this_process = count()
+
+
+class StartedByRecipe:
+    """Marks, as `task.shared(StartedByRecipe).is_so`, a task that the config alone describes."""
+
+    is_so = False
+
+
+@dataclass
+class Origin:
+    """The defaults describe a run of a recipe, as those are that have no such file."""
+
+    by_recipe: bool = True
+    run_dir: str | None = None
+    working_dir: str | None = None
+    config_file: str | None = None
+    script: str | None = None
+    module: str | None = None  # If the script was started with `python -m`.
+    arguments: list[str] = field(default_factory=list)
+    earlier_runs: int = 0
+    config_call: int | None = None  # The script's last call of `load_config` before the run, and its result.
+    config: dict[str, Any] | None = None
+
+    @classmethod
+    def of_this_process(cls, run_dir: Path) -> Self:
+        loaded = launcher.latest
+        origin = cls(
+            current_task().shared(StartedByRecipe).is_so, str(run_dir), os.getcwd(), loaded.file if loaded else None
+        )
+        if not origin.by_recipe:
+            main = sys.modules["__main__"]
+            path = Path(getattr(main, "__file__", "")).resolve()
+            # A notebook's kernel or a test runner is not the user's script.
+            is_tool = any(path.is_relative_to(sysconfig.get_path(each)) for each in ("stdlib", "purelib", "scripts"))
+            if path.is_file() and not is_tool:
+                origin.script, origin.arguments = str(path), sys.argv[1:]
+                origin.module = getattr(getattr(main, "__spec__", None), "name", None)
+            origin.earlier_runs = current_task().shared(_RunNumber).number
+            if loaded is not None:
+                origin.config_call, origin.config = loaded.number, loaded.config
+        return origin
+
+    @classmethod
+    def read(cls, run_dir: Path) -> Self:
+        stored = read_json(run_dir / "origin.json") if (run_dir / "origin.json").exists() else {}
+        return cls(**{each.name: stored[each.name] for each in fields(cls) if each.name in stored})
+
+    def write(self, run_dir: Path) -> None:
+        write_json(run_dir / "origin.json", asdict(self))
+
+
+class _RunNumber:
+    def __init__(self) -> None:
+        self.number = next(_runs_in_this_process)
