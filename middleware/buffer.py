@@ -1,6 +1,7 @@
 """Into and out of the replay buffer."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from pipeline import Batch, ConfigError, OnlineRLContext, Role, UsageError, decl
 from pipeline.context import LearningContext
 from pipeline.errors import log
 from pipeline.replay.base import Replay
-from pipeline.replay.rows import LazyRows
+from pipeline.replay.rows import LazyRows, as_columns
 from pipeline.schedules import Every
 from pipeline.wiring import Middleware
 
@@ -52,7 +53,7 @@ class data_pusher(Middleware):
 class offpolicy_data_fetcher(Middleware):
     """Samples `ctx.train_data`, which is None until the buffer holds one batch.
 
-    With a prioritized buffer, its second half hands back the `td_error` in `ctx.train_output`.
+    With a prioritized buffer, it hands back the `td_error` in the `ctx.train_output` that follows.
     """
 
     def __init__(self, cfg: Any, buffer: Replay) -> None:
@@ -81,25 +82,37 @@ class offpolicy_data_fetcher(Middleware):
     def __call__(self, ctx: LearningContext) -> Iterator[None] | None:
         if not self._buffer.can_sample(self._batch_size):
             ctx.train_data = None
-            if len(self._buffer) == 0 and self._patience.due(ctx.env_step) and ctx.total_step > 1:
-                log.warning(
-                    "The replay buffer is still empty after %d env steps. Is data_pusher missing?", ctx.env_step
-                )
+            if self._patience.due(ctx.env_step) and ctx.total_step > 1:
+                self._warn_if_stuck(ctx)
             return None
         if self._is_prioritized:
             return self._with_feedback(ctx)
         sample = self._buffer.sample(self._batch_size)
-        ctx.train_data = sample.dense() if type(sample) is LazyRows else sample
+        ctx.train_data = Batch(as_columns(sample)) if type(sample) is LazyRows else sample
         return None
+
+    def _warn_if_stuck(self, ctx: LearningContext) -> None:
+        if len(self._buffer) == 0:
+            log.warning("The replay buffer is still empty after %d env steps. Is data_pusher missing?", ctx.env_step)
+        elif len(self._buffer) >= self._batch_size:
+            log.warning(
+                "The replay buffer has no batch to give after %d env steps. Are its slices too long?", ctx.env_step
+            )
 
     def _with_feedback(self, ctx: LearningContext) -> Iterator[None]:
         self._buffer.set_step(ctx.env_step)
         sample, info = self._buffer.sample_with_info(self._batch_size)
-        ctx.train_data = sample.dense() if type(sample) is LazyRows else sample
-        updates_before = ctx.train_iter
+        ctx.train_data = Batch(as_columns(sample)) if type(sample) is LazyRows else sample
+        # The next trainer calls this, before a further one can replace ctx.train_output.
+        ctx.after_update = feed_back = partial(self._feed_back, ctx, info, ctx.train_iter)
         yield
+        if ctx.after_update is feed_back:
+            feed_back()
+
+    def _feed_back(self, ctx: LearningContext, info: Any, updates_before: int) -> None:
+        ctx.after_update = None
         output = ctx.train_output[-1] if isinstance(ctx.train_output, list) and ctx.train_output else ctx.train_output
-        errors = output.get("td_error", output.get("priority")) if isinstance(output, Mapping) else None
+        errors = output.get("td_error") if isinstance(output, Mapping) else None
         if errors is not None and np.ndim(errors) > 0:
             self._buffer.update_priorities(info, errors)
         elif ctx.train_iter != updates_before:

@@ -43,6 +43,8 @@ class _Trainer(Middleware):
         updates = len(output) if isinstance(output, list) else 1
         ctx.train_iter += updates
         ctx.clock.mark()
+        if ctx.after_update is not None:
+            ctx.after_update()
         if updates:
             self._has_updated = True
 
@@ -56,8 +58,8 @@ class _Trainer(Middleware):
         if not self._has_updated and not (current_task().place.is_over and ctx.train_iter):
             raise TrainingError(
                 f"The learner never updated in {ctx.env_step} env steps, because ctx.train_data was always None. "
-                "With replay, the buffer must come to hold policy.learn.batch_size rows: add data_pusher, or raise "
-                "max_env_step. Without, put gae_estimator before the trainer."
+                "With replay, the buffer must come to hold policy.learn.batch_size rows: add data_pusher, raise "
+                "max_env_step, or shorten its slices. Without, put gae_estimator before the trainer."
             )
 
 

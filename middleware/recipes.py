@@ -36,6 +36,7 @@ def off_policy(cfg: Any) -> None:
     task = current_task()
     policy, collector = _policy_and_collector(cfg)
     buffer = ReplayBuffer.from_config(cfg)
+    task.defer(buffer.close)
     if "eps" in cfg.policy:
         task.use(eps_greedy_handler(cfg))
     task.use(collector)

@@ -14,13 +14,13 @@ def connectors_of(policy: Any) -> Connectors | None:
 
 
 def update_statistics(ctx: Any, connectors: Connectors) -> None:
-    """Once an iteration, whichever learner comes first. A run that collects nothing shows its samples instead."""
+    """Once for each collection, whichever learner comes first."""
     updated = vars(ctx).setdefault("_updated_connectors", [])
-    if connectors in updated:
-        return
-    batch, end_idx = collected(ctx) if hasattr(ctx, "trajectories") else (None, [])
-    if batch is None and ctx.env_step == 0 and isinstance(ctx.train_data, Batch):
-        batch = as_single_steps(ctx.train_data)
-    if batch is not None and len(batch):
-        updated.append(connectors)
-        connectors.update(batch, end_idx)
+    sample = as_single_steps(ctx.train_data)
+    if isinstance(sample, Batch) and ctx.env_step < len(sample) and "terminated" in sample:
+        connectors.update(sample)  # These rows were loaded, and few or none have been collected.
+    if (connectors, ctx.env_step) not in updated and hasattr(ctx, "trajectories"):
+        batch, end_idx = collected(ctx)
+        if batch is not None and len(batch):
+            updated.append((connectors, ctx.env_step))
+            connectors.update(batch, end_idx)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 _ABSENT = object()
 
@@ -93,6 +93,7 @@ class LearningContext(Context):
 
     train_data: Any = None
     train_output: Any = None
+    after_update = cast(Any, None)  # A function that the next trainer calls.
     eval_value: float = -math.inf
     metrics: dict[str, Any] = field(default_factory=dict)
 

@@ -15,7 +15,7 @@ from pipeline import trees
 from pipeline.acting import Actor
 from pipeline.batch import to_tensors
 from pipeline.config.validation import with_defaults
-from pipeline.connectors import Connectors
+from pipeline.connectors import Connectors, NormalizeRewards
 from pipeline.connectors.configured import connectors_from
 from pipeline.connectors.history import History
 from pipeline.envs.factory import make_env_manager
@@ -157,6 +157,8 @@ def load_policy(
     cfg = EasyDict({**with_defaults(read_json(path / "config.json")), "device": "cpu", "threads": None, "fused": False})
     spaces_of_run = from_plain(description["observation_space"]), from_plain(description["action_space"])
     cfg.policy.connectors = {}
+    if connectors is not None:
+        _add_reward_scale(connectors, description)
     policy = make_policy(cfg, *spaces_of_run, model, connectors=connectors or _rebuilt_connectors(path, description))
     stored, own = components["policy"].get("connectors", {}), policy.connectors.state_dict()
     # Learner stages that were left out do not change how it acts.
@@ -183,6 +185,14 @@ def score_run(run_dir: str | os.PathLike[str], episodes: int, seed: int, *, best
         policy.cfg.eval.num_envs = 10
     with closing(make_env_manager(policy.cfg, evaluation=True)) as env:
         return evaluate(policy, env, episodes, derive_seed(seed, "scoring"))
+
+
+def _add_reward_scale(connectors: Connectors, description: dict[str, Any]) -> None:
+    """Without it, `value` would not be in the env's reward units."""
+    stored = [each for each in description.get("connectors", {}).get("learner", ()) if each]
+    was_scaled = any(each["type"] == NormalizeRewards.kind for each in stored)
+    if was_scaled and not any(isinstance(stage, NormalizeRewards) for stage in connectors.learner.stages):
+        connectors.learner.prepend(NormalizeRewards())
 
 
 def _rebuilt_connectors(path: Path, description: dict[str, Any]) -> Connectors:

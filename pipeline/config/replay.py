@@ -4,7 +4,7 @@ import operator
 from functools import reduce
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Discriminator, Field, StrictBool, Tag
+from pydantic import BeforeValidator, Discriminator, Field, StrictBool, Tag, model_validator
 
 from pipeline.config.fields import (
     BY_SHAPE,
@@ -143,6 +143,10 @@ KINDS: dict[str, dict[str, type[Section]]] = {  # The first of each is the defau
 }
 
 
+def _as_section(given: Any) -> dict[str, Any]:
+    return given if isinstance(given, dict) else {"type": given}
+
+
 def _one_of(role: str) -> Any:
     """A section whose `type` decides its other keys. The type alone will do."""
     kinds = KINDS[role]
@@ -150,9 +154,7 @@ def _one_of(role: str) -> Any:
     return Annotated[
         union,
         Discriminator(lambda section: f"<{dict(section)['type']}>"),
-        BeforeValidator(
-            lambda given: {"type": next(iter(kinds)), **(given if isinstance(given, dict) else {"type": given})}
-        ),
+        BeforeValidator(lambda given: {"type": next(iter(kinds)), **_as_section(given)}),
     ]
 
 
@@ -181,6 +183,12 @@ class Buffer(Section):
 
 class Member(Buffer):
     share: Fraction | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_dataset_stays_one(cls, given: Any) -> Any:
+        is_dataset = isinstance(given, dict) and (given.get("load") or "source" in _as_section(given.get("storage")))
+        return {"writer": "immutable", **given} if is_dataset else given
 
 
 class Replay(Buffer):

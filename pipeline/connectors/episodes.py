@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from pipeline.batch import Batch, column_names, stretch_ends, to_dict, with_same_columns
+from pipeline import trees
+from pipeline.batch import Batch, column_names, stretch_ends, to_arrays, to_dict, with_same_columns
 from pipeline.connectors.stages import ColumnStage, Connector
 from pipeline.errors import UsageError
 from pipeline.trees import Columns
 
 _OBSERVATIONS = ("obs", "next_obs")
+PIECE_END = "_piece_end"  # The column by which `TimeAxis` knows where the listed episodes were joined.
 
 
 @dataclass
@@ -21,6 +23,7 @@ class Pieces:
     """A batch in the making: the episodes, and for each the columns that have been taken from it."""
 
     episodes: Sequence[Batch]
+    marks_ends: bool = False
     taken: list[dict[str, Any]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -82,7 +85,10 @@ class BatchItems(EpisodeStage):
     kind = "batch_items"
 
     def gather(self, pieces: Pieces) -> Batch:
-        return Batch.cat([Batch(taken) for taken in pieces.taken])
+        parts = [Batch(taken) for taken in pieces.taken]
+        for part in parts if pieces.marks_ends else ():
+            part[PIECE_END] = torch.arange(len(part)) == len(part) - 1
+        return Batch.cat(parts)
 
 
 @dataclass(eq=False)
@@ -100,10 +106,13 @@ class TimeAxis(ColumnStage):
             raise UsageError(f"TimeAxis: max_seq_len is a whole number above 0, but got {self.max_seq_len!r}.")
 
     def apply(self, columns: Columns) -> Columns:
-        batch = Batch(columns)
-        if "terminated" not in columns or "truncated" not in columns:
+        batch = Batch({name: column for name, column in columns.items() if name != PIECE_END})
+        is_last = to_arrays(columns[PIECE_END]) if PIECE_END in columns else None
+        if "terminated" in columns and "truncated" in columns:
+            is_last = stretch_ends(batch, None) | (False if is_last is None else is_last)
+        if is_last is None:
             return to_dict(batch.map(lambda leaf: leaf[:, None]))
-        ends = [0, *(np.flatnonzero(stretch_ends(batch, None)) + 1).tolist()]
+        ends = [0, *(np.flatnonzero(is_last) + 1).tolist()]
         limit = self.max_seq_len or int(np.diff(ends).max())
         lengths = [min(limit, stop - at) for start, stop in pairwise(ends) for at in range(start, stop, limit)]
         result, mask = padded(batch, lengths, limit)
@@ -119,4 +128,5 @@ def padded(batch: Batch, lengths: Sequence[int], width: int) -> tuple[Batch, tor
         result[mask] = column
         return result
 
-    return batch.map(pad), mask.to(batch.terminated.device)
+    result = batch.map(pad)
+    return result, mask.to(next(trees.leaves(to_dict(result)))[1].device)

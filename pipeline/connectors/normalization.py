@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from pipeline import trees
-from pipeline.batch import Batch, check_end_idx, stretch_ends, to_arrays
+from pipeline.batch import Batch, check_end_idx, stretch_ends, to_arrays, to_dict
 from pipeline.connectors.observations import map_spaces
 from pipeline.connectors.stages import ColumnStage, ObservationStage, cast, like
 from pipeline.envs.spaces import Space, allocate
@@ -51,12 +51,12 @@ class NormalizeObservations(ObservationStage):
     def __post_init__(self) -> None:
         if not self.clip > 0:
             raise UsageError(f"NormalizeObservations: clip must be above 0, but got {self.clip}.")
-        self.parts = [self.parts] if isinstance(self.parts, str) else self.parts
+        self.parts = [str(self.parts)] if isinstance(self.parts, str | int) else self.parts
         self.moments: dict[str, Moments] = {}
         self._known: dict[object, Moments] = {}  # So that they outlast an edit of the pipeline, even a refused one.
 
     def adapt(self, observation_space: Space, action_space: Space) -> tuple[Space, Space]:
-        parts = dict(trees.leaves(allocate(observation_space, 0)))
+        self.input_space, parts = observation_space, dict(trees.leaves(allocate(observation_space, 0)))
         chosen = [path for path, leaf in parts.items() if leaf.dtype.kind == "f"] if self.parts is None else self.parts
         if not chosen or not parts.keys() >= set(chosen):
             raise UsageError(
@@ -128,6 +128,7 @@ class NormalizeRewards(ColumnStage):
         return 1 / (max(math.sqrt(self.moments.variance), abs(float(self.moments.mean)) / 10) or 1.0)
 
     def update(self, batch: Batch, end_idx: Sequence[int] | None = None) -> None:
+        batch = batch if "truncated" in batch else Batch(to_dict(batch) | {"truncated": batch.terminated})
         columns, gamma = to_arrays(batch), self.default_gamma if self.gamma is None else self.gamma
         returns, start = columns["reward"].tolist(), 0
         lane_ends = check_end_idx(end_idx, len(returns))

@@ -38,7 +38,7 @@ class Float32(ObservationStage):
     kind = "float32"
 
     def adapt(self, observation_space: Space, action_space: Space) -> tuple[Space, Space]:
-        example = allocate(observation_space, 0)
+        self.input_space, example = observation_space, allocate(observation_space, 0)
         self._paths = {path for path, leaf in trees.leaves(example) if leaf.dtype in (np.float16, np.float64)}
         self.is_idle = not self._paths
         return map_spaces(observation_space, self._narrowed), action_space

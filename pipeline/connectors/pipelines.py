@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from pipeline.batch import Batch, to_arrays, to_dict
-from pipeline.connectors.episodes import EpisodeStage, Pieces
+import numpy as np
+
+from pipeline.batch import Batch, column_names, to_arrays, to_dict
+from pipeline.connectors.episodes import EpisodeStage, Pieces, TimeAxis
 from pipeline.connectors.stages import Connector, Function
 from pipeline.connectors.tensors import NumpyToTensor
 from pipeline.envs.spaces import Space
@@ -65,9 +67,16 @@ class ConnectorPipeline(Connector):
             if not (stage.is_idle or isinstance(stage, EpisodeStage) or _is_implied(stage))
         ]
 
-    def __call__(self, batch: Any) -> Batch:
+    def __call__(self, batch: Any) -> Any:
+        """A `Batch` of a batch, of a list of episodes or of a dict; but a dict of one that a `Batch` can't hold."""
         if isinstance(batch, list):
-            batch = self._gathered(Pieces(batch))
+            batch = self._gathered(Pieces(batch, any(isinstance(stage, TimeAxis) for stage in self._stages)))
+        elif type(batch) is dict and batch:
+            if any(set(batch) <= set(getattr(stage, "modules", ())) for stage in self._stages):
+                return {module: self(own) for module, own in batch.items()}
+            if passing := {name: value for name, value in batch.items() if _passes_through(name, value)}:
+                result = self({name: value for name, value in batch.items() if name not in passing})
+                return {name: result[name] for name in column_names(result)} | passing
         return Batch(self.apply(to_dict(batch))) if self.busy else batch if type(batch) is Batch else Batch(batch)
 
     def apply(self, columns: Columns) -> Columns:
@@ -138,6 +147,11 @@ def _as_stages(given: Iterable[Any]) -> list[Connector]:
         else:
             stages.append(stage if isinstance(stage, Connector) else Function(stage))
     return stages
+
+
+def _passes_through(name: str, value: Any) -> bool:
+    is_text = isinstance(value, str) or (isinstance(value, np.ndarray) and value.dtype.kind not in "biuf")
+    return name == "infos" or value is None or is_text
 
 
 def _is_implied(stage: Connector) -> bool:

@@ -48,7 +48,7 @@ class Function(Connector):
 
     def __init__(self, function: Callable[[Batch], Any]) -> None:
         self.function = function
-        for method in ("inverse", "state_dict", "load_state_dict"):
+        for method in ("inverse", "update", "state_dict", "load_state_dict"):
             if hasattr(function, method):
                 setattr(self, method, getattr(function, method))
 
@@ -71,7 +71,11 @@ class ColumnStage(Connector):
 
 
 class ObservationStage(ColumnStage):
+    input_space: Space | None = None
+
     def apply(self, columns: Columns) -> Columns:
+        if self.input_space is None:
+            raise UsageError(f"{self.name} needs the spaces first: call Connectors.bind, or its own adapt.")
         return columns | {name: self.convert(columns[name]) for name in ("obs", "next_obs") if name in columns}
 
     def convert(self, obs: Tree) -> Tree:

@@ -32,6 +32,10 @@ class NumpyToTensor(ColumnStage):
             self.target = torch.device(self.device or "cpu")
         except RuntimeError:
             raise UsageError(f"NumpyToTensor: device is 'cpu', 'cuda' or 'cuda:N', not {self.device!r}.") from None
+        if self.target.type == "cuda" and (self.target.index or 0) >= torch.cuda.device_count():
+            raise UsageError(
+                f"NumpyToTensor: device is {self.device!r}, but torch sees {torch.cuda.device_count()} GPUs."
+            )
 
     def __call__(self, batch: Any) -> Any:
         return Batch(self.apply(to_dict(batch))) if isinstance(batch, Batch) else self.apply(batch)

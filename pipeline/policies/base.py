@@ -250,6 +250,7 @@ class Policy(ABC):
             return given
         if settings.network is None:
             checks.check_no_images(self.connectors.flattened_space or self.connectors.observation_space)
+            checks.check_flat(self.connectors.observation_space)
             return self._stock_network(flatdim(self.connectors.observation_space), settings)
         network = import_object(settings.network, "policy.model.network")
         if not (isinstance(network, type) and issubclass(network, nn.Module)):
@@ -288,8 +289,8 @@ class Policy(ABC):
         return to_env.array("action", action) if to_env.busy else action
 
     def _learner_input(self, batch: Batch | list[Batch]) -> Batch:
-        batch = self.connectors.learner(batch)
-        return batch if self._on_cpu else batch.to(self.device)
+        rows: Batch = self.connectors.learner(batch)
+        return rows if self._on_cpu else rows.to(self.device)
 
     def _in_reward_units(self, value: Tensor) -> Tensor:
         scale = self.connectors.reward_scale

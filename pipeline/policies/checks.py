@@ -45,6 +45,14 @@ def check_no_images(space: Space) -> None:
             )
 
 
+def check_flat(space: Space) -> None:
+    if not (isinstance(space, spaces.Box) and len(space.shape) == 1):
+        raise ConfigError(
+            f"policy.connectors.env_to_model: the stock networks take a flat vector, but the stages give {space}. "
+            "Put Flatten after those that change the shape."
+        )
+
+
 def check_connected(obs: Any, space: Space, rows: int) -> None:
     got, declared = (
         {path: leaf.shape for path, leaf in leaves(tree, "obs")} for tree in (to_arrays(obs), allocate(space, rows))

@@ -22,7 +22,10 @@ class Replay(ABC):
     state_name = "replay"
     capacity: int
     batch_size: int | None
-    unit: Unit
+
+    @property
+    @abstractmethod
+    def unit(self) -> Unit: ...
 
     @abstractmethod
     def __len__(self) -> int: ...

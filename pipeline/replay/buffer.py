@@ -23,6 +23,8 @@ from pipeline.replay.prioritized import checked_slots
 from pipeline.replay.rows import as_columns, column, merged, select
 from pipeline.replay.samplers import Draw
 from pipeline.replay.store import Store
+from pipeline.replay.transfer import transfer
+from pipeline.replay.units import Unit
 
 
 class ReplayBuffer(Replay):
@@ -63,6 +65,10 @@ class ReplayBuffer(Replay):
 
     def __len__(self) -> int:
         return len(self.writer)
+
+    @property
+    def unit(self) -> Unit:
+        return self._store.unit
 
     @property
     def is_writable(self) -> bool:
@@ -113,8 +119,8 @@ class ReplayBuffer(Replay):
 
     def end_episodes(self) -> None:
         """No later write continues a stored episode, whatever its id. For a new run on an old buffer."""
-        if self._store.episodes is not None:
-            self._store.episodes.forget_open()
+        with self._lock:
+            self._store.end_episodes()
 
     def clear(self) -> None:
         if not self.writer.is_writable:
@@ -148,12 +154,14 @@ class ReplayBuffer(Replay):
             return np.where(slots < 0, -1, self.writer.generations(slots))
 
     def update(self, index: Any, columns: Any, generation: Any = None) -> np.ndarray:
-        """Replace some columns in these slots, if they hold a row (of this `generation`). Returns where they did."""
+        """Replace stored columns in the slots that hold a row (of this `generation`). Returns which do."""
         if not self.writer.is_writable:
             raise self._immutable()
         slots, columns = checked_slots(to_arrays(index), self.capacity), as_columns(columns)
         if problem := trees.describe_mismatch(columns, 1, columns, len(slots)):
             raise UsageError(f"The replay buffer refused an update: {problem}.")
+        if generation is not None and np.size(generation) not in (1, len(slots)):
+            raise UsageError(f"Got {np.size(generation)} generations for {len(slots)} slots.")
         episodes = self._store.episodes
         in_use = [*episodes.end_keys, episodes.id_key, episodes.step_key] if episodes else []
         for key in filter(None, [*in_use, getattr(self.writer, "rank_key", None)]):
@@ -189,9 +197,12 @@ class ReplayBuffer(Replay):
             own = {"stream": self._store.stream.state_dict(), "transforms": self._delivery.state_dict()}
             return self._store.state_dict() | own
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def check_state(self, state: dict[str, Any]) -> None:
         if problem := "it is an ensemble's" if "members" in state else self._store.differences_from(state):
             raise UsageError(f"The stored replay buffer does not fit this one: {problem}.")
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.check_state(state)
         self._prefetcher.discard()
         self._store.memory.is_writing[0] = 0  # Whatever a killed process left is about to be replaced.
         with self._lock:
@@ -213,7 +224,7 @@ class ReplayBuffer(Replay):
             self._prefetcher.discard()
             source = _from_state(state)
             with self._lock:
-                saving.transfer(source._store, self._store)
+                transfer(source._store, self._store)
             source.close()
         self.end_episodes()
 
@@ -255,7 +266,7 @@ class ReplayBuffer(Replay):
             if self.batch_size is not None:
                 self._size_of(None)
             self._store = store = Store(parts, memory, self._seed, shared=self._shared)
-            self.capacity, self.unit = store.capacity, store.unit
+            self.capacity = store.capacity
             self.storage, self.writer, self.sampler = store.storage, store.writer, store.sampler
             if self.batch_size is not None:
                 self.check_batch_size(self.batch_size)

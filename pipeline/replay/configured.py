@@ -46,8 +46,8 @@ def _buffer(
     buffer_class: type[ReplayBuffer], settings: Any, unit: Any, batch_size: int | None, seed: int
 ) -> ReplayBuffer:
     is_given = settings.storage.type == "tensors"
-    buffer = buffer_class(
-        None if is_given else settings.size,
+    size = None if is_given else settings.size
+    options: dict[str, Any] = dict(
         storage=TensorStorage(_tensors(settings.storage.source))
         if is_given
         else part_from("storage", settings.storage),
@@ -63,6 +63,11 @@ def _buffer(
         shared=settings.shared,
         seed=seed,
     )
+    if buffer_class.__init__ is ReplayBuffer.__init__:
+        buffer = buffer_class(size, **options)
+    else:  # A subclass need take no more than a size and a seed.
+        buffer = buffer_class(size or settings.size, seed=seed)
+        ReplayBuffer.__init__(buffer, size, **options)
     if settings.load is not None and (is_given or len(buffer) == 0):  # A reopened file has them already, and more.
         buffer.load(settings.load)
     if not buffer.is_writable and len(buffer) == 0:

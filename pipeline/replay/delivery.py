@@ -9,7 +9,7 @@ import torch
 
 from pipeline.batch import Batch
 from pipeline.errors import UsageError, log
-from pipeline.replay.rows import Rows, is_record
+from pipeline.replay.rows import Rows, is_record, own_copy
 
 T = TypeVar("T")
 Transform = Callable[[Any], Any]
@@ -33,6 +33,8 @@ class Delivery:
         return self._inverted(Batch(data).clone())
 
     def outward(self, rows: Rows, collate: Transform, time_steps: int) -> Any:
+        if isinstance(rows, list) and (self.transforms or self.collate):  # These are the stored items themselves.
+            rows = own_copy(rows)
         sample = collate(rows) if self.collate is None else self.collate(rows if type(rows) is list else collate(rows))
         if type(sample) is dict:
             sample = Batch(sample)
@@ -66,6 +68,8 @@ def _applied(transform: Transform, data: Any) -> Any:
 
 def mark_slice_ends(batch: Batch) -> Batch:
     """A transform: each slice ends as truncated, unless it terminated, and starts with `is_init`, if stored."""
+    if missing := [name for name in ("slice_end", "terminated", "truncated", "done") if name not in batch]:
+        raise UsageError(f"mark_slice_ends needs a slice sampler and the three end flags, but got no {missing[0]!r}.")
     batch.truncated = batch.truncated.bool() | (batch.slice_end & ~batch.terminated.bool())
     batch.done = batch.done.bool() | batch.slice_end
     if "is_init" in batch:

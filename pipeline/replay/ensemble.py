@@ -17,10 +17,13 @@ from pipeline.replay.buffer import ReplayBuffer
 from pipeline.replay.prioritized import FEEDBACK, per_index, told_by
 from pipeline.replay.rows import LazyRows
 from pipeline.replay.samplers import Draw
+from pipeline.replay.units import Unit
 from pipeline.seeding import UniformStream
 
 # What a member that does not tell these means.
 _IMPLIED = {"priority_weight": np.float32(1), "validity_mask": True, "learning_mask": True}
+
+_OF_A_STEP = ("obs", "action", "reward", "next_obs", "terminated")
 
 
 class ReplayEnsemble(Replay):
@@ -45,7 +48,7 @@ class ReplayEnsemble(Replay):
             self._shares.shape == (len(self.members),) and self._shares.min() >= 0 and 0 < self._shares.sum() < math.inf
         ):
             raise UsageError(f"shares has a number of 0 or more for each of {len(self.members)} members, not {shares}.")
-        self.unit, self.batch_size = self.members[0].unit, batch_size
+        self.batch_size = batch_size
         self._granule = _slice_len(self.members[0])
         for number, member in enumerate(self.members):
             if _shape_of_samples(member) != _shape_of_samples(self.members[0]):
@@ -63,8 +66,14 @@ class ReplayEnsemble(Replay):
         return sum(map(len, self.members))
 
     def __getitem__(self, member_and_index: tuple[int, Any]) -> Any:
+        if not isinstance(member_and_index, tuple):
+            raise UsageError("Read an ensemble as ensemble[member, slots].")
         member, index = member_and_index
         return self.members[member][index]
+
+    @property
+    def unit(self) -> Unit:
+        return self.members[0].unit
 
     @property
     def is_writable(self) -> bool:
@@ -117,8 +126,9 @@ class ReplayEnsemble(Replay):
         return all(rows == 0 or member.can_sample(rows) for member, rows in needs)
 
     def update_priorities(self, sample: Any, priorities: Any = None) -> None:
-        told = told_by(sample, [*FEEDBACK, "member", "td_error"])
-        values = told.get("td_error") if priorities is None else to_arrays(priorities)
+        key = next((member.sampler.priority_key for member in self.members if member.is_prioritized), "td_error")  # type: ignore[attr-defined]
+        told = told_by(sample, [*FEEDBACK, "member", key])
+        values = told.get(key) if priorities is None else to_arrays(priorities)
         if (members := told.get("member")) is None or values is None:
             raise UsageError("An ensemble's update_priorities takes one of its samples, and a priority for each row.")
         values = per_index(values, members.shape)
@@ -138,6 +148,8 @@ class ReplayEnsemble(Replay):
             raise UsageError(
                 f"replay.members: {stored} buffers were stored, but this ensemble has {len(self.members)}."
             )
+        for member, own in zip(self.members, state["members"], strict=True):
+            member.check_state(own)
         for member, own in zip(self.members, state["members"], strict=True):
             member.load_state_dict(own)
         self._stream.load_state_dict(state["stream"])
@@ -181,6 +193,8 @@ class ReplayEnsemble(Replay):
             for name in dict.fromkeys([*(name for each in infos for name in each), *self._always_told()])
         }
         common = [name for name in column_names(samples[0]) if name not in info and all(name in s for s in samples)]
+        if lacking := [name for name in _OF_A_STEP if name not in common and any(name in each for each in samples)]:
+            raise UsageError(f"replay.members: not all of them have the column {lacking[0]!r}. Add it where it lacks.")
         device = next(iter(samples[0][name] for name in common if isinstance(samples[0][name], torch.Tensor)), None)
         try:
             parts = [Batch({name: sample[name] for name in common}) for sample in samples]

@@ -37,7 +37,7 @@ class Walk(NamedTuple):
 class Episodes(Part):
     """How episodes are told apart, for the samplers and units that follow them.
 
-    Rows with the same `id_key` are one episode; without that column, an env's rows are. It ends at
+    An env's rows with the same `id_key` are one episode; without that column, all its rows are. It ends at
     a row where any of `end_keys` is true. With `step_key`, a missing step splits it.
     """
 
@@ -62,7 +62,7 @@ class Episodes(Part):
 
     def forget_open(self) -> None:
         """Later writes continue nothing. These two are per process, so writers can't mix up their ids."""
-        self._open: dict[int, tuple[int, int | None]] = {}  # Episode to its newest row's number and step.
+        self._open: dict[tuple[int, int], tuple[int, int | None]] = {}  # Lane and episode to its newest row and step.
         self._ended: dict[int, int] = {}  # Lane to its newest row's number, if that ended an episode.
         self._prune_at = 1024
 
@@ -100,14 +100,14 @@ class Episodes(Part):
             self._check_order(found_stretches)
         return found_stretches
 
-    def link(self, slots: np.ndarray, stretches: Sequence[Stretch]) -> None:
+    def link(self, slots: np.ndarray, stretches: Sequence[Stretch], *, across_resets: bool = True) -> None:
         """Record the rows of a write for which the ring has reserved these slots."""
         oldest, first_row = self._ring.rows
         gaps, capacity = self._gaps, self._capacity
         gaps[slots], self._ends[slots] = 1, False
         for start, last, lane, episode, step, ends in stretches:
-            ended_before = self._ended.pop(lane, -1)
-            before, step_before = self._open.pop(episode, (ended_before, None))
+            ended_before = self._ended.pop(lane, -1) if across_resets else -1
+            before, step_before = self._open.pop((lane, episode), (ended_before, None))
             is_continued = before >= oldest and (step_before is None or step == step_before + 1)
             gaps[slots[start], 1] = gap = first_row + start - before if is_continued else 0
             if is_continued:
@@ -116,7 +116,7 @@ class Episodes(Part):
             if ends:
                 self._ends[slots[last]], self._ended[lane] = True, first_row + last
             else:
-                self._open[episode] = first_row + last, None if step is None else step + last - start
+                self._open[lane, episode] = first_row + last, None if step is None else step + last - start
         if len(self._open) > self._prune_at:  # Episodes that were dropped without an end.
             self._open = {episode: newest for episode, newest in self._open.items() if newest[0] >= oldest}
             self._prune_at = 1024 + 2 * len(self._open)
@@ -125,6 +125,13 @@ class Episodes(Part):
         """The rows that these slots link ahead to."""
         gaps = self._gaps[slots, 0]
         return np.asarray((slots + gaps)[gaps > 0] % self._capacity)
+
+    def links_of(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """They are distances, so they hold wherever these rows are written in the same order."""
+        return self._gaps[slots], self._ends[slots]
+
+    def set_links(self, slots: np.ndarray, links: tuple[np.ndarray, np.ndarray]) -> None:
+        self._gaps[slots], self._ends[slots] = links
 
     def keep_only(self, slots: np.ndarray) -> None:
         """Cut the links that lead beyond these rows, which are all that are held, oldest first."""
@@ -165,18 +172,18 @@ class Episodes(Part):
 
     def _column(self, rows: Rows, key: str | None, count: int) -> np.ndarray | None:
         found = None if key is None else column(rows, key)
-        if found is not None and np.shape(found) not in ((count,), (count, 1)):
+        if found is not None and (np.shape(found) not in ((count,), (count, 1)) or found.dtype.kind not in "biuf"):
             raise UsageError(f"replay.episodes: the column {key!r} must have one number for each row.")
         return None if found is None else found.reshape(count)
 
     def _check_order(self, stretches: Sequence[Stretch]) -> None:
-        newest: dict[int, int | None] = {}
-        for start, last, _, episode, step, ends in stretches:
-            before = newest.get(episode, self._open.get(episode, (0, None))[1])
+        newest: dict[tuple[int, int], int | None] = {}
+        for start, last, lane, episode, step, ends in stretches:
+            before = newest.get((lane, episode), self._open.get((lane, episode), (0, None))[1])
             assert step is not None
             if before is not None and step <= before:
                 raise UsageError(
                     f"The replay buffer refused a write: episode {episode} has {self.step_key} {step} after {before}. "
                     "Write each step once, and in order."
                 )
-            newest[episode] = None if ends else step + last - start
+            newest[lane, episode] = None if ends else step + last - start

@@ -37,6 +37,20 @@ def frames_per_row(row_shape: Sequence[int]) -> int:
     return math.prod(row_shape) // math.prod(frame_shape(row_shape))
 
 
+def new_bytes_per_row(columns: Sequence[np.ndarray]) -> int:
+    """An estimate from the first row: the frames in which `obs` and `next_obs` differ, or else a colour image's."""
+    shape, count = columns[0].shape[1:], 0
+    if len(columns) == 2 and len(columns[0]):
+        one, other = ({frame.tobytes() for frame in _as_stacks(each[:1])[0]} for each in columns)
+        count = max(len(one - other), len(other - one))
+    return (count or (3 if frames_per_row(shape) % 3 == 0 else 1)) * math.prod(frame_shape(shape))
+
+
+def _as_stacks(images: np.ndarray) -> np.ndarray:
+    axis = stack_axis(images.shape[1:])
+    return images[:, None] if axis is None else np.moveaxis(images, axis + 1, 1)
+
+
 class FramePool:
     """Counted frames in blocks that are allocated as needed. Rows hold ids in their place; id 0 is all zeros."""
 
@@ -47,12 +61,14 @@ class FramePool:
         self._block_size = max(16, -(-memory.capacity // 32))
         # How many rows use each frame. For a free one, minus the id of the next free one, or 0.
         self._uses = memory.array(f"{name}.uses", (2 * self._width * memory.capacity + 1,), np.int32)
-        self._by_checksum = memory.array(f"{name}.recent", (min(_RECENT, 256 * memory.capacity),), np.int32)
+        self._by_checksum = memory.array(
+            f"{name}.recent", (min(_RECENT, 64 + memory.capacity * math.prod(self._frame_shape) // 400),), np.int32
+        )
         self._counters = memory.counters(f"{name}.counters", 2)  # The highest id given out, and the first free one.
 
     def store(self, images: np.ndarray) -> np.ndarray:
         """The ids, [rows, frames], of these images."""
-        stacks = images[:, None] if self._axis is None else np.moveaxis(images, self._axis + 1, 1)
+        stacks = _as_stacks(images)
         ids = [[self._store(frame.astype(np.uint8, copy=False).tobytes()) for frame in stack] for stack in stacks]
         return np.array(ids, np.int32)
 

@@ -1,7 +1,6 @@
 """Storages that keep one Python object for each row: flexible, and slow to batch."""
 
 from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
@@ -55,9 +54,8 @@ class ItemStorage(Storage):
     def state_dict(self, used_slots: int) -> Any:
         items = list(self._items.values())
         state = {"slots": np.array(list(self._items), np.int64), "example": self.example}
-        if all(type(item) is dict and _is_numpy(item) for item in items):
-            with suppress(UsageError):  # Far quicker to save than an entry for each column of each row.
-                return state | {"columns": as_columns(items)}
+        if items and _layout(items[0]) and all(_layout(item) == _layout(items[0]) for item in items):
+            return state | {"columns": as_columns(items)}  # Far quicker than an entry for each column of each row.
         return state | {"items": items}
 
     def load_state_dict(self, state: Any) -> None:
@@ -116,5 +114,9 @@ def _split(columns: Columns, count: int) -> list[Any]:
     return [trees.copy_of(columns, row) for row in range(count)]
 
 
-def _is_numpy(item: Columns) -> bool:
-    return all(isinstance(leaf, np.ndarray | np.generic) for _, leaf in trees.leaves(item))
+def _layout(item: Any) -> dict[str, Any] | None:
+    """None unless it is a dict of NumPy's numbers and arrays."""
+    leaves = dict(trees.leaves(item))
+    if type(item) is dict and all(isinstance(leaf, np.ndarray | np.number | np.bool_) for leaf in leaves.values()):
+        return {path: (leaf.shape, leaf.dtype) for path, leaf in leaves.items()}
+    return None

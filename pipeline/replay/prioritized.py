@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -48,9 +49,11 @@ class PrioritizedSampler(Sampler):
         if isinstance(self.beta, Mapping) and not self.beta.keys() >= {"start", "end", "steps"}:
             raise UsageError("A schedule for beta is dict(start=0.4, end=1.0, steps=env_steps).")
         betas = (self.beta["start"], self.beta["end"]) if isinstance(self.beta, Mapping) else (self.beta,)
-        if not (all(0 <= each < math.inf for each in (self.alpha, *betas)) and 0 < self.eps < math.inf):
+        numbers = all(isinstance(each, Real) for each in (self.alpha, self.eps, *betas))
+        if not (numbers and all(0 <= each < math.inf for each in (self.alpha, *betas)) and 0 < self.eps < math.inf):
             raise UsageError(f"Prioritized replay needs alpha and beta of 0 or more, and eps above 0, but got {self}.")
         self._beta_at = make_schedule(self.beta)
+        self._too_large = 1e280 ** (1 / max(1, self.alpha))  # The sum of all q must stay finite.
         self.env_step = 0
 
     def attach(self, memory: Memory, writer: Any, episodes: Episodes) -> None:
@@ -117,10 +120,10 @@ class PrioritizedSampler(Sampler):
 
     def _checked(self, values: np.ndarray, leading_axes: int) -> np.ndarray:
         priorities = reduced(np.abs(values, dtype=np.float64), leading_axes, self.reduction)
-        if not np.isfinite(priorities).all():
+        if not priorities.max(initial=0) < self._too_large:  # Which NaN is not, either.
             raise PriorityError(
-                f"A priority is {'NaN' if np.isnan(priorities).any() else 'infinite'}, so the buffer was left as it "
-                "was. If it is a TD error, look for NaN or huge observations and rewards, or lower policy.learn.lr."
+                f"A priority is {'NaN' if np.isnan(priorities).any() else 'infinite or huge'}, so nothing was "
+                "changed. If it is a TD error, look for NaN or huge observations and rewards, or lower policy.learn.lr."
             )
         return priorities
 

@@ -100,6 +100,8 @@ def own_copy(value: Any) -> Any:
     """So that later edits by the writer or the reader don't reach the buffer. Other objects are kept as they are."""
     if isinstance(value, dict):
         return {name: own_copy(child) for name, child in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(own_copy, value))
     if isinstance(value, Batch | torch.Tensor):
         return own_copy(to_arrays(value))
     return value.copy() if isinstance(value, np.ndarray) else value

@@ -51,7 +51,7 @@ class Storage(Part, ABC):
                 raise UsageError(f"The replay buffer refused a write: {problem}. Give every write the same columns.")
             if not self.example:
                 self.add_columns(rows)
-            self._accepted_layout = layout
+            self._accepted_layout = None if _is_narrowed(self.example, rows) else layout
         return rows, trees.row_count(rows)
 
     @abstractmethod
@@ -107,8 +107,11 @@ class ArrayStorage(Storage):
 
     def add_columns(self, examples: Columns) -> None:
         leaves = [_Leaf(path, leaf.dtype.str, list(leaf.shape[1:])) for path, leaf in _paths(examples)]
-        image_bytes = {leaf.pool: math.prod(frames.frame_shape(leaf.shape)) for leaf in leaves if leaf.pool}
-        self._memory.require(self._memory.capacity * (sum(leaf.size for leaf in leaves) + sum(image_bytes.values())))
+        images: dict[str | None, list[np.ndarray]] = {}
+        for leaf, (_, values) in zip(leaves, _paths(examples), strict=True):
+            images.setdefault(leaf.pool, []).append(values)
+        image_bytes = sum(frames.new_bytes_per_row(columns) for pool, columns in images.items() if pool)
+        self._memory.require(self._memory.capacity * (sum(leaf.size for leaf in leaves) + image_bytes))
         narrow = [leaf for leaf in leaves if len(leaf.path) == 1 and 0 < leaf.size <= _NARROW_BYTES]
         narrow.sort(key=lambda leaf: -leaf.stored[0].itemsize)  # Aligned, with padding at the end alone.
         groups = [narrow] if narrow else []
@@ -233,6 +236,17 @@ class _Leaf:
     @property
     def size(self) -> int:
         return self.stored[0].itemsize * math.prod(self.stored[1])
+
+
+def _is_narrowed(stored: Columns, rows: Columns) -> bool:
+    """Whether whole numbers go into a narrower type. Refuses those that don't fit it."""
+    dtypes, found = {path: leaf.dtype for path, leaf in trees.leaves(stored)}, False
+    for path, leaf in trees.leaves(rows):
+        if dtypes[path].kind in "iu" and not np.can_cast(leaf.dtype, dtypes[path]):
+            found = True
+            if not np.array_equal(leaf.astype(dtypes[path]), leaf):
+                raise UsageError(f"The replay buffer refused a write: {path!r} has values beyond its {dtypes[path]}.")
+    return found
 
 
 def _record_of(group: list[_Leaf]) -> np.dtype:

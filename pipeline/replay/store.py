@@ -1,6 +1,6 @@
 """The four parts at work on one `Memory`. Every change to a buffer's content passes through here."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,23 +46,48 @@ class Store:
             self._seed, self._handles = seed, memory.counters("handles", 1)
             self._handles[0] *= shared
             self._begin_as_new_handle()
+            if not shared:
+                self.end_episodes()
             memory.on_torn_write, memory.on_fork = self._recover, self._begin_as_new_handle
             if isinstance(self.storage, TensorStorage):
-                self._write(self.storage.data, self.capacity, [self.capacity - 1], None, in_place=True)
+                self._write(self.storage.data, self.capacity, [self.capacity - 1], in_place=True)
 
-    def write(
-        self, rows: Rows, count: int, lane_ends: Sequence[int], priorities: np.ndarray | None = None
-    ) -> np.ndarray:
+    def write(self, rows: Rows, count: int, lane_ends: Sequence[int]) -> np.ndarray:
         """Rows that the storage has accepted. Returns their slots."""
         if count <= self.capacity:
-            return self._write(rows, count, lane_ends, priorities)
+            return self._write(rows, count, lane_ends)
         self.inspect(rows, lane_ends)
         slots = []
         for start in range(0, count, self.capacity):  # In pieces, so that no write laps itself.
             index = np.arange(start, min(count, start + self.capacity))
             ends = [min(end, int(index[-1])) - start for end in lane_ends]
-            slots.append(self._write(select(rows, index), len(index), ends, _pick(priorities, index)))
+            slots.append(self._write(select(rows, index), len(index), ends))
         return np.concatenate(slots)
+
+    def refill(self, pieces: Iterable[Rows], links: Any, priorities: np.ndarray | None) -> None:
+        """Replace the rows by these, which fit and have been checked."""
+        self.clear()
+        self.memory.is_writing[0], written = _LOADING, [_NO_SLOTS]
+        for piece in pieces:
+            rows, count = self.storage.accept(piece)
+            self.storage.write(place := self.writer.reserve(rows, count), rows)
+            self.writer.commit(count)
+            written.append(np.arange(place.start, place.stop) if isinstance(place, slice) else place)
+        if len(slots := np.concatenate(written)):
+            if self.episodes is not None:
+                self.episodes.set_links(slots, links)
+            self.sampler.written(slots, priorities)
+        self.memory.is_writing[0] = 0
+
+    def end_episodes(self) -> None:
+        if self.episodes is not None:
+            self.episodes.forget_open()
+        if isinstance(self.writer, RoundRobinWriter) and len(
+            self.writer
+        ):  # For a `transfer` that has only ids to go by.
+            oldest, end = self.writer.rows
+            breaks = [row for row in self.memory.notes.get("breaks", []) if oldest < row < end]
+            self.memory.note("breaks", [*breaks[-1000:], end])
 
     def patch(self, slots: np.ndarray, columns: Rows) -> None:
         """Replace some columns of these different slots."""
@@ -83,6 +108,8 @@ class Store:
             finally:
                 self.memory.is_writing[0] = 0
         rows = self.unit.gather(draw, self.storage, self.parts.episodes)
+        if "learning_mask" in draw.info and "learning_mask" in self.storage.example:
+            draw.info["learning_mask"] &= np.asarray(self.storage.column("learning_mask", draw.slots), bool)
         if self.tracks_generations:
             draw.info["index_generation"] = self.writer.generations(draw.slots)
             if "anchor_index" in draw.info:
@@ -109,6 +136,7 @@ class Store:
             "memory": self.memory.state_dict(used),
             "storage": self.storage.state_dict(used),
             "episodes": None if self.episodes is None else self.episodes.state_dict(),
+            "env_step": 0 if self.prioritized is None else self.prioritized.env_step,
         }
 
     def differences_from(self, state: dict[str, Any]) -> str:
@@ -120,6 +148,8 @@ class Store:
         self.storage.load_state_dict(state["storage"])
         if self.episodes is not None:
             self.episodes.load_state_dict(state["episodes"])
+        if self.prioritized is not None:
+            self.prioritized.env_step = state["env_step"]
         self.memory.is_writing[0] = 0
 
     def inspect(self, rows: Rows, lane_ends: Sequence[int]) -> tuple[Any, np.ndarray | None]:
@@ -128,14 +158,11 @@ class Store:
         stretches = None if self.episodes is None else self.episodes.stretches(rows, lane_ends)
         return stretches, None if self.prioritized is None else self.prioritized.priorities_in(rows)
 
-    def _write(
-        self, rows: Rows, count: int, lane_ends: Sequence[int], priorities: np.ndarray | None, in_place: bool = False
-    ) -> np.ndarray:
-        stretches, own_priorities = (None, None) if self._is_plain else self.inspect(rows, lane_ends)
+    def _write(self, rows: Rows, count: int, lane_ends: Sequence[int], in_place: bool = False) -> np.ndarray:
+        stretches, priorities = (None, None) if self._is_plain else self.inspect(rows, lane_ends)
         self.memory.is_writing[0] = _CHANGING
         place = self.writer.reserve(rows, count)
         slots = placed = np.arange(place.start, place.stop) if type(place) is slice else np.asarray(place)
-        priorities = own_priorities if priorities is None else priorities
         if not self._is_plain and (slots < 0).any():
             admitted = np.flatnonzero(slots >= 0)
             rows, priorities, place = select(rows, admitted), _pick(priorities, admitted), slots[admitted]

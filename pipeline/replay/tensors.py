@@ -57,8 +57,10 @@ class _TorchStorage(Storage):
         return trees.map_leaves(lambda tensor: chunks(to_arrays(tensor[:used_slots])), self._columns)
 
     def load_state_dict(self, state: Any) -> None:
-        self._columns, self.example = {}, {}
-        self.add_columns(trees.map_leaves(lambda pieces: pieces[0], state))
+        example = trees.map_leaves(lambda pieces: pieces[0][:0], state)
+        if trees.layout(example) != trees.layout(self.example):
+            self._columns, self.example = {}, {}
+            self.add_columns(example)
         for (_, tensor), (_, pieces) in zip(trees.leaves(self._columns), trees.leaves(state), strict=True):
             for target, piece in zip(tensor.split(max(1, len(pieces[0]))), pieces, strict=False):
                 target[: len(piece)] = torch.from_numpy(piece)

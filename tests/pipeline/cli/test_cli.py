@@ -125,7 +125,7 @@ def test_a_terminal_gets_a_bar_and_ctrl_c_exits_with_130():
             while b"steps/s" not in shown and time.monotonic() < deadline:
                 shown += os.read(reader, 4096)
             process.send_signal(signal.SIGINT)
-            while b"Interrupted" not in shown:
+            while b"rlpipe resume" not in shown or b"\x1b[?25h" not in shown:
                 shown += os.read(reader, 4096)
             assert process.wait(30) == 130
         finally:

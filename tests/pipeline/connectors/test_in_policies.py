@@ -185,6 +185,11 @@ def test_your_own_stages_load_by_name_or_are_asked_for():
         assert loaded.value(obs) == pytest.approx(expected)
 
 
+def test_values_stay_in_reward_units_when_only_the_acting_stages_are_passed():
+    run_dir = trained("ppo", {"policy.connectors.learner": ["normalize_rewards"]})
+    assert load_policy(run_dir, connectors=Connectors()).value(np.ones(4)) == load_policy(run_dir).value(np.ones(4))
+
+
 def test_ppo_refuses_a_reward_edit_that_would_come_too_late():
     def clipped(batch):
         batch.reward.clamp_(max=0.5)

@@ -53,6 +53,20 @@ def test_the_time_axis_cuts_pads_with_zeros_and_masks():
     assert TimeAxis()(Batch({"obs": np.ones((4, 3))})).obs.shape == (4, 1, 3)
 
 
+def test_the_time_axis_keeps_unfinished_episodes_apart():
+    connectors = Connectors().bind(VECTOR, CHOICE)
+    connectors.learner.append(TimeAxis(4))
+    batch = connectors.learner([Batch({"obs": np.ones((length, 1))}) for length in (3, 2)])
+    assert (batch.seq_lens.tolist(), set(batch.keys())) == ([3, 2], {"obs", "seq_lens", "loss_mask"})
+
+
+def test_infos_and_modules_pass_through_a_whole_pipeline():
+    learner = Connectors(learner=[NumpyToTensor(modules=["left"])]).bind(spaces.Discrete(2), CHOICE).learner
+    own = {"obs": np.array([1]), "infos": [{"lives": 3}], "note": None}
+    for result in (learner(own), learner({"left": own})["left"]):
+        assert (result["obs"].tolist(), result["infos"] is own["infos"], result["note"]) == ([[0, 1]], True, None)
+
+
 def test_numpy_to_tensor_keeps_nesting_and_dtypes_and_copies_only_if_it_must():
     plain, frozen, words = np.arange(3.0), np.broadcast_to(np.uint8(1), 3), np.array(["a"])
     pair = namedtuple("pair", "left right")(plain[::-1], [frozen, None])

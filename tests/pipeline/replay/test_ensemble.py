@@ -23,7 +23,8 @@ def dataset(rows, **options):
 @given(share=st.floats(0.05, 0.95), batch_size=st.integers(1, 9), capacity=st.integers(1, 20), writes=WRITES)
 def test_an_ensemble_matches_a_plain_model(share, batch_size, capacity, writes):
     online = Model(ReplayBuffer(capacity))
-    ensemble = ReplayEnsemble([online.buffer, dataset(numbered(-3, 0))], [1 - share, share])
+    steps = dict.fromkeys(["obs", "reward", "next_obs", "terminated"], np.zeros(3))
+    ensemble = ReplayEnsemble([online.buffer, dataset(numbered(-3, 0, **steps))], [1 - share, share])
     for write in writes:
         online.write(write)
     assert abs(ensemble.sample(batch_size).member.sum() - share * batch_size) < 1
@@ -71,6 +72,8 @@ def test_slices_stay_whole_and_an_ensemble_is_saved():
 def test_members_that_do_not_go_together_are_refused():
     with pytest.raises(UsageError, match="another form"):
         ReplayEnsemble([ReplayBuffer(4), ReplayBuffer(4, unit=NStep(2, 0.9))])
+    with pytest.raises(UsageError, match="not all of them have the column 'terminated'"):
+        ReplayEnsemble([dataset(episodes(2)), dataset(numbered(0, 2))]).sample(2)
     with pytest.raises(UsageError, match="each of 1 members"):
         ReplayEnsemble([ReplayBuffer(4)], [0.5, 0.5])
     with pytest.raises(UsageError, match="can't hold its share"):

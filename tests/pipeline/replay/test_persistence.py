@@ -77,6 +77,43 @@ def test_a_saved_buffer_loads_into_other_parts_with_its_episodes_and_priorities(
         ReplayBuffer(12).load("saved")
 
 
+@pytest.mark.parametrize("saved_with", [None, SliceSampler(3)])
+def test_loading_into_other_parts_keeps_apart_the_episodes_of_different_runs(saved_with):
+    buffer = ReplayBuffer(9, sampler=saved_with)
+    for start in (0, 100):
+        buffer.end_episodes()
+        buffer.extend({"number": start + np.arange(2), "env_data_id": np.zeros(2, int)})
+    buffer.save("saved")
+    other = ReplayBuffer(20, sampler=SliceSampler(2))
+    other.load("saved")
+    assert set(slices_in(other.sample(99 * 2))) == {(0, 1), (100, 101)}
+
+
+def test_lanes_without_ids_survive_a_change_of_size():
+    buffer = ReplayBuffer(9, sampler=SliceSampler(2), episodes=replay.Episodes(end_keys=[]))
+    buffer.extend_grid({"number": np.array([[0, 1], [100, 101]])})
+    buffer.save("saved")
+    assert set(slices_in(ReplayBuffer.from_saved("saved", size=20).sample(99 * 2))) == {(0, 1), (100, 101)}
+
+
+def test_a_load_that_is_refused_late_leaves_the_buffer_whole():
+    source, target = ReplayBuffer(2000), ReplayBuffer(2000, sampler=PrioritizedSampler())
+    source.extend({"td_error": np.append(np.ones(1999), np.nan)})
+    source.save("saved")
+    target.extend({"td_error": np.full(3, 7.0)})
+    with pytest.raises(ValueError, match="NaN"):
+        target.load("saved")
+    assert (len(target), target.sample(1).td_error.item()) == (3, 7)
+
+
+def test_ragged_rows_keep_their_dtypes():
+    buffer = ReplayBuffer(2, storage=replay.LazyStackStorage())
+    buffer.extend([{"x": np.array([2**60 + 1])}, {"x": np.ones(1, np.float32)}])
+    buffer.save("saved")
+    one, other = ReplayBuffer.from_saved("saved")[[0, 1]]
+    assert (one["x"].item(), other["x"].dtype) == (2**60 + 1, np.float32)
+
+
 def test_large_arrays_and_images_are_saved():
     buffer, rng = ReplayBuffer(3000), np.random.default_rng(0)
     rows = {"obs": rng.integers(0, 256, (2500, 2, 30, 30), np.uint8), "wide": rng.random((2500, 1000))}

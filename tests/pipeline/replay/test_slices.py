@@ -120,6 +120,13 @@ def test_slices_leave_the_flags_alone_unless_asked_to_mark_their_ends():
     assert marked.terminated.tolist() == (marked.number == 2).tolist()
 
 
+def test_envs_may_use_the_same_ids():
+    buffer = ReplayBuffer(9, sampler=SliceSampler(2))
+    for step in range(2):
+        buffer.extend({"number": np.array([0, 100]) + step, "env_data_id": np.zeros(2, int)}, [0, 1])
+    assert set(slices_in(buffer.sample(200))) == {(0, 1), (100, 101)}
+
+
 def test_interleaved_rows_are_followed_by_id_and_a_missing_step_splits_them():
     buffer = ReplayBuffer(9, sampler=SliceSampler(2), episodes=Episodes(id_key="id", step_key="step"))
     buffer.extend({"number": np.arange(6), "id": np.array([0, 1] * 3), "step": np.array([0, 0, 1, 1, 2, 3])})

@@ -94,6 +94,21 @@ def test_a_buffer_that_cannot_fit_is_refused_at_the_first_write(storage):
     assert buffer.sample(1).narrow.item() == 1
 
 
+@pytest.mark.parametrize(("new_frames", "size"), [(1, "7,0"), (3, "21,1")])
+def test_the_size_of_images_is_estimated_from_the_first_row(new_frames, size):
+    frames = np.random.default_rng(0).integers(0, 256, (1, 6, 84, 84), np.uint8)
+    with pytest.raises(UsageError, match=f"need {size}"):
+        ReplayBuffer(10**9).extend({"obs": frames[:, :3], "next_obs": frames[:, new_frames : new_frames + 3]})
+
+
+def test_whole_numbers_that_do_not_fit_their_column_are_refused():
+    buffer = ReplayBuffer(4)
+    for value in (np.ones(1, np.int8), np.array([100])):
+        buffer.extend({"small": value})
+    with pytest.raises(UsageError, match="beyond its int8"):
+        buffer.extend({"small": np.array([300])})
+
+
 def test_a_mapped_buffer_may_be_larger_than_memory_but_not_than_the_disk(monkeypatch):
     row = {"wide": np.ones((1, 100_000), np.uint8)}
     with pytest.raises(UsageError, match="larger disk"):

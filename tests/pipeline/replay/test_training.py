@@ -50,7 +50,7 @@ def test_demonstrations_are_mixed_in(source):
     demonstrations.save("saved")
     np.savez("demos.npz", **to_arrays(demonstrations[range(20)]))
     member = dict(load="saved") if source == "saved" else dict(storage=dict(type="tensors", source="demos.npz"))
-    cfg.replay.members = [member | dict(share=0.25, writer="immutable")]
+    cfg.replay.members = [member | dict(share=0.25)]
     buffer, policy = ReplayBuffer.from_config(cfg), Scripted()
     run(
         StepCollector(cfg, policy, counters(3)),
@@ -91,6 +91,28 @@ def test_the_learner_feeds_priorities_back_and_beta_follows_the_env_step(whole):
     )
     with pytest.raises(UsageError, match="needs each row's TD error"):
         run(OffPolicyLearner(cfg, Scripted(), buffer))
+
+
+def test_two_learners_each_feed_their_own_buffer():
+    cfg, middleware, buffers = config("dqn", {"replay.sampler": "prioritized", "policy.nstep": 1}), [], []
+    for error in (3.0, 7.0):
+        buffers.append(buffer := ReplayBuffer.from_config(cfg))
+        buffer.extend({"obs": np.zeros(64)})
+        policy = Scripted()
+        policy.learn = lambda batch, error=error: {"td_error": np.full(len(batch), error)}
+        middleware += [offpolicy_data_fetcher(cfg, buffer), trainer(cfg, policy)]
+    run(*middleware)
+    assert [buffer.priorities(range(64)).max() for buffer in buffers] == [3, 7]
+
+
+def test_a_subclass_that_takes_only_a_size_is_built_from_a_config():
+    class Named(ReplayBuffer):
+        def __init__(self, size, *, seed):
+            super().__init__(size, seed=seed)
+            self.name = "mine"
+
+    buffer = Named.from_config(config("dqn"))
+    assert (buffer.name, buffer.unit.steps) == ("mine", 2)
 
 
 def steps(policy, rows, seed=0):

@@ -1,6 +1,7 @@
 import json
 import math
 import shutil
+from collections import Counter, defaultdict, deque
 from pathlib import Path
 
 import gymnasium as gym
@@ -24,9 +25,11 @@ def test_any_state_dict_survives_a_checkpoint():
         "scalar": torch.tensor(2),
         "odd keys": {0: (1, "x"), (1, 2): [None], "$tensor": -math.inf},
         "big": 2**100,
+        "kinds": [np.float32(0.1), deque([1], 3), Counter("aab"), defaultdict(list, a=[1])],
         "empty": torch.zeros(0, 2),
     }
     loaded = load_checkpoint(save_checkpoint(Path("all"), 1, {"mine": state}))["mine"]
+    assert repr(loaded.pop("kinds")) == repr(state.pop("kinds"))
     for name in ("odd keys", "big"):
         assert loaded.pop(name) == state.pop(name)
     torch.testing.assert_close(loaded, state)
