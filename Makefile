@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench scores install
+.PHONY: demo test lint bench scores soak install
 
 demo: install
 	$(BIN)/rlpipe train cartpole_ppo
@@ -23,6 +23,9 @@ bench: $(VENV)/.bench
 
 scores: install
 	$(BIN)/python -m benchmarks.scores
+
+soak: install
+	$(BIN)/python -m benchmarks.soak
 
 install: $(VENV)/.dev
 

@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import os
+import random
 import subprocess
 import sys
 import threading
@@ -132,6 +133,52 @@ class Recall(gym.Env):
     def step(self, action):
         self.t += 1
         return np.zeros(1, np.float32), float(self.t == 2 and action == self.bit), self.t == 2, False, {}
+
+
+class Drift(gym.Env):
+    """A noisy walk of random length that observes [position, t, level], and works on its actions in place.
+
+    With `carries`, episodes depend on earlier ones: through generators of its own, or through a
+    level that it gives away in a state dict, or keeps secretly.
+    """
+
+    def __new__(cls, *arguments, carries=None, **kwargs):
+        return super().__new__(Levelled if carries == "state_dict" else cls)
+
+    def __init__(self, continuous=False, carries=None, width=3, hangs_at=None):
+        self.observation_space = spaces.Box(-np.inf, np.inf, (width,), np.float32)
+        self.action_space = spaces.Box(-1, 1, (1,), np.float32) if continuous else spaces.Discrete(2)
+        self.carries, self.hangs_at, self.level, self.steps = carries, hangs_at, 0, 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        if seed is not None:
+            self.legacy, self.plain = np.random.RandomState(seed), random.Random(seed)
+        self.level = self.level * (seed is None) + (self.carries in ("state_dict", "secretly"))
+        self.position, self.t = self.np_random.normal(), 0
+        if self.carries == "generators":
+            self.position += self.legacy.normal() + self.plain.random()
+        return self.observe(), {}
+
+    def step(self, action):
+        action *= 2
+        self.position += np.ravel(action)[0] - 0.5 + self.np_random.normal()
+        self.t, self.steps = self.t + 1, self.steps + 1
+        if self.steps == self.hangs_at:
+            Path("hanging").touch()
+            time.sleep(1000)
+        return self.observe(), -abs(self.position), self.np_random.random() < 0.1, self.t == 12, {}
+
+    def observe(self):
+        return np.resize(np.array([self.position, self.t, self.level], np.float32), self.observation_space.shape)
+
+
+class Levelled(Drift):
+    def state_dict(self):
+        return {"level": self.level}
+
+    def load_state_dict(self, state):
+        self.level = state["level"]
 
 
 class Movie(gym.Env):
@@ -296,6 +343,6 @@ def mark_process():
     os.environ["MARK"] = "set"
 
 
-for toy in (Counter, Constant, Match, FarOff, Recall, GlobalNoise, Broken, Awaiting, Faulty, Reporting):
+for toy in (Counter, Constant, Match, FarOff, Recall, Drift, GlobalNoise, Broken, Awaiting, Faulty, Reporting):
     if f"{toy.__name__}-v0" not in gym.registry:
         gym.register(f"{toy.__name__}-v0", entry_point=f"tests.toys:{toy.__name__}", disable_env_checker=True)
