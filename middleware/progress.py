@@ -4,7 +4,6 @@ import math
 import time
 from collections import deque
 from statistics import fmean
-from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
@@ -31,12 +30,9 @@ class progress_bar(Observer):
     def on_start(self, ctx: OnlineRLContext) -> None:
         self._began = self._shown = time.monotonic()
 
-    def __call__(self, ctx: Any) -> None:
-        super().__call__(ctx)
+    def on_iteration_end(self, ctx: OnlineRLContext) -> None:
         if self._first is None:  # A resumed run's rate leaves out the steps of its earlier processes.
             self._first = (0, self._began) if ctx.total_step == 0 else (ctx.env_step, time.monotonic())
-
-    def on_iteration_end(self, ctx: OnlineRLContext) -> None:
         self._returns.extend(ctx.episode_returns)
         if time.monotonic() - self._shown >= self._interval:
             self._show(ctx)

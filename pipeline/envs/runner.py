@@ -43,7 +43,7 @@ class EnvRunner:
         self._list_length = space.shape[0] if as_lists and _is_short_vector(space) else 0
         self._total, self._length, self._earlier_steps = 0.0, 0, 0
         self._journal = Journal(env)
-        self._actions = self._journal.actions
+        self._record = self._journal.actions.append
         self._takes_scalars = isinstance(env.action_space, gym.spaces.Discrete)
 
     def reset(self, seed: int | None = None) -> Tree:
@@ -58,7 +58,7 @@ class EnvRunner:
 
     def step(self, action: Any) -> Outcome:
         if self._length < MOST_STEPS:  # A copy, because an env may work on its action in place.
-            self._actions.append(
+            self._record(
                 action if self._takes_scalars else action.copy() if type(action) is _ARRAY else copy.deepcopy(action)
             )
         obs, reward, terminated, truncated, info = self.env.step(action)

@@ -36,7 +36,7 @@ class ItemStorage(Storage):
         if self._memory.capacity != UNBOUNDED:
             self._memory.require(self._memory.capacity * sum(leaf.nbytes for _, leaf in trees.leaves(zeros)))
         self._items = {slot: zeros | item if type(item) is dict else item for slot, item in self._items.items()}
-        self.example, self._accepted_layout = self.example | trees.zeros_like_rows(examples, 0), None
+        self.example, self._accepted_layouts = self.example | trees.zeros_like_rows(examples, 0), []
 
     def write(self, slots: Slots, rows: list[Any]) -> None:
         places = range(slots.start, slots.stop) if isinstance(slots, slice) else slots.tolist()
@@ -61,7 +61,7 @@ class ItemStorage(Storage):
     def load_state_dict(self, state: Any) -> None:
         items = state["items"] if "items" in state else _split(state["columns"], len(state["slots"]))
         self._items = dict(zip(state["slots"].tolist(), map(own_copy, items), strict=True))
-        self.example, self._accepted_layout = state["example"], None
+        self.example, self._accepted_layouts = state["example"], []
 
     def _accept_columns(self, data: Any) -> tuple[Any, int]:
         return super().accept(data)

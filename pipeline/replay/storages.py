@@ -36,13 +36,13 @@ class Storage(Part, ABC):
     def attach(self, memory: Memory) -> None:
         self._memory = memory
         self.example: Columns = {}
-        self._accepted_layout: object = None
+        self._accepted_layouts: list[object] = []  # A collector's columns come in more than one order.
 
     def accept(self, data: Any) -> tuple[Rows, int]:
         """The rows and their number. Refuses rows that don't match the stored ones, before anything has changed."""
         rows = as_columns(data)
         layout = trees.layout(rows)
-        if layout != self._accepted_layout:
+        if layout not in self._accepted_layouts:
             if any(leaf.ndim == 0 for _, leaf in trees.leaves(rows)):
                 raise UsageError("extend takes columns with a row axis. Write a single row with add.")
             if trees.row_count(rows) == 0:
@@ -51,7 +51,8 @@ class Storage(Part, ABC):
                 raise UsageError(f"The replay buffer refused a write: {problem}. Give every write the same columns.")
             if not self.example:
                 self.add_columns(rows)
-            self._accepted_layout = None if _is_narrowed(self.example, rows) else layout
+            if not _is_narrowed(self.example, rows):
+                self._accepted_layouts = [layout, *self._accepted_layouts[:3]]
         return rows, trees.row_count(rows)
 
     @abstractmethod
@@ -170,7 +171,7 @@ class ArrayStorage(Storage):
 
     def _bind(self, described: list[list[dict[str, Any]]] | None = None) -> None:
         """Lay the columns over the arrays, as the memory's notes describe them."""
-        self.example, self._accepted_layout = {}, None
+        self.example, self._accepted_layouts = {}, []
         self._columns: Columns = {}
         self._apart: Columns = {}
         self._records: list[tuple[np.ndarray, list[str]]] = []

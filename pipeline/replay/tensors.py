@@ -37,7 +37,7 @@ class _TorchStorage(Storage):
         self._columns |= trees.map_leaves(
             lambda leaf: torch.from_numpy(leaf).new_zeros((capacity, *leaf.shape[1:]), device=self._device), example
         )
-        self.example, self._accepted_layout = self.example | example, None
+        self.example, self._accepted_layouts = self.example | example, []
 
     def write(self, slots: Slots, rows: Columns) -> None:
         index = slots if isinstance(slots, slice) else torch.from_numpy(slots).to(self._device)

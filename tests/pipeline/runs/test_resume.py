@@ -1,5 +1,6 @@
 """A run that is cut off and resumed, within one process. test_stopping.py does it with real signals."""
 
+import gc
 import json
 import shutil
 import tracemalloc
@@ -250,7 +251,8 @@ def test_memory_stays_flat_over_many_episodes():
 
     @declare()
     def measure(ctx):
-        if ctx.total_step in (60, 160):
+        if ctx.total_step in (120, 320):  # Python's and NumPy's caches fill up before that.
+            gc.collect()
             used.append(tracemalloc.get_traced_memory()[0])
 
     settings = {"replay.size": 64, "replay.sampler": dict(type="prioritized_slice", slice_len=2), "log.every": 500}
@@ -262,9 +264,9 @@ def test_memory_stays_flat_over_many_episodes():
             task.use(each)
         task.use(mw.CkptSaver(policy, cfg.run_dir, every=2000))
         tracemalloc.start()
-        task.run(161)
+        task.run(321)
         tracemalloc.stop()
-    assert used[1] - used[0] < 8 * 2000  # Less than a pointer for each episode between the two.
+    assert used[1] - used[0] < 8 * 4000  # Less than a pointer for each episode between the two.
 
 
 def test_saving_a_large_buffer_takes_little_more_memory_and_shares_unchanged_chunks():
