@@ -7,6 +7,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 
 from middleware.evaluate import EvaluationListeners
@@ -67,7 +68,7 @@ class CkptSaver(Observer):
         self._resuming_from: Checkpoint | None = None
 
     def on_start(self, ctx: LearningContext) -> None:
-        self._unfinite_at_start = _unfinite(self._policy.state_dict())  # And one that can't be saved fails now.
+        self._unfinite_at_start = self._unfinite(self._policy.state_dict())  # And one that can't be saved fails now.
         self._run()
 
     def before_run(self, ctx: LearningContext) -> None:
@@ -117,13 +118,23 @@ class CkptSaver(Observer):
 
     def _policy_components(self, ctx: LearningContext) -> dict[str, Any]:
         state = self._policy.state_dict()
-        if spoiled := _unfinite(state) - self._unfinite_at_start:
+        if spoiled := self._unfinite(state) - self._unfinite_at_start:
             raise TrainingError(
-                f"The policy's {min(spoiled)} is not finite, so it was not saved. Earlier checkpoints are whole. "
+                f"The policy's {min(spoiled)} is not finite, so it was not saved, and no checkpoint is harmed. "
                 "Look for NaN or huge observations and rewards, or lower the learning rate."
             )
         described = {"policy_description": describe_policy(self._policy)} if isinstance(self._policy, Policy) else {}
         return {"policy": state, "counters": {"total_step": ctx.total_step, **counters_of(ctx)}, **described}
+
+    def _unfinite(self, state: Any) -> set[str]:
+        """A policy class of the user's own may have a use for infinity."""
+        found: dict[str, Any] = {}
+        encode(state, found)
+        tensors = {
+            name: torch.tensor(each.copy()) if isinstance(each, np.ndarray) else each for name, each in found.items()
+        }
+        is_stock = isinstance(self._policy, Policy)
+        return {name for name, each in tensors.items() if (~each.isfinite() if is_stock else each.isnan()).any()}
 
     def _save(self, ctx: LearningContext) -> None:
         if self._saved_iteration == ctx.total_step:
@@ -174,11 +185,15 @@ class CkptSaver(Observer):
                 for key, buffer in self._lasting_buffers().items():
                     buffer.load_state_dict(start.components[key])
             print(f"{run.path} has no checkpoint yet, so it starts from the beginning.", file=sys.stderr)
+            shutil.rmtree(run.best, ignore_errors=True)
             self._go_on(run, 0, 0)
             return
         components, self._resuming_from = checkpoint.components, None
         saved, env_step = components.get("place", {}), components["counters"]["env_step"]
         if saved.get("run", 0) > place.run:  # The script calls task.run several times, and this call was complete.
+            if place.run == 0:
+                log.warning("Calls of task.run that were complete are skipped. The code between them runs again.")
+                self._snapshots.preview(ctx, components)
             place.is_skipped, self._resuming_from = True, checkpoint
             return
         if "max_env_step" in changed and self._cfg is not None and self._cfg.max_env_step < env_step:
@@ -208,12 +223,3 @@ class CkptSaver(Observer):
 
 def _is_budget_spent(ctx: LearningContext) -> bool:
     return any(isinstance(each, termination_checker) and each.is_reached(ctx) for each in current_task().members)
-
-
-def _unfinite(state: Any) -> set[str]:
-    found: dict[str, Any] = {}
-    encode(state, found)
-    tensors = {
-        name: each if isinstance(each, torch.Tensor) else torch.tensor(each.copy()) for name, each in found.items()
-    }
-    return {name for name, tensor in tensors.items() if not tensor.isfinite().all()}

@@ -43,11 +43,12 @@ class interaction_evaluator(Middleware):
             self._evaluate(ctx)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"schedule": self._every.state_dict(), "scored": self._scored}
+        return {"schedule": self._every.state_dict(), "scored": self._scored, "envs": self._env.lasting_state()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._every.load_state_dict(state["schedule"])
         self._scored = state["scored"]
+        self._env.load_lasting_state(state["envs"])
 
     def close(self) -> None:
         self._env.close()

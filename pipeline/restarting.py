@@ -3,9 +3,11 @@
 import copy
 import os
 import runpy
+import shutil
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import chdir, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,7 @@ from pipeline.config.launcher import launcher
 from pipeline.config.loading import checked, run_for_its_effects
 from pipeline.config.overrides import apply_overrides
 from pipeline.config.validation import with_defaults
-from pipeline.errors import ConfigError, UsageError
+from pipeline.errors import ConfigError, UsageError, log
 from pipeline.imports import make_importable
 from pipeline.runs.directory import check_is_run
 from pipeline.runs.files import as_stored, read_json
@@ -24,12 +26,20 @@ from pipeline.training import train
 
 def resume_run(run_dir: str | os.PathLike[str], overrides: Sequence[str] = ()) -> dict[str, Any] | None:
     """What summary.json then holds; or None if a script was run, which speaks for itself."""
-    path = check_is_run(run_dir).resolve()
+    _put_back(path := Path(run_dir).expanduser().resolve())
+    check_is_run(run_dir)
     stored, origin = read_json(path / "config.json"), Origin.read(path)
     request = Request(path)
     if origin.by_recipe:
         if not stored:
             raise UsageError(f"{path} does not say which script started it. Call pipeline.resume in that script.")
+        if origin.run_dir is None:
+            log.warning(
+                "%s does not say how it was started, so the recipe %s is assumed. "
+                "If a script of yours started it, stop now, and call pipeline.resume in that.",
+                path,
+                stored["recipe"],
+            )
         cfg = _overridden(with_defaults(stored), overrides, request, origin)
         with _where_it_began(origin, request):
             if origin.config_file is not None:
@@ -42,7 +52,7 @@ def resume_run(run_dir: str | os.PathLike[str], overrides: Sequence[str] = ()) -
         launcher.replacements[launcher.calls + origin.config_call] = origin.config
     elif overrides:
         raise ConfigError(f"{script} does not call load_config, so overrides can't reach it. Edit the script.")
-    with _where_it_began(origin, request):
+    with _where_it_began(origin, request), _safe_from_the_script(request):
         _run_script(script, origin)
         if requests.of_command is not None:
             raise UsageError(f"{script} ended without running a task with a CkptSaver, so nothing was resumed.")
@@ -78,6 +88,32 @@ def _where_it_began(origin: Origin, request: Request) -> Iterator[None]:
     finally:
         requests.of_command = None
         launcher.replacements.clear()
+
+
+@contextmanager
+def _safe_from_the_script(request: Request) -> Iterator[None]:
+    """Many scripts clear their run directory first. Hard links keep its files until the script opens the run."""
+    with suppress(OSError):
+        shutil.copytree(request.path, _spare(request.path), copy_function=os.link)
+    request.before_opening = partial(_put_back, request.path)
+    try:
+        yield
+    finally:
+        _put_back(request.path)
+
+
+def _put_back(path: Path) -> None:
+    def link_if_missing(source: str, target: str) -> None:
+        with suppress(FileExistsError):
+            os.link(source, target)
+
+    if _spare(path).is_dir():
+        shutil.copytree(_spare(path), path, copy_function=link_if_missing, dirs_exist_ok=True)
+        shutil.rmtree(_spare(path))
+
+
+def _spare(path: Path) -> Path:
+    return path.parent / f".{path.name}.resuming"
 
 
 def _find_script(origin: Origin, path: Path) -> Path:

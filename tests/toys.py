@@ -154,7 +154,7 @@ class Drift(gym.Env):
         super().reset(seed=seed)
         if seed is not None:
             self.legacy, self.plain = np.random.RandomState(seed), random.Random(seed)
-        self.level = self.level * (seed is None) + (self.carries in ("state_dict", "secretly"))
+        self.level += self.carries in ("state_dict", "secretly")
         self.position, self.t = self.np_random.normal(), 0
         if self.carries == "generators":
             self.position += self.legacy.normal() + self.plain.random()

@@ -42,8 +42,9 @@ def main() -> None:
 def train(config: str, overrides: tuple[str, ...]) -> None:
     """Train in one process."""
     from pipeline import load_config, training
+    from pipeline.config.launcher import launcher
 
-    cfg = load_config(config, overrides)
+    cfg, launcher.is_cli = load_config(config, overrides), True
     _report(training.train(cfg), cfg.run_dir)
 
 

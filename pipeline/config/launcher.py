@@ -1,5 +1,6 @@
 """Lets a command that runs a user's script decide what the script's `load_config` returns."""
 
+from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,13 +11,15 @@ class Loaded:
 
     number: int
     file: str | None
-    config: dict[str, Any]
+    config: dict[str, Any]  # As it was returned; `result` is that object, which the script may have edited.
+    result: Any
 
 
 @dataclass
 class Launcher:
     calls: int = 0
-    latest: Loaded | None = None
+    is_cli: bool = False
+    loaded: deque[Loaded] = field(default_factory=lambda: deque(maxlen=256))
     replacements: dict[int, dict[str, Any]] = field(default_factory=dict)  # By the call's number.
 
 

@@ -36,7 +36,7 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: O
     raw = _copy(source if path is None else _execute(path))
     apply_overrides(raw, _copy(overrides))
     cfg = checked(raw, None if path is None else path.stem)
-    launcher.latest = Loaded(number, None if path is None else str(path.resolve()), _copy(cfg))
+    launcher.loaded.append(Loaded(number, None if path is None else str(path.resolve()), _copy(cfg), cfg))
     return cfg
 
 

@@ -11,8 +11,9 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.wrappers.utils import RunningMeanStd
 
-from pipeline.envs.spaces import allocate, split_rows, write_row
+from pipeline.envs.spaces import allocate, leaf_spaces, split_rows, write_row
 
 MOST_STEPS = 100_000  # An episode that never ends must not fill the memory.
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
@@ -62,40 +63,62 @@ class Journal:
         return state["seed"] if state["was_seeded"] else None, split_rows(self._env.action_space, state["actions"])
 
     def generator_states(self) -> str:
-        return repr([_taken(layer, name) for layer, name in self._holders or () if name is not None])
+        """Not those of spaces, on which others than the env may draw."""
+        own = [each for each in self._holders or () if _is_generator(*each) and not isinstance(each[0], gym.Space)]
+        return repr([_taken(*each) for each in own])
+
+    def lasting_state(self) -> list[Any]:
+        """What the env carries over now, and a seeded reset does not set anew."""
+        return [_taken(*each) for each in self._holders or () if not _is_generator(*each)]
+
+    def load_lasting_state(self, states: list[Any]) -> None:
+        for holder, state in zip(
+            [each for each in self._holders or () if not _is_generator(*each)], states, strict=True
+        ):
+            _put(*holder, state)
 
     def _carried_state(self) -> list[Any]:
         return [_taken(layer, name) for layer, name in self._holders or ()]
 
 
 def _holders_in(env: Any) -> Iterator[tuple[Any, str | None]]:
-    """Each generator that the env or a wrapper has as an attribute; and with None, each that has a state dict."""
+    """Each attribute of the env and its wrappers that is known to carry over; and with None, each state dict."""
     while env is not None:
         for name, value in getattr(env, "__dict__", {}).items():
             if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
                 yield env, name
+            elif isinstance(value, gym.Space):
+                yield from ((each, "_np_random") for each in leaf_spaces(value) if each._np_random is not None)
+            elif isinstance(value, RunningMeanStd):  # Of Gymnasium's two normalising wrappers.
+                yield from ((value, part) for part in ("mean", "var", "count"))
+        if isinstance(env, gym.wrappers.NormalizeReward):
+            yield env, "discounted_reward"
         if hasattr(type(env), "state_dict") and hasattr(type(env), "load_state_dict"):
             yield env, None
         env = env.env if isinstance(env, gym.Wrapper) else None
 
 
+def _is_generator(layer: Any, name: str | None) -> bool:
+    return name is not None and isinstance(getattr(layer, name, None), _GENERATORS)
+
+
 def _taken(layer: Any, name: str | None) -> Any:
-    if name is None:
-        return copy.deepcopy(layer.state_dict())
-    generator = getattr(layer, name, None)
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    if isinstance(generator, np.random.RandomState):
-        return generator.get_state(legacy=False)
-    return generator.getstate() if isinstance(generator, random.Random) else None
+    value = layer.state_dict() if name is None else getattr(layer, name, None)
+    if isinstance(value, np.random.Generator):
+        return value.bit_generator.state
+    if isinstance(value, np.random.RandomState):
+        return value.get_state(legacy=False)
+    return value.getstate() if isinstance(value, random.Random) else copy.deepcopy(value)
 
 
 def _put(layer: Any, name: str | None, state: Any) -> None:
     if name is None:
         layer.load_state_dict(state)
-    elif isinstance(generator := getattr(layer, name), np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, np.random.RandomState):
-        generator.set_state(state)
+    elif isinstance(present := getattr(layer, name), np.random.Generator):
+        present.bit_generator.state = state
+    elif isinstance(present, np.random.RandomState):
+        present.set_state(state)
+    elif isinstance(present, random.Random):
+        present.setstate(state)
     else:
-        generator.setstate(state)
+        setattr(layer, name, state)

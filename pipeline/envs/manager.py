@@ -216,6 +216,13 @@ class EnvManager(ABC):
             self._announce_cut(lost)
         self._seeds = state["seeds"]
 
+    def lasting_state(self) -> list[Any]:
+        """For envs that are always reset with a seed, as evaluation's are: what that leaves as it was."""
+        return []
+
+    def load_lasting_state(self, states: list[Any]) -> None:  # noqa: B027
+        pass
+
     def lose_episodes(self, started: int) -> None:
         """The listeners' episodes are an earlier process's. Unless a state is loaded, the launch cuts them,
         and does not repeat the first of those `started` so far."""

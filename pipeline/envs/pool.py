@@ -28,7 +28,8 @@ class EnvPool(EnvManager):
 
     _why_not_restored = (
         "An env is restored by repeating its last reset and actions. Let it draw from self.np_random alone, and give "
-        "it state_dict and load_state_dict for whatever else it carries from one episode to the next."
+        "it state_dict and load_state_dict for whatever else it carries from one episode to the next. Change "
+        "its attributes between episodes only."
     )
 
     def __init__(self, env_fns: Sequence[EnvFactory], **options: Unpack[ManagerOptions]) -> None:
@@ -168,6 +169,14 @@ class EnvPool(EnvManager):
             if type(results[env_id]) is Fault:
                 raise results[env_id].error(env_id)
         return [results[env_id] for env_id in env_ids]
+
+    def lasting_state(self) -> list[Any]:
+        return [] if self.closed else self._apply(OnRunner("lasting_state"), list(range(self.env_num)))
+
+    def load_lasting_state(self, states: list[Any]) -> None:
+        for env_id, state in enumerate(states[: self.env_num]):
+            if state:
+                self._apply(OnRunner("load_lasting_state", (state,)), self._chosen([env_id]))
 
     def _episode_states(self, ready: Ready) -> dict[str, Any]:
         try:

@@ -86,6 +86,12 @@ class EnvRunner:
             return None
         return {"journal": self._journal.state_dict(), "total": self._total, "earlier_steps": self._earlier_steps}
 
+    def lasting_state(self) -> list[Any]:
+        return self._journal.lasting_state()
+
+    def load_lasting_state(self, states: list[Any]) -> None:
+        self._journal.load_lasting_state(states)
+
     def replay(self, state: dict[str, Any], expected_obs: Tree) -> Replayed:
         """Play the saved episode again, up to where it was."""
         try:

@@ -27,6 +27,8 @@ class RunDirectory:
         self.path, self.request = path, request
         self.checkpoints, self.best = path / "checkpoints", path / "best"
         self._cfg = cfg
+        if request is not None:
+            request.before_opening()
         try:
             path.mkdir(parents=True, exist_ok=True)
             if request is None:
@@ -40,7 +42,7 @@ class RunDirectory:
                 self._refuse_if_used()  # By one that started at the same moment.
                 with self.writing():
                     self.checkpoints.mkdir(exist_ok=True)
-                    Origin.of_this_process(path).write(path)
+                    Origin.of_this_process(path, cfg).write(path)
                     write_json(path / "config.json", dict(cfg or {}))  # Last: from here on, it can be resumed.
         except BaseException:
             self.close()
@@ -111,6 +113,9 @@ class RunDirectory:
 
     @property
     def resume_command(self) -> str:
+        origin = Origin.read(self.path)
+        if not origin.by_recipe and (origin.script is None or origin.earlier_runs):
+            return f"pipeline.resume({str(self.path)!r}), before task.run in the code that started it"
         return f"rlpipe resume {shlex.quote(str(self.path))}"
 
     def close(self) -> None:

@@ -25,6 +25,8 @@ def encode(state: Any, tensors: dict[str, Any], path: str = "") -> Any:
             name += "'"
         if isinstance(state, np.ndarray) and state.dtype.kind not in "biuf":
             raise UsageError(f"Can't save {path or 'the state'}, which is an array of {state.dtype}, not of numbers.")
+        if isinstance(state, torch.Tensor) and state.layout != torch.strided:
+            raise UsageError(f"Can't save {path or 'the state'}, which is a sparse tensor. Make it dense.")
         tensors[name] = state
         return {"$array" if isinstance(state, np.ndarray) else "$tensor": name}
     if isinstance(state, np.number | np.bool_):  # As a Python number, it would round otherwise in later sums.

@@ -33,23 +33,19 @@ class Origin:
     module: str | None = None  # If the script was started with `python -m`.
     arguments: list[str] = field(default_factory=list)
     earlier_runs: int = 0
-    config_call: int | None = None  # The script's last call of `load_config` before the run, and its result.
+    config_call: int | None = None  # The call of `load_config` that gave the run's config, and its result.
     config: dict[str, Any] | None = None
 
     @classmethod
-    def of_this_process(cls, run_dir: Path) -> Self:
-        loaded = launcher.latest
-        origin = cls(
-            current_task().shared(StartedByRecipe).is_so, str(run_dir), os.getcwd(), loaded.file if loaded else None
-        )
-        if not origin.by_recipe:
-            main = sys.modules["__main__"]
-            path = Path(getattr(main, "__file__", "")).resolve()
-            # A notebook's kernel or a test runner is not the user's script.
-            is_tool = any(path.is_relative_to(sysconfig.get_path(each)) for each in ("stdlib", "purelib", "scripts"))
-            if path.is_file() and not is_tool:
-                origin.script, origin.arguments = str(path), sys.argv[1:]
-                origin.module = getattr(getattr(main, "__spec__", None), "name", None)
+    def of_this_process(cls, run_dir: Path, cfg: Any) -> Self:
+        calls = list(reversed(launcher.loaded))
+        same_folder = [each for each in calls if Path(each.result.get("run_dir") or "").resolve() == run_dir]
+        loaded = next(iter([each for each in calls if each.result is cfg] or same_folder or calls), None)
+        script, module = _users_script()
+        by_recipe = current_task().shared(StartedByRecipe).is_so and (launcher.is_cli or script is None)
+        origin = cls(by_recipe, str(run_dir), os.getcwd(), loaded.file if loaded else None)
+        if not by_recipe:
+            origin.script, origin.module, origin.arguments = script, module, sys.argv[1:] if script else []
             origin.earlier_runs = current_task().shared(_RunNumber).number
             if loaded is not None:
                 origin.config_call, origin.config = loaded.number, loaded.config
@@ -62,6 +58,16 @@ class Origin:
 
     def write(self, run_dir: Path) -> None:
         write_json(run_dir / "origin.json", asdict(self))
+
+
+def _users_script() -> tuple[str | None, str | None]:
+    """Its path and its module. A notebook's kernel or a test runner is none."""
+    main = sys.modules["__main__"]
+    path = Path(getattr(main, "__file__", "")).resolve()
+    is_tool = any(path.is_relative_to(sysconfig.get_path(each)) for each in ("stdlib", "purelib", "scripts"))
+    if is_tool or not path.is_file():
+        return None, None
+    return str(path), getattr(getattr(main, "__spec__", None), "name", None)
 
 
 class _RunNumber:

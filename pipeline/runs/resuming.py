@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -34,6 +34,7 @@ class Request:
     # From `rlpipe resume`: the values that its overrides ask for, and the origin to record once they have held.
     overridden: dict[str, Any] = field(default_factory=dict)
     origin: Origin | None = None
+    before_opening: Callable[[], None] = lambda: None
 
 
 class Requests:

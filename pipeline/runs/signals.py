@@ -10,6 +10,8 @@ from types import FrameType
 from typing import Any
 
 HUNG_SECONDS = 5.0
+# A shell starts background jobs like this, which is no wish of the script's.
+_IGNORED_AT_START = {signal.SIGINT: signal.SIG_IGN} if signal.getsignal(signal.SIGINT) == signal.SIG_IGN else {}
 
 
 class Stopped(SystemExit):
@@ -39,7 +41,11 @@ class StopRequest:
             return
         self.signal = None
         for number in (signal.SIGINT, signal.SIGTERM):
-            if signal.getsignal(number) in (signal.SIG_DFL, signal.SIG_IGN, signal.default_int_handler):
+            if signal.getsignal(number) in (
+                signal.SIG_DFL,
+                signal.default_int_handler,
+                _IGNORED_AT_START.get(number, signal.SIG_DFL),
+            ):
                 self._replaced[number] = signal.signal(number, self._handle)
 
     def stop_listening(self) -> None:

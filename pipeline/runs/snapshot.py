@@ -4,6 +4,7 @@ A middleware takes part through `state_dict` and `load_state_dict`, and through 
 with those two methods that it works on, each of which is saved once, however many hold it.
 """
 
+import copy
 import random
 import re
 from collections import Counter
@@ -40,7 +41,6 @@ class Snapshots:
             context = {
                 "fields": self._saveable(kept),
                 "objects": [name for name, value in fields.items() if _has_state(value)],
-                "left_out": [],
             }
             saved = self._saveable(states)
             context["left_out"] = sorted(self._warned)
@@ -71,11 +71,21 @@ class Snapshots:
             log.warning("Not restored, because the checkpoint or the task lacks them: %s.", names)
         _restore_global_generators(components["generators"])
 
+    def preview(self, ctx: Any, components: dict[str, Any]) -> None:
+        """Restore the policy and the context alone, for code that runs before the task is complete."""
+        getattr(self._policy, "load_state_dict", id)(components["policy"])
+        _restore_context(ctx, copy.deepcopy(components["context"]))
+
     def parts(self) -> dict[str, Any]:
         """By component name: `state.`, the part's name, and a number if that name came before."""
         found: dict[int, Any] = {}
         for member in self._task.members:
-            for part in (*getattr(member, "holds", ()), member):
+            held = getattr(member, "holds", ())
+            # A module's state dict leaves out the optimizer that trains it.
+            optimizers = [
+                each for each in getattr(member, "__dict__", {}).values() if isinstance(each, torch.optim.Optimizer)
+            ]
+            for part in (*(held if isinstance(held, list | tuple) else ()), member, *optimizers):
                 if _has_state(part) and part is not self._policy:
                     found.setdefault(id(part), part)
         named, seen = {}, Counter[str]()
@@ -93,10 +103,11 @@ class Snapshots:
                 encode(state, {}, name := key.removeprefix("state."))
                 saveable[key] = state
                 self._warned.discard(name)
-            except UsageError as error:
+            except (UsageError, RecursionError) as error:
+                problem = error if isinstance(error, UsageError) else f"Can't save {name}, which contains itself."
                 if name not in self._warned:
                     self._warned.add(name)
-                    log.warning("%s It is left out of the checkpoints, so a resumed run will lack it.", error)
+                    log.warning("%s It is left out of the checkpoints, so a resumed run will lack it.", problem)
         return saveable
 
 
@@ -125,9 +136,15 @@ def _restore_context(ctx: Any, context: dict[str, Any]) -> None:
             present.update(value)
         elif isinstance(present, list) and isinstance(value, list):
             present[:] = value
+        elif isinstance(present, np.ndarray | torch.Tensor) and _is_alike(present, value):
+            (present.data if isinstance(present, torch.Tensor) else present)[...] = value
         else:
-            setattr(ctx, name, value)
+            setattr(ctx, name, present._make(value) if hasattr(present, "_make") else value)  # type: ignore[union-attr]
         ctx.keep(name)
+
+
+def _is_alike(present: Any, value: Any) -> bool:
+    return (present.shape, present.dtype) == (getattr(value, "shape", None), getattr(value, "dtype", None))
 
 
 def _global_generators() -> dict[str, Any]:

@@ -26,6 +26,8 @@ CONNECTORS = {
     "policy.connectors.env_to_model": ["frame_stack", "previous_action_reward", "normalize_observations"],
     "policy.connectors.learner": ["normalize_rewards"],
 }
+LOOP = {}
+LOOP["parent"] = LOOP
 EPISODES = {"recipe": "tests.resumable:by_episodes", "policy.collect.n_episode": 1}
 
 
@@ -37,6 +39,7 @@ EPISODES = {"recipe": "tests.resumable:by_episodes", "policy.collect.n_episode":
         ("ppo", {"env.type": "parallel", "env.step_timeout": 20}),
         ("ppo", {"env.id": "CartPole-v1", "env.kwargs": {}, "env.max_episode_steps": 11}),
         ("ppo", {"env.kwargs.carries": "generators"}),
+        ("ppo", {"env.wrappers": [f"gymnasium.wrappers:Normalize{each}" for each in ("Observation", "Reward")]}),
         ("ppo", {"env.kwargs.carries": "state_dict"}),
         ("dqn", {"policy.model.network": "tests.networks:OwnQ"}),
         ("dqn", {"replay.sampler": "prioritized", "replay.size": 50}),
@@ -109,10 +112,40 @@ def test_one_call_resumes_a_script_with_recurrent_state_and_counted_runs(limits)
     assert by_hand("broken", Remembering(), *limits) == expected  # Nothing is left to do.
 
 
-def test_a_state_that_cannot_be_saved_or_put_back_is_named(caplog):
+class Predictor(torch.nn.Linear):
+    """A middleware that is a module, with an optimizer, and an array that it shares with the context."""
+
+    holds = 3
+
+    def __init__(self):
+        super().__init__(1, 1, bias=False)
+        self.weight.data.fill_(1)
+        self.optimizer, self.total = torch.optim.Adam(self.parameters()), np.zeros(1)
+
+    def on_start(self, ctx):
+        ctx.total = self.total
+        ctx.keep("total")
+
+    def __call__(self, ctx):
+        self.optimizer.zero_grad()
+        (self.weight * ctx.env_step).square().backward()
+        self.optimizer.step()
+        self.total += self.weight.item()
+
+
+def test_a_module_resumes_with_its_optimizer_and_kept_arrays_in_place():
+    with crashing_at(20):
+        by_hand("broken", Remembering(), 8, extra=[Predictor()])
+    by_hand("broken", Remembering(), 8, extra=[resumed := Predictor()])
+    by_hand("unbroken", Remembering(), 8, extra=[unbroken := Predictor()])
+    assert resumed.total == unbroken.total
+
+
+@pytest.mark.parametrize("unsaveable", [{1}, torch.eye(2).to_sparse(), LOOP])
+def test_a_state_that_cannot_be_saved_or_put_back_is_named(unsaveable, caplog):
     @declare()
     def keeper(ctx):
-        ctx.seen = {1}
+        ctx.seen = unsaveable
         ctx.keep("seen")
 
     by_hand("run", Remembering(), 2, extra=[keeper])

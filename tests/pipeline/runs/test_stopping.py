@@ -94,7 +94,7 @@ def test_sigterm_does_not_wait_for_an_env_that_hangs():
 
 
 SCRIPT = """
-import os, sys
+import shutil, sys
 import middleware as mw
 from middleware.recipes import bookkeeping
 from pipeline import OnlineRLContext, load_config, task
@@ -104,6 +104,8 @@ from tests.resumable import fault
 
 cfg = load_config("mine.py", sys.argv[1:])
 cfg.policy.gamma *= 0.5
+load_config("cartpole_dqn")
+shutil.rmtree(cfg.run_dir, ignore_errors=True)
 env = make_env_manager(cfg)
 policy = PPOPolicy(cfg, env.observation_space, env.action_space)
 with task.start(ctx=OnlineRLContext()):
