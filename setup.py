@@ -34,7 +34,9 @@ setup(
     extras_require={
         "atari": ["gymnasium[atari]"],
         "mujoco": ["gymnasium[mujoco]"],
-        "dev": ["ale-py", "hypothesis", "import-linter", "mypy", "pytest", "pytest-xdist", "ruff"],
+        "ray": ["ray>=2.61"],
+        "slurm": ["submitit>=1.5"],
+        "dev": ["ale-py", "ray", "submitit", "hypothesis", "import-linter", "mypy", "pytest", "pytest-xdist", "ruff"],
         "bench": ["cpprb", "gymnasium[mujoco]", "stable-baselines3", "torchrl"],
     },
 )

@@ -10,7 +10,7 @@ from statistics import median
 
 import click
 
-MUST_REACH = {"cartpole_ppo": 495, "cartpole_dqn": 495, "pendulum_sac": -160}
+MUST_REACH = {"cartpole_ppo": 495, "cartpole_dqn": 495, "pendulum_sac": -160, "cartpole_impala": 475}
 SCORING_SEED_OFFSET = 1_000
 
 

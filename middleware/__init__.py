@@ -1,13 +1,15 @@
 """The stock middleware. docs/middleware.md lists what each reads and writes."""
 
-from middleware.advantage import gae_estimator
+from middleware.advantage import gae_estimator, vtrace_estimator
 from middleware.buffer import data_pusher, offpolicy_data_fetcher
 from middleware.checkpoint import CkptSaver
 from middleware.collect import EpisodeCollector, PPOFStepCollector, StepCollector
 from middleware.compact import compact_observations, with_next_obs
 from middleware.evaluate import interaction_evaluator
+from middleware.exchange import ContextExchanger, ModelExchanger
 from middleware.learn import OffPolicyLearner, multistep_trainer, trainer
 from middleware.log import online_logger
+from middleware.merging import stack_collectors
 from middleware.progress import progress_bar
 from middleware.reshape import (
     concat_episodes,
@@ -25,7 +27,9 @@ from middleware.transitions import TransitionList
 
 __all__ = [
     "CkptSaver",
+    "ContextExchanger",
     "EpisodeCollector",
+    "ModelExchanger",
     "OffPolicyLearner",
     "PPOFStepCollector",
     "StepCollector",
@@ -47,11 +51,13 @@ __all__ = [
     "progress_bar",
     "reset_each_iteration",
     "rolloutor",
+    "stack_collectors",
     "step_counter",
     "store_on",
     "termination_checker",
     "trainer",
     "truncate_cuts",
+    "vtrace_estimator",
     "whole_episodes",
     "with_next_obs",
 ]

@@ -7,10 +7,10 @@ import torch
 
 from middleware.reshape import collected
 from middleware.statistics import connectors_of, update_statistics
-from pipeline import OnlineRLContext, Role, declare
+from pipeline import Batch, OnlineRLContext, Role, UsageError, declare
 from pipeline.acting import require_methods
 from pipeline.batch import stretch_ends, to_arrays
-from pipeline.returns import gae
+from pipeline.returns import gae, vtrace
 from pipeline.wiring import Middleware
 
 
@@ -42,10 +42,31 @@ class gae_estimator(Middleware):
         open_ends = np.flatnonzero(last & ~terminated)
         if len(open_ends):
             next_value[open_ends] = self._value(batch.next_obs[torch.from_numpy(open_ends)])
-        adv = gae(to_arrays(batch.reward), value, next_value, terminated, last, self._gamma, self._lambda)
-        batch.value, batch.adv, batch.value_target = value, adv, adv + value
-        ctx.train_data = batch
+        steps = to_arrays(batch.reward), value, next_value, terminated, last
+        batch.adv, batch.value_target = self._estimate(batch, *steps)
+        batch.value, ctx.train_data = value, batch
+
+    def _estimate(self, batch: Batch, *steps: Any) -> tuple[np.ndarray, np.ndarray]:
+        reward, value, next_value, terminated, last = steps
+        adv = gae(reward, value, next_value, terminated, last, self._gamma, self._lambda)
+        return adv, adv + value
 
     def _value(self, obs: Any) -> np.ndarray:
         with torch.no_grad():
             return np.array(to_arrays(self._policy.value(obs)), np.float32).reshape(-1)
+
+
+class vtrace_estimator(gae_estimator):
+    """The same by V-trace, which corrects for rows that an older policy collected."""
+
+    def __init__(self, cfg: Any, policy: Any) -> None:
+        super().__init__(cfg, policy)
+        if not hasattr(policy, "importance_ratio"):
+            raise UsageError(f"vtrace_estimator needs importance_ratio(batch), which {type(policy).__name__} lacks.")
+        self._max_rho, self._max_c = cfg.policy.get("max_rho", 1.0), cfg.policy.get("max_c", 1.0)
+
+    def _estimate(self, batch: Batch, *steps: Any) -> tuple[np.ndarray, np.ndarray]:
+        reward, value, next_value, terminated, last = steps
+        ratio = to_arrays(self._policy.importance_ratio(batch))
+        rho, trace = np.minimum(ratio, self._max_rho), self._lambda * np.minimum(ratio, self._max_c)
+        return vtrace(reward, value, next_value, terminated, last, self._gamma, rho, trace)

@@ -16,8 +16,15 @@ from pipeline.schedules import Every
 from pipeline.wiring import Middleware
 
 
-class data_pusher(Middleware):
+class _OnBuffer(Middleware):
+    def use_buffer(self, buffer: Replay) -> None:
+        self._buffer, self.holds = buffer, [buffer]
+
+
+class data_pusher(_OnBuffer):
     """Copies `ctx.trajectories`, or else `ctx.episodes`, into the buffer."""
+
+    runs_elsewhere = False  # On the collectors, with `cluster.replay=direct`.
 
     def __init__(self, cfg: Any, buffer: Replay) -> None:
         if not buffer.is_writable:
@@ -25,7 +32,7 @@ class data_pusher(Middleware):
                 "replay.writer: data_pusher can't write to an immutable buffer. Leave it out of the task, or make "
                 "the dataset one of replay.members, beside a buffer for the collected rows."
             )
-        self._buffer, self.holds = buffer, [buffer]
+        self.use_buffer(buffer)
         declare(
             role=Role.LEARNER,
             reads=[("trajectories", "episodes")],
@@ -38,6 +45,8 @@ class data_pusher(Middleware):
             self._buffer.end_episodes()
 
     def __call__(self, ctx: OnlineRLContext) -> None:
+        if self.runs_elsewhere:
+            return
         if ctx.trajectories is not None:
             self._push(ctx, ctx.trajectories, ctx.trajectory_end_idx)
         else:
@@ -50,14 +59,14 @@ class data_pusher(Middleware):
         self._buffer.extend(batch, end_idx)
 
 
-class offpolicy_data_fetcher(Middleware):
+class offpolicy_data_fetcher(_OnBuffer):
     """Samples `ctx.train_data`, which is None until the buffer holds one batch.
 
     With a prioritized buffer, it hands back the `td_error` in the `ctx.train_output` that follows.
     """
 
     def __init__(self, cfg: Any, buffer: Replay) -> None:
-        self._buffer, self.holds = buffer, [buffer]
+        self.use_buffer(buffer)
         self._patience = Every(10_000)
         self._batch_size = cfg.policy.learn.batch_size
         if buffer.capacity < self._batch_size:

@@ -10,7 +10,7 @@ from typing import Any
 
 from middleware.rollout import inferencer, rolloutor
 from middleware.transitions import TransitionList
-from pipeline import Batch, OnlineRLContext, Role, UsageError, declare
+from pipeline import Batch, OnlineRLContext, Role, UsageError, current_task, declare
 from pipeline.acting import PolicyFactory, resolve_policy
 from pipeline.batch import with_same_columns
 from pipeline.chain import Step, direct, run_through
@@ -60,36 +60,45 @@ class _Stepper:
         policy = PolicyFactory.around(policy)
         random_policy = _RandomPolicy(env.action_space, derive_seed(seed, "warm-up"), policy)
         policy = random_policy if policy is None else policy
+        self.router = router = current_task().router
+        self._link = router.link if Role.COLLECTOR in router.roles else None
         self.transitions = TransitionList(env.env_num)
         self.steps: list[Step] = [inferencer(seed, policy, env), *between, rolloutor(policy, env, self.transitions)]
         self._policy_steps = list(map(direct, self.steps))
         self._random_steps: list[Step] = [inferencer(seed, random_policy, env), *self._policy_steps[1:]]
+
+    def share(self, total: int) -> int:
+        """This node's part of a batch."""
+        return total if self.router.has_own_batch_size else self.router.share(total)
 
     def run(self, ctx: OnlineRLContext, counter: str, goal: int, *, randomly: bool) -> None:
         """Step until the context's `counter` reaches `goal`."""
         steps = self._random_steps if randomly else self._policy_steps
         infer, step = steps[0], steps[-1]  # These two have no second half to unwind.
         has_between = len(steps) > 2
+        link = self._link if counter == "env_step" and not randomly else None
         while getattr(ctx, counter) < goal:
             if has_between:
                 run_through(steps, ctx)
             else:
                 infer(ctx)
                 step(ctx)
+            if link is not None and link.is_preempted:
+                return
 
 
 @declare(role=Role.COLLECTOR, writes=["trajectories", "trajectory_end_idx"])
 class _StepCollector(Middleware):
     def __init__(self, stepper: _Stepper, steps: int, random_collect_size: int) -> None:
         self._stepper = stepper
-        self._steps = _positive("n_sample * unroll_len", steps)
+        self._steps = stepper.share(_positive("n_sample * unroll_len", steps))
         self._random_collect_size = random_collect_size
         self.parts = stepper.steps
 
     def __call__(self, ctx: OnlineRLContext) -> None:
         warming_up = ctx.env_step < self._random_collect_size
-        goal = self._random_collect_size if warming_up else ctx.env_step + self._steps
-        self._stepper.run(ctx, "env_step", goal, randomly=warming_up)
+        steps = self._stepper.router.share(self._random_collect_size - ctx.env_step) if warming_up else self._steps
+        self._stepper.run(ctx, "env_step", ctx.env_step + steps, randomly=warming_up)
         ctx.trajectories, ctx.trajectory_end_idx = self._stepper.transitions.to_trajectories()
         self._stepper.transitions.clear()
 
@@ -135,7 +144,7 @@ class EpisodeCollector(Middleware):
         self, cfg: Any, policy: Any, env: EnvManager, random_collect_size: int = 0, *, between: Sequence[Step] = ()
     ) -> None:
         self._stepper = _Stepper(cfg.get("seed", 0), policy, env, between)
-        self._episodes = _positive("n_episode", cfg.policy.collect.n_episode)
+        self._episodes = self._stepper.share(_positive("n_episode", cfg.policy.collect.n_episode))
         self._random_collect_size = random_collect_size
         self._has_delivered = False
         self._finished: deque[Batch] = deque()
@@ -143,7 +152,9 @@ class EpisodeCollector(Middleware):
 
     def __call__(self, ctx: OnlineRLContext) -> None:
         warming_up = ctx.env_episode < self._random_collect_size and not self._has_delivered
-        wanted = self._random_collect_size - ctx.env_episode if warming_up else self._episodes
+        wanted = (
+            self._stepper.router.share(self._random_collect_size - ctx.env_episode) if warming_up else self._episodes
+        )
         self._has_delivered = True
         self._finished.extend(self._stepper.transitions.pop_episodes())  # Those that a reset has cut since.
         goal = ctx.env_episode + wanted - len(self._finished)

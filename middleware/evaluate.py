@@ -1,5 +1,6 @@
 """Evaluation during training."""
 
+import copy
 from collections.abc import Callable, Iterator
 from statistics import fmean
 from typing import Any
@@ -25,7 +26,7 @@ class interaction_evaluator(Middleware):
     """
 
     def __init__(self, cfg: Any, policy: Any, env: EnvManager) -> None:
-        self._policy, self._env = policy, env
+        self._policy, self._env, self.policy = policy, env, policy
         self._seed = cfg.get("seed", 0)
         self._episodes = cfg.eval.episodes
         self._stop_value = cfg.eval.get("stop_value")
@@ -41,6 +42,14 @@ class interaction_evaluator(Middleware):
         yield
         if current_task().finish and self._scored != (ctx.env_step, ctx.train_iter):
             self._evaluate(ctx)
+
+    def is_due(self, ctx: LearningContext) -> bool:
+        """For a learner that has another node evaluate, and tells this instance through `note_evaluation`."""
+        return self._is_on and (self._scored is None or copy.copy(self._every).due(ctx.env_step))
+
+    def note_evaluation(self, ctx: LearningContext) -> None:
+        self._every.due(ctx.env_step)
+        self._scored = (ctx.env_step, ctx.train_iter)
 
     def state_dict(self) -> dict[str, Any]:
         return {"schedule": self._every.state_dict(), "scored": self._scored, "envs": self._env.lasting_state()}

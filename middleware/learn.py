@@ -22,7 +22,7 @@ from pipeline.wiring import Middleware
 class _Trainer(Middleware):
     def __init__(self, policy: Any) -> None:
         require_methods(policy, "learn")
-        self._policy = policy
+        self._policy = self.policy = policy
         self._set_step = getattr(policy, "set_step", None)
         self._connectors = connectors_of(policy)
         self.holds = [policy] if isinstance(policy, Policy) else [policy, self._connectors]

@@ -7,6 +7,7 @@ from pipeline.wiring import Middleware
 class Observer(Middleware):
     """Works in `on_iteration_end`, after all second halves, so its place in the list does not matter."""
 
+    is_leaders_job = True
     _has_joined = False
 
     def __call__(self, ctx: Context) -> None:

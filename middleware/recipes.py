@@ -14,20 +14,29 @@ from middleware import (
     online_logger,
     progress_bar,
     termination_checker,
+    vtrace_estimator,
 )
 from pipeline import ConfigError, current_task
 from pipeline.envs import make_env_manager
 from pipeline.policies import make_policy
 from pipeline.replay import ReplayBuffer
 
-__all__ = ["bookkeeping", "off_policy", "on_policy"]
+__all__ = ["bookkeeping", "impala", "off_policy", "on_policy"]
 
 
 def on_policy(cfg: Any) -> None:
+    _actor_critic(cfg, gae_estimator)
+
+
+def impala(cfg: Any) -> None:
+    _actor_critic(cfg, vtrace_estimator)
+
+
+def _actor_critic(cfg: Any, estimator: type[gae_estimator]) -> None:
     task = current_task()
     policy, collector = _policy_and_collector(cfg)
     task.use(collector)
-    task.use(gae_estimator(cfg, policy))
+    task.use(estimator(cfg, policy))
     task.use(multistep_trainer(policy))
     bookkeeping(cfg, policy)
 

@@ -19,7 +19,7 @@ from pipeline.seeding import derive_seed
 from pipeline.trees import Columns
 from pipeline.wiring import Middleware
 
-_NODE_SHIFT = 40  # Episode ids count up from node_id << 40.
+_NODE_SHIFT, _INCARNATION_SHIFT = 40, 52  # Episode ids count up from the node's own start.
 _ENV_COLUMNS = frozenset(["obs", "reward", "next_obs", "terminated", "truncated", "done", "env_data_id"])
 
 
@@ -32,7 +32,7 @@ class inferencer(Middleware):
         if env.closed:
             env.seed(derive_seed(seed, "envs"))
         env.require_dense()
-        self._policy, self._env = policy, env
+        self._policy, self._env, self.policy = policy, env, policy
         self._actor: Actor | None = None
         self._iteration: object = None
 
@@ -204,7 +204,10 @@ class rolloutor(Middleware):
         if not self._has_stepped:
             self._set_up()
         ctx.clock.start()
-        first_id = (current_task().router.node_id << _NODE_SHIFT) + ctx.started_episodes
+        router = current_task().router
+        first_id = (
+            (router.incarnation % 2048 << _INCARNATION_SHIFT) + (router.node_id << _NODE_SHIFT) + ctx.started_episodes
+        )
         for offset, env_id in enumerate(self._unnumbered):
             self._episode_ids[env_id] = first_id + offset
         ctx.started_episodes += len(self._unnumbered)

@@ -57,6 +57,10 @@ class TrainingClock:
     seconds = 0.0
     _origin: float | None = None
 
+    @property
+    def has_started(self) -> bool:
+        return self._origin is not None
+
     def start(self) -> None:
         if self._origin is None:
             self._origin = time.perf_counter() - self.seconds

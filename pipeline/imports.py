@@ -3,7 +3,9 @@
 import difflib
 import importlib
 import os
+import runpy
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,6 +18,23 @@ def make_importable(folder: str | Path) -> None:
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
         importlib.invalidate_caches()
+
+
+def run_script(script: Path, module: str | None, arguments: Sequence[str]) -> None:
+    """As `python script` would, or `python -m module`."""
+    own_arguments, search_path = sys.argv, list(sys.path)
+    sys.argv = [str(script), *arguments]
+    try:
+        sys.path.insert(0, str(script.parents[0 if module is None else module.count(".")]))
+        if module is None:
+            runpy.run_path(str(script), run_name="__main__")
+        else:
+            runpy.run_module(module, run_name="__main__", alter_sys=True)
+    except SystemExit as stop:
+        if stop.code:
+            raise
+    finally:
+        sys.argv, sys.path[:] = own_arguments, search_path
 
 
 def import_module(name: str, key: str) -> ModuleType:

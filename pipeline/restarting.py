@@ -2,21 +2,20 @@
 
 import copy
 import os
-import runpy
 import shutil
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import chdir, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from pipeline.cluster.program import Program
 from pipeline.config.launcher import launcher
 from pipeline.config.loading import checked, run_for_its_effects
 from pipeline.config.overrides import apply_overrides
 from pipeline.config.validation import with_defaults
 from pipeline.errors import ConfigError, UsageError, log
-from pipeline.imports import make_importable
+from pipeline.imports import make_importable, run_script
 from pipeline.runs.directory import check_is_run
 from pipeline.runs.files import as_stored, read_json
 from pipeline.runs.origin import Origin
@@ -24,8 +23,13 @@ from pipeline.runs.resuming import Request, changed_keys, flattened, requests
 from pipeline.training import train
 
 
-def resume_run(run_dir: str | os.PathLike[str], overrides: Sequence[str] = ()) -> dict[str, Any] | None:
-    """What summary.json then holds; or None if a script was run, which speaks for itself."""
+def resume_run(
+    run_dir: str | os.PathLike[str], overrides: Sequence[str] = (), announce: Callable[[Program], Any] = id
+) -> dict[str, Any] | None:
+    """What summary.json then holds; or None if a script was run, which speaks for itself.
+
+    `announce` is told what is about to run, for other nodes to do the same.
+    """
     _put_back(path := Path(run_dir).expanduser().resolve())
     check_is_run(run_dir)
     stored, origin = read_json(path / "config.json"), Origin.read(path)
@@ -44,6 +48,7 @@ def resume_run(run_dir: str | os.PathLike[str], overrides: Sequence[str] = ()) -
         with _where_it_began(origin, request):
             if origin.config_file is not None:
                 run_for_its_effects(Path(origin.config_file))
+            announce(Program(cfg, origin.config_file))
             return train(cfg)
     script = _find_script(origin, path)
     if origin.config is not None and origin.config_call is not None:
@@ -53,7 +58,8 @@ def resume_run(run_dir: str | os.PathLike[str], overrides: Sequence[str] = ()) -
     elif overrides:
         raise ConfigError(f"{script} does not call load_config, so overrides can't reach it. Edit the script.")
     with _where_it_began(origin, request), _safe_from_the_script(request):
-        _run_script(script, origin)
+        announce(Program(script=str(script), module=origin.module, arguments=origin.arguments))
+        run_script(script, origin.module, origin.arguments)
         if requests.of_command is not None:
             raise UsageError(f"{script} ended without running a task with a CkptSaver, so nothing was resumed.")
     return None
@@ -128,17 +134,3 @@ def _find_script(origin: Origin, path: Path) -> Path:
             if script.is_file():
                 return script.resolve()
     raise UsageError(f"{path} was started by {origin.script}, which is gone. Resume it from the folder that has it.")
-
-
-def _run_script(script: Path, origin: Origin) -> None:
-    arguments, search_path = sys.argv, list(sys.path)
-    sys.argv = [str(script), *origin.arguments]
-    try:
-        if origin.module is None:
-            sys.path.insert(0, str(script.parent))
-            runpy.run_path(str(script), run_name="__main__")
-        else:
-            sys.path.insert(0, str(script.parents[origin.module.count(".")]))
-            runpy.run_module(origin.module, run_name="__main__", alter_sys=True)
-    finally:
-        sys.argv, sys.path[:] = arguments, search_path

@@ -25,6 +25,32 @@ def gae(
     return np.array(deltas, dtype=np.float32)
 
 
+def vtrace(
+    reward: np.ndarray,
+    value: np.ndarray,
+    next_value: np.ndarray,
+    terminated: np.ndarray,
+    last: np.ndarray,
+    gamma: float,
+    rho: np.ndarray,
+    trace: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """V-trace's advantages and value targets. The arrays are as for `gae`.
+
+    `rho` is the clipped importance ratio that weighs each step's error, and `trace` is lambda times
+    the one that carries later errors back.
+    """
+    future = np.where(terminated, 0.0, next_value.astype(np.float64))
+    corrections = (rho * (reward + gamma * future - value)).tolist()
+    carries = np.where(last | terminated, 0.0, gamma * trace).tolist()
+    running = 0.0
+    for row in range(len(corrections) - 1, -1, -1):
+        running = corrections[row] = corrections[row] + carries[row] * running
+    targets = value + np.array(corrections)
+    adv = rho * (reward + gamma * np.where(last | terminated, future, np.roll(targets, -1)) - value)
+    return adv.astype(np.float32), targets.astype(np.float32)
+
+
 def nstep_return(reward: np.ndarray, valid: np.ndarray, gamma: float) -> tuple[np.ndarray, np.ndarray]:
     """The discounted sum of each window's rewards, and the discount on the value that follows it.
 

@@ -17,8 +17,8 @@ from pipeline.chain import Locked, Nested, Parallel, Serial, Stack, Step, advanc
 from pipeline.context import Context
 from pipeline.errors import UsageError
 from pipeline.events import EventBus, Payload
-from pipeline.router import Role, Router
-from pipeline.wiring import check_wiring, declare, name_of, walk
+from pipeline.router import Role, Router, RunOver, this_process
+from pipeline.wiring import check_roles, check_wiring, declare, name_of, role_of, walk
 
 T = TypeVar("T")
 _HOOKS = ("on_start", "before_run", "on_iteration_end", "verify", "on_finish", "close", "state_dict", "holds")
@@ -57,7 +57,7 @@ class Task:
     role = Role
 
     def __init__(self) -> None:
-        self.router = Router()
+        self._own_router: Router | None = None
         self.ctx: Any = Context()
         self.running = False
         self.finish = False
@@ -70,8 +70,17 @@ class Task:
         self._pool: ThreadPoolExecutor | None = None
         self._clear()
 
+    @property
+    def router(self) -> Router:
+        return self._own_router or this_process.router
+
+    @router.setter
+    def router(self, router: Router) -> None:
+        self._own_router = router
+
     def _clear(self) -> None:
         self._used: list[tuple[Step, Lock]] = []
+        self._kept: list[tuple[Step, Lock]] = []  # Those of them that run on this node.
         self._wrappers: list[Callable[[Step], Step]] = []
         self._steps: list[Step] = []
         self._waiting: Stack = []
@@ -99,7 +108,7 @@ class Task:
         self.ctx = Context() if ctx is None else ctx
         self.async_mode = async_mode
         self.finish = False
-        self.roles = set()
+        self.roles = set(self.router.roles)
         self.labels = {labels} if isinstance(labels, str) else set(labels or ())
         if self.router.is_active:
             self.labels |= {"distributed", f"node.{self.router.node_id}", *self.router.labels}
@@ -139,17 +148,21 @@ class Task:
     def use(self, fn: Step, lock: Lock = False) -> Self:
         """Append a middleware. `lock` is True for the task-wide lock, or a lock of your own."""
         self._require_started("use")
-        if fn is not void:
+        if fn is void:
+            return self
+        if self._runs_here(fn):
             self.adopt(fn)
-            self._used.append((fn, lock))
-            self._steps.append(self._decorated(fn, lock))
+            place = 0 if getattr(fn, "runs_first", False) is True else len(self._kept)
+            self._kept.insert(place, (fn, lock))
+            self._steps.insert(place, self._decorated(fn, lock))
+        self._used.insert(0 if getattr(fn, "runs_first", False) is True else len(self._used), (fn, lock))
         return self
 
     def use_wrapper(self, wrapper: Callable[[Step], Step]) -> Self:
         """Decorate every middleware in the list, whether it was added before or after."""
         self._require_started("use_wrapper")
         self._wrappers.append(wrapper)
-        self._steps[:] = [self._decorated(fn, lock) for fn, lock in self._used]
+        self._steps[:] = [self._decorated(fn, lock) for fn, lock in self._kept]
         return self
 
     def wrap(self, fn: Step, lock: Lock = False) -> Callable[[Any], Callable[[], None]]:
@@ -182,17 +195,26 @@ class Task:
 
     def check(self) -> None:
         """Raise `WiringError` if a step would not get its input. `run` does this first."""
+        if self.router.link is not None:
+            check_roles(self.middleware)
         check_wiring(self.middleware, self.ctx, ordered=not self.async_mode)
 
     def run(self, max_step: int | None = None) -> None:
         """Iterate until `finish` is set, `max_step` times at most. A further call goes on from there."""
         self._require_started("run")
-        if not self._steps or (max_step is not None and max_step <= 0):
+        link = self.router.link
+        follows = link is not None and self.router.node_id > 0  # Node 0 checks the list, and says when to finish.
+        if not (self._used or follows) or (max_step is not None and max_step <= 0):
             return
         if self._has_run:
             self.finish = False
             self.renew()
-        self.check()
+        if follows:
+            max_step = None
+        else:
+            self.check()
+        if link is not None:
+            link.prepare(self)
         self._has_run = True
         self._call_hooks("on_start", [key for key in self._members if key not in self._started])
         self._started.update(self._members)
@@ -207,13 +229,18 @@ class Task:
             place.iterations += 1
             if max_step is not None and place.iterations >= max_step:
                 self.finish = True
-            self._iterate()
+            try:
+                self._iterate()
+            except RunOver:
+                self.finish = True
         self._events.drain()
         # After `max_step`, another run may follow, so the verdict waits for the end of the block.
         self._unverified = place.is_at_limit
         if not self._unverified:
             self._call_hooks("verify", list(self._members))
         self._call_hooks("on_finish", list(self._members))
+        if link is not None:
+            link.end_run()
 
     def renew(self) -> Self:
         self.ctx = self.ctx.renew()
@@ -251,7 +278,12 @@ class Task:
         if only_remote and only_local:
             raise UsageError("only_remote and only_local exclude each other: pass one of them at most.")
         if not only_remote:
-            self._events.emit(event, (args, kw))
+            self.emit_here(event, (args, kw))
+        if not only_local and self.router.link is not None:
+            self.router.link.emit(event, (args, kw))
+
+    def emit_here(self, event: str, payload: Payload) -> None:
+        self._events.emit(event, payload)
 
     def on(self, event: str, fn: Callable[..., Any]) -> None:
         self._events.on(event, fn)
@@ -281,6 +313,12 @@ class Task:
             self._shared[kind] = kind()
         instance: T = self._shared[kind]
         return instance
+
+    def _runs_here(self, fn: Step) -> bool:
+        if self.router.link is None or (role := role_of(fn)) is None:
+            return True
+        # Of several learners, the first alone saves, logs and shows progress.
+        return self.has_role(role) and not (self.router.node_id and getattr(fn, "is_leaders_job", False) is True)
 
     def _require_started(self, method: str) -> None:
         if not self.running:

@@ -115,6 +115,27 @@ def _nodes(number: int, step: Step) -> Iterator[_Node]:
         yield _Node(number, name_of(step if step_is_declared else part), declaration, second_half)
 
 
+def role_of(step: Step) -> Role | None:
+    """Its own, or else the one that all its parts have. None if there is no such role."""
+    declaration = getattr(step, "declaration", None)
+    if isinstance(declaration, Declaration) and declaration.role is not None:
+        return declaration.role
+    roles = {role_of(part) for part in _parts_of(step)}
+    return roles.pop() if len(roles) == 1 else None
+
+
+def check_roles(steps: Sequence[Step]) -> None:
+    for number, step in enumerate(steps, 1):
+        if role_of(step) is None:
+            is_mixed = len({role_of(part) for part in _parts_of(step)} - {None}) > 1
+            fix = (
+                "Its parts have different roles: pass them to task.use one by one."
+                if is_mixed
+                else ("Declare one, as in @declare(role=Role.LEARNER); Role.ALL runs it on every node.")
+            )
+            raise WiringError(f"{name_of(step)} (step {number}) has no role, so it could run on several nodes.\n{fix}")
+
+
 def check_wiring(steps: Sequence[Step], ctx: Context, *, ordered: bool = True) -> None:
     """Raise `WiringError` if a declared input can't be there when it is needed.
 

@@ -19,6 +19,7 @@ ROOT = Path(__file__).parents[1]
 BRIEF = {
     "ppo": {"env.id": "CartPole-v1", "max_env_step": 512, "policy.collect.n_sample": 128, "policy.learn.epochs": 2},
     "dqn": {"env.id": "CartPole-v1", "max_env_step": 400, "policy.random_collect_size": 100, "policy.nstep": 2},
+    "impala": {"env.id": "CartPole-v1", "max_env_step": 512, "policy.collect.n_sample": 64},
     "sac": {"env.id": "Pendulum-v1", "max_env_step": 130, "policy.learn.batch_size": 16},
 }
 

@@ -39,7 +39,7 @@ def fault(ctx):
 
 
 def standard(cfg):
-    (recipes.on_policy if cfg.policy.type == "ppo" else recipes.off_policy)(cfg)
+    {"ppo": recipes.on_policy, "impala": recipes.impala}.get(cfg.policy.type, recipes.off_policy)(cfg)
     current_task().use(fault)
 
 

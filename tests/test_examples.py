@@ -14,7 +14,7 @@ from pipeline.config.validation import valid_keys
 from pipeline.training import train
 from tests.helpers import ROOT, metrics, same_tensors
 
-BUDGETS = {"cartpole_ppo": 512, "cartpole_dqn": 1200, "pendulum_sac": 260}
+BUDGETS = {"cartpole_ppo": 512, "cartpole_dqn": 1200, "pendulum_sac": 260, "cartpole_impala": 512}
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 

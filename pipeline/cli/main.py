@@ -45,25 +45,45 @@ def train(config: str, overrides: tuple[str, ...]) -> None:
     from pipeline.config.launcher import launcher
 
     cfg, launcher.is_cli = load_config(config, overrides), True
-    _report(training.train(cfg), cfg.run_dir)
+    _report(training.train(cfg) | {"run_dir": cfg.run_dir})
 
 
 @main.command()
 @click.argument("run_dir")
 @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
-def resume(run_dir: str, overrides: tuple[str, ...]) -> None:
+@click.option("--address", help="For a launched run: the cluster's address, if it has changed.")
+def resume(run_dir: str, overrides: tuple[str, ...], address: str | None) -> None:
     """Go on from a run's newest whole checkpoint."""
-    from pipeline.restarting import resume_run
+    from pipeline import launching
 
-    if (summary := resume_run(run_dir, overrides)) is not None:
-        _report(summary, run_dir)
+    _report(launching.resume(run_dir, overrides, address))
 
 
-def _report(summary: dict[str, Any], run_dir: str) -> None:
+@main.command()
+@click.argument("source", metavar="CONFIG_OR_SCRIPT")
+@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+@click.option("--collectors", type=click.IntRange(min=1), required=True)
+@click.option("--learners", type=click.IntRange(min=1), default=1, show_default=True, help="More train data-parallel.")
+@click.option("--evaluators", type=click.IntRange(min=0), default=0, help="Without any, the learner evaluates.")
+@click.option(
+    "--backend", type=click.Choice(["process", "ray", "torch", "slurm"]), default="process", show_default=True
+)
+@click.option("--address", help="A Ray cluster's, or for torch without torchrun, rank 0's HOST:PORT.")
+def launch(source: str, overrides: tuple[str, ...], **plan: Any) -> None:
+    """Train on several nodes, split by role."""
+    from pipeline import launching
+    from pipeline.cluster.plan import Job, Plan
+
+    _report(launching.launch(Job(source, overrides, Plan(**plan))))
+
+
+def _report(summary: dict[str, Any] | None) -> None:
+    if summary is None:
+        return
     score = "" if summary["eval_value"] is None else f" Evaluation return: {summary['eval_value']:.1f}."
     click.echo(
         f"Trained for {summary['env_step']:,} env steps and {summary['train_iter']:,} updates "
-        f"in {summary['train_seconds']:.1f} s.{score}\nRun directory: {run_dir}"
+        f"in {summary['train_seconds']:.1f} s.{score}\nRun directory: {summary['run_dir']}"
     )
 
 

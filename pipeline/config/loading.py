@@ -6,7 +6,7 @@ import runpy
 import secrets
 import time
 import traceback
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -31,10 +31,13 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: O
         with suppress(ConfigError):  # The file may have changed or gone since the run began.
             if not isinstance(source, Mapping):
                 run_for_its_effects(_find(os.fspath(source)))
-        return EasyDict(_copy(launcher.replacements.pop(number)))
+        cfg = EasyDict(_copy(launcher.replacements.pop(number)))
+        launcher.loaded.append(Loaded(number, None, _copy(cfg), cfg))
+        return cfg
     path = None if isinstance(source, Mapping) else _find(os.fspath(source))
     raw = _copy(source if path is None else _execute(path))
     apply_overrides(raw, _copy(overrides))
+    apply_overrides(raw, launcher.overrides)
     cfg = checked(raw, None if path is None else path.stem)
     launcher.loaded.append(Loaded(number, None if path is None else str(path.resolve()), _copy(cfg), cfg))
     return cfg
@@ -59,6 +62,13 @@ def checked_section(cfg: Any, key: str) -> Any:
     """A top-level section, checked and given its defaults once more, because code may have set it after loading."""
     frame = {"env": {"id": cfg.env.id}, "policy": {"type": cfg.policy.type}, "max_env_step": cfg.max_env_step}
     return EasyDict(validate(frame | {key: _copy(cfg[key])}))[key]
+
+
+def cluster_settings(overrides: Sequence[str], stored: Mapping[str, Any] | None = None) -> Any:
+    """The `cluster` section that those of these overrides make which concern it."""
+    raw = {"env": {"id": "any"}, "policy": {"type": "ppo"}, "cluster": _copy(stored or {})}
+    apply_overrides(raw, [each for each in overrides if each.startswith("cluster")])
+    return EasyDict(validate(raw)["cluster"])
 
 
 def run_for_its_effects(path: Path) -> None:

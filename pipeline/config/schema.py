@@ -79,6 +79,31 @@ class Log(Section):
     progress: bool = True
 
 
+class Resources(Section):
+    learner: Weight = 0
+    collector: Weight = 0
+    evaluator: Weight = 0
+
+
+class Cpus(Resources):
+    learner: Weight = 1
+    collector: Weight = 1
+    evaluator: Weight = 1
+
+
+class Cluster(Section):
+    mode: Literal["sync", "async"] = "sync"
+    max_lag: Size = 2
+    preemptive_threshold: Fraction | None = None
+    collectors: list[Kwargs] = []
+    replay: Literal["learner", "direct"] = "learner"
+    timeout: Annotated[Positive, Field(ge=3)] = 20.0
+    max_restarts: Count = 10
+    cpus: Cpus = Field(default_factory=Cpus)
+    gpus: Resources = Field(default_factory=Resources)
+    slurm: Kwargs = {}
+
+
 class Model(Section):
     hidden_sizes: list[Size] = [64, 64]
     activation: Literal["tanh", "relu"] = "relu"
@@ -136,6 +161,7 @@ class Config(Section):
     eval: Eval = Field(default_factory=Eval)
     checkpoint: Checkpoint = Field(default_factory=Checkpoint)
     log: Log = Field(default_factory=Log)
+    cluster: Cluster = Field(default_factory=Cluster)
     custom: Kwargs = {}
 
 
@@ -174,6 +200,40 @@ class PPOConfig(Config):
     recipe: ImportPath = "middleware.recipes:on_policy"
     env: PPOEnv
     policy: PPO
+
+
+class IMPALACollect(Collect):
+    n_sample: Size = 256
+
+
+class IMPALALearn(Section):
+    lr: Scheduled = 1e-3
+    batch_size: Size = 4096
+    epochs: Size = 1
+    value_weight: Weight = 0.5
+    entropy_weight: Weight = 0.005
+    normalize_advantage: bool = True
+    max_grad_norm: Positive | None = 0.5
+
+
+class IMPALA(Policy):
+    gae_lambda: Fraction = 0.95
+    max_rho: Positive = 1.0
+    max_c: Positive = 1.0
+    model: PPOModel = Field(default_factory=PPOModel)
+    collect: IMPALACollect = Field(default_factory=IMPALACollect)
+    learn: IMPALALearn = Field(default_factory=IMPALALearn)
+
+
+class IMPALACluster(Cluster):
+    mode: Literal["sync", "async"] = "async"
+
+
+class IMPALAConfig(Config):
+    recipe: ImportPath = "middleware.recipes:impala"
+    env: PPOEnv
+    policy: IMPALA
+    cluster: IMPALACluster = Field(default_factory=IMPALACluster)
 
 
 class DQNModel(Model):
@@ -235,4 +295,4 @@ class SACConfig(Config):
     replay: Replay = Field(default_factory=Replay)
 
 
-SCHEMAS: dict[str, type[Config]] = {"ppo": PPOConfig, "dqn": DQNConfig, "sac": SACConfig}
+SCHEMAS: dict[str, type[Config]] = {"ppo": PPOConfig, "dqn": DQNConfig, "sac": SACConfig, "impala": IMPALAConfig}

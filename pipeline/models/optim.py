@@ -108,7 +108,7 @@ def clip_factor(norm: float, max_norm: float | None) -> float:
     return 1.0 if max_norm is None else min(1.0, max_norm / (norm + 1e-6))
 
 
-def descend(optimizer: Optimizer, loss: Tensor, max_norm: float | None) -> float:
+def descend(optimizer: Optimizer, loss: Tensor, max_norm: float | None, learners: Any = None) -> float:
     """One clipped step on `loss`, which moves this optimizer's parameters only. Returns the gradient's norm."""
     check_finite("loss", loss.item())
     if isinstance(optimizer, FlatAdam):
@@ -118,6 +118,8 @@ def descend(optimizer: Optimizer, loss: Tensor, max_norm: float | None) -> float
     for parameter in parameters:
         parameter.grad = None
     torch.autograd.backward(loss, inputs=[parameter for parameter in parameters if parameter.requires_grad])
+    if learners is not None:
+        learners.average([parameter.grad for parameter in parameters if parameter.grad is not None])
     if isinstance(optimizer, FlatAdam):
         return optimizer.clip_and_step(max_norm)
     norm = float(nn.utils.clip_grad_norm_(parameters, max_norm or math.inf))

@@ -44,6 +44,7 @@ class Policy(ABC):
 
     algorithm: ClassVar[str]
     network_signature: ClassVar[str]
+    learners: Any = None  # Under `launch --learners`, the group that shares each update.
     _optimizer_names: ClassVar[tuple[str, ...]] = ("optimizer",)
 
     def __init__(
@@ -110,7 +111,7 @@ class Policy(ABC):
     @property
     def fused(self) -> bool:
         """Whether the next update takes the fused path."""
-        return self._fused is not None and self._fused.can_learn(self)
+        return self._fused is not None and self.learners is None and self._fused.can_learn(self)
 
     @property
     def was_customized(self) -> bool:
@@ -192,7 +193,7 @@ class Policy(ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         # The fused path holds views of this instance's tensors, which a copy must not use.
-        return {**self.__dict__, "_fused": None, "_compiled_actor": None}
+        return {**self.__dict__, "_fused": None, "_compiled_actor": None, "learners": None}
 
     @abstractmethod
     def _configure(self, settings: Any) -> None:
@@ -292,6 +293,15 @@ class Policy(ABC):
         rows: Batch = self.connectors.learner(batch)
         return rows if self._on_cpu else rows.to(self.device)
 
+    def _own_rows(self, rows: int) -> slice:
+        return slice(None) if self.learners is None else self.learners.own_rows(rows)
+
+    def _own_part(self, batch: Batch) -> Batch:
+        return batch if self.learners is None else batch[self._own_rows(len(batch))]
+
+    def _of_all_rows(self, own: Tensor, rows: int) -> np.ndarray:
+        return np.asarray((own if self.learners is None else self.learners.all_rows(own, rows)).numpy(force=True))
+
     def _in_reward_units(self, value: Tensor) -> Tensor:
         scale = self.connectors.reward_scale
         return value if scale == 1 else value / scale
@@ -312,6 +322,8 @@ class Policy(ABC):
         try:
             with torch.enable_grad():
                 yield
+            if self.learners is not None:
+                self.learners.average([buffer for buffer, _ in buffers if buffer.is_floating_point()])
         except TrainingError:  # The forward pass that found it has moved batch statistics.
             for buffer, before in buffers:
                 buffer.copy_(before)

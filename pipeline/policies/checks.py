@@ -25,9 +25,9 @@ def check_action_space(algorithm: str, space: Space, env_space: Space) -> None:
     elif isinstance(space, spaces.Box) and space.dtype.kind == "f":
         kind = "bounded Box" if bounded_dimensions(space).all() else "unbounded Box"
     fitting = _ALGORITHMS_FOR.get(kind or "", [])
-    if algorithm in fitting:
+    if (like := "ppo" if algorithm == "impala" else algorithm) in fitting:
         return
-    takes = " or ".join(name for name, algorithms in _ALGORITHMS_FOR.items() if algorithm in algorithms)
+    takes = " or ".join(name for name, algorithms in _ALGORITHMS_FOR.items() if like in algorithms)
     fix = (
         f"Use policy.type={' or '.join(fitting)}."
         if fitting

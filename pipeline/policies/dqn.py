@@ -93,11 +93,14 @@ class DQNPolicy(Policy):
             metrics = self._fused.update(to_arrays(batch), None if weight is None else weight.numpy(), self._settings)
         else:
             with self._training():
-                loss, extra = self.loss(batch)
-                grad_norm = descend(self.optimizer, loss, self._settings.learn.max_grad_norm)
+                loss, extra = self.loss(self._own_part(batch))
+                grad_norm = descend(self.optimizer, loss, self._settings.learn.max_grad_norm, self.learners)
             metrics = {
                 "loss": loss.item(),
-                **{name: to_arrays(each) if name == "td_error" else each.item() for name, each in extra.items()},
+                **{
+                    name: self._of_all_rows(each, len(batch)) if name == "td_error" else each.item()
+                    for name, each in extra.items()
+                },
                 "grad_norm": grad_norm,
             }
         return self._counted(metrics)

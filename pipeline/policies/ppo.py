@@ -37,7 +37,7 @@ class PPOPolicy(Policy):
 
     def _configure(self, settings: Any) -> None:
         self._settings = settings.learn
-        self._clip_ratio = make_schedule(settings.learn.clip_ratio)
+        self._clip_ratio = make_schedule(settings.learn.get("clip_ratio", 0))
         self._continuous = isinstance(self.connectors.action_space, spaces.Box)
         self._distribution = Gaussian() if self._continuous else Categorical()
 
@@ -102,16 +102,11 @@ class PPOPolicy(Policy):
 
     def loss(self, rows: Batch, clip_ratio: float) -> tuple[Tensor, dict[str, Tensor]]:
         """The loss and metrics of a minibatch with `obs`, `action`, `logp`, `adv` and `value_target`."""
-        *outputs, value = self.model(rows.obs)
-        logp, entropy = self._distribution.log_prob_and_entropy(_broadcast(outputs), rows.action)
-        adv = rows.adv
-        if self._settings.normalize_advantage and len(adv) > 1:
-            adv = (adv - adv.mean()) / (adv.std() + 1e-8)
+        logp, mean_entropy, value, adv = self._evaluated(rows)
         log_ratio = logp - rows.logp
         ratio = log_ratio.exp()
         policy_loss = -torch.minimum(ratio * adv, ratio.clamp(1 - clip_ratio, 1 + clip_ratio) * adv).mean()
-        value_loss = (value.reshape(-1) - rows.value_target).square().mean()
-        mean_entropy = entropy.mean()
+        value_loss = (value - rows.value_target).square().mean()
         loss = policy_loss + self._settings.value_weight * value_loss - self._settings.entropy_weight * mean_entropy
         with torch.no_grad():
             return loss, {
@@ -121,6 +116,15 @@ class PPOPolicy(Policy):
                 "approx_kl": (ratio - 1 - log_ratio).mean(),
                 "clip_fraction": ((ratio - 1).abs() > clip_ratio).float().mean(),
             }
+
+    def _evaluated(self, rows: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The actions' log-probabilities now, the mean entropy, the values, and the advantages to use."""
+        *outputs, value = self.model(rows.obs)
+        logp, entropy = self._distribution.log_prob_and_entropy(_broadcast(outputs), rows.action)
+        adv = rows.adv
+        if self._settings.normalize_advantage and len(adv) > 1:
+            adv = (adv - adv.mean()) / (adv.std() + 1e-8)
+        return logp, entropy.mean(), value.reshape(-1), adv
 
     def _training_rows(self, batch: Batch) -> Batch:
         if "adv" not in batch or "value_target" not in batch:
@@ -165,9 +169,9 @@ class PPOPolicy(Policy):
         return metrics
 
     def _autograd_update(self, rows: Batch, clip_ratio: float, picked: np.ndarray) -> dict[str, float]:
-        index = torch.from_numpy(picked).to(self.device)
+        index = torch.from_numpy(picked[self._own_rows(len(picked))].copy()).to(self.device)
         loss, metrics = self.loss(rows.map(lambda column: column.index_select(0, index)), clip_ratio)
-        grad_norm = descend(self.optimizer, loss, self._settings.max_grad_norm)
+        grad_norm = descend(self.optimizer, loss, self._settings.max_grad_norm, self.learners)
         return {"loss": loss.item(), **{name: value.item() for name, value in metrics.items()}, "grad_norm": grad_norm}
 
 

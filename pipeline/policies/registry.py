@@ -8,10 +8,13 @@ from pipeline.connectors import Connectors
 from pipeline.envs.spaces import Space
 from pipeline.policies.base import Policy
 from pipeline.policies.dqn import DQNPolicy
+from pipeline.policies.impala import IMPALAPolicy
 from pipeline.policies.ppo import PPOPolicy
 from pipeline.policies.sac import SACPolicy
 
-_POLICIES: dict[str, type[Policy]] = {policy.algorithm: policy for policy in (PPOPolicy, DQNPolicy, SACPolicy)}
+_POLICIES: dict[str, type[Policy]] = {
+    policy.algorithm: policy for policy in (PPOPolicy, DQNPolicy, SACPolicy, IMPALAPolicy)
+}
 
 
 def make_policy(

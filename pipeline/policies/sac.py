@@ -94,6 +94,7 @@ class SACPolicy(Policy):
     def learn(self, batch: Batch) -> dict[str, Any]:
         """One update of critics, actor and temperature. Heeds the same columns as `DQNPolicy.learn`."""
         batch = self._learner_input(as_single_steps(batch))
+        rows, batch = len(batch), self._own_part(batch)
         weight = row_weights(batch)
         log_alpha = self._temperature["log_alpha"]
         alpha = math.exp(log_alpha.item())
@@ -106,17 +107,17 @@ class SACPolicy(Policy):
                 target = td_target(batch, next_q - alpha * next_logp, self._gamma)
             q = _stacked(self.model.critic(batch.obs, batch.action))
             critic_loss = 0.5 * weighted_mean((q - target).square(), weight).sum()
-            descend(self.critic_optimizer, critic_loss, max_norm)
+            descend(self.critic_optimizer, critic_loss, max_norm, self.learners)
 
             action, logp = self._sample(batch.obs)
             # In eval mode, or batch statistics would learn the actor's actions as if they were data.
             chosen_q = _stacked(self.model.critic.eval()(batch.obs, action)).amin(dim=0)
             actor_loss = weighted_mean(alpha * logp - chosen_q, weight)
-            descend(self.actor_optimizer, actor_loss, max_norm)
+            descend(self.actor_optimizer, actor_loss, max_norm, self.learners)
 
             entropy = -weighted_mean(logp, None if weight is None else weight / weight.mean().clamp(min=1e-30)).item()
             if self._learns_alpha:
-                descend(self.alpha_optimizer, log_alpha.sum() * (entropy - self._target_entropy), None)
+                descend(self.alpha_optimizer, log_alpha.sum() * (entropy - self._target_entropy), None, self.learners)
         sync_target(self.target_critic, self.model.critic, self._settings.tau)
         self._updates += 1
         return {
@@ -125,7 +126,9 @@ class SACPolicy(Policy):
             "q_value": q.mean().item(),
             "entropy": entropy,
             "alpha": alpha,
-            **({} if weight is None else {"td_error": (q.detach() - target).abs().mean(dim=0).numpy(force=True)}),
+            **(
+                {} if weight is None else {"td_error": self._of_all_rows((q.detach() - target).abs().mean(dim=0), rows)}
+            ),
         }
 
     def _sample(self, obs: Any) -> tuple[Tensor, Tensor]:

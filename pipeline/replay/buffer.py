@@ -22,9 +22,12 @@ from pipeline.replay.memory import Memory
 from pipeline.replay.prioritized import checked_slots
 from pipeline.replay.rows import as_columns, column, merged, select
 from pipeline.replay.samplers import Draw
+from pipeline.replay.storages import ArrayStorage, MemmapStorage
 from pipeline.replay.store import Store
 from pipeline.replay.transfer import transfer
 from pipeline.replay.units import Unit
+from pipeline.router import Role
+from pipeline.task import current_task
 
 
 class ReplayBuffer(Replay):
@@ -52,6 +55,10 @@ class ReplayBuffer(Replay):
             raise UsageError("prefetch is a number of batches to keep ready, and needs batch_size= to make them.")
         given = dict(storage=storage, writer=writer, sampler=sampler, unit=unit, episodes=episodes)
         parts = assemble(size, given, shared=shared, prefetch=prefetch)
+        if current_task().router.node_id:  # Node 0 has the file. Untouched arrays in RAM take no memory.
+            is_mapped, shared = isinstance(parts.storage, MemmapStorage), False
+            if is_mapped:
+                parts.storage = MemmapStorage() if Role.LEARNER in current_task().router.roles else ArrayStorage()
         self.batch_size, self._seed, self._prefetch, self._shared = batch_size, seed, prefetch, shared
         self._delivery = Delivery([transforms] if callable(transforms) else transforms, collate, pin_memory)
         self._open(parts, parts.storage.make_memory(parts.capacity, shared=shared))
@@ -77,6 +84,10 @@ class ReplayBuffer(Replay):
     @property
     def is_prioritized(self) -> bool:
         return self._store.prioritized is not None
+
+    @property
+    def is_shared(self) -> bool:
+        return self._shared
 
     @property
     def outlives_process(self) -> bool:
@@ -217,6 +228,8 @@ class ReplayBuffer(Replay):
     def load(self, path: str | os.PathLike[str]) -> None:
         """Replace the content by a saved buffer's. If that had other parts or another size, its rows are written
         anew, oldest first. Later writes continue none of its episodes."""
+        if current_task().router.node_id:  # Further learners get node 0's rows, and other nodes need none.
+            return
         state = saving.read_state(path)
         if "members" in state or not self._store.differences_from(state):
             self.load_state_dict(state)

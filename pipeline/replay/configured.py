@@ -16,6 +16,7 @@ from pipeline.replay.ensemble import ReplayEnsemble
 from pipeline.replay.tensors import TensorStorage
 from pipeline.replay.units import NStep
 from pipeline.seeding import derive_seed
+from pipeline.task import current_task
 
 
 def replay_from_config(buffer_class: type[ReplayBuffer], cfg: Any) -> Replay:
@@ -23,7 +24,9 @@ def replay_from_config(buffer_class: type[ReplayBuffer], cfg: Any) -> Replay:
     if "replay" not in cfg:
         raise UsageError(f"{cfg.policy.type} has no replay settings. Build the buffer as ReplayBuffer(size).")
     settings, batch_size = checked_section(cfg, "replay"), cfg.policy.learn.batch_size
-    unit = _unit(settings.unit, cfg.policy)
+    unit, link = _unit(settings.unit, cfg.policy), current_task().router.link
+    if link is not None and link.plan.backend == "process" and cfg.cluster.replay == "direct":
+        settings.shared = True
     if not settings.members:
         return _buffer(buffer_class, settings, unit, batch_size, cfg.seed)
     given = [member.share for member in settings.members if member.share is not None]
@@ -70,7 +73,7 @@ def _buffer(
         ReplayBuffer.__init__(buffer, size, **options)
     if settings.load is not None and (is_given or len(buffer) == 0):  # A reopened file has them already, and more.
         buffer.load(settings.load)
-    if not buffer.is_writable and len(buffer) == 0:
+    if not buffer.is_writable and len(buffer) == 0 and not current_task().router.node_id:
         raise ConfigError(
             "replay.writer: an immutable buffer that starts empty stays so. Fill it with replay.load, or use a "
             "tensors storage, or a memmap storage whose path holds rows."

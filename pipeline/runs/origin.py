@@ -35,6 +35,7 @@ class Origin:
     earlier_runs: int = 0
     config_call: int | None = None  # The call of `load_config` that gave the run's config, and its result.
     config: dict[str, Any] | None = None
+    plan: dict[str, Any] | None = None  # Of `rlpipe launch`.
 
     @classmethod
     def of_this_process(cls, run_dir: Path, cfg: Any) -> Self:
@@ -44,6 +45,8 @@ class Origin:
         script, module = _users_script()
         by_recipe = current_task().shared(StartedByRecipe).is_so and (launcher.is_cli or script is None)
         origin = cls(by_recipe, str(run_dir), os.getcwd(), loaded.file if loaded else None)
+        if (link := current_task().router.link) is not None:
+            origin.plan = asdict(link.plan)
         if not by_recipe:
             origin.script, origin.module, origin.arguments = script, module, sys.argv[1:] if script else []
             origin.earlier_runs = current_task().shared(_RunNumber).number

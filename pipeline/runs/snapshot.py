@@ -71,6 +71,14 @@ class Snapshots:
             log.warning("Not restored, because the checkpoint or the task lacks them: %s.", names)
         _restore_global_generators(components["generators"])
 
+    def adopt(self, ctx: Any, components: dict[str, Any]) -> None:
+        """Take another task's state, as far as this one has the same parts."""
+        _restore_context(ctx, components["context"])
+        for key, part in self.parts().items():
+            if key in components:
+                part.load_state_dict(components[key])
+        _restore_global_generators(components["generators"])
+
     def preview(self, ctx: Any, components: dict[str, Any]) -> None:
         """Restore the policy and the context alone, for code that runs before the task is complete."""
         getattr(self._policy, "load_state_dict", id)(components["policy"])
@@ -111,7 +119,11 @@ class Snapshots:
         return saveable
 
 
-_OPTIONAL = ("state.interaction_evaluator", "state.online_logger")  # A resume may turn these on and off.
+_OPTIONAL = (
+    "state.interaction_evaluator",
+    "state.online_logger",
+    "state.ContextExchanger",
+)  # A resume may turn these on and off.
 
 
 def _has_state(part: Any) -> bool:

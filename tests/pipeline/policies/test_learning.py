@@ -10,6 +10,7 @@ from tests.toys import Match
 OFF_POLICY = {"env.num_envs": 4, "policy.collect.n_sample": 4, "policy.learn.batch_size": 32}
 SETTINGS = {
     "ppo": {"max_env_step": 6400, "policy.collect.n_sample": 64, "policy.learn.epochs": 4},
+    "impala": {"max_env_step": 12800, "policy.collect.n_sample": 32},
     "dqn": OFF_POLICY | {"max_env_step": 4000, "policy.learn.target_update_every": 10},
     "sac": OFF_POLICY | {"max_env_step": 2400, "policy.learn.tau": 0.2, "policy.model.hidden_sizes": [64, 64]},
 }
@@ -21,6 +22,8 @@ VARIANTS = [
     ("dqn", False, {"policy.nstep": 3, "policy.model.dueling": True}),
     ("dqn", False, {"fused": False}),
     ("sac", True, {}),
+    ("impala", False, {}),
+    ("impala", True, {}),
 ]
 
 

@@ -34,7 +34,7 @@ EPISODES = {"recipe": "tests.resumable:by_episodes", "policy.collect.n_episode":
 @pytest.mark.parametrize(
     ("algorithm", "overrides"),
     [
-        *((algorithm, each) for algorithm in ("ppo", "dqn", "sac") for each in ({}, CONNECTORS)),
+        *((algorithm, each) for algorithm in ("ppo", "dqn", "sac", "impala") for each in ({}, CONNECTORS)),
         ("ppo", {"fused": False, "env.kwargs.continuous": True}),
         ("ppo", {"env.type": "parallel", "env.step_timeout": 20}),
         ("ppo", {"env.id": "CartPole-v1", "env.kwargs": {}, "env.max_episode_steps": 11}),

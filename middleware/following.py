@@ -1,0 +1,65 @@
+"""The other nodes' side of the exchange: wait for node 0's order, run an iteration, and report."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from middleware.layout import Layout
+from middleware.merging import Piece, merge
+from middleware.weights import load_weights, unpacked
+from pipeline import OnlineRLContext, Role, current_task
+from pipeline.cluster.node import Uplink
+from pipeline.runs.snapshot import Snapshots
+
+
+class Follower:
+    """Never finishes the task by itself: it tells node 0, which tells everyone."""
+
+    def __init__(self, link: Uplink, layout: Layout) -> None:
+        self._link, self._layout = link, layout
+        self._pushers: list[Any] = []
+        self._sends_rows = True
+
+    def __call__(self, ctx: OnlineRLContext) -> Iterator[None]:
+        task = current_task()
+        while (order := self._link.receive())[0] in ("brief", "join"):
+            (self._take_brief if order[0] == "brief" else self._join_learners)(ctx, *order[1:])
+        for name, value in order[1].items():
+            setattr(ctx, name, value)
+        if order[0] == "learn":
+            merge(ctx, *order[2:])
+        else:
+            load_weights(self._layout.policies, order[2])
+            task.finish |= order[3]
+        before, began = (ctx.env_step, ctx.env_episode), time.perf_counter()
+        yield
+        finish, task.finish = task.finish, False
+        if Role.COLLECTOR in task.router.roles:
+            seconds = time.perf_counter() - began
+            piece = Piece(task.router.rank, ctx.env_step - before[0], ctx.env_episode - before[1], seconds, finish)
+            piece.fields = {name: getattr(ctx, name) for name in self._layout.from_collectors if hasattr(ctx, name)}
+            for pusher in self._pushers:
+                pusher(ctx)
+            if self._sends_rows:
+                piece.take_rows(ctx)
+            self._link.send("piece", piece)
+        elif Role.EVALUATOR in task.router.roles:
+            self._link.send("scored", ctx.eval_value, ctx.metrics, finish)
+        elif finish:
+            self._link.send("wants_finish")
+
+    def _take_brief(self, ctx: OnlineRLContext, buffers: list[Any] | None, sends_rows: bool) -> None:
+        self._sends_rows, self._pushers = sends_rows, [] if buffers is None else self._layout.pushers
+        for pusher, buffer in zip(self._pushers, buffers or (), strict=True):
+            pusher.use_buffer(buffer)
+
+    def _join_learners(self, ctx: OnlineRLContext, host: str, port: int, state: Any) -> None:
+        from pipeline.cluster.groups import Learners, reach_store
+
+        router = current_task().router
+        Snapshots(current_task(), None).adopt(ctx, unpacked(state))
+        self._link.send("joining")
+        for policy in self._layout.learned_policies[:1]:
+            learners = Learners(reach_store(host, port, router.peers), host, router.rank, router.peers, policy.device)
+            for each in self._layout.learned_policies:
+                each.learners = learners

@@ -1,0 +1,266 @@
+"""Node 0's side of the exchange. A collector works only on a ticket, which brings it the newest weights."""
+
+import copy
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from middleware.evaluate import EvaluationListeners, interaction_evaluator
+from middleware.layout import Layout
+from middleware.merging import Piece, merge
+from middleware.weights import Packed, load_weights, packed, parts_of, weights_of
+from pipeline import ConfigError, OnlineRLContext, Role, TrainingError, UsageError, current_task
+from pipeline.cluster.chief import Chief
+from pipeline.cluster.groups import Learners, host_store
+from pipeline.errors import log
+from pipeline.policies.base import Policy
+from pipeline.runs.directory import OpenRuns
+from pipeline.runs.signals import StopRequest
+from pipeline.runs.snapshot import Snapshots
+
+
+@dataclass
+class _Ticket:
+    iteration: int
+    piece: Piece | None = None
+
+
+class Leader:
+    def __init__(self, chief: Chief, layout: Layout) -> None:
+        self._chief, self._layout, self._settings = chief, layout, chief.settings
+        self.incarnations = 0
+        self._has_started = False
+        self._iteration = 0
+        self._tickets: dict[int, _Ticket] = {}
+        self._lanes: dict[int, int] = {}
+        self._weights: Packed | None = None
+        self._handles: list[Any] | None = None
+        self._evaluating: dict[int, tuple[Packed, dict[str, Any]]] = {}
+        self._scores: list[tuple[float, Packed, dict[str, Any]]] = []
+        self._last_sent_for_scoring: object = None
+        self._check()
+
+    def __call__(self, ctx: OnlineRLContext) -> Iterator[None]:
+        task = current_task()
+        if not self._has_started:
+            self._start(ctx)
+        self._weights = None
+        self._gather(ctx)
+        self._iteration += 1
+        try:
+            yield
+        except TrainingError:
+            self._hear_from_learners()
+            raise
+        self._weights = None
+        if self._chief.plan.evaluators:
+            self._evaluate(ctx)
+        self._chief.can_save = bool(task.shared(OpenRuns))
+        if self._chief.signal is not None:
+            task.shared(StopRequest).signal = self._chief.signal
+
+    def _check(self) -> None:
+        plan, settings = self._chief.plan, self._settings
+        if settings.collectors and len(settings.collectors) != plan.collectors:
+            raise ConfigError(
+                f"cluster.collectors: it has {len(settings.collectors)} entries for {plan.collectors} collectors."
+            )
+        if settings.preemptive_threshold is not None and settings.mode != "sync":
+            raise ConfigError("cluster.preemptive_threshold: this is for cluster.mode=sync. Remove one of them.")
+        if plan.learners > 1 and not all(isinstance(each, Policy) for each in self._layout.learned_policies):
+            raise UsageError("--learners: only the stock policies can split their updates. Launch with one learner.")
+        for own in settings.collectors:
+            assert self._chief.program is not None
+            self._chief.program.for_node(own, with_code=False)
+        for policy in self._layout.policies:
+            if not parts_of(policy):
+                log.warning(
+                    "%s has neither state dicts nor modules, so collectors get no updates.", type(policy).__name__
+                )
+        if settings.replay == "direct":
+            edits = [
+                each
+                for each in self._layout.declarations(Role.LEARNER)
+                if {"trajectories", "episodes"} & set(each.writes)
+            ]
+            if not self._layout.pushers or plan.learners > 1 or edits:
+                raise ConfigError(
+                    "cluster.replay: 'direct' needs a data_pusher, one learner, and no learner step that edits "
+                    "what was collected. Give such a step the collector's role."
+                )
+
+    def _start(self, ctx: OnlineRLContext) -> None:
+        task, chief = current_task(), self._chief
+        for run in task.shared(OpenRuns).values():
+            chief.backend.run_opened(str(run.path))
+        if self._settings.replay == "direct":
+            buffers = {id(each.holds[0]): each.holds[0] for each in self._layout.pushers}
+            handles = {key: chief.backend.share_buffer(buffer) for key, buffer in buffers.items()}
+            for step in (*self._layout.pushers, *self._layout.fetchers):
+                step.use_buffer(handles.get(id(step.holds[0]), step.holds[0]))
+            self._handles = [each.holds[0] for each in self._layout.pushers]
+            for pusher in self._layout.pushers:
+                pusher.runs_elsewhere = True
+        chief.start_nodes(self._next_incarnation())
+        for node in chief.nodes(Role.COLLECTOR):
+            self._brief(node)
+        if followers := chief.nodes(Role.LEARNER):
+            store = host_store(chief.backend.host, chief.plan.learners)
+            with Snapshots(task, None).taken(ctx) as components:
+                state = packed(components)
+            for node in followers:
+                chief.send(node, ("join", chief.backend.host, store.port, state))
+            for _ in followers:  # Here, an error or a death is seen at once. In the group's set-up it would not be.
+                while self._handle(*self._next()) != "joining":
+                    pass
+            for policy in self._layout.learned_policies[:1]:
+                learners = Learners(store, chief.backend.host, 0, chief.plan.learners, policy.device)
+                for each in self._layout.learned_policies:
+                    each.learners = learners
+        self._has_started = True
+
+    def _brief(self, node: int) -> None:
+        readers = [
+            each
+            for each in self._layout.declarations(Role.LEARNER)
+            if any("trajectories" in names or "episodes" in names for names in each.reads)
+        ]
+        has_statistics = any(
+            getattr(getattr(each, "connectors", None), "has_statistics", False) for each in self._layout.policies
+        )
+        sends_rows = self._handles is None or has_statistics or len(readers) > len(self._layout.pushers)
+        self._chief.send(node, ("brief", self._handles, sends_rows))
+
+    def _gather(self, ctx: OnlineRLContext) -> None:
+        chief, is_async = self._chief, self._settings.mode == "async"
+        max_lag = self._settings.max_lag if is_async and self._iteration else 0
+        pieces: list[Piece] = []
+        threshold, lag = self._settings.preemptive_threshold, 0
+        # Not in the first batch, in which a collector that is slow to start would pass for a straggler.
+        enough = (
+            max(1, math.floor(threshold * len(chief.nodes(Role.COLLECTOR))))
+            if threshold is not None and self._iteration
+            else 0
+        )
+        for node in chief.nodes(Role.COLLECTOR):
+            if node not in self._tickets:
+                self._issue(ctx, node)
+        # Without overlap, or for the first batch, each collector hands in exactly one piece.
+        due = {node for node, ticket in self._tickets.items() if self._iteration - ticket.iteration >= max_lag}
+        while due or len(pieces) < len(chief.nodes(Role.COLLECTOR)):
+            has_room = len(pieces) + len(due) < len(chief.nodes(Role.COLLECTOR))
+            node = next((n for n, each in self._tickets.items() if each.piece and (n in due or has_room)), -1)
+            if node < 0:
+                self._handle(*self._next())
+                due &= self._tickets.keys()
+                continue
+            ticket = self._tickets.pop(node)
+            assert ticket.piece is not None
+            pieces.append(ticket.piece)
+            due.discard(node)
+            lag = max(lag, self._iteration - ticket.iteration)
+            ctx.env_step += ticket.piece.env_steps
+            ctx.env_episode += ticket.piece.env_episodes
+            if is_async:
+                self._issue(ctx, node)
+            elif len(pieces) == enough:
+                for straggler in due:
+                    chief.send(straggler, ("preempt",))
+        self._lanes |= {piece.collector: len(piece.end_idx) for piece in pieces if piece.end_idx}
+        counters = {name: getattr(ctx, name) for name in ("env_step", "env_episode")}
+        for node in chief.nodes(Role.LEARNER):
+            chief.send(node, ("learn", counters, copy.deepcopy(pieces), dict(self._lanes)))
+        merge(ctx, pieces, self._lanes)
+        ctx.metrics["policy_lag"] = lag
+        if not ctx.clock.has_started:
+            ctx.clock.seconds += max(piece.seconds for piece in pieces)
+            ctx.clock.start()
+        if any(piece.finish for piece in pieces):
+            current_task().finish = True
+
+    def _issue(self, ctx: OnlineRLContext, node: int) -> None:
+        self._tickets[node] = _Ticket(self._iteration)
+        self._chief.send(node, ("work", self._fields(ctx), self._newest_weights(), False))
+
+    def _fields(self, ctx: OnlineRLContext) -> dict[str, Any]:
+        return copy.deepcopy({name: getattr(ctx, name) for name in self._layout.from_learner if hasattr(ctx, name)})
+
+    def _newest_weights(self) -> Packed:
+        self._weights = self._weights or weights_of(self._layout.policies)
+        return self._weights
+
+    def _next(self) -> tuple[int, tuple[Any, ...]]:
+        received = self._chief.receive()
+        assert received is not None
+        return received
+
+    def _handle(self, node: int, message: tuple[Any, ...]) -> str:
+        if message[0] == "piece":
+            self._tickets[node].piece = message[1]
+        elif message[0] == "scored":
+            weights, fields = self._evaluating.pop(node)
+            if message[1] != -math.inf:
+                self._scores.append((message[1], weights, fields | {"metrics": message[2]}))
+            current_task().finish |= message[3]
+        elif message[0] == "wants_finish":
+            current_task().finish = True
+        elif message[0] == "ended":
+            raise TrainingError(f"The {self._chief.plan.name_of(node)} left its script while the learner runs on.")
+        elif message[0] == "lost":
+            log.warning("%s", self._chief.replace(node, message[1], self._next_incarnation()))
+            had_ticket = self._tickets.pop(node, None) is not None
+            if self._evaluating.pop(node, None) is not None:
+                self._last_sent_for_scoring = None
+            if node in self._chief.nodes(Role.COLLECTOR):
+                self._brief(node)
+                if had_ticket:
+                    self._issue(current_task().ctx, node)
+        return str(message[0])
+
+    def _hear_from_learners(self) -> None:
+        """Raise the error of the learner whose absence this one has just noticed, if that is what happened."""
+        if self._chief.nodes(Role.LEARNER):
+            time.sleep(0.5)
+            while (received := self._chief.receive(wait=False)) is not None:
+                if received[1][0] == "lost":
+                    self._handle(*received)
+
+    def _evaluate(self, ctx: OnlineRLContext) -> None:
+        task, now = current_task(), (ctx.env_step, ctx.train_iter)
+        while (received := self._chief.receive(wait=False)) is not None:
+            self._handle(*received)
+        steps = self._layout.steps[Role.EVALUATOR]
+        while True:
+            idle = [node for node in self._chief.nodes(Role.EVALUATOR) if node not in self._evaluating]
+            is_due = any(not isinstance(each, interaction_evaluator) or each.is_due(ctx) for each in steps)
+            if idle and steps and (is_due or task.finish) and self._last_sent_for_scoring != now:
+                for each in steps:
+                    getattr(each, "note_evaluation", id)(ctx)
+                self._evaluating[idle[0]], self._last_sent_for_scoring = (
+                    (self._newest_weights(), self._fields(ctx)),
+                    now,
+                )
+                self._chief.send(idle[0], ("work", self._fields(ctx), self._newest_weights(), task.finish))
+            if not (task.finish and self._evaluating):
+                break
+            with ctx.clock.paused():
+                self._handle(*self._next())
+        for score, weights, fields in sorted(self._scores, key=lambda each: each[2]["env_step"]):
+            ctx.eval_value = ctx.last_eval_value = score
+            ctx.metrics |= fields["metrics"] | {
+                "eval_train_iter": fields["train_iter"],
+                "eval_env_step": fields["env_step"],
+            }
+            present = self._newest_weights()
+            load_weights(self._layout.policies, weights)  # So that the best checkpoint holds what was scored.
+            for listener in task.shared(EvaluationListeners):
+                for policy in self._layout.policies:
+                    listener(ctx, policy)
+            load_weights(self._layout.policies, present)
+        self._scores.clear()
+
+    def _next_incarnation(self) -> int:
+        self.incarnations += 1
+        return self.incarnations - 1

@@ -1,0 +1,109 @@
+"""The life of every node but the first."""
+
+import os
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any
+
+from pipeline.cluster.link import Link
+from pipeline.cluster.plan import Connection, Plan
+from pipeline.errors import UsageError
+from pipeline.events import Payload
+from pipeline.router import RunOver, this_process
+
+
+class Uplink(Link):
+    def __init__(self, plan: Plan, connection: Connection) -> None:
+        super().__init__(plan)
+        self.is_preempted = False
+        self.closed = threading.Event()
+        self._connection, self._sending, self._is_done = connection, threading.Lock(), threading.Event()
+        self._inbox: SimpleQueue[tuple[Any, ...]] = SimpleQueue()
+        for work in (self._read, self._pulse):
+            threading.Thread(target=work, daemon=True).start()
+
+    def send(self, *message: Any) -> None:
+        with self._sending, suppress(EOFError, OSError):  # The reader sees that too, and ends this process.
+            if not self._is_done.is_set():
+                self._connection.send(message)
+            if message[0] == "done":
+                self._is_done.set()
+
+    def receive(self) -> tuple[Any, ...]:
+        """Node 0's next order. Raises `RunOver` if that is to finish."""
+        message = self._inbox.get()
+        if message[0] == "close":
+            self._inbox.put(message)  # It holds for every later run.
+        if message[0] in ("finish", "close"):
+            raise RunOver
+        return message
+
+    def emit(self, event: str, payload: Payload) -> None:
+        self.send("event", event, self.packed(event, payload))
+
+    def _read(self) -> None:
+        while not self.closed.is_set():
+            try:
+                message = self._connection.recv()
+            except (EOFError, OSError):
+                _exit(1, "The learner (rank 0) is gone, so this node ends too.")
+            except Exception:
+                self.send("error", False, f"it can't read what the learner sent:\n{traceback.format_exc()}")
+                continue
+            if message[0] == "abort":
+                _exit(0)
+            elif message[0] == "event":
+                self.deliver(*message[1:])
+            elif message[0] == "preempt":
+                self.is_preempted = True
+            else:
+                self.is_preempted = False
+                self._inbox.put(message)
+                if message[0] == "close":
+                    self.closed.set()
+
+    def _pulse(self) -> None:
+        while not self._is_done.is_set():
+            self.send("pulse")
+            self._is_done.wait(1)
+
+
+def serve(connection: Connection) -> None:
+    """Run the program that node 0 sends, in the role that it gives."""
+    try:
+        order, *details = connection.recv()
+    except EOFError:
+        _exit(1, "The learner (rank 0) ended before the run began.")
+    if order != "start":
+        return
+    plan, node, incarnation, program = details
+    link = Uplink(plan, connection)
+    this_process.router = plan.router(
+        node, link, incarnation=incarnation, has_own_batch_size=program.has_own_batch_size
+    )
+    try:
+        program.run()
+    except BaseException as error:
+        if not (isinstance(error, SystemExit) and not error.code):
+            is_usage = isinstance(error, UsageError)
+            link.send("error", is_usage, str(error) if is_usage else f"\n{traceback.format_exc().rstrip()}")
+    _flush()
+    link.send("ended")
+    link.closed.wait()
+    link.send("done")
+
+
+def _exit(code: int, reason: str = "") -> Any:
+    if reason:
+        print(reason, file=sys.stderr)
+    _flush()
+    os._exit(code)
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
