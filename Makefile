@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench scores soak install
+.PHONY: demo test lint bench scores soak launched-scores install
 
 demo: install
 	$(BIN)/rlpipe train cartpole_ppo
@@ -20,9 +20,13 @@ bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.envs
 	$(BIN)/python -m benchmarks.replay
+	$(BIN)/python -m benchmarks.distributed speed
 
 scores: install
 	$(BIN)/python -m benchmarks.scores
+
+launched-scores: install
+	$(BIN)/python -m benchmarks.distributed scores
 
 soak: install
 	$(BIN)/python -m benchmarks.soak

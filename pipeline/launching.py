@@ -66,7 +66,7 @@ def resume(run_dir: str, overrides: Sequence[str], address: str | None = None) -
 
 
 def lead(job: Job, backend: Backend) -> dict[str, Any] | None:
-    with closing(Chief(job.plan, backend, job.overrides)) as chief:
+    with closing(Chief(job.plan, backend, _settings_of(job))) as chief:
         this_process.router, launcher.calls, launcher.is_cli = job.plan.router(0, chief), 0, True
         launcher.loaded.clear()
         try:
@@ -97,7 +97,8 @@ def _run(job: Job, chief: Chief) -> dict[str, Any] | None:
 def _settings_of(job: Job) -> Any:
     """The `cluster` section, as far as it is known before anything runs. Bad input is refused here."""
     if job.resumes:
-        return cluster_settings(job.overrides, read_json(Path(job.source, "config.json").expanduser()).get("cluster"))
+        origin, stored = Origin.read(path := Path(job.source).expanduser()), read_json(path / "config.json")
+        return cluster_settings(job.overrides, (stored or origin.config or {}).get("cluster", origin.cluster))
     return cluster_settings(job.overrides) if _is_script(job.source) else load_config(job.source, job.overrides).cluster
 
 

@@ -32,9 +32,9 @@ class Router:
     @property
     def stream(self) -> str:
         """What sets this node's random streams apart. Learners share theirs, and so stay identical."""
-        if Role.LEARNER in self.roles or not self.is_active:
-            return "0" if self.is_active else str(self.node_id)
-        return f"{self.node_id}.{self.incarnation}"
+        if not self.roles:
+            return str(self.node_id)
+        return "0" if Role.LEARNER in self.roles else f"{next(iter(self.roles)).value} {self.rank}.{self.incarnation}"
 
     def share(self, total: int) -> int:
         """This collector's part of a total over all of them; at least 1."""

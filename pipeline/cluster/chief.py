@@ -9,6 +9,7 @@ from typing import Any
 from pipeline.cluster.link import Link
 from pipeline.cluster.plan import Backend, Connection, Plan
 from pipeline.cluster.program import Program
+from pipeline.config.launcher import launcher
 from pipeline.errors import TrainingError, UsageError
 from pipeline.events import Payload
 from pipeline.router import Role
@@ -33,9 +34,9 @@ class _Peer:
 
 
 class Chief(Link):
-    def __init__(self, plan: Plan, backend: Backend, overrides: tuple[str, ...]) -> None:
+    def __init__(self, plan: Plan, backend: Backend, launched_with: Any) -> None:
         super().__init__(plan)
-        self.backend, self._overrides = backend, overrides
+        self.backend, self._launched_with = backend, launched_with
         self.program: Program | None = None
         self.signal: int | None = None  # One that a launcher in another process has received.
         self.can_save = self.has_run = False
@@ -47,8 +48,8 @@ class Chief(Link):
 
     @property
     def settings(self) -> Any:
-        assert self.program is not None
-        return self.program.settings(self._overrides)
+        """The `cluster` section: of the config that was loaded last, or else what the launcher knew."""
+        return launcher.loaded[-1].result.cluster if launcher.loaded else self._launched_with
 
     def nodes(self, role: Role) -> list[int]:
         return [node for node in self.plan.nodes(role) if node in self._peers]

@@ -12,7 +12,7 @@ from typing import Any, Self
 from easydict import EasyDict
 
 from pipeline.config.launcher import launcher
-from pipeline.config.loading import checked, cluster_settings, run_for_its_effects
+from pipeline.config.loading import checked, run_for_its_effects
 from pipeline.config.overrides import apply_overrides
 from pipeline.errors import ConfigError
 from pipeline.imports import import_object, make_importable, run_script
@@ -36,11 +36,6 @@ class Program:
     working_dir: str = ""
     code: dict[str, bytes] = field(default_factory=dict)
     has_own_batch_size: bool = False
-
-    def settings(self, overrides: Sequence[str]) -> Any:
-        """The `cluster` section: of the config that was loaded last, or else of the overrides alone."""
-        config = self.config or (launcher.loaded[-1].result if launcher.loaded else None)
-        return cluster_settings(overrides) if config is None else EasyDict(config["cluster"])
 
     def for_node(self, own: Mapping[str, Any], *, with_code: bool) -> Self:
         overrides = dict(leaves(_plain(own)))

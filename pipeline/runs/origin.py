@@ -35,7 +35,8 @@ class Origin:
     earlier_runs: int = 0
     config_call: int | None = None  # The call of `load_config` that gave the run's config, and its result.
     config: dict[str, Any] | None = None
-    plan: dict[str, Any] | None = None  # Of `rlpipe launch`.
+    plan: dict[str, Any] | None = None  # Of `rlpipe launch`, as is the next.
+    cluster: dict[str, Any] | None = None
 
     @classmethod
     def of_this_process(cls, run_dir: Path, cfg: Any) -> Self:
@@ -47,6 +48,7 @@ class Origin:
         origin = cls(by_recipe, str(run_dir), os.getcwd(), loaded.file if loaded else None)
         if (link := current_task().router.link) is not None:
             origin.plan = asdict(link.plan)
+            origin.cluster = dict(link.settings)
         if not by_recipe:
             origin.script, origin.module, origin.arguments = script, module, sys.argv[1:] if script else []
             origin.earlier_runs = current_task().shared(_RunNumber).number
