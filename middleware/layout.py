@@ -1,5 +1,6 @@
 """Reads off a task's whole list what must travel between its nodes."""
 
+import copy
 from typing import Any
 
 from middleware.buffer import data_pusher, offpolicy_data_fetcher
@@ -39,6 +40,10 @@ class Layout:
         self.from_learner = [*COUNTERS, *(name for name in read if name in learners_write)]
         self.pushers = [step for step in self.steps[Role.LEARNER] if isinstance(step, data_pusher)]
         self.fetchers = [step for step in self.steps[Role.LEARNER] if isinstance(step, offpolicy_data_fetcher)]
+
+    def fields_of(self, ctx: Any) -> dict[str, Any]:
+        """What goes from the learner with each order."""
+        return copy.deepcopy({name: getattr(ctx, name) for name in self.from_learner if hasattr(ctx, name)})
 
     def declarations(self, role: Role) -> list[Declaration]:
         found = (getattr(step, "declaration", None) for step in self.steps[role])

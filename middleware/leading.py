@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from middleware.evaluate import EvaluationListeners, interaction_evaluator
 from middleware.layout import Layout
 from middleware.merging import Piece, merge
-from middleware.weights import Packed, load_weights, packed, parts_of, weights_of
+from middleware.scoring import RemoteScoring
+from middleware.weights import Packed, packed, parts_of, weights_of
 from pipeline import ConfigError, OnlineRLContext, Role, TrainingError, UsageError, current_task
 from pipeline.cluster.chief import Chief
 from pipeline.cluster.groups import Learners, host_store
@@ -37,9 +37,7 @@ class Leader:
         self._lanes: dict[int, int] = {}
         self._weights: Packed | None = None
         self._handles: list[Any] | None = None
-        self._evaluating: dict[int, tuple[Packed, dict[str, Any]]] = {}
-        self._scores: list[tuple[float, Packed, dict[str, Any]]] = []
-        self._last_sent_for_scoring: object = None
+        self._scoring = RemoteScoring(chief, layout)
         self._check()
 
     def __call__(self, ctx: OnlineRLContext) -> Iterator[None]:
@@ -56,7 +54,9 @@ class Leader:
             raise
         self._weights = None
         if self._chief.plan.evaluators:
-            self._evaluate(ctx)
+            while (received := self._chief.receive(wait=False)) is not None:
+                self._handle(*received)
+            self._scoring.after_iteration(ctx, lambda: self._handle(*self._next()))
         self._chief.can_save = bool(task.shared(OpenRuns))
         if self._chief.signal is not None:
             task.shared(StopRequest).signal = self._chief.signal
@@ -182,14 +182,8 @@ class Leader:
 
     def _issue(self, ctx: OnlineRLContext, node: int) -> None:
         self._tickets[node] = _Ticket(self._iteration)
-        self._chief.send(node, ("work", self._fields(ctx), self._newest_weights(), False))
-
-    def _fields(self, ctx: OnlineRLContext) -> dict[str, Any]:
-        return copy.deepcopy({name: getattr(ctx, name) for name in self._layout.from_learner if hasattr(ctx, name)})
-
-    def _newest_weights(self) -> Packed:
         self._weights = self._weights or weights_of(self._layout.policies)
-        return self._weights
+        self._chief.send(node, ("work", self._layout.fields_of(ctx), self._weights, False))
 
     def _next(self) -> tuple[int, tuple[Any, ...]]:
         received = self._chief.receive()
@@ -200,10 +194,7 @@ class Leader:
         if message[0] == "piece":
             self._tickets[node].piece = message[1]
         elif message[0] == "scored":
-            weights, fields = self._evaluating.pop(node)
-            if message[1] != -math.inf:
-                self._scores.append((message[1], weights, fields | {"metrics": message[2]}))
-            current_task().finish |= message[3]
+            self._scoring.take_result(node, *message[1:])
         elif message[0] == "wants_finish":
             current_task().finish = True
         elif message[0] == "ended":
@@ -211,8 +202,7 @@ class Leader:
         elif message[0] == "lost":
             log.warning("%s", self._chief.replace(node, message[1], self._next_incarnation()))
             had_ticket = self._tickets.pop(node, None) is not None
-            if self._evaluating.pop(node, None) is not None:
-                self._last_sent_for_scoring = None
+            self._scoring.forget(node)
             if node in self._chief.nodes(Role.COLLECTOR):
                 self._brief(node)
                 if had_ticket:
@@ -226,40 +216,6 @@ class Leader:
             while (received := self._chief.receive(wait=False)) is not None:
                 if received[1][0] == "lost":
                     self._handle(*received)
-
-    def _evaluate(self, ctx: OnlineRLContext) -> None:
-        task, now = current_task(), (ctx.env_step, ctx.train_iter)
-        while (received := self._chief.receive(wait=False)) is not None:
-            self._handle(*received)
-        steps = self._layout.steps[Role.EVALUATOR]
-        while True:
-            idle = [node for node in self._chief.nodes(Role.EVALUATOR) if node not in self._evaluating]
-            is_due = any(not isinstance(each, interaction_evaluator) or each.is_due(ctx) for each in steps)
-            if idle and steps and (is_due or task.finish) and self._last_sent_for_scoring != now:
-                for each in steps:
-                    getattr(each, "note_evaluation", id)(ctx)
-                self._evaluating[idle[0]], self._last_sent_for_scoring = (
-                    (self._newest_weights(), self._fields(ctx)),
-                    now,
-                )
-                self._chief.send(idle[0], ("work", self._fields(ctx), self._newest_weights(), task.finish))
-            if not (task.finish and self._evaluating):
-                break
-            with ctx.clock.paused():
-                self._handle(*self._next())
-        for score, weights, fields in sorted(self._scores, key=lambda each: each[2]["env_step"]):
-            ctx.eval_value = ctx.last_eval_value = score
-            ctx.metrics |= fields["metrics"] | {
-                "eval_train_iter": fields["train_iter"],
-                "eval_env_step": fields["env_step"],
-            }
-            present = self._newest_weights()
-            load_weights(self._layout.policies, weights)  # So that the best checkpoint holds what was scored.
-            for listener in task.shared(EvaluationListeners):
-                for policy in self._layout.policies:
-                    listener(ctx, policy)
-            load_weights(self._layout.policies, present)
-        self._scores.clear()
 
     def _next_incarnation(self) -> int:
         self.incarnations += 1

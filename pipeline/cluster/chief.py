@@ -135,7 +135,7 @@ class Chief(Link):
         overrides = own[node - self.plan.learners] if own else {}
         program = self.program.for_node(overrides, with_code=self.backend.ships_code)
         peer = self._peers[node] = _Peer(node, self.backend.connect(node, role, self._settings), patience)
-        peer.outbox.put(("start", self.plan, node, incarnation, program))
+        peer.outbox.put(("start", self.plan, node, incarnation, program, self._settings.timeout))
         peer.threads = [
             threading.Thread(target=peer.write, daemon=True),
             threading.Thread(target=self._read, args=[peer], daemon=True),

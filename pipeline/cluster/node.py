@@ -10,14 +10,16 @@ from typing import Any
 
 from pipeline.cluster.link import Link
 from pipeline.cluster.plan import Connection, Plan
+from pipeline.envs.watch import EnvCallWatch
 from pipeline.errors import UsageError
 from pipeline.events import Payload
 from pipeline.router import RunOver, this_process
 
 
 class Uplink(Link):
-    def __init__(self, plan: Plan, connection: Connection) -> None:
+    def __init__(self, plan: Plan, connection: Connection, timeout: float) -> None:
         super().__init__(plan)
+        self._timeout, self._watch = timeout, EnvCallWatch(threading.get_ident())
         self.is_preempted = False
         self.closed = threading.Event()
         self._connection, self._sending, self._is_done = connection, threading.Lock(), threading.Event()
@@ -67,6 +69,8 @@ class Uplink(Link):
 
     def _pulse(self) -> None:
         while not self._is_done.is_set():
+            if self._watch.seconds_in_call() > self._timeout and self._watch.is_in_untimed_step:
+                self.send("lost", f"has been in one env step for more than cluster.timeout={self._timeout:g} s")
             self.send("pulse")
             self._is_done.wait(1)
 
@@ -79,8 +83,8 @@ def serve(connection: Connection) -> None:
         _exit(1, "The learner (rank 0) ended before the run began.")
     if order != "start":
         return
-    plan, node, incarnation, program = details
-    link = Uplink(plan, connection)
+    plan, node, incarnation, program, timeout = details
+    link = Uplink(plan, connection, timeout)
     this_process.router = plan.router(
         node, link, incarnation=incarnation, has_own_batch_size=program.has_own_batch_size
     )

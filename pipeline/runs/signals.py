@@ -2,12 +2,13 @@
 
 import os
 import signal
-import sys
 import threading
 import time
 from contextlib import suppress
 from types import FrameType
 from typing import Any
+
+from pipeline.envs.watch import EnvCallWatch
 
 HUNG_SECONDS = 5.0
 # A shell starts background jobs like this, which is no wish of the script's.
@@ -67,24 +68,14 @@ class StopRequest:
             raise Stopped.by(number)
 
     def _watch_envs(self) -> None:
-        main, call, since = threading.main_thread().ident or 0, None, 0.0
+        main = threading.main_thread().ident or 0
+        watch = EnvCallWatch(main)
         while self._replaced and self.signal is not None:
-            if (now := _call_into_envs(sys._current_frames().get(main))) is not call or call is None:
-                call, since = now, time.monotonic()
-            elif time.monotonic() - since > HUNG_SECONDS:
+            if watch.seconds_in_call() > HUNG_SECONDS:
                 self._is_hung = True
                 signal.pthread_kill(main, self.signal)
                 return
             time.sleep(0.1)
-
-
-def _call_into_envs(frame: FrameType | None) -> FrameType | None:
-    """The outermost frame of an env manager in this stack."""
-    found = None
-    while frame is not None:
-        found = frame if frame.f_globals.get("__name__", "").startswith("pipeline.envs.") else found
-        frame = frame.f_back
-    return found
 
 
 def _say(message: str) -> None:

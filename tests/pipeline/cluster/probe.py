@@ -61,7 +61,9 @@ def on_collector(ctx):
         fault = custom.get("fault")
         if fault == "raise":
             raise KeyError("on fire")
-        if fault == "finish":
+        if fault == "hang":
+            env.set_attr("step", lambda action: time.sleep(1000))
+        elif fault == "finish":
             task.finish = True
         elif fault is not None:
             os.kill(os.getpid(), getattr(signal, fault))

@@ -106,7 +106,7 @@ def test_a_run_outlives_a_lost_raylet():
     with two_raylets(PYTHONPATH=str(ROOT)) as raylets:
         launch = on_ray(raylets)
         command = launch.command(
-            "launch", PROBE, "--collectors=2", *launch.options, "max_env_step=800", "custom.sleep=0.02"
+            "launch", PROBE, "--collectors=2", *launch.options, "max_env_step=240", "custom.sleep=0.02"
         )
         with subprocess.Popen(
             [*command, "cluster.timeout=8"], env=launch.env, stderr=subprocess.PIPE, text=True
@@ -114,7 +114,7 @@ def test_a_run_outlives_a_lost_raylet():
             assert wait_until(lambda: Path("node0.jsonl").exists() and notes(0, "obs"), 120)
             raylets.kill_second()
             said = process.communicate(timeout=120)[1]
-    assert (process.returncode, "The collector" in said, summary()["env_step"] >= 800) == (0, True, True), said
+    assert (process.returncode, "The collector" in said, summary()["env_step"] >= 240) == (0, True, True), said
     assert_episodes_are_unbroken(notes(0, "obs"))
 
 

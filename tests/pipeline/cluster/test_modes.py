@@ -51,6 +51,11 @@ def test_a_run_goes_on_without_a_collector_that_may_not_be_replaced():
     assert ("Going on without it" in said, notes(0, "obs")[-1]["end_idx"]) == (True, [1, 3, 3, 3])
 
 
+def test_a_collector_whose_env_hangs_is_replaced():
+    said = launch(PROBE, "custom.fault=hang", "cluster.timeout=6").stderr
+    assert ("has been in one env step" in said, len(notes(0, "obs"))) == (True, 6)
+
+
 def test_a_script_and_its_config_give_one_result_with_the_connectors_statistics():
     settings = ["max_env_step=1400", "policy.connectors.env_to_model=[normalize_observations]", "eval.episodes=1"]
     for name, source in (("script", ROOT / "examples" / "cartpole_dqn.py"), ("config", "cartpole_dqn")):
