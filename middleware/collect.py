@@ -21,7 +21,7 @@ from pipeline.trees import row_count
 from pipeline.wiring import Middleware
 
 
-class _RandomPolicy:
+class RandomPolicy:
     def __init__(self, space: Space, seed: int, standing_in_for: Any) -> None:
         self._space = copy.deepcopy(space)  # The env may draw from its own.
         self._space.seed(seed)
@@ -58,7 +58,7 @@ class _Stepper:
 
     def __init__(self, seed: int, policy: Any, env: EnvManager, between: Sequence[Step]) -> None:
         policy = PolicyFactory.around(policy)
-        random_policy = _RandomPolicy(env.action_space, derive_seed(seed, "warm-up"), policy)
+        random_policy = RandomPolicy(env.action_space, derive_seed(seed, "warm-up"), policy)
         policy = random_policy if policy is None else policy
         self.router = router = current_task().router
         self._link = router.link if Role.COLLECTOR in router.roles else None

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pipeline import Role, Task, UsageError, current_task, declare
+from pipeline import OnlineRLContext, Role, Task, UsageError, current_task, declare
 from pipeline.wiring import Middleware, walk
 
 
@@ -28,10 +28,15 @@ class ContextExchanger(Middleware):
 
     def connect(self, task: Task) -> None:
         from middleware.following import Follower
-        from middleware.layout import Layout
+        from middleware.layout import Layout, check_crossings
         from middleware.leading import Leader
 
+        if not isinstance(task.ctx, OnlineRLContext):
+            raise UsageError(
+                "A launched task exchanges what was collected, so it needs task.start(ctx=OnlineRLContext())."
+            )
         if self._side is None:
+            check_crossings(task.middleware)
             models = [each.model for each in _steps(task) if isinstance(each, ModelExchanger)]
             side = Leader if task.router.node_id == 0 else Follower
             self._side = side(task.router.link, Layout(task, models, self.fields))
@@ -49,7 +54,7 @@ class ContextExchanger(Middleware):
 class ModelExchanger(Middleware):
     """Has the learner's state of this policy or module sent to the other nodes, whole, before each of their iterations.
 
-    A policy that both a stock learner and a stock collector or evaluator work on is sent anyway.
+    The policies of the stock collectors and evaluators are sent anyway.
     """
 
     def __init__(self, model: Any) -> None:

@@ -1,15 +1,21 @@
 """The other nodes' side of the exchange: wait for node 0's order, run an iteration, and report."""
 
+import random
 import time
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+import torch
+
 from middleware.layout import Layout
 from middleware.merging import Piece, merge
-from middleware.weights import load_weights, unpacked
+from middleware.weights import Weights, load_weights, unpacked
 from pipeline import OnlineRLContext, Role, current_task
 from pipeline.cluster.node import Uplink
+from pipeline.router import RunOver
 from pipeline.runs.snapshot import Snapshots
+from pipeline.seeding import derive_seed
 
 
 class Follower:
@@ -19,6 +25,11 @@ class Follower:
         self._link, self._layout = link, layout
         self._pushers: list[Any] = []
         self._sends_rows = True
+        self._weights: Weights | None = None
+        if Role.LEARNER not in current_task().router.roles:  # The script may have seeded them alike on every node.
+            random.seed(derive_seed(random.getrandbits(32), "globals"))
+            np.random.seed(derive_seed(np.random.randint(2**31), "globals"))
+            torch.manual_seed(derive_seed(int(torch.randint(2**31, ())), "globals"))
 
     def __call__(self, ctx: OnlineRLContext) -> Iterator[None]:
         task = current_task()
@@ -26,10 +37,13 @@ class Follower:
             (self._take_brief if order[0] == "brief" else self._join_learners)(ctx, *order[1:])
         for name, value in order[1].items():
             setattr(ctx, name, value)
+        if order[0] == "finish":
+            raise RunOver
         if order[0] == "learn":
             merge(ctx, *order[2:])
         else:
-            load_weights(self._layout.policies, order[2])
+            load_weights(self._layout.policies, order[2], self._weights)
+            self._weights = order[2]
             task.finish |= order[3]
         before, began = (ctx.env_step, ctx.env_episode), time.perf_counter()
         yield
@@ -42,9 +56,10 @@ class Follower:
                 pusher(ctx)
             if self._sends_rows:
                 piece.take_rows(ctx)
-            self._link.send("piece", piece)
+            self._link.send("piece", piece, order[4])
         elif Role.EVALUATOR in task.router.roles:
-            self._link.send("scored", ctx.eval_value, ctx.metrics, finish)
+            names = ["eval_value", *self._layout.from_evaluators]
+            self._link.send("scored", {name: getattr(ctx, name) for name in names if hasattr(ctx, name)}, finish)
         elif finish:
             self._link.send("wants_finish")
 

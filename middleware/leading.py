@@ -1,6 +1,5 @@
 """Node 0's side of the exchange. A collector works only on a ticket, which brings it the newest weights."""
 
-import copy
 import math
 import time
 from collections.abc import Iterator
@@ -10,7 +9,7 @@ from typing import Any
 from middleware.layout import Layout
 from middleware.merging import Piece, merge
 from middleware.scoring import RemoteScoring
-from middleware.weights import Packed, packed, parts_of, weights_of
+from middleware.weights import Weights, packed, weights_of
 from pipeline import ConfigError, OnlineRLContext, Role, TrainingError, UsageError, current_task
 from pipeline.cluster.chief import Chief
 from pipeline.cluster.groups import Learners, host_store
@@ -23,6 +22,7 @@ from pipeline.runs.snapshot import Snapshots
 
 @dataclass
 class _Ticket:
+    number: int
     iteration: int
     piece: Piece | None = None
 
@@ -35,7 +35,7 @@ class Leader:
         self._iteration = 0
         self._tickets: dict[int, _Ticket] = {}
         self._lanes: dict[int, int] = {}
-        self._weights: Packed | None = None
+        self._weights: Weights | None = None
         self._handles: list[Any] | None = None
         self._scoring = RemoteScoring(chief, layout)
         self._check()
@@ -71,14 +71,12 @@ class Leader:
             raise ConfigError("cluster.preemptive_threshold: this is for cluster.mode=sync. Remove one of them.")
         if plan.learners > 1 and not all(isinstance(each, Policy) for each in self._layout.learned_policies):
             raise UsageError("--learners: only the stock policies can split their updates. Launch with one learner.")
-        for own in settings.collectors:
+        for number, own in enumerate(settings.collectors):
             assert self._chief.program is not None
-            self._chief.program.for_node(own, with_code=False)
-        for policy in self._layout.policies:
-            if not parts_of(policy):
-                log.warning(
-                    "%s has neither state dicts nor modules, so collectors get no updates.", type(policy).__name__
-                )
+            try:
+                self._chief.program.for_node(own, with_code=False)
+            except ConfigError as error:
+                raise ConfigError(f"cluster.collectors[{number}]: {error}") from None
         if settings.replay == "direct":
             edits = [
                 each
@@ -167,11 +165,11 @@ class Leader:
                 self._issue(ctx, node)
             elif len(pieces) == enough:
                 for straggler in due:
-                    chief.send(straggler, ("preempt",))
+                    chief.preempt(straggler)
         self._lanes |= {piece.collector: len(piece.end_idx) for piece in pieces if piece.end_idx}
         counters = {name: getattr(ctx, name) for name in ("env_step", "env_episode")}
         for node in chief.nodes(Role.LEARNER):
-            chief.send(node, ("learn", counters, copy.deepcopy(pieces), dict(self._lanes)))
+            chief.send(node, ("learn", counters, pieces, self._lanes))
         merge(ctx, pieces, self._lanes)
         ctx.metrics["policy_lag"] = lag
         if not ctx.clock.has_started:
@@ -181,9 +179,9 @@ class Leader:
             current_task().finish = True
 
     def _issue(self, ctx: OnlineRLContext, node: int) -> None:
-        self._tickets[node] = _Ticket(self._iteration)
+        self._tickets[node] = ticket = _Ticket(next(self._chief.ticket_numbers), self._iteration)
         self._weights = self._weights or weights_of(self._layout.policies)
-        self._chief.send(node, ("work", self._layout.fields_of(ctx), self._weights, False))
+        self._chief.send(node, ("work", self._layout.fields_of(ctx), self._weights, False, ticket.number))
 
     def _next(self) -> tuple[int, tuple[Any, ...]]:
         received = self._chief.receive()
@@ -192,7 +190,8 @@ class Leader:
 
     def _handle(self, node: int, message: tuple[Any, ...]) -> str:
         if message[0] == "piece":
-            self._tickets[node].piece = message[1]
+            if node in self._tickets and self._tickets[node].number == message[2]:  # Else it was an earlier task's.
+                self._tickets[node].piece = message[1]
         elif message[0] == "scored":
             self._scoring.take_result(node, *message[1:])
         elif message[0] == "wants_finish":

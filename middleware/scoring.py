@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from middleware.evaluate import EvaluationListeners, interaction_evaluator
 from middleware.layout import Layout
-from middleware.weights import Packed, load_weights, weights_of
+from middleware.weights import Weights, load_weights, weights_of
 from pipeline import OnlineRLContext, Role, current_task
 from pipeline.cluster.chief import Chief
 
@@ -14,14 +14,14 @@ from pipeline.cluster.chief import Chief
 class _Version(NamedTuple):
     env_step: int
     train_iter: int
-    weights: Packed
+    weights: Weights
 
 
 class RemoteScoring:
     def __init__(self, chief: Chief, layout: Layout) -> None:
         self._chief, self._layout, self._steps = chief, layout, layout.steps[Role.EVALUATOR]
         self._under_way: dict[int, _Version] = {}
-        self._scored: list[tuple[_Version, float, dict[str, Any]]] = []
+        self._scored: list[tuple[_Version, dict[str, Any]]] = []
         self._last_sent: object = None
 
     def after_iteration(self, ctx: OnlineRLContext, handle_next_message: Callable[[], Any]) -> None:
@@ -31,16 +31,19 @@ class RemoteScoring:
             with ctx.clock.paused():
                 handle_next_message()
             self._send_if_due(ctx)
-        for version, score, metrics in sorted(self._scored, key=lambda each: each[0].env_step):
-            ctx.eval_value = ctx.last_eval_value = score
-            ctx.metrics |= metrics | {"eval_train_iter": version.train_iter, "eval_env_step": version.env_step}
-            self._tell_listeners(ctx, version.weights)
+        for version, fields in sorted(self._scored, key=lambda each: each[0].env_step):
+            score, metrics = fields.pop("eval_value"), fields.pop("metrics")
+            for name, value in fields.items():
+                setattr(ctx, name, value)
+            if metrics or score != -math.inf:
+                ctx.metrics |= metrics | {"eval_train_iter": version.train_iter, "eval_env_step": version.env_step}
+            if score != -math.inf:
+                ctx.eval_value = ctx.last_eval_value = score
+                self._tell_listeners(ctx, version.weights)
         self._scored.clear()
 
-    def take_result(self, node: int, score: float, metrics: dict[str, Any], finish: bool) -> None:
-        version = self._under_way.pop(node)
-        if score != -math.inf:
-            self._scored.append((version, score, metrics))
+    def take_result(self, node: int, fields: dict[str, Any], finish: bool) -> None:
+        self._scored.append((self._under_way.pop(node), fields))
         current_task().finish |= finish
 
     def forget(self, node: int) -> None:
@@ -51,15 +54,16 @@ class RemoteScoring:
         idle = [node for node in self._chief.nodes(Role.EVALUATOR) if node not in self._under_way]
         stock = [each for each in self._steps if isinstance(each, interaction_evaluator)]
         finish, now = current_task().finish, (ctx.env_step, ctx.train_iter)
-        is_due = finish or len(stock) < len(self._steps) or any(each.is_due(ctx) for each in stock)
-        if idle and self._steps and is_due and self._last_sent != now:
+        # Only a stock evaluator says when it is due.
+        is_due = finish or not stock or len(stock) < len(self._steps) or any(each.is_due(ctx) for each in stock)
+        if idle and is_due and self._last_sent != now:
             for each in stock:
                 each.note_evaluation(ctx)
             version = self._under_way[idle[0]] = _Version(*now, weights_of(self._layout.policies))
-            self._chief.send(idle[0], ("work", self._layout.fields_of(ctx), version.weights, finish))
+            self._chief.send(idle[0], ("work", self._layout.fields_of(ctx), version.weights, finish, None))
             self._last_sent = now
 
-    def _tell_listeners(self, ctx: OnlineRLContext, weights: Packed) -> None:
+    def _tell_listeners(self, ctx: OnlineRLContext, weights: Weights) -> None:
         """With the scored weights in place, so that the best checkpoint holds those."""
         policies = self._layout.policies
         present = weights_of(policies)

@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from pipeline import UsageError, trees
 from pipeline.connectors import Connectors
 from pipeline.policies.base import Policy
 from pipeline.runs.encoding import decode, encode
 
 Packed = tuple[Any, dict[str, np.ndarray]]
+Weights = list[dict[Any, Packed]]  # For each policy, its parts.
 
 
 def packed(state: Any) -> Packed:
@@ -23,22 +25,91 @@ def packed(state: Any) -> Packed:
 
 
 def unpacked(state: Packed) -> Any:
-    return decode(copy.deepcopy(state[0]), {name: torch.from_numpy(each) for name, each in state[1].items()})
+    return decode(copy.deepcopy(state[0]), {name: torch.tensor(each) for name, each in state[1].items()})
 
 
-def parts_of(policy: Any) -> list[Any]:
-    """A stock policy's network and connectors; your own whole, if it has state dicts, or else its modules."""
+def weights_of(policies: list[Any]) -> Weights:
+    return [{key: packed(state) for key, state in _states(policy).items()} for policy in policies]
+
+
+def load_weights(policies: list[Any], weights: Weights, before: Weights | None = None) -> None:
+    """Of a policy of your own, only what differs from `before` is loaded. What the learner leaves alone, such
+    as the stream that it explores with or a state for each env, thus stays this node's."""
+    if len(policies) != len(weights):
+        raise UsageError(
+            f"The learner sent the weights of {len(weights)} policies, but this node has {len(policies)}. "
+            "Add the same middleware on every node, in place of `if task.has_role`."
+        )
+    for policy, own, earlier in zip(policies, weights, before or [{}] * len(weights), strict=True):
+        is_plain = isinstance(policy, Policy | torch.nn.Module)
+        changed = {key: state for key, state in own.items() if is_plain or not _is_same(state, earlier.get(key))}
+        try:
+            _load(policy, {key: unpacked(state) for key, state in changed.items()})
+        except RuntimeError as error:
+            raise UsageError(
+                f"The learner's weights don't fit this node's policy. Do its env's spaces differ?\n{error}"
+            ) from None
+
+
+def _states(policy: Any) -> dict[Any, Any]:
     if isinstance(policy, Policy):
-        return [policy.model, policy.connectors]
-    if hasattr(policy, "state_dict") and hasattr(policy, "load_state_dict"):
-        return [policy]
-    return [each for each in getattr(policy, "__dict__", {}).values() if isinstance(each, torch.nn.Module | Connectors)]
+        return {"model": policy.model.state_dict(), "connectors": policy.connectors.state_dict()}
+    if _has_state_dicts(policy):
+        state = policy.state_dict()
+        if isinstance(policy, torch.nn.Module) or not isinstance(state, dict):
+            return {None: state}
+        return {key: each for key, each in state.items() if not _is_generator(each)}
+    attributes = getattr(policy, "__dict__", {})
+    found = {name: _state_of_attribute(value) for name, value in attributes.items()}
+    return {name: state for name, state in found.items() if state is not None}
 
 
-def weights_of(policies: list[Any]) -> Packed:
-    return packed([part.state_dict() for policy in policies for part in parts_of(policy)])
+def _load(policy: Any, states: dict[Any, Any]) -> None:
+    if None in states:
+        policy.load_state_dict(states[None])
+    elif _has_state_dicts(policy) and not isinstance(policy, Policy):
+        if states:
+            policy.load_state_dict(policy.state_dict() | states)
+    else:
+        for name, state in states.items():
+            setattr(policy, name, _loaded_attribute(getattr(policy, name, None), state))
 
 
-def load_weights(policies: list[Any], weights: Packed) -> None:
-    for part, state in zip([part for policy in policies for part in parts_of(policy)], unpacked(weights), strict=True):
-        part.load_state_dict(state)
+def _state_of_attribute(value: Any) -> Any:
+    """None for what is no weight."""
+    if isinstance(value, torch.nn.Module | Connectors):
+        return value.state_dict()
+    if isinstance(value, list | dict):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        states = {key: _state_of_attribute(each) for key, each in items}
+        return states if states and all(each is not None for each in states.values()) else None
+    is_numeric = isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+    return value if is_numeric or isinstance(value, torch.Tensor | float | int | np.number) else None
+
+
+def _loaded_attribute(present: Any, state: Any) -> Any:
+    if isinstance(present, torch.nn.Module | Connectors):
+        present.load_state_dict(state)
+    elif isinstance(present, torch.Tensor):
+        present.data = state.to(present.device)
+    elif isinstance(present, list):
+        present[:] = [
+            _loaded_attribute(present[key] if key < len(present) else None, each) for key, each in state.items()
+        ]
+    elif isinstance(present, dict):
+        present.update({key: _loaded_attribute(present.get(key), each) for key, each in state.items()})
+    else:
+        return state
+    return present
+
+
+def _has_state_dicts(policy: Any) -> bool:
+    return hasattr(policy, "state_dict") and hasattr(policy, "load_state_dict")
+
+
+def _is_generator(state: Any) -> bool:
+    return isinstance(state, np.random.Generator) or (isinstance(state, dict) and "bit_generator" in state)
+
+
+def _is_same(one: Packed, other: Packed | None) -> bool:
+    return other is not None and one[0] == other[0] and trees.equal(one[1], other[1])

@@ -16,7 +16,7 @@ from pipeline.cluster.processes import ProcessBackend
 from pipeline.cluster.program import Program
 from pipeline.config.launcher import launcher
 from pipeline.config.loading import cluster_settings, load_config
-from pipeline.errors import ConfigError, UsageError
+from pipeline.errors import ConfigError, TrainingError, UsageError
 from pipeline.imports import run_script
 from pipeline.restarting import resume_run
 from pipeline.router import Router, this_process
@@ -30,6 +30,8 @@ _SUBMITTED = {"ray": ("ray", "pipeline.cluster.ray_actors"), "slurm": ("submitit
 def launch(job: Job) -> dict[str, Any] | None:
     """What summary.json holds, and the `run_dir`; or None for a script, and on the other ranks of a torch job."""
     plan, settings = job.plan, _settings_of(job)
+    if job.arguments and not _is_script(job.source):
+        raise UsageError(f"No such option: {job.arguments[0]}. See `rlpipe launch --help`.")
     if plan.address is not None and plan.backend not in ("ray", "torch"):
         raise UsageError(f"--address: the {plan.backend} backend has no use for one. It is for ray and torch.")
     if plan.backend in _SUBMITTED:
@@ -72,6 +74,10 @@ def lead(job: Job, backend: Backend) -> dict[str, Any] | None:
         try:
             summary = _run(job, chief)
             chief.wait_for_nodes()
+        except Exception as error:
+            if not isinstance(error, UsageError | TrainingError):
+                error.add_note("Raised on the learner (node 0).")
+            raise
         finally:
             this_process.router, launcher.overrides = Router(), ()
     return summary
@@ -85,8 +91,11 @@ def _run(job: Job, chief: Chief) -> dict[str, Any] | None:
         cfg = load_config(job.source, job.overrides)
         chief.program = Program(cfg, launcher.loaded[-1].file)
         return train(cfg) | {"run_dir": cfg.run_dir}
-    chief.program, launcher.overrides = Program(script=str(Path(job.source).resolve())), job.overrides
-    run_script(Path(job.source).resolve(), None, ())
+    chief.program, launcher.overrides = (
+        Program(script=str(Path(job.source).resolve()), arguments=job.arguments),
+        job.overrides,
+    )
+    run_script(Path(job.source).resolve(), None, job.arguments)
     if not chief.has_run:
         raise UsageError(f"{job.source} ran no task. A script calls task.run, and a config defines `config`.")
     if not launcher.loaded and (unused := [each for each in job.overrides if not each.startswith("cluster.")]):

@@ -38,7 +38,7 @@ def vtrace(
     """V-trace's advantages and value targets. The arrays are as for `gae`.
 
     `rho` is the clipped importance ratio that weighs each step's error, and `trace` is lambda times
-    the one that carries later errors back.
+    the one that carries later errors back. The advantages are yet to be weighed by `rho`.
     """
     future = np.where(terminated, 0.0, next_value.astype(np.float64))
     corrections = (rho * (reward + gamma * future - value)).tolist()
@@ -47,7 +47,7 @@ def vtrace(
     for row in range(len(corrections) - 1, -1, -1):
         running = corrections[row] = corrections[row] + carries[row] * running
     targets = value + np.array(corrections)
-    adv = rho * (reward + gamma * np.where(last | terminated, future, np.roll(targets, -1)) - value)
+    adv = reward + gamma * np.where(last | terminated, future, np.roll(targets, -1)) - value
     return adv.astype(np.float32), targets.astype(np.float32)
 
 

@@ -240,7 +240,7 @@ class Task:
             self._call_hooks("verify", list(self._members))
         self._call_hooks("on_finish", list(self._members))
         if link is not None:
-            link.end_run()
+            link.end_run(self.ctx)
 
     def renew(self) -> Self:
         self.ctx = self.ctx.renew()
@@ -297,6 +297,10 @@ class Task:
 
     def wait_for(self, event: str, timeout: float = math.inf, ignore_timeout_exception: bool = True) -> Payload | None:
         """The `(args, kwargs)` of the next such event, or None after `timeout` seconds."""
+        if math.isinf(timeout) and getattr(self.router.link, "is_alone", False):
+            raise UsageError(
+                "The other nodes start with the first iteration, so wait_for would wait forever before it."
+            )
         payload = self._events.wait_for(event, timeout)
         if payload is None and not ignore_timeout_exception:
             raise TimeoutError(f"The event {event!r} was not emitted within {timeout} s.")

@@ -59,7 +59,7 @@ def resume(run_dir: str, overrides: tuple[str, ...], address: str | None) -> Non
     _report(launching.resume(run_dir, overrides, address))
 
 
-@main.command()
+@main.command(context_settings={"ignore_unknown_options": True})
 @click.argument("source", metavar="CONFIG_OR_SCRIPT")
 @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
 @click.option("--collectors", type=click.IntRange(min=1), required=True)
@@ -70,11 +70,12 @@ def resume(run_dir: str, overrides: tuple[str, ...], address: str | None) -> Non
 )
 @click.option("--address", help="A Ray cluster's, or for torch without torchrun, rank 0's HOST:PORT.")
 def launch(source: str, overrides: tuple[str, ...], **plan: Any) -> None:
-    """Train on several nodes, split by role."""
+    """Train on several nodes, split by role. A script gets everything from its first own option on."""
     from pipeline import launching
     from pipeline.cluster.plan import Job, Plan
 
-    _report(launching.launch(Job(source, overrides, Plan(**plan))))
+    first_own = next((at for at, each in enumerate(overrides) if each.startswith("-")), len(overrides))
+    _report(launching.launch(Job(source, overrides[:first_own], Plan(**plan), arguments=overrides[first_own:])))
 
 
 def _report(summary: dict[str, Any] | None) -> None:

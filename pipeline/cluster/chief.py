@@ -1,5 +1,7 @@
 """Node 0's link to the others: a mailbox for each, and a watch on their pulse."""
 
+import itertools
+import pickle
 import threading
 import time
 from contextlib import suppress
@@ -14,6 +16,7 @@ from pipeline.errors import TrainingError, UsageError
 from pipeline.events import Payload
 from pipeline.router import Role
 
+COUNTERS = ("env_step", "env_episode", "train_iter", "last_eval_value")
 _SECONDS_TO_START = 90.0
 Message = tuple[Any, ...]
 
@@ -40,6 +43,7 @@ class Chief(Link):
         self.program: Program | None = None
         self.signal: int | None = None  # One that a launcher in another process has received.
         self.can_save = self.has_run = False
+        self.ticket_numbers = itertools.count()
         self._peers: dict[int, _Peer] = {}
         self._inbox: SimpleQueue[tuple[_Peer, Message]] = SimpleQueue()
         self._unsent_events: list[Message] = []
@@ -50,6 +54,10 @@ class Chief(Link):
     def settings(self) -> Any:
         """The `cluster` section: of the config that was loaded last, or else what the launcher knew."""
         return launcher.loaded[-1].result.cluster if launcher.loaded else self._launched_with
+
+    @property
+    def is_alone(self) -> bool:
+        return not self._peers
 
     def nodes(self, role: Role) -> list[int]:
         return [node for node in self.plan.nodes(role) if node in self._peers]
@@ -80,7 +88,11 @@ class Chief(Link):
         return f"{said} Going on without it."
 
     def send(self, node: int, message: Message) -> None:
-        self._peers[node].outbox.put(message)
+        """Pickled at once, so what it holds may change afterwards."""
+        self._peers[node].outbox.put(("order", pickle.dumps(message, pickle.HIGHEST_PROTOCOL)))
+
+    def preempt(self, node: int) -> None:
+        self._peers[node].outbox.put(("preempt",))
 
     def broadcast(self, message: Message, but: int = 0) -> None:
         for node, peer in list(self._peers.items()):
@@ -109,9 +121,10 @@ class Chief(Link):
         message = ("event", event, self.packed(event, payload))
         self.broadcast(message) if self._peers else self._unsent_events.append(message)
 
-    def end_run(self) -> None:
+    def end_run(self, ctx: Any) -> None:
         self.has_run = True
-        self.broadcast(("finish",))
+        for node in list(self._peers):
+            self.send(node, ("finish", {name: getattr(ctx, name) for name in COUNTERS}))
 
     def wait_for_nodes(self) -> None:
         """Until each has come to the end of the script."""

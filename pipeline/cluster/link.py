@@ -35,7 +35,7 @@ class Link:
             elif self._task.running:
                 self._task.emit_here(event, pickle.loads(payload))
 
-    def end_run(self) -> None:
+    def end_run(self, ctx: Any) -> None:
         """After a run's last hook."""
 
     @staticmethod

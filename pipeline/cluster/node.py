@@ -1,6 +1,7 @@
 """The life of every node but the first."""
 
 import os
+import pickle
 import sys
 import threading
 import traceback
@@ -13,7 +14,7 @@ from pipeline.cluster.plan import Connection, Plan
 from pipeline.envs.watch import EnvCallWatch
 from pipeline.errors import UsageError
 from pipeline.events import Payload
-from pipeline.router import RunOver, this_process
+from pipeline.router import this_process
 
 
 class Uplink(Link):
@@ -35,13 +36,12 @@ class Uplink(Link):
                 self._is_done.set()
 
     def receive(self) -> tuple[Any, ...]:
-        """Node 0's next order. Raises `RunOver` if that is to finish."""
+        """Node 0's next order. It is unpacked here, where that can't import a module that is being imported."""
         message = self._inbox.get()
-        if message[0] == "close":
-            self._inbox.put(message)  # It holds for every later run.
-        if message[0] in ("finish", "close"):
-            raise RunOver
-        return message
+        if message[0] == "close":  # Its script has ended, so no further run of ours would get an order.
+            raise SystemExit(0)
+        order: tuple[Any, ...] = pickle.loads(message[1])
+        return order
 
     def emit(self, event: str, payload: Payload) -> None:
         self.send("event", event, self.packed(event, payload))

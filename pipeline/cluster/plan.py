@@ -49,6 +49,7 @@ class Job:
     overrides: tuple[str, ...]
     plan: Plan
     resumes: bool = False
+    arguments: tuple[str, ...] = ()  # A script's own.
     working_dir: str = field(default_factory=os.getcwd)
 
 

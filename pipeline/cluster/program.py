@@ -75,7 +75,7 @@ class Program:
 def _with(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     edited = _plain(config)
     if foreign := [key for key in overrides if not key.startswith(_PER_COLLECTOR)]:
-        raise ConfigError(f"cluster.collectors: {foreign[0]} can't differ between nodes. These can: {_PER_COLLECTOR}.")
+        raise ConfigError(f"{foreign[0]} can't differ between nodes. These can: {_PER_COLLECTOR}.")
     if overrides:
         apply_overrides(edited, overrides)
         edited = _plain(checked(edited))

@@ -119,6 +119,8 @@ def _explain(problem: Mapping[str, Any], algorithm: str) -> str:
         return f"{got}. Did you mean {nearest(repr(value), words)}? The choices are: {', '.join(words)}."
     if kind == "none_required":
         return f"{got}, but {_ONLY_NONE[key]}."
+    if kind in ("list_type", "dict_type") and isinstance(value, str) and value.startswith(("[", "{")):
+        return f"{got}, which can't be read. Inside brackets, quote strings that are not one plain word: 'gpu-a100'."
     if kind == "list_type":
         return f"{got}, but expected a list, such as [64,64]."
     if kind == "bool_parsing":

@@ -23,8 +23,10 @@ class IMPALAPolicy(PPOPolicy):
         return np.asarray((logp - rows.logp).exp().numpy(force=True))
 
     def loss(self, rows: Batch, clip_ratio: float) -> tuple[Tensor, dict[str, Tensor]]:
-        """A plain policy gradient: `adv` already holds the clipped importance ratio."""
+        """The policy gradient, weighed by the clipped importance ratio."""
         logp, entropy, value, adv = self._evaluated(rows)
+        # After normalising: a mean taken off weighed advantages would push the policy away from the collectors'.
+        adv = adv * (logp.detach() - rows.logp).exp().clamp(max=self.cfg.policy.max_rho)
         policy_loss, value_loss = -(logp * adv).mean(), (value - rows.value_target).square().mean()
         loss = policy_loss + self._settings.value_weight * value_loss - self._settings.entropy_weight * entropy
         return loss, {

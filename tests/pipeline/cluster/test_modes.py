@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import middleware as mw
+from middleware.layout import check_crossings
 from middleware.merging import Piece, merge
 from pipeline import OnlineRLContext, Role, WiringError, declare, load_policy, load_policy_state, task
 from pipeline.cluster.program import Program
@@ -133,7 +134,10 @@ def test_evaluator_nodes_report_the_version_that_they_scored():
     [
         ([PROBE, "custom.undeclared=true"], "<lambda> (step 6) has no role"),
         (["cartpole_ppo", "cluster.collectors=[{}]"], "1 entries for 2 collectors"),
-        (["cartpole_ppo", "cluster.collectors=[{}, {policy: {gamma: 0.5}}]"], "policy.gamma can't differ"),
+        (
+            ["cartpole_ppo", "cluster.collectors=[{}, {policy: {gamma: 0.5}}]"],
+            "collectors[1]: policy.gamma can't differ",
+        ),
         (["cartpole_ppo", "cluster.replay=direct"], "needs a data_pusher"),
         (["cartpole_ppo", "--address=somewhere:1"], "has no use for one"),
         ([PROBE, "--learners=2"], "only the stock policies"),
@@ -142,6 +146,68 @@ def test_evaluator_nodes_report_the_version_that_they_scored():
 def test_bad_input_is_refused_before_a_run_directory_is_made(arguments, message):
     said = launch(*arguments, "run_dir=run", code=2).stderr
     assert (message in said, "Traceback" in said, Path("run").exists()) == (True, False, False), said
+
+
+GATED = """
+import json, sys
+import numpy as np, torch
+import middleware as mw
+from pipeline import OnlineRLContext, Role, task
+from tests.helpers import counters
+
+torch.manual_seed(0)
+
+class Own:
+    def __init__(self, start):
+        self.log_std, self.tables, self.calls = torch.nn.Parameter(torch.tensor(start)), [np.full(1, start)], 0
+
+    def collect(self, obs):
+        self.calls += 1
+        seen = [self.log_std.item(), self.tables[0].item(), self.calls, torch.rand(()).item()]
+        return {"action": [0], "seen": [seen]}
+
+    def reset(self, env_ids):
+        pass
+
+    def learn(self, batch):
+        self.log_std.data += 1
+        self.tables[0] += 1
+        note(seen=batch.seen.tolist())
+
+def note(**record):
+    with open(f"node{task.router.node_id}.jsonl", "a") as file:
+        print(json.dumps(record), file=file)
+
+for start in (float(sys.argv[2]), 100.0):
+    policy = Own(start)
+    with task.start(ctx=OnlineRLContext()):
+        task.use(mw.ContextExchanger()).use(mw.ModelExchanger(policy) if start == 100 else task.void())
+        if task.has_role(Role.COLLECTOR):
+            task.use(mw.PPOFStepCollector(0, lambda: policy, counters(3), 2))
+        if task.has_role(Role.LEARNER):
+            task.use(mw.concat_episodes).use(mw.trainer(None, policy))
+        while task.ctx.train_iter < 3:
+            task.run(1)
+"""
+
+
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_a_gated_script_with_its_own_options_policy_loop_and_second_task(mode):
+    Path("script.py").write_text(GATED)
+    launch("script.py", f"cluster.mode={mode}", "--start", "10")
+    seen = np.array([each["seen"] for each in notes(0, "seen")])
+    assert seen[[0, 3], :, :2].tolist() == [[[10, 10]] * 2, [[100, 100]] * 2]
+    assert seen[0, 0, 3] != seen[0, 1, 3]
+    if mode == "sync":
+        assert seen[:3, 0, :3].tolist() == [[10, 10, 1], [11, 11, 2], [12, 12, 3]]
+
+
+def test_fields_that_cannot_cross_between_nodes_are_refused():
+    collector = mw.PPOFStepCollector(0, Scripted(), counters(3), 4)
+    with pytest.raises(WiringError, match="one step of one collector"):
+        check_crossings([collector, declare(role=Role.LEARNER, reads=["obs"])(lambda ctx: None)])
+    with pytest.raises(WiringError, match="run after the collectors'"):
+        check_crossings([declare(role=Role.LEARNER, writes=["collect_kwargs"])(lambda ctx: None), collector])
 
 
 def test_a_chain_with_two_roles_is_refused():
