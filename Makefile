@@ -21,6 +21,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.envs
 	$(BIN)/python -m benchmarks.replay
 	$(BIN)/python -m benchmarks.distributed speed
+	$(BIN)/python -m benchmarks.distributed costs
 
 scores: install
 	$(BIN)/python -m benchmarks.scores

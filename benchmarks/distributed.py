@@ -114,6 +114,29 @@ def speed(pairs: int) -> None:
         )
 
 
+@main.command()
+def costs() -> None:
+    """CPU time for one collector's batch, on the collector and on the learner. Run it on an idle machine."""
+    click.echo("| workload | backend | collecting | exchange | learning | collectors fed |\n" + "|---" * 6 + "|")
+    workloads = {
+        "IMPALA, CartPole": ["cartpole_impala"],
+        "IMPALA, HalfCheetah": ["cartpole_impala", "env.id=HalfCheetah-v5"],
+    }
+    for name, arguments in workloads.items():
+        for backend in ("process", "torch", "ray"):
+            with tempfile.TemporaryDirectory() as folder:
+                settings = ["recipe=benchmarks.timed:impala", "max_env_step=50000", f"run_dir={folder}", *QUIET]
+                here(["launch", *arguments, "--collectors=1", f"--backend={backend}", *settings])
+                lines = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()[2:]]
+            collecting, learning, whole = (
+                1e3 * median(line[key] for line in lines) for key in ("collecting", "learning", "iteration")
+            )
+            click.echo(
+                f"| {name} | `{backend}` | {collecting:.1f} | {whole - learning:.1f} | {learning:.1f} "
+                f"| {collecting / whole:.1f} |"
+            )
+
+
 def _check(result: subprocess.CompletedProcess[str]) -> None:
     if result.returncode:
         raise click.ClickException(f"{result.args} failed:\n{result.stderr}")

@@ -6,7 +6,8 @@ config = dict(
     policy=dict(
         type="impala",
         collect=dict(n_sample=256),
-        learn=dict(lr=dict(start=3e-3, end=0), entropy_weight=0.005, normalize_advantage=True),
+        learn=dict(lr=dict(start=3e-3, end=0), entropy_weight=0.005),
+        connectors=dict(learner=["normalize_rewards"]),
     ),
     eval=dict(every=50_000),
 )

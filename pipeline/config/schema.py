@@ -212,7 +212,7 @@ class IMPALALearn(Section):
     epochs: Size = 1
     value_weight: Weight = 0.5
     entropy_weight: Weight = 0.005
-    normalize_advantage: bool = True
+    normalize_advantage: bool = False
     max_grad_norm: Positive | None = 0.5
 
 

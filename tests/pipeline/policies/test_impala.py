@@ -44,7 +44,7 @@ def test_the_ratio_follows_the_weights_and_cuts_the_trace_at_actions_that_became
 
 
 def test_the_policy_loss_worked_by_hand():
-    policy = policy_for(config("impala", {"policy.max_rho": 1.5}))
+    policy = policy_for(config("impala", {"policy.max_rho": 1.5, "policy.learn.normalize_advantage": True}))
     for parameter in policy.model.parameters():
         parameter.data.zero_()
     rows = dict(obs=torch.zeros(2, 4), action=[0, 1], adv=[13.0, 11], value_target=[0.0, 0], logp=np.log([0.25, 1]))
