@@ -32,11 +32,21 @@ setup(
         "treevalue>=1.5",
     ],
     extras_require={
-        "atari": ["gymnasium[atari]"],
+        "atari": ["gymnasium[atari]", "opencv-python-headless"],
+        "multiagent": ["mpe2", "pettingzoo>=1.25"],
+        "offline": ["minari[hdf5]>=0.5", "pillow"],
         "mujoco": ["gymnasium[mujoco]"],
         "ray": ["ray>=2.61"],
         "slurm": ["submitit>=1.5"],
-        "dev": ["ale-py", "ray", "submitit", "hypothesis", "import-linter", "mypy", "pytest", "pytest-xdist", "ruff"],
+        "dev": [
+            *("ale-py", "minari[hdf5]", "mpe2", "opencv-python-headless", "pillow", "ray", "submitit"),
+            "hypothesis",
+            "import-linter",
+            "mypy",
+            "pytest",
+            "pytest-xdist",
+            "ruff",
+        ],
         "bench": ["cpprb", "gymnasium[mujoco]", "stable-baselines3", "torchrl"],
     },
 )

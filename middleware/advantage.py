@@ -1,5 +1,6 @@
 """Advantages for on-policy learners."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,17 +14,16 @@ from pipeline.batch import stretch_ends, to_arrays
 from pipeline.returns import gae, vtrace
 from pipeline.wiring import Middleware
 
+_COLLECTED, _NEEDS_COLLECTOR = ("trajectories", "episodes"), "Add a StepCollector or an EpisodeCollector before it."
 
-@declare(
-    role=Role.LEARNER,
-    reads=[("trajectories", "episodes")],
-    writes=["train_data"],
-    hint="Add a StepCollector or an EpisodeCollector before it.",
-)
+
+@declare(role=Role.LEARNER, reads=[_COLLECTED], writes=["train_data"], hint=_NEEDS_COLLECTOR)
 class gae_estimator(Middleware):
     """Writes `ctx.train_data`: the collected rows, with the columns `value`, `adv` and `value_target`."""
 
     def __init__(self, cfg: Any, policy: Any) -> None:
+        if hasattr(policy, "training_rows"):
+            raise UsageError(f"{type(policy).__name__} is for several agents. Use multi_agent_gae_estimator.")
         require_methods(policy, "value")
         self._policy, self.holds = policy, [policy]
         self._gamma = cfg.policy.gamma
@@ -35,25 +35,59 @@ class gae_estimator(Middleware):
             return
         if (connectors := connectors_of(self._policy)) is not None and connectors.has_statistics:
             update_statistics(ctx, connectors)
+        ctx.train_data = self.estimated(batch, end_idx)
+
+    def estimated(self, batch: Batch, end_idx: Sequence[int]) -> Batch:
         terminated, last = to_arrays(batch.terminated).astype(bool), stretch_ends(batch, end_idx)
-        value = self._value(batch.obs)
+        state = batch.state if getattr(self._policy, "has_memory", False) and "state" in batch else None
+        value = self._value(batch.obs, state)
         # Elsewhere next_obs is the following row's obs, whose value is known.
         next_value = np.roll(value, -1)
-        open_ends = np.flatnonzero(last & ~terminated)
+        open_ends = torch.from_numpy(np.flatnonzero(last & ~terminated))
         if len(open_ends):
-            next_value[open_ends] = self._value(batch.next_obs[torch.from_numpy(open_ends)])
+            if state is not None:
+                state = self._policy.next_state(batch.obs[open_ends], state[open_ends])
+            next_value[open_ends.numpy()] = self._value(batch.next_obs[open_ends], state)
         steps = to_arrays(batch.reward), value, next_value, terminated, last
         batch.adv, batch.value_target = self._estimate(batch, *steps)
-        batch.value, ctx.train_data = value, batch
+        batch.value = value
+        return batch
 
     def _estimate(self, batch: Batch, *steps: Any) -> tuple[np.ndarray, np.ndarray]:
         reward, value, next_value, terminated, last = steps
         adv = gae(reward, value, next_value, terminated, last, self._gamma, self._lambda)
         return adv, adv + value
 
-    def _value(self, obs: Any) -> np.ndarray:
+    def _value(self, obs: Any, state: Any) -> np.ndarray:
         with torch.no_grad():
-            return np.array(to_arrays(self._policy.value(obs)), np.float32).reshape(-1)
+            value = self._policy.value(obs) if state is None else self._policy.value(obs, state)
+        return np.array(to_arrays(value), np.float32).reshape(-1)
+
+
+@declare(role=Role.LEARNER, reads=[_COLLECTED], writes=["train_data"], hint=_NEEDS_COLLECTOR)
+class multi_agent_gae_estimator(Middleware):
+    """For IPPO and MAPPO. Writes `ctx.train_data`: a dict with such rows for each member of the policy."""
+
+    def __init__(self, cfg: Any, policy: Any) -> None:
+        if not hasattr(policy, "training_rows"):
+            raise UsageError(f"{type(policy).__name__} is for a single agent. Use gae_estimator.")
+        self._cfg, self._policy, self.holds = cfg, policy, [policy]
+
+    def __call__(self, ctx: OnlineRLContext) -> None:
+        joint, end_idx = collected(ctx)
+        if joint is None:
+            return
+        each = [to_arrays(joint.next_obs[agent].reward) for agent in self._policy.mapping.modules]
+        if not np.allclose(to_arrays(joint.reward), np.mean(each, axis=0), atol=1e-4 * (1 + np.abs(each).max())):
+            raise UsageError(
+                "The column `reward` is no longer the mean of the agents' rewards, and only those are learned from. "
+                "Edit next_obs[agent].reward for each agent too, and keep `reward` their mean."
+            )
+        ctx.train_data = self._policy.training_rows(joint, end_idx, self._estimate)
+
+    def _estimate(self, member: Any, rows: Batch, end_idx: Sequence[int]) -> Batch:
+        member.connectors.update(rows, end_idx)
+        return gae_estimator(self._cfg, member).estimated(rows, end_idx)
 
 
 class vtrace_estimator(gae_estimator):

@@ -76,7 +76,8 @@ class offpolicy_data_fetcher(_OnBuffer):
             )
         buffer.check_batch_size(self._batch_size)
         self._is_prioritized = buffer.is_prioritized
-        if cfg.policy.get("nstep", 1) > buffer.unit.reward_steps:
+        has_memory = cfg.policy.get("model", {}).get("recurrent")  # It sums the rewards of its sequences itself.
+        if cfg.policy.get("nstep", 1) > buffer.unit.reward_steps and not has_memory:
             raise ConfigError(
                 f"policy.nstep: it is {cfg.policy.nstep}, but this buffer's samples span {buffer.unit.reward_steps}. "
                 "Build it with ReplayBuffer.from_config(cfg)."

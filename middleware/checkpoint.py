@@ -17,7 +17,7 @@ from pipeline import ConfigError, Role, TrainingError, UsageError, current_task,
 from pipeline.acting import require_methods
 from pipeline.context import LearningContext
 from pipeline.errors import log
-from pipeline.policies.base import Policy
+from pipeline.policies.stock import StockPolicy
 from pipeline.runs.checkpoints import Checkpoint, newest_whole, prune_checkpoints, save_checkpoint, set_aside_after
 from pipeline.runs.directory import RunDirectory, counters_of, open_run
 from pipeline.runs.encoding import encode
@@ -54,7 +54,7 @@ class CkptSaver(Observer):
     ) -> None:
         require_methods(policy, "state_dict")
         self._policy, self._save_dir = policy, save_dir
-        self._cfg = policy.cfg if isinstance(policy, Policy) else None
+        self._cfg = policy.cfg if isinstance(policy, StockPolicy) else None
         defaults = {"every": 0, "keep": 3} if self._cfg is None else self._cfg.checkpoint
         self._every = Every(defaults["every"] if every is None else every)
         self._keep = defaults["keep"] if keep is None else keep
@@ -89,7 +89,7 @@ class CkptSaver(Observer):
 
     def on_finish(self, ctx: LearningContext) -> None:
         self._save(ctx)
-        if isinstance(self._policy, Policy) and self._policy.updates == 0:
+        if isinstance(self._policy, StockPolicy) and self._policy.updates == 0:
             log.warning("The saved policy was never updated. Is a trainer missing from the task?")
         self._run().write_summary(ctx)
         self.close()
@@ -123,7 +123,9 @@ class CkptSaver(Observer):
                 f"The policy's {min(spoiled)} is not finite, so it was not saved, and no checkpoint is harmed. "
                 "Look for NaN or huge observations and rewards, or lower the learning rate."
             )
-        described = {"policy_description": describe_policy(self._policy)} if isinstance(self._policy, Policy) else {}
+        described = (
+            {"policy_description": describe_policy(self._policy)} if isinstance(self._policy, StockPolicy) else {}
+        )
         return {"policy": state, "counters": {"total_step": ctx.total_step, **counters_of(ctx)}, **described}
 
     def _unfinite(self, state: Any) -> set[str]:
@@ -133,7 +135,7 @@ class CkptSaver(Observer):
         tensors = {
             name: torch.tensor(each.copy()) if isinstance(each, np.ndarray) else each for name, each in found.items()
         }
-        is_stock = isinstance(self._policy, Policy)
+        is_stock = isinstance(self._policy, StockPolicy)
         return {name for name, each in tensors.items() if (~each.isfinite() if is_stock else each.isnan()).any()}
 
     def _save(self, ctx: LearningContext) -> None:
@@ -198,7 +200,7 @@ class CkptSaver(Observer):
             return
         if "max_env_step" in changed and self._cfg is not None and self._cfg.max_env_step < env_step:
             raise ConfigError(f"max_env_step: the run has taken {env_step:,} steps already. Give it that many or more.")
-        if isinstance(self._policy, Policy):
+        if isinstance(self._policy, StockPolicy):
             check_same_spaces(self._policy, components["policy_description"])
         self._snapshots.restore(ctx, components)
         self._every.load_state_dict(saved.get("schedule", env_step))

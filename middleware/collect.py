@@ -3,7 +3,6 @@
 In place of a policy, each takes a function that builds it on first use, or None for random actions.
 """
 
-import copy
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
@@ -11,54 +10,23 @@ from typing import Any
 from middleware.rollout import inferencer, rolloutor
 from middleware.transitions import TransitionList
 from pipeline import Batch, OnlineRLContext, Role, UsageError, current_task, declare
-from pipeline.acting import PolicyFactory, resolve_policy
+from pipeline.acting import PolicyFactory
 from pipeline.batch import with_same_columns
 from pipeline.chain import Step, direct, run_through
 from pipeline.envs import EnvManager
-from pipeline.envs.spaces import Space, allocate, leaf_spaces, write_row
+from pipeline.policies.uniform import RandomPolicy
 from pipeline.seeding import derive_seed
-from pipeline.trees import row_count
 from pipeline.wiring import Middleware
-
-
-class RandomPolicy:
-    def __init__(self, space: Space, seed: int, standing_in_for: Any) -> None:
-        self._space = copy.deepcopy(space)  # The env may draw from its own.
-        self._space.seed(seed)
-        self._standing_in_for = standing_in_for
-
-    @property
-    def connectors(self) -> Any:
-        """So that warm-up records observations in the same form."""
-        return getattr(resolve_policy(self._standing_in_for), "connectors", None)
-
-    def collect(self, obs: Any, **kwargs: Any) -> dict[str, Any]:
-        rows = row_count(obs)
-        action = allocate(self._space, rows)
-        for row in range(rows):
-            write_row(self._space, action, row, self._space.sample())
-        return {"action": action}
-
-    def on_arrays(self, method: str) -> Any:
-        return self.collect
-
-    def reset(self, env_ids: Sequence[int]) -> None:
-        pass
-
-    def state_dict(self) -> list[Any]:
-        return [space.np_random.bit_generator.state for space in leaf_spaces(self._space)]
-
-    def load_state_dict(self, states: list[Any]) -> None:
-        for space, state in zip(leaf_spaces(self._space), states, strict=True):
-            space.np_random.bit_generator.state = state
 
 
 class _Stepper:
     """Infer, run the `between` middleware, step; with the policy's actions or with random ones."""
 
-    def __init__(self, seed: int, policy: Any, env: EnvManager, between: Sequence[Step]) -> None:
+    def __init__(
+        self, seed: int, policy: Any, env: EnvManager, between: Sequence[Step], random_policy: Any = None
+    ) -> None:
         policy = PolicyFactory.around(policy)
-        random_policy = RandomPolicy(env.action_space, derive_seed(seed, "warm-up"), policy)
+        random_policy = random_policy or RandomPolicy(env, derive_seed(seed, "warm-up"), policy)
         policy = random_policy if policy is None else policy
         self.router = router = current_task().router
         self._link = router.link if Role.COLLECTOR in router.roles else None

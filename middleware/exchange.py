@@ -33,7 +33,8 @@ class ContextExchanger(Middleware):
 
         if not isinstance(task.ctx, OnlineRLContext):
             raise UsageError(
-                "A launched task exchanges what was collected, so it needs task.start(ctx=OnlineRLContext())."
+                "A launched task exchanges what was collected, so it needs task.start(ctx=OnlineRLContext()). "
+                "Offline learning has nothing to collect: use `rlpipe train`."
             )
         if self._side is None:
             check_crossings(task.middleware)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from middleware.buffer import data_pusher, offpolicy_data_fetcher
-from middleware.collect import RandomPolicy
 from pipeline import Role, Task, WiringError
 from pipeline.acting import resolve_policy
 from pipeline.cluster.chief import COUNTERS
@@ -57,7 +56,7 @@ class Layout:
 
     def _policies(self, role: Role) -> dict[int, Any]:
         policies = [resolve_policy(getattr(step, "policy", None)) for step in self.steps[role]]
-        return {id(each): each for each in policies if each is not None and not isinstance(each, RandomPolicy)}
+        return {id(each): each for each in policies if each is not None and not hasattr(each, "stands_in")}
 
 
 def check_crossings(steps: Sequence[Any]) -> None:

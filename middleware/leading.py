@@ -14,7 +14,7 @@ from pipeline import ConfigError, OnlineRLContext, Role, TrainingError, UsageErr
 from pipeline.cluster.chief import Chief
 from pipeline.cluster.groups import Learners, host_store
 from pipeline.errors import log
-from pipeline.policies.base import Policy
+from pipeline.policies.stock import StockPolicy
 from pipeline.runs.directory import OpenRuns
 from pipeline.runs.signals import StopRequest
 from pipeline.runs.snapshot import Snapshots
@@ -69,7 +69,7 @@ class Leader:
             )
         if settings.preemptive_threshold is not None and settings.mode != "sync":
             raise ConfigError("cluster.preemptive_threshold: this is for cluster.mode=sync. Remove one of them.")
-        if plan.learners > 1 and not all(isinstance(each, Policy) for each in self._layout.learned_policies):
+        if plan.learners > 1 and not all(isinstance(each, StockPolicy) for each in self._layout.learned_policies):
             raise UsageError("--learners: only the stock policies can split their updates. Launch with one learner.")
         for number, own in enumerate(settings.collectors):
             assert self._chief.program is not None

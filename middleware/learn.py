@@ -8,7 +8,7 @@ from pipeline import ConfigError, Role, TrainingError, current_task, declare
 from pipeline.acting import require_methods
 from pipeline.chain import Step, direct, run_through
 from pipeline.context import LearningContext
-from pipeline.policies.base import Policy
+from pipeline.policies.stock import StockPolicy
 from pipeline.replay.base import Replay
 from pipeline.wiring import Middleware
 
@@ -25,7 +25,7 @@ class _Trainer(Middleware):
         self._policy = self.policy = policy
         self._set_step = getattr(policy, "set_step", None)
         self._connectors = connectors_of(policy)
-        self.holds = [policy] if isinstance(policy, Policy) else [policy, self._connectors]
+        self.holds = [policy] if isinstance(policy, StockPolicy) else [policy, self._connectors]
         self._env_steps = (0, 0)
         self._has_updated = False
 

@@ -33,7 +33,7 @@ class progress_bar(Observer):
     def on_iteration_end(self, ctx: OnlineRLContext) -> None:
         if self._first is None:  # A resumed run's rate leaves out the steps of its earlier processes.
             self._first = (0, self._began) if ctx.total_step == 0 else (ctx.env_step, time.monotonic())
-        self._returns.extend(ctx.episode_returns)
+        self._returns.extend(getattr(ctx, "episode_returns", ()))
         if time.monotonic() - self._shown >= self._interval:
             self._show(ctx)
 

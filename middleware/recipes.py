@@ -1,27 +1,37 @@
 """The standard compositions. A recipe takes the config, and adds middleware to the started task."""
 
+from collections.abc import Callable
 from typing import Any
 
 from middleware import (
+    BattleCollector,
     CkptSaver,
     OffPolicyLearner,
+    OpponentPool,
     StepCollector,
     data_pusher,
     eps_greedy_handler,
     gae_estimator,
+    hindsight_relabeler,
     interaction_evaluator,
+    multi_agent_gae_estimator,
     multistep_trainer,
+    offline_data_fetcher,
     online_logger,
     progress_bar,
+    reward_clipper,
     termination_checker,
+    trainer,
     vtrace_estimator,
+    whole_episodes,
 )
 from pipeline import ConfigError, current_task
+from pipeline.datasets import load_dataset
 from pipeline.envs import make_env_manager
 from pipeline.policies import make_policy
 from pipeline.replay import ReplayBuffer
 
-__all__ = ["bookkeeping", "impala", "off_policy", "on_policy"]
+__all__ = ["bookkeeping", "impala", "multi_agent", "off_policy", "offline", "on_policy"]
 
 
 def on_policy(cfg: Any) -> None:
@@ -32,10 +42,13 @@ def impala(cfg: Any) -> None:
     _actor_critic(cfg, vtrace_estimator)
 
 
-def _actor_critic(cfg: Any, estimator: type[gae_estimator]) -> None:
+def multi_agent(cfg: Any) -> None:
+    _actor_critic(cfg, multi_agent_gae_estimator)
+
+
+def _actor_critic(cfg: Any, estimator: Callable[[Any, Any], Any]) -> None:
     task = current_task()
-    policy, collector = _policy_and_collector(cfg)
-    task.use(collector)
+    policy = _collecting(cfg)
     task.use(estimator(cfg, policy))
     task.use(multistep_trainer(policy))
     bookkeeping(cfg, policy)
@@ -43,14 +56,24 @@ def _actor_critic(cfg: Any, estimator: type[gae_estimator]) -> None:
 
 def off_policy(cfg: Any) -> None:
     task = current_task()
-    policy, collector = _policy_and_collector(cfg)
-    buffer = ReplayBuffer.from_config(cfg)
-    task.defer(buffer.close)
     if "eps" in cfg.policy:
         task.use(eps_greedy_handler(cfg))
-    task.use(collector)
+    policy = _collecting(cfg)
+    buffer = ReplayBuffer.from_config(cfg)
+    task.defer(buffer.close)
     task.use(data_pusher(cfg, buffer))
     task.use(OffPolicyLearner(cfg, policy, buffer))
+    bookkeeping(cfg, policy)
+
+
+def offline(cfg: Any) -> None:
+    if cfg.get("dataset") is None:
+        raise ConfigError(f"dataset: {cfg.policy.type} learns offline. Set it to a .npz file or a Minari id.")
+    task, env = current_task(), make_env_manager(cfg)
+    policy = make_policy(cfg, env.observation_space, env.action_space)
+    dataset = load_dataset(cfg.dataset, policy.connectors.recorded_space, env.action_space)
+    task.use(offline_data_fetcher(cfg, dataset))
+    task.use(trainer(cfg, policy))
     bookkeeping(cfg, policy)
 
 
@@ -66,13 +89,25 @@ def bookkeeping(cfg: Any, policy: Any) -> None:
     task.use(termination_checker(max_env_step=cfg.max_env_step))
 
 
-def _policy_and_collector(cfg: Any) -> tuple[Any, StepCollector]:
-    env = make_env_manager(cfg)
-    policy = make_policy(cfg, env.observation_space, env.action_space)
+def _collecting(cfg: Any) -> Any:
+    """Add the collector and what goes with it, and return the policy that it acts with."""
+    task, env = current_task(), make_env_manager(cfg)
+    as_seen = make_env_manager(cfg, evaluation=True) if cfg.get("self_play") else env
+    policy = make_policy(cfg, as_seen.observation_space, as_seen.action_space)
     warm_up = cfg.policy.random_collect_size
     if warm_up > cfg.max_env_step:
         raise ConfigError(
             f"policy.random_collect_size: the warm-up of {warm_up} steps is longer than max_env_step="
             f"{cfg.max_env_step}, so the learner would never update. Raise max_env_step, or shorten the warm-up."
         )
-    return policy, StepCollector(cfg, policy, env, random_collect_size=warm_up)
+    if cfg.get("self_play"):
+        task.use(BattleCollector(cfg, policy, env, pool := OpponentPool(cfg, policy), warm_up))
+        task.use(pool)
+    else:
+        task.use(StepCollector(cfg, policy, env, random_collect_size=warm_up))
+    if cfg.get("hindsight"):
+        task.use(whole_episodes())
+        task.use(hindsight_relabeler(cfg, env))
+    if limit := cfg.policy.get("reward_clip"):
+        task.use(reward_clipper(limit))
+    return policy

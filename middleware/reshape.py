@@ -29,6 +29,18 @@ def truncate_cuts(ctx: OnlineRLContext) -> None:
 
 
 @declare(role=Role.COLLECTOR, reads=[_COLLECTED], hint=_NEEDS_COLLECTOR)
+class reward_clipper(Middleware):
+    """Clip the collected rewards to [-limit, limit]. Logged returns stay the env's."""
+
+    def __init__(self, limit: float = 1.0) -> None:
+        self._limit = limit
+
+    def __call__(self, ctx: OnlineRLContext) -> None:
+        for batch in ctx.episodes if ctx.trajectories is None else [ctx.trajectories]:
+            batch.reward.clamp_(-self._limit, self._limit)
+
+
+@declare(role=Role.COLLECTOR, reads=[_COLLECTED], hint=_NEEDS_COLLECTOR)
 class reset_each_iteration(Middleware):
     """Reset all envs after each collection. The episodes that this cuts end as truncated."""
 

@@ -9,12 +9,13 @@ import numpy as np
 
 from middleware.transitions import InFlight, TransitionList
 from pipeline import Batch, OnlineRLContext, Role, UsageError, current_task, declare
-from pipeline.acting import Actor, require_methods, resolve_policy
+from pipeline.acting import Actor, info_mask_key, require_methods, resolve_policy
 from pipeline.batch import to_arrays, to_tensors
 from pipeline.connectors.history import seen_by
 from pipeline.envs import EnvManager, Timestep
-from pipeline.envs.infos import info_columns
+from pipeline.envs.infos import entry_of, info_columns
 from pipeline.envs.manager import Ready
+from pipeline.envs.masks import flat_mask
 from pipeline.seeding import derive_seed
 from pipeline.trees import Columns
 from pipeline.wiring import Middleware
@@ -59,7 +60,7 @@ class inferencer(Middleware):
 
     def _set_up(self) -> Actor:
         policy = resolve_policy(self._policy)
-        self._actor, self._env = Actor(policy, "collect", self._env.env_num), seen_by(policy, self._env)
+        self._actor, self._env = Actor(policy, "collect", self._env.env_num, self._env), seen_by(policy, self._env)
         return self._actor
 
     def close(self) -> None:
@@ -84,6 +85,7 @@ class rolloutor(Middleware):
         self._env: Any = env
         self._process_transition: Any = None
         self._has_extras = False
+        self._mask_key: str | None = None
         self._in_flight = InFlight(env.env_num)
         self._episode_ids = np.zeros(env.env_num, np.int64)
         self._unnumbered = list(range(env.env_num))
@@ -111,7 +113,7 @@ class rolloutor(Middleware):
         if env_ids is not ready.env_id or self._has_extras or not self._has_stepped:
             columns, steady = self._in_full(ctx, ready, timestep, columns | steady), {}
         elif len(ctx.inference_output) > 1:
-            for name, column in _recorded(ctx).items():
+            for name, column in (_recorded(ctx) | self._next_masks(ctx, timestep)).items():
                 self._transitions.admit(name, column, len(env_ids))
                 columns[name] = column
         if count := len(env_ids):
@@ -164,7 +166,7 @@ class rolloutor(Middleware):
             sent = self._in_flight.exchange(ready.env_id, sent, timestep.env_id)
         if len(timestep.env_id) == 0:
             return columns
-        columns |= sent | info_columns(timestep.info, self._env.info_keys)
+        columns |= sent | info_columns(timestep.info, self._env.info_keys) | self._next_masks(ctx, timestep)
         if self._process_transition is not None:
             output = {name: column for name, column in sent.items() if name not in ("obs", "collect_train_iter")}
             # Its own copy, because timestep.obs may be the array that the next step starts from.
@@ -174,11 +176,17 @@ class rolloutor(Middleware):
             columns |= edits
             if "done" not in edits:
                 columns["done"] = np.logical_or(columns["terminated"], columns["truncated"]) | timestep.done
-        if self._has_extras or not self._has_stepped:
+        if self._has_extras or not self._has_stepped or "next_action_mask" in columns:
             self._has_episodes = self._has_stepped = True
             for name, column in columns.items():
                 self._transitions.admit(name, column, len(timestep.env_id))
         return columns
+
+    def _next_masks(self, ctx: OnlineRLContext, timestep: Timestep) -> Columns:
+        if self._mask_key is None or "action_mask" not in ctx.inference_output:
+            return {}
+        masks = [flat_mask(self._env.action_space, entry_of(info, self._mask_key)) for info in timestep.info]
+        return {"next_action_mask": np.array(masks)}
 
     def _end_episodes(self, ctx: OnlineRLContext, timestep: Timestep) -> None:
         ended = [episode.env_id for episode in timestep.finished]
@@ -197,6 +205,7 @@ class rolloutor(Middleware):
     def _set_up(self) -> None:
         self._policy = resolve_policy(self._policy)
         self._env = seen_by(self._policy, self._manager)
+        self._mask_key = info_mask_key(self._policy)
         self._process_transition = getattr(self._policy, "process_transition", None)
         self._has_extras = self._process_transition is not None or bool(self._env.info_keys)
 

@@ -8,7 +8,7 @@ import torch
 
 from pipeline import UsageError, trees
 from pipeline.connectors import Connectors
-from pipeline.policies.base import Policy
+from pipeline.policies.stock import StockPolicy
 from pipeline.runs.encoding import decode, encode
 
 Packed = tuple[Any, dict[str, np.ndarray]]
@@ -41,7 +41,7 @@ def load_weights(policies: list[Any], weights: Weights, before: Weights | None =
             "Add the same middleware on every node, in place of `if task.has_role`."
         )
     for policy, own, earlier in zip(policies, weights, before or [{}] * len(weights), strict=True):
-        is_plain = isinstance(policy, Policy | torch.nn.Module)
+        is_plain = isinstance(policy, StockPolicy | torch.nn.Module)
         changed = {key: state for key, state in own.items() if is_plain or not _is_same(state, earlier.get(key))}
         try:
             _load(policy, {key: unpacked(state) for key, state in changed.items()})
@@ -52,7 +52,7 @@ def load_weights(policies: list[Any], weights: Weights, before: Weights | None =
 
 
 def _states(policy: Any) -> dict[Any, Any]:
-    if isinstance(policy, Policy):
+    if isinstance(policy, StockPolicy):
         return {"model": policy.model.state_dict(), "connectors": policy.connectors.state_dict()}
     if _has_state_dicts(policy):
         state = policy.state_dict()
@@ -67,7 +67,7 @@ def _states(policy: Any) -> dict[Any, Any]:
 def _load(policy: Any, states: dict[Any, Any]) -> None:
     if None in states:
         policy.load_state_dict(states[None])
-    elif _has_state_dicts(policy) and not isinstance(policy, Policy):
+    elif _has_state_dicts(policy) and not isinstance(policy, StockPolicy):
         if states:
             policy.load_state_dict(policy.state_dict() | states)
     else:

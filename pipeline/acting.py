@@ -10,6 +10,7 @@ import torch
 from pipeline import trees
 from pipeline.batch import to_arrays, to_tensors
 from pipeline.envs.manager import Ready
+from pipeline.envs.masks import flat_mask
 from pipeline.errors import UsageError
 from pipeline.trees import Columns, Tree
 
@@ -20,10 +21,13 @@ class Actor:
     A policy with memory has `initial_state(rows)`. It is then called with `state=`, and returns
     `next_state`; the state that each action started from is recorded as the column `state`.
     The state lives here and not in the policy, so that streams can't disturb each other.
+    Given the `env`, a stock policy is passed the action masks in its infos, which are recorded too.
     """
 
-    def __init__(self, policy: Any, method: str, env_num: int) -> None:
-        self._policy, self._method = policy, method
+    def __init__(self, policy: Any, method: str, env_num: int, env: Any = None) -> None:
+        self._policy, self._method, self._env = policy, method, env
+        self._mask_key = None if env is None else info_mask_key(policy)
+        self._has_masks, self._looks_left = False, 2 if self._mask_key else 0  # After a reset, and after a step.
         self._on_arrays = getattr(policy, "on_arrays", None)
         self._device = getattr(policy, "device", "cpu")
         initial = policy.initial_state(env_num) if hasattr(policy, "initial_state") else None
@@ -35,15 +39,36 @@ class Actor:
     def refresh(self) -> None:
         """Ask a stock policy for its quickest route, which holds until its network is changed."""
         if self._on_arrays is not None:
-            self._decide = self._on_arrays(self._method) or self._through_tensors
+            route = self._on_arrays(self._method, True) if self._has_masks else self._on_arrays(self._method)
+            self._decide = route or self._through_tensors
 
     def act(self, ready: Ready, kwargs: Mapping[str, Any]) -> Columns:
+        if self._looks_left and (mask := self._info_masks(ready)) is not None:
+            return self._act(ready, {**kwargs, "mask": mask}) | {"action_mask": mask}
+        return self._decide(ready.obs, **kwargs) if self._state is None else self._act(ready, kwargs)
+
+    def state_for(self, ready: Ready) -> Tree:
+        """The state that these envs would act from."""
         if self._state is None:
-            return self._decide(ready.obs, **kwargs)
-        restarted = ready.env_id[ready.first]
-        trees.assign(self._state, restarted, trees.take(self._initial, restarted))
+            return None
         state = trees.take(self._state, ready.env_id)
-        output = self._through_tensors(ready.obs, state=self._on_device(state), **kwargs)
+        trees.assign(state, ready.first, trees.take(self._initial, ready.env_id[ready.first]))
+        return state
+
+    def _info_masks(self, ready: Ready) -> np.ndarray | None:
+        found = self._env.ready_info(self._mask_key)
+        if not self._has_masks:
+            if all(each is None for each in found):
+                self._looks_left -= 1
+                return None
+            self._has_masks = True
+            self.refresh()
+        return np.array([flat_mask(self._env.action_space, each) for each in found])
+
+    def _act(self, ready: Ready, kwargs: Mapping[str, Any]) -> Columns:
+        if (state := self.state_for(ready)) is None:
+            return self._decide(ready.obs, **kwargs)
+        output = self._decide(ready.obs, state=state, **kwargs)
         if "next_state" not in output:
             raise UsageError("A policy that has initial_state must return `next_state` beside `action`.")
         trees.assign(self._state, ready.env_id, output.pop("next_state"))
@@ -57,6 +82,8 @@ class Actor:
         self._state = None if state is None else trees.map_leaves(np.copy, state)
 
     def _through_tensors(self, obs: Tree, **kwargs: Any) -> Columns:
+        if self._state is not None:
+            kwargs["state"] = self._on_device(kwargs["state"])
         with torch.no_grad():
             output = to_arrays(getattr(self._policy, self._method)(self._on_device(obs), **kwargs))
         columns: Columns = output if type(output) is dict else {"action": output}
@@ -80,6 +107,11 @@ class PolicyFactory:
         """One of these for a class or a function, and a policy itself as it is."""
         is_policy = isinstance(policy, torch.nn.Module) or (hasattr(policy, "collect") and not isinstance(policy, type))
         return cls(policy) if callable(policy) and not is_policy else policy
+
+
+def info_mask_key(policy: Any) -> str | None:
+    masks = getattr(policy, "masks", None)
+    return getattr(masks, "info_key", None)
 
 
 def resolve_policy(policy: Any) -> Any:

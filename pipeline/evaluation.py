@@ -8,7 +8,7 @@ from pipeline.acting import Actor
 from pipeline.connectors.history import seen_by
 from pipeline.envs.manager import EnvManager
 from pipeline.errors import UsageError
-from pipeline.policies.base import Policy
+from pipeline.policies.stock import StockPolicy
 from pipeline.seeding import seeded_globals
 
 
@@ -23,14 +23,14 @@ def evaluate(policy: Any, env: EnvManager, episodes: int, seed: int) -> list[flo
         )
     method = "greedy" if hasattr(policy, "greedy") else "collect"
     # A policy of the user's own may have a random stream or per-env state, which training relies on.
-    duplicate = None if isinstance(policy, Policy) else _copy_of(policy, is_needed=method == "collect")
+    duplicate = None if isinstance(policy, StockPolicy) else _copy_of(policy, is_needed=method == "collect")
     if duplicate is not None:
         policy = duplicate
         policy.reset(list(range(env.env_num)))
     kwargs = {"eps": 0.0} if method == "collect" and "eps" in inspect.signature(policy.collect).parameters else {}
     env.require_dense()
     env = seen_by(policy, env)
-    actor = Actor(policy, method, env.env_num)
+    actor = Actor(policy, method, env.env_num, env)
     shares = [(episodes + index) // env.env_num for index in reversed(range(env.env_num))]
     returns: list[list[float]] = [[] for _ in shares]
     with seeded_globals(seed):

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 from easydict import EasyDict
-from gymnasium import spaces
 
 from pipeline import trees
 from pipeline.acting import Actor
@@ -20,6 +19,7 @@ from pipeline.connectors.configured import connectors_from
 from pipeline.connectors.history import History
 from pipeline.envs.factory import make_env_manager
 from pipeline.envs.manager import Ready
+from pipeline.envs.masks import choice_sizes, flat_mask
 from pipeline.envs.spaces import (
     allocate,
     children,
@@ -34,11 +34,13 @@ from pipeline.errors import ConfigError, UsageError
 from pipeline.evaluation import evaluate
 from pipeline.policies.base import Policy
 from pipeline.policies.registry import make_policy
+from pipeline.policies.stock import StockPolicy
 from pipeline.runs.checkpoints import newest_whole
 from pipeline.runs.directory import check_is_run
 from pipeline.runs.encoding import encode
 from pipeline.runs.files import read_json
 from pipeline.seeding import derive_seed
+from pipeline.trained_team import TrainedTeam
 
 _ONLY_ENV = np.zeros(1, int)
 
@@ -50,29 +52,33 @@ class TrainedPolicy:
         self.policy = policy
         self._actor = Actor(policy, "greedy", env_num=1)
         self._first = True
+        self._last_state: trees.Tree = None
         self._history = History(policy.connectors.at_collection, 1) if policy.connectors.at_collection else None
         self._last: tuple[trees.Tree, trees.Tree] = None, None  # The latest observation, and the action taken there.
 
     def act(self, obs: Any, *, mask: Any = None, agent: Any = None, reward: float | None = None) -> Any:
-        """The greedy action, ready for `env.step`. With a `mask`, the best Discrete action that it allows.
+        """The greedy action, ready for `env.step`. With a `mask`, the best action that it allows.
 
         `reward` is that of the step that led here, for a policy that is shown previous rewards.
         """
-        if agent is not None:
+        if agent is not None and not self.policy.cfg.get("self_play"):
             raise UsageError("This policy was trained for a single agent: leave out agent=.")
         row = self._as_row(obs)
         kwargs = {} if mask is None else {"mask": self._checked_mask(mask)}
         seen = self._remembered(self._history, row, reward)
         output = self._actor.act(Ready(_ONLY_ENV, seen, np.array([self._first])), kwargs)
-        self._first, self._last = False, (row, output["action"])
+        self._first, self._last, self._last_state = False, (row, output["action"]), output.get("state")
         return split_rows(self.policy.action_space, output["action"])[0]
 
     def value(self, obs: Any, *, reward: float | None = None) -> float:
         """The critic's estimate, in reward units, for the observation last acted on or for the one after it."""
         row = self._as_row(obs)
-        if self._history is not None and not self._first and trees.equal(row, self._last[0]):
-            return float(self.policy.value(to_tensors(self._history.latest(_ONLY_ENV))))
-        return float(self.policy.value(to_tensors(self._remembered(copy.deepcopy(self._history), row, reward))))
+        if not self._first and trees.equal(row, self._last[0]):
+            seen, state = row if self._history is None else self._history.latest(_ONLY_ENV), self._last_state
+        else:
+            seen = self._remembered(copy.deepcopy(self._history), row, reward)
+            state = self._actor.state_for(Ready(_ONLY_ENV, seen, np.array([self._first])))
+        return float(self.policy.value(to_tensors(seen), *([] if state is None else [state])))
 
     def reset(self) -> None:
         """Start a new episode, for a policy with memory."""
@@ -104,15 +110,13 @@ class TrainedPolicy:
         return row
 
     def _checked_mask(self, mask: Any) -> np.ndarray:
-        space, allowed = self.policy.action_space, np.asarray(mask, bool)
-        if not isinstance(space, spaces.Discrete) or allowed.shape != (space.n,):
-            raise UsageError(f"A mask has one flag for each Discrete action. Got shape {allowed.shape} for {space}.")
-        if not allowed.any():
-            raise UsageError("The mask allows no action. At least one of its flags must be true.")
-        return allowed[None]
+        space = self.policy.action_space
+        if not choice_sizes(space):
+            raise UsageError(f"A mask has one flag for each Discrete action, but {space} has none. Leave it out.")
+        return flat_mask(space, mask)[None]
 
 
-def describe_policy(policy: Policy) -> dict[str, Any]:
+def describe_policy(policy: StockPolicy) -> dict[str, Any]:
     """What `load_policy` needs besides the config and the weights."""
     return {
         "observation_space": to_plain(policy.observation_space),
@@ -123,7 +127,7 @@ def describe_policy(policy: Policy) -> dict[str, Any]:
     }
 
 
-def check_same_spaces(policy: Policy, description: dict[str, Any]) -> None:
+def check_same_spaces(policy: StockPolicy, description: dict[str, Any]) -> None:
     observations, actions = from_plain(description["observation_space"]), from_plain(description["action_space"])
     if not same_layout(policy.observation_space, observations) or policy.action_space != actions:
         raise ConfigError(
@@ -138,7 +142,7 @@ def load_policy(
     *,
     connectors: Connectors | None = None,
     best: bool = False,
-) -> TrainedPolicy:
+) -> Any:
     """The newest whole checkpoint's policy, or the `best` evaluated one, on the CPU. If the run passed a
     `model=`, or connector stages of your own, pass the like here."""
     path = Path(run_dir).expanduser()
@@ -156,6 +160,10 @@ def load_policy(
         )
     cfg = EasyDict({**with_defaults(read_json(path / "config.json")), "device": "cpu", "threads": None, "fused": False})
     spaces_of_run = from_plain(description["observation_space"]), from_plain(description["action_space"])
+    if "modules" in cfg.policy:
+        team = make_policy(cfg, *spaces_of_run, model, connectors=connectors)
+        team.load_state_dict(components["policy"])
+        return TrainedTeam(team, TrainedPolicy)
     cfg.policy.connectors = {}
     if connectors is not None:
         _add_reward_scale(connectors, description)

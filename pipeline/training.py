@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from pipeline.context import OnlineRLContext
+from pipeline.context import OfflineRLContext, OnlineRLContext
 from pipeline.errors import ConfigError
 from pipeline.imports import import_object
 from pipeline.runs.directory import summary_of
@@ -24,7 +24,8 @@ def composed(cfg: Any) -> Iterator[Task]:
         inspect.signature(recipe).bind(cfg)
     except TypeError as error:
         raise ConfigError(f"recipe: {cfg.recipe} must be a function of one argument, the config ({error}).") from None
-    with seeded_globals(derive_seed(cfg.seed, "globals")), task.start(ctx=OnlineRLContext()):
+    ctx = OfflineRLContext() if "dataset" in cfg else OnlineRLContext()
+    with seeded_globals(derive_seed(cfg.seed, "globals")), task.start(ctx=ctx):
         task.shared(StartedByRecipe).is_so = True
         recipe(cfg)
         if not task.middleware:

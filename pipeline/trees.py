@@ -1,6 +1,6 @@
 """Array trees: a NumPy array, or a dict of array trees. The form that data has outside a `Batch`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,6 +44,13 @@ def take(tree: Tree, rows: np.ndarray) -> Tree:
     if type(tree) is dict:
         return {name: take(child, rows) if type(child) is dict else child.take(rows, 0) for name, child in tree.items()}
     return tree.take(rows, 0)
+
+
+def joined(parts: Sequence[Tree]) -> Tree:
+    """The rows of trees that have the same leaves, end to end."""
+    if type(parts[0]) is not dict:
+        return np.concatenate(parts)
+    return {name: joined([part[name] for part in parts]) for name in parts[0]}
 
 
 def copy_of(columns: Columns, index: Any) -> Columns:

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from pipeline import load_config, load_policy
+from pipeline.config.algorithms import SCHEMAS
 from pipeline.config.loading import shipped_configs
-from pipeline.config.schema import SCHEMAS
 from pipeline.config.validation import valid_keys
 from pipeline.training import train
 from tests.helpers import ROOT, metrics, same_tensors

@@ -1,4 +1,4 @@
-"""Every config key, with its type, range and default. docs/configs.md explains them."""
+"""The config keys that all algorithms have, with their types, ranges and defaults. docs/configs.md explains them."""
 
 from __future__ import annotations
 
@@ -16,14 +16,12 @@ from pipeline.config.fields import (
     Named,
     PathText,
     Positive,
-    Rate,
     Real,
     Schedule,
     Section,
     Size,
     Weight,
 )
-from pipeline.config.replay import Replay
 
 
 class EpsSchedule(Schedule):
@@ -107,7 +105,10 @@ class Cluster(Section):
 class Model(Section):
     hidden_sizes: list[Size] = [64, 64]
     activation: Literal["tanh", "relu"] = "relu"
-    recurrent: None = None
+    cnn: bool = True
+    recurrent: Literal["gru", "lstm"] | None = None
+    memory_size: Size = 64
+    max_seq_len: Size = 32
     network: ImportPath | None = None
     kwargs: Kwargs = {}
 
@@ -147,6 +148,7 @@ class Policy(Section):
     connectors: Connectors = Field(default_factory=Connectors)
     gamma: Fraction = 0.99
     random_collect_size: Count = 0
+    action_mask: Annotated[str, Field(min_length=1)] | None = "action_mask"
 
 
 class Config(Section):
@@ -165,134 +167,22 @@ class Config(Section):
     custom: Kwargs = {}
 
 
-class PPOEnv(Env):
-    num_envs: Size = 8
+class SelfPlay(Section):
+    pool_size: Size = 10
+    every: Size = 10_000
+    latest_share: Fraction = 0.2
 
 
-class PPOModel(Model):
-    activation: Literal["tanh", "relu"] = "tanh"
-    log_std_init: Real = 0.0
+class Hindsight(Section):
+    goals: Size = 8
+    max_len: Size | None = None
 
 
-class PPOCollect(Collect):
-    n_sample: Size = 2048
+class OnlinePolicy(Policy):
+    reward_clip: Positive | None = None
 
 
-class PPOLearn(Section):
-    lr: Scheduled = 3e-4
-    batch_size: Size = 64
-    epochs: Size = 10
-    clip_ratio: Scheduled = 0.2
-    value_weight: Weight = 0.5
-    entropy_weight: Weight = 0.0
-    normalize_advantage: bool = True
-    max_grad_norm: Positive | None = 0.5
+class OnlineConfig(Config):
+    """For a single agent that collects."""
 
-
-class PPO(Policy):
-    gae_lambda: Fraction = 0.95
-    model: PPOModel = Field(default_factory=PPOModel)
-    collect: PPOCollect = Field(default_factory=PPOCollect)
-    learn: PPOLearn = Field(default_factory=PPOLearn)
-
-
-class PPOConfig(Config):
-    recipe: ImportPath = "middleware.recipes:on_policy"
-    env: PPOEnv
-    policy: PPO
-
-
-class IMPALACollect(Collect):
-    n_sample: Size = 256
-
-
-class IMPALALearn(Section):
-    lr: Scheduled = 1e-3
-    batch_size: Size = 4096
-    epochs: Size = 1
-    value_weight: Weight = 0.5
-    entropy_weight: Weight = 0.005
-    normalize_advantage: bool = False
-    max_grad_norm: Positive | None = 0.5
-
-
-class IMPALA(Policy):
-    gae_lambda: Fraction = 0.95
-    max_rho: Positive = 1.0
-    max_c: Positive = 1.0
-    model: PPOModel = Field(default_factory=PPOModel)
-    collect: IMPALACollect = Field(default_factory=IMPALACollect)
-    learn: IMPALALearn = Field(default_factory=IMPALALearn)
-
-
-class IMPALACluster(Cluster):
-    mode: Literal["sync", "async"] = "async"
-
-
-class IMPALAConfig(Config):
-    recipe: ImportPath = "middleware.recipes:impala"
-    env: PPOEnv
-    policy: IMPALA
-    cluster: IMPALACluster = Field(default_factory=IMPALACluster)
-
-
-class DQNModel(Model):
-    dueling: bool = False
-
-
-class DQNCollect(Collect):
-    n_sample: Size = 4
-
-
-class DQNLearn(Section):
-    lr: Scheduled = 1e-3
-    batch_size: Size = 64
-    update_per_collect: Size = 1
-    target_update_every: Size = 100
-    max_grad_norm: Positive | None = 10.0
-
-
-class DQN(Policy):
-    random_collect_size: Count = 1_000
-    nstep: Size = 1
-    double: bool = True
-    eps: ScheduledEps = Field(default_factory=EpsSchedule)
-    model: DQNModel = Field(default_factory=DQNModel)
-    collect: DQNCollect = Field(default_factory=DQNCollect)
-    learn: DQNLearn = Field(default_factory=DQNLearn)
-
-
-class DQNConfig(Config):
-    policy: DQN
-    replay: Replay = Field(default_factory=Replay)
-
-
-class SACModel(Model):
-    hidden_sizes: list[Size] = [256, 256]
-
-
-class SACLearn(Section):
-    lr: Scheduled = 3e-4
-    batch_size: Size = 256
-    update_per_collect: Size = 1
-    tau: Rate = 0.005
-    alpha: Weight = 1.0
-    auto_alpha: bool = True
-    target_entropy: Real | None = None
-    max_grad_norm: Positive | None = None
-
-
-class SAC(Policy):
-    random_collect_size: Count = 100
-    nstep: Size = 1
-    model: SACModel = Field(default_factory=SACModel)
-    collect: Collect = Field(default_factory=Collect)
-    learn: SACLearn = Field(default_factory=SACLearn)
-
-
-class SACConfig(Config):
-    policy: SAC
-    replay: Replay = Field(default_factory=Replay)
-
-
-SCHEMAS: dict[str, type[Config]] = {"ppo": PPOConfig, "dqn": DQNConfig, "sac": SACConfig, "impala": IMPALAConfig}
+    self_play: SelfPlay | None = None

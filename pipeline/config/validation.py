@@ -9,9 +9,10 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
+from pipeline.config.algorithms import SCHEMAS
 from pipeline.config.fields import Schedule, Section
 from pipeline.config.replay import KINDS
-from pipeline.config.schema import SCHEMAS, Config
+from pipeline.config.schema import Config
 from pipeline.errors import ConfigError
 
 # What other libraries call our keys.
@@ -32,7 +33,7 @@ _SYNONYMS = {
     "eps": ["epsilon"],
 }
 _ONLY_NONE = {
-    "policy.model.recurrent": "the stock networks have no memory in this release, so it must be None",
+    "policy.model.recurrent": "{} learns from single steps and has no memory, so it must be None",
 }
 
 
@@ -54,7 +55,9 @@ def validate(raw: Mapping[str, Any]) -> dict[str, Any]:
 
 def with_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
     """A run's stored config, plus the defaults of keys that are newer than the run."""
-    config = _schema_for(stored).model_validate(stored, extra="ignore")
+    config: Any = _schema_for(stored).model_validate(stored, extra="ignore")
+    if "cnn" not in config.policy.model.model_fields_set:  # Such a run's network flattens its images.
+        config.policy.model.cnn = False
     return dict(_dump(config, config.max_env_step))
 
 
@@ -110,6 +113,8 @@ def _explain(problem: Mapping[str, Any], algorithm: str) -> str:
         return "\n".join(_explain_unknown(path, algorithm) for path in _leaf_keys(key, value, algorithm))
     if kind == "missing":
         return f"{key}: required, but not set."
+    if kind == "value_error" and key in ("", "policy"):  # About several keys.
+        return f"{key or 'config'}: {problem['msg'].removeprefix('Value error, ')}."
     got = f"{key}: got {reprlib.repr(value)}"
     if kind == "model_type":
         inner = [each for each in valid_keys(SCHEMAS[algorithm]) if each.rpartition(".")[0] == key]
@@ -118,7 +123,7 @@ def _explain(problem: Mapping[str, Any], algorithm: str) -> str:
         words = details["expected"].replace(" or ", ", ").split(", ")
         return f"{got}. Did you mean {nearest(repr(value), words)}? The choices are: {', '.join(words)}."
     if kind == "none_required":
-        return f"{got}, but {_ONLY_NONE[key]}."
+        return f"{got}, but {_ONLY_NONE[key].format(algorithm)}."
     if kind in ("list_type", "dict_type") and isinstance(value, str) and value.startswith(("[", "{")):
         return f"{got}, which can't be read. Inside brackets, quote strings that are not one plain word: 'gpu-a100'."
     if kind == "list_type":
@@ -160,7 +165,7 @@ def _explain_unknown(key: str, algorithm: str) -> str:
     owners = [name for name, schema in SCHEMAS.items() if key in valid_keys(schema)]
     if owners:
         return (
-            f"{key}: {algorithm} has no such key; it belongs to {' and '.join(owners)}. "
+            f"{key}: {algorithm} has no such key; it belongs to {', '.join(owners)}. "
             f"Remove it, or change policy.type. The nearest {algorithm} key is {near}."
         )
     return f"{key}: unknown key. Did you mean {near}?"

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pipeline.config.validation import nearest
-from pipeline.connectors import actions, episodes, mirror, normalization, observations, remembering, tensors
+from pipeline.connectors import actions, episodes, mirror, normalization, observations, packing, remembering, tensors
 from pipeline.connectors.routes import ROUTES, Connectors
 from pipeline.connectors.stages import Connector, Function
 from pipeline.errors import ConfigError
@@ -12,7 +12,7 @@ from pipeline.imports import import_object
 
 _STOCK = {
     str(each.kind): each
-    for module in (actions, episodes, mirror, normalization, observations, remembering, tensors)
+    for module in (actions, episodes, mirror, normalization, observations, packing, remembering, tensors)
     for each in vars(module).values()
     if isinstance(each, type) and issubclass(each, Connector) and each.kind
 }

@@ -119,6 +119,19 @@ class TimeAxis(ColumnStage):
         return to_dict(result) | {"seq_lens": mask.sum(1), "loss_mask": mask}
 
 
+@dataclass(eq=False)
+class StartStates(ColumnStage):
+    """After `TimeAxis`: replaces the recorded `state` by `state_in`, the one before each row's first step."""
+
+    kind = "start_states"
+
+    def apply(self, columns: Columns) -> Columns:
+        if "state" not in columns:
+            return columns
+        rest = {name: column for name, column in columns.items() if name != "state"}
+        return rest | {"state_in": trees.map_leaves(lambda leaf: leaf[:, 0], columns["state"])}
+
+
 def padded(batch: Batch, lengths: Sequence[int], width: int) -> tuple[Batch, torch.Tensor]:
     """Consecutive runs of these lengths as [runs, width, ...], zero-padded; and the mask of the real steps."""
     mask = torch.arange(width) < torch.tensor(lengths)[:, None]

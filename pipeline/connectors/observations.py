@@ -10,25 +10,43 @@ from gymnasium import spaces
 from torch import Tensor
 
 from pipeline import trees
+from pipeline.connectors.images import channels_first, channels_first_space, is_image
 from pipeline.connectors.stages import ObservationStage, cast
-from pipeline.envs.spaces import Space, allocate, children, is_composite
+from pipeline.envs.spaces import Space, allocate, children, is_composite, leaf_spaces
 from pipeline.trees import Tree
 
 
 @dataclass(eq=False)
 class Flatten(ObservationStage):
-    """One float32 vector a row, with discrete values one-hot."""
+    """One float32 vector a row, with discrete values one-hot.
+
+    With `keep_images`, a space that has any becomes a Dict of `image0` and so on, channels first, and a `vector`.
+    """
 
     kind = "flatten"
+    keep_images: bool = False
 
     def adapt(self, observation_space: Space, action_space: Space) -> tuple[Space, Space]:
         self.input_space = space = observation_space
         self._is_box = isinstance(space, spaces.Box)
         self.is_idle = self._is_box and len(space.shape or ()) == 1 and space.dtype == np.float32
-        return space if self.is_idle else unbounded((spaces.flatdim(space),)), action_space
+        parts: dict[str, Any] = dict(zip(dict(trees.leaves(allocate(space, 0))), leaf_spaces(space), strict=True))
+        self._images = {path: part for path, part in parts.items() if self.keep_images and is_image(part)}
+        self._others = {path: part for path, part in parts.items() if path not in self._images}
+        vector = unbounded((sum(map(spaces.flatdim, self._others.values())),))
+        if not self._images:
+            return space if self.is_idle else vector, action_space
+        images = {f"image{number}": channels_first_space(part) for number, part in enumerate(self._images.values())}
+        return spaces.Dict(images | ({"vector": vector} if self._others else {})), action_space
 
     def convert(self, obs: Tree) -> Tree:
-        return cast(obs.reshape(obs.shape[0], -1), np.float32) if self._is_box else _flattened(self.input_space, obs)
+        if self._is_box and not self._images:
+            return cast(obs.reshape(obs.shape[0], -1), np.float32)
+        parts = dict(trees.leaves(obs))
+        converted = {f"image{number}": channels_first(parts[path]) for number, path in enumerate(self._images)}
+        if self._others:
+            converted["vector"] = torch.cat([_flattened(part, parts[path]) for path, part in self._others.items()], 1)
+        return converted if self._images else converted["vector"]
 
 
 @dataclass(eq=False)
@@ -68,8 +86,6 @@ def map_spaces(space: Space, function: Callable[[str, Any], Space], path: str = 
 
 
 def _flattened(space: Any, obs: Any) -> Tensor:
-    if is_composite(space):
-        return torch.cat([_flattened(child, obs[str(key)]) for key, child in children(space)], dim=1)
     flat: Tensor = (obs if isinstance(obs, Tensor) else torch.tensor(obs)).reshape(obs.shape[0], -1)
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()

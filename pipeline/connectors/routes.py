@@ -13,6 +13,7 @@ from pipeline.connectors.episodes import BatchItems, ColumnsFromEpisodes, Episod
 from pipeline.connectors.mirror import AsWhenActing
 from pipeline.connectors.normalization import NormalizeRewards
 from pipeline.connectors.observations import Flatten, Float32
+from pipeline.connectors.packing import UnpackActions, needs_packing
 from pipeline.connectors.pipelines import ConnectorPipeline
 from pipeline.connectors.remembering import RememberingStage
 from pipeline.connectors.stages import Connector, ObservationStage
@@ -75,27 +76,29 @@ class Connectors:
         device: torch.device | str = "cpu",
         gamma: float = 0.99,
         flatten: bool = True,
+        keep_images: bool = False,
+        pack_actions: bool = False,
         refuse: tuple[type[Connector], ...] = (),
     ) -> "Connectors":
         """Fit the stages to an env's spaces. From then on, an edit that would change the model's is refused.
 
-        Without `flatten`, the default `Flatten` is left out. `refuse` lists stages that the policy can't use.
+        Without `flatten`, the default `Flatten` is left out; `keep_images` is its option. `pack_actions` adds
+        `UnpackActions` if the model would need it. `refuse` lists stages that the policy can't use.
         """
         if self._env_spaces is not None:
             raise UsageError("These connectors belong to a policy already, with its statistics. Make new ones.")
         if not flatten and self._default_flatten in self.env_to_model.stages:
             self.env_to_model.remove(self._default_flatten)
         self._device, self._gamma, self._refused = torch.device(device), gamma, refuse
+        self._default_flatten.keep_images = keep_images
         self.observation_space, self.action_space = self._chain(observation_space, action_space)
+        if pack_actions and needs_packing(self.action_space):
+            self.model_to_env.prepend(UnpackActions())
+            self.observation_space, self.action_space = self._chain(observation_space, action_space)
         self._env_spaces, self._bound_at_collection = (observation_space, action_space), self.at_collection
         for route in ROUTES:
             getattr(self, route).on_edit = self._after_edit
         return self
-
-    @property
-    def flattened_space(self) -> Space | None:
-        """What the default `Flatten` is given, if it is there."""
-        return self._default_flatten.input_space if self._default_flatten in self.env_to_model.stages else None
 
     @property
     def reward_scale(self) -> float:
@@ -201,5 +204,5 @@ class Connectors:
                 if isinstance(stage, self._refused):
                     raise ConfigError(
                         f"policy.connectors.{route}: this policy learns from single steps, so it can't use "
-                        f"{stage.name}. That is for a policy class of your own."
+                        f"{stage.name}. That is for a policy class of your own; for memory, set policy.model.recurrent."
                     )

@@ -2,6 +2,7 @@
 
 import copy
 import difflib
+import importlib.util
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,6 +21,7 @@ from pipeline.envs.adapters import (
     adapt_coroutines,
     has_coroutines,
 )
+from pipeline.envs.agents import agents_spec, joint_view
 from pipeline.envs.asynchronous import AsyncEnvManager
 from pipeline.envs.manager import EnvManager
 from pipeline.envs.members import VectorMember, die_with_parent_on_linux
@@ -56,7 +58,7 @@ def make_env_manager(cfg: Any, evaluation: bool = False) -> EnvManager:
         if not settings.per_env_kwargs:
             count = min(cfg.eval.num_envs or count, cfg.eval.episodes)
     recipe = _EnvRecipe(
-        _find_spec(settings.id),
+        _spec_for(cfg, evaluation),
         dict(settings.kwargs),
         settings.max_episode_steps,
         cfg.eval.max_episode_steps if evaluation else None,
@@ -188,10 +190,22 @@ def _load_wrapper(entry: Any) -> partial[Any]:
     return partial(import_object(entry["name"], "env.wrappers"), **entry["kwargs"])
 
 
+def _spec_for(cfg: Any, evaluation: bool) -> EnvSpec:
+    is_battle = bool(cfg.get("self_play"))
+    if not is_battle and "modules" not in cfg.policy:
+        return _find_spec(cfg.env.id)
+    view = partial(joint_view, mask_key=cfg.policy.action_mask, is_battle=is_battle, evaluation=evaluation)
+    return agents_spec(cfg.env.id, view)
+
+
 def _find_spec(env_id: str) -> EnvSpec:
     module, colon, name = env_id.rpartition(":")
     if colon:
         import_module(module, "env.id")
+    elif name.startswith("ALE/") or "NoFrameskip" in name:
+        if importlib.util.find_spec("ale_py") is None:
+            raise ConfigError(f"env.id: {name} needs an extra: pip install 'rlpipe[atari]'")
+        import_module("ale_py", "env.id")
     versions = [spec for spec in gym.registry.values() if spec.id.rpartition("-v")[0] == name]
     spec = gym.registry.get(name) or max(versions, key=lambda each: each.version or 0, default=None)
     if spec is None:
@@ -199,7 +213,8 @@ def _find_spec(env_id: str) -> EnvSpec:
         near = difflib.get_close_matches(name.lower(), by_lowercase, n=1, cutoff=0)[0]
         raise ConfigError(
             f"env.id: Gymnasium has no env {name!r}. Did you mean {module + colon + by_lowercase[near]!r}? "
-            'For an env of your own, write "my_module:MyEnv-v0", where my_module registers it.'
+            'For an env of your own, write "my_module:MyEnv-v0", where my_module registers it. '
+            "A PettingZoo env takes policy.type=ippo or mappo, or self_play={}."
         )
     if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
         creator: Any = load_env_creator(spec.entry_point)  # A worker has another __main__.

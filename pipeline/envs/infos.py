@@ -39,6 +39,11 @@ class VectorInfos(Sequence[Any]):
         info = own.pop(SEALED, Sealed({})).info
         return {**info, **own} if isinstance(info, Mapping) else info
 
+    def following(self, row: int, key: str) -> Any:
+        """The entry that goes with the env's next observation, which may be a new episode's."""
+        own = self._of_env(self._info, self._env_ids[row])
+        return own.get(key, entry_of(own.get(SEALED, Sealed(None)).info, key))
+
     def column(self, key: str) -> np.ndarray | None:
         if SEALED in self._info:
             return _column(self, key)
@@ -69,6 +74,10 @@ class VectorInfos(Sequence[Any]):
                 is_batched = isinstance(value, np.ndarray) and value.shape[:1] == (self._env_num,)
                 own[key] = value[env_id] if is_batched else value
         return own
+
+
+def entry_of(info: Any, key: str) -> Any:
+    return info.get(key) if isinstance(info, Mapping) else None
 
 
 def info_columns(infos: Sequence[Any], keys: Sequence[str]) -> Columns:

@@ -119,6 +119,10 @@ class EnvManager(ABC):
         """The observations that the next `step` answers."""
         return self.ready.obs
 
+    def ready_info(self, key: str) -> list[Any]:
+        """`info[key]` as it came with each of the `ready_obs`, or None."""
+        return [None] * len(self.ready.env_id)
+
     def seed(self, seed: int | Sequence[int]) -> None:
         """Seed the next `launch` or `reset`: env i with `seed + i`, or with the i-th of a list."""
         seeds = [seed + index for index in range(self.env_num)] if isinstance(seed, int | np.integer) else seed

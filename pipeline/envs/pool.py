@@ -170,6 +170,9 @@ class EnvPool(EnvManager):
                 raise results[env_id].error(env_id)
         return [results[env_id] for env_id in env_ids]
 
+    def ready_info(self, key: str) -> list[Any]:
+        return self._apply(OnRunner("info_entry", (key,)), self.ready.env_id.tolist())
+
     def lasting_state(self) -> list[Any]:
         return [] if self.closed else self._apply(OnRunner("lasting_state"), list(range(self.env_num)))
 

@@ -10,6 +10,7 @@ import gymnasium as gym
 import numpy as np
 
 from pipeline.envs.faults import RESET, STEP, BadData, Fault, Overdue
+from pipeline.envs.infos import entry_of
 from pipeline.envs.journal import MOST_STEPS, Journal
 from pipeline.envs.spaces import children, is_composite, is_supported
 from pipeline.trees import Tree, equal
@@ -42,6 +43,7 @@ class EnvRunner:
         space: Any = env.observation_space
         self._list_length = space.shape[0] if as_lists and _is_short_vector(space) else 0
         self._total, self._length, self._earlier_steps = 0.0, 0, 0
+        self._info: Any = None
         self._journal = Journal(env)
         self._record = self._journal.actions.append
         self._takes_scalars = isinstance(env.action_space, gym.spaces.Discrete)
@@ -49,7 +51,7 @@ class EnvRunner:
     def reset(self, seed: int | None = None) -> Tree:
         self._total, self._length, self._earlier_steps = 0.0, 0, self._earlier_steps + self._length
         self._journal.begin_episode(seed)
-        obs, _ = self.env.reset(seed=seed)
+        obs, self._info = self.env.reset(seed=seed)
         self._journal.find_holders()
         try:
             return self._copy_obs(obs)
@@ -63,6 +65,7 @@ class EnvRunner:
             )
         obs, reward, terminated, truncated, info = self.env.step(action)
         self._length += 1
+        self._info = info
         try:
             values = obs.tolist() if self._list_length and type(obs) is _ARRAY and obs.ndim == 1 else ()
             if values and len(values) == self._list_length and _LOWEST < sum(values) < LARGEST_FLOAT32:
@@ -79,6 +82,9 @@ class EnvRunner:
         if terminated or truncated:
             return obs, reward, bool(terminated), bool(truncated), copy_of_info(info), self._end()
         return obs, reward, False, False, info, None
+
+    def info_entry(self, key: str) -> Any:
+        return copy.deepcopy(entry_of(self._info, key))
 
     def state_dict(self) -> dict[str, Any] | None:
         """None if the episode is too long to be played again."""

@@ -46,6 +46,8 @@ class VectorEnvManager(EnvManager):
             self._env = self._factory()
             env_num = getattr(self._env, "num_envs", 1)
         super().__init__(env_num, **options)
+        self._step_info: Any = None
+        self._reset_info: tuple[Any, Any] = None, ()
         self._alarm = None if self._limits == Limits() else Alarm(self._limits)
 
     def _read_spaces(self) -> None:
@@ -85,7 +87,18 @@ class VectorEnvManager(EnvManager):
         self._totals[:] = self._lengths[:] = 0
         self._actions = example_rows(self.action_space, self.env_num)
         self._resetting = self._all_false
-        return self._checked(self._env.reset(seed=seed)[0])
+        return self._following(self._env.reset(seed=seed), self._ids)
+
+    def _following(self, result: tuple[Any, ...], env_ids: np.ndarray) -> Tree:
+        """The observations of a reset, whose info now holds for these envs."""
+        self._reset_info = result[-1], env_ids
+        return self._checked(result[0])
+
+    def ready_info(self, key: str) -> list[Any]:
+        env_ids = self.ready.env_id
+        info, were_reset = self._reset_info
+        of_reset, of_step = (VectorInfos(each, self._ids, self.env_num) for each in (info, self._step_info))
+        return [(of_reset if each in were_reset else of_step).following(each, key) for each in env_ids.tolist()]
 
     def _step(self, ready: Ready, actions: Tree) -> tuple[Timestep, Ready]:
         action = conform(self.action_space, actions, len(ready.env_id))
@@ -105,6 +118,7 @@ class VectorEnvManager(EnvManager):
         rows: Any = slice(None) if everyone else env_ids
         trees.assign(self._actions, rows, action)  # An env that is resetting ignores its stale action.
         raw_obs, reward, terminated, truncated, info = self._env.step(self._outgoing())
+        self._step_info, self._reset_info = info, (None, ())
         self._lengths[rows] += 1
         self._steps[rows] += 1
         obs = following = self._checked(raw_obs)
@@ -121,7 +135,7 @@ class VectorEnvManager(EnvManager):
             elif self._mode == "Disabled":
                 following, first = self._with_resets(obs, done, ended), done
             elif len(ended) == self.env_num:  # No env is left to act, so the step that resets them is taken now.
-                following, first = self._checked(self._env.step(self._outgoing())[0]), done
+                following, first = self._following(self._env.step(self._outgoing()), ended), done
             else:
                 self._resetting, next_ids = done, (~done).nonzero()[0]
                 following, first = trees.take(obs, next_ids), first[next_ids]
@@ -147,7 +161,7 @@ class VectorEnvManager(EnvManager):
         return self._finite(obs)
 
     def _with_resets(self, obs: Tree, done: np.ndarray, ended: np.ndarray) -> Tree:
-        fresh = self._checked(self._env.reset(options={"reset_mask": done.copy()})[0])
+        fresh = self._following(self._env.reset(options={"reset_mask": done.copy()}), ended)
         following = trees.map_leaves(np.copy, obs)
         trees.assign(following, ended, trees.take(fresh, ended))
         return following

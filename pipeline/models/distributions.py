@@ -6,11 +6,14 @@ draws from the caller's generator; learning works on tensors.
 
 import math
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+RULED_OUT = -1e30  # Finite, so that it can be multiplied by a probability of 0, and saved.
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
 
@@ -18,6 +21,9 @@ class Categorical:
     """Outputs: logits [rows, actions]."""
 
     output_names: tuple[str, ...] = ("logit",)
+
+    def best(self, outputs: Sequence[np.ndarray]) -> np.ndarray:
+        return np.asarray(outputs[0].argmax(1))
 
     def sample(self, outputs: Sequence[np.ndarray], rng: np.random.Generator) -> np.ndarray:
         noisy = rng.gumbel(size=outputs[0].shape)
@@ -27,7 +33,7 @@ class Categorical:
     def log_prob_and_entropy(self, outputs: Sequence[Tensor], action: Tensor) -> tuple[Tensor, Tensor]:
         log_probs = outputs[0].log_softmax(dim=1)
         # The clamp keeps 0 * -inf out of the entropy, for a network that rules actions out.
-        entropy = -(log_probs.exp() * log_probs.clamp(min=-1e30)).sum(dim=1)
+        entropy = -(log_probs.exp() * log_probs.clamp(min=RULED_OUT)).sum(dim=1)
         return log_probs.gather(1, action.long().unsqueeze(1)).squeeze(1), entropy
 
 
@@ -35,6 +41,9 @@ class Gaussian:
     """Outputs: mean and log std, each [rows, dimensions]."""
 
     output_names: tuple[str, ...] = ("mean", "log_std")
+
+    def best(self, outputs: Sequence[np.ndarray]) -> np.ndarray:
+        return outputs[0]
 
     def sample(self, outputs: Sequence[np.ndarray], rng: np.random.Generator) -> np.ndarray:
         mean, log_std = outputs
@@ -46,9 +55,40 @@ class Gaussian:
         return _log_density(noise, log_std).sum(dim=1), (log_std + 0.5 + _LOG_SQRT_2PI).sum(dim=1)
 
 
-def best_allowed(scores: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
-    """Each row's highest-scoring action among those that `mask` allows. Both are [rows, actions]."""
-    return np.asarray((scores if mask is None else np.where(mask, scores, -np.inf)).argmax(1))
+class Mixed:
+    """Independent choices, and a Gaussian if there are `dimensions`. Actions are packed: indices, and then reals.
+
+    Outputs: the logits of all choices side by side, and then the Gaussian's.
+    """
+
+    def __init__(self, choices: Sequence[int], dimensions: int) -> None:
+        self._spans = [slice(*edges) for edges in pairwise(accumulate(choices, initial=0))]
+        self.output_names = Categorical.output_names + (Gaussian.output_names if dimensions else ())
+
+    def best(self, outputs: Sequence[np.ndarray]) -> np.ndarray:
+        return np.column_stack([part.best(own) for part, own, _ in self._parts(outputs)]).astype(np.float32)
+
+    def sample(self, outputs: Sequence[np.ndarray], rng: np.random.Generator) -> np.ndarray:
+        return np.column_stack([part.sample(own, rng) for part, own, _ in self._parts(outputs)]).astype(np.float32)
+
+    def log_prob_and_entropy(self, outputs: Sequence[Tensor], action: Tensor) -> tuple[Tensor, Tensor]:
+        terms = [part.log_prob_and_entropy(own, action[:, at]) for part, own, at in self._parts(outputs)]
+        logp, entropy = (torch.stack(each).sum(dim=0) for each in zip(*terms, strict=True))
+        return logp, entropy
+
+    def _parts(self, outputs: Sequence[Any]) -> list[tuple[Any, Sequence[Any], int | slice]]:
+        """Each distribution, its outputs, and its place in an action."""
+        parts: list[Any] = [(Categorical(), [outputs[0][:, span]], at) for at, span in enumerate(self._spans)]
+        return [*parts, (Gaussian(), outputs[1:], slice(len(parts), None))] if len(outputs) > 1 else parts
+
+
+def masked(scores: Any, mask: Any) -> Any:
+    """Logits or Q values, with those that `mask` rules out at the bottom. Both are arrays, or both tensors."""
+    if mask is None:
+        return scores
+    return (
+        np.where(mask, scores, np.float32(RULED_OUT)) if type(scores) is np.ndarray else scores.where(mask, RULED_OUT)
+    )
 
 
 def squashed_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:

@@ -3,17 +3,22 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from pipeline.models.noisy import NoisyLinear
+
 ACTIVATIONS: dict[str, type[nn.Module]] = {"tanh": nn.Tanh, "relu": nn.ReLU}
 
 
-def mlp(inputs: int, hidden_sizes: Sequence[int], outputs: int, activation: str) -> nn.Sequential:
+def mlp(
+    inputs: int, hidden_sizes: Sequence[int], outputs: int, activation: str, linear: type[nn.Linear] = nn.Linear
+) -> nn.Sequential:
     layers: list[nn.Module] = []
     for fan_in, fan_out in pairwise([inputs, *hidden_sizes, outputs]):
-        layers += [nn.Linear(fan_in, fan_out), ACTIVATIONS[activation]()]
+        layers += [linear(fan_in, fan_out), ACTIVATIONS[activation]()]
     return nn.Sequential(*layers[:-1])
 
 
@@ -26,35 +31,53 @@ def orthogonal(network: nn.Sequential, output_gain: float) -> nn.Sequential:
     return network
 
 
-class ActorCritic(nn.Module):
-    """Separate actor and critic. Gives logits, or with `log_std_init` a Gaussian's mean and log std."""
+class Actor(nn.Module):
+    """Gives `logits` for discrete choices, a Gaussian's mean and log std for continuous `dimensions`, or all three."""
 
-    def __init__(
-        self, inputs: int, outputs: int, hidden_sizes: Sequence[int], activation: str, log_std_init: float | None
-    ) -> None:
+    def __init__(self, inputs: int, logits: int, dimensions: int, settings: Any) -> None:
         super().__init__()
-        self.actor = orthogonal(mlp(inputs, hidden_sizes, outputs, activation), output_gain=0.01)
-        self.critic = orthogonal(mlp(inputs, hidden_sizes, 1, activation), output_gain=1.0)
-        self.log_std = None if log_std_init is None else nn.Parameter(torch.full((outputs,), log_std_init))
+        self.actor = orthogonal(mlp(inputs, settings.hidden_sizes, logits + dimensions, settings.activation), 0.01)
+        self.log_std = nn.Parameter(torch.full((dimensions,), float(settings.log_std_init))) if dimensions else None
+        self._logits = logits
 
     def action_distribution(self, obs: Tensor) -> tuple[Tensor, ...]:
         output = self.actor(obs)
-        return (output,) if self.log_std is None else (output, self.log_std.expand_as(output))
+        if self.log_std is None:
+            return (output,)
+        parts = (output[:, : self._logits], output[:, self._logits :]) if self._logits else (output,)
+        return (*parts, self.log_std.expand_as(parts[-1]))
+
+    def forward(self, obs: Tensor) -> tuple[Tensor, ...]:
+        return self.action_distribution(obs)
+
+
+class ActorCritic(Actor):
+    """With a separate critic, whose value comes last."""
+
+    def __init__(self, inputs: int, logits: int, dimensions: int, settings: Any) -> None:
+        super().__init__(inputs, logits, dimensions, settings)
+        self.critic = orthogonal(mlp(inputs, settings.hidden_sizes, 1, settings.activation), output_gain=1.0)
 
     def forward(self, obs: Tensor) -> tuple[Tensor, ...]:
         return (*self.action_distribution(obs), self.critic(obs).squeeze(-1))
 
 
 class QNetwork(nn.Module):
-    """With `dueling`, output 0 of the last layer is the state's value and the rest are advantages."""
+    """Gives [rows, actions], or with `atoms`, [rows, actions, atoms].
 
-    def __init__(self, inputs: int, actions: int, hidden_sizes: Sequence[int], activation: str, dueling: bool) -> None:
+    With `dueling`, the last layer gives the state's value and then the advantages.
+    """
+
+    def __init__(self, inputs: int, actions: int, settings: Any, atoms: int | None = None) -> None:
         super().__init__()
-        self.layers = mlp(inputs, hidden_sizes, actions + dueling, activation)
-        self.dueling = dueling
+        self.dueling, self._atoms = settings.dueling, atoms
+        outputs, linear = (actions + self.dueling) * (atoms or 1), NoisyLinear if settings.noisy else nn.Linear
+        self.layers = mlp(inputs, settings.hidden_sizes, outputs, settings.activation, linear)
 
     def forward(self, obs: Tensor) -> Tensor:
         output: Tensor = self.layers(obs)
+        if self._atoms is not None:
+            output = output.unflatten(1, (-1, self._atoms))
         if not self.dueling:
             return output
         value, advantage = output[:, :1], output[:, 1:]
@@ -71,18 +94,17 @@ class GaussianActor(nn.Module):
         return mean, log_std
 
 
-class TwinCritic(nn.Module):
-    def __init__(self, inputs: int, actions: int, hidden_sizes: Sequence[int], activation: str) -> None:
-        super().__init__()
-        self.members = nn.ModuleList(mlp(inputs + actions, hidden_sizes, 1, activation) for _ in range(2))
+class Critics(nn.Module):
+    """Each member's Q value of an action [rows]; or if no action is given, those of all `outputs` [rows, outputs]."""
 
-    def forward(self, obs: Tensor, action: Tensor) -> tuple[Tensor, ...]:
+    def __init__(self, inputs: int, settings: Any, outputs: int = 1, members: int = 2) -> None:
+        super().__init__()
+        self.members = nn.ModuleList(
+            mlp(inputs, settings.hidden_sizes, outputs, settings.activation) for _ in range(members)
+        )
+
+    def forward(self, obs: Tensor, action: Tensor | None = None) -> tuple[Tensor, ...]:
+        if action is None:
+            return tuple(member(obs) for member in self.members)
         joined = torch.cat([obs, action], dim=1)
         return tuple(member(joined).squeeze(-1) for member in self.members)
-
-
-class ActorTwinCritic(nn.Module):
-    def __init__(self, inputs: int, actions: int, hidden_sizes: Sequence[int], activation: str) -> None:
-        super().__init__()
-        self.actor = GaussianActor(inputs, actions, hidden_sizes, activation)
-        self.critic = TwinCritic(inputs, actions, hidden_sizes, activation)

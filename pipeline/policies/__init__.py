@@ -1,9 +1,37 @@
 """One file per algorithm."""
 
+from pipeline.policies.a2c import A2CPolicy
+from pipeline.policies.bc import BCPolicy
+from pipeline.policies.c51 import C51Policy
+from pipeline.policies.cql import CQLPolicy
+from pipeline.policies.ddpg import DDPGPolicy
+from pipeline.policies.discrete_sac import DiscreteSACPolicy
 from pipeline.policies.dqn import DQNPolicy
 from pipeline.policies.impala import IMPALAPolicy
+from pipeline.policies.ippo import IPPOPolicy
+from pipeline.policies.iql import IQLPolicy
+from pipeline.policies.mappo import MAPPOPolicy
 from pipeline.policies.ppo import PPOPolicy
+from pipeline.policies.qrdqn import QRDQNPolicy
 from pipeline.policies.registry import make_policy
 from pipeline.policies.sac import SACPolicy
+from pipeline.policies.td3 import TD3Policy
 
-__all__ = ["DQNPolicy", "IMPALAPolicy", "PPOPolicy", "SACPolicy", "make_policy"]
+__all__ = [
+    "A2CPolicy",
+    "BCPolicy",
+    "C51Policy",
+    "CQLPolicy",
+    "DDPGPolicy",
+    "DQNPolicy",
+    "DiscreteSACPolicy",
+    "IMPALAPolicy",
+    "IPPOPolicy",
+    "IQLPolicy",
+    "MAPPOPolicy",
+    "PPOPolicy",
+    "QRDQNPolicy",
+    "SACPolicy",
+    "TD3Policy",
+    "make_policy",
+]

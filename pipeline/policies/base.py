@@ -19,14 +19,15 @@ from torch import Tensor, nn
 
 from pipeline.batch import Batch, to_arrays
 from pipeline.config.loading import completed
-from pipeline.connectors import Connectors, Float32, NumpyToTensor, TimeAxis
-from pipeline.connectors.configured import connectors_from
-from pipeline.connectors.routes import ROUTES
+from pipeline.connectors import Connectors, TimeAxis
 from pipeline.envs.spaces import Space, example_rows
 from pipeline.errors import ConfigError, TrainingError, log
-from pipeline.imports import import_object
+from pipeline.models.fronts import Features, Memory, front_of
 from pipeline.models.optim import FlatAdam
-from pipeline.policies import checks
+from pipeline.policies import building, checks
+from pipeline.policies.masking import masks_for
+from pipeline.policies.stock import StockPolicy
+from pipeline.policies.targets import Replayed, as_single_steps
 from pipeline.schedules import make_schedule
 from pipeline.seeding import derive_seed, make_rng, seeded_globals
 from pipeline.trees import Columns, Tree
@@ -35,7 +36,7 @@ ActorFunction = Callable[[Tree], Sequence[np.ndarray]]
 DUMMY_ROWS = 5
 
 
-class Policy(ABC):
+class Policy(StockPolicy, ABC):
     """An algorithm: how to act with a network, and how to improve it.
 
     Every method works on whole batches, with observations and actions in the env's units.
@@ -44,7 +45,6 @@ class Policy(ABC):
 
     algorithm: ClassVar[str]
     network_signature: ClassVar[str]
-    learners: Any = None  # Under `launch --learners`, the group that shares each update.
     _optimizer_names: ClassVar[tuple[str, ...]] = ("optimizer",)
 
     def __init__(
@@ -72,16 +72,19 @@ class Policy(ABC):
 
         self.network_was_passed = model is not None
         is_stock = model is None and cfg.policy.model.network is None
-        self.connectors = _chosen_connectors(cfg.policy.get("connectors", {}), connectors).bind(
+        self.connectors: Connectors = building.chosen_connectors(cfg.policy.get("connectors", {}), connectors).bind(
             observation_space,
             action_space,
             device=self.device,
             gamma=cfg.policy.gamma,
             flatten=is_stock,
+            keep_images=cfg.policy.model.get("cnn", False),
+            pack_actions=True,
             refuse=(TimeAxis,),
         )
         checks.check_action_space(self.algorithm, self.connectors.action_space, action_space)
         self._action_size = flatdim(self.connectors.action_space)
+        self.masks = masks_for(cfg.policy.get("action_mask"), self.connectors, action_space)
         self._lr = make_schedule(cfg.policy.learn.lr)
         self._has_warned_of_lr = False
         self._env_step = 0
@@ -93,11 +96,18 @@ class Policy(ABC):
         self._configure(cfg.policy)
 
         with seeded_globals(derive_seed(cfg.seed, "weights")):
-            self.model: Any = self._build_network(model).to(self.device).eval()
+            if is_stock:
+                model = building.stock_network(cfg.policy.model, self.connectors.observation_space, self._stock_network)
+            else:
+                model = building.own_network(
+                    cfg.policy.model, model, self.connectors, (observation_space, action_space)
+                )
+            self.model = model.to(self.device).eval()
+            self.has_memory = isinstance(front_of(model), Memory)
             dummy_obs = self._model_input(example_rows(self.connectors.recorded_space, DUMMY_ROWS))
             checks.check_connected(dummy_obs, self.connectors.observation_space, DUMMY_ROWS)
             with checks.trying_network(self.model, self.network_signature):
-                self._check_network(dummy_obs)
+                self._check_network(self._remembering(dummy_obs, None)[0] if self.has_memory else dummy_obs)
         self._trained_parameters = list(self.model.parameters())
         self._build_learner()
         self._as_built = self._outline()
@@ -105,7 +115,8 @@ class Policy(ABC):
         if cfg.policy.collect.compile:
             self.compile()
         # Deleting the fused package must cost nothing but speed.
-        if cfg.fused and self._on_cpu and is_stock and importlib.util.find_spec("pipeline.fused"):
+        is_mlp = is_stock and front_of(model) is None
+        if cfg.fused and self._on_cpu and is_mlp and importlib.util.find_spec("pipeline.fused"):
             self._fused = self._build_fused(importlib.import_module("pipeline.fused"))
 
     @property
@@ -115,7 +126,6 @@ class Policy(ABC):
 
     @property
     def was_customized(self) -> bool:
-        """Whether it acts or values in a way that the config, the connectors and the weights do not give away."""
         stock = next(each for each in type(self).__mro__ if each.__module__.startswith("pipeline."))
         methods = ("greedy", "value", "_exploit", "_actor_outputs")
         is_overridden = any(
@@ -129,20 +139,31 @@ class Policy(ABC):
 
     def collect(self, obs: Any, **kwargs: Any) -> Batch:
         """An exploring `action` for each row (with `greedy=True`, the best), and further columns to record."""
-        return Batch(self._explore(self._actor(), to_arrays(obs), **kwargs))
+        return Batch(self._decide(self._explore, self._actor(), to_arrays(obs), **kwargs))
 
-    def greedy(self, obs: Any, mask: np.ndarray | None = None) -> Batch:
-        """The best `action` for each row, of the Discrete ones that `mask` allows. Draws no random numbers."""
-        return Batch(self._exploit(self._actor(), to_arrays(obs), mask))
+    def greedy(self, obs: Any, mask: np.ndarray | None = None, state: Any = None) -> Batch:
+        """The best `action` for each row that `mask` allows. Draws no random numbers."""
+        return Batch(self._decide(self._exploit, self._actor(), to_arrays(obs), mask, state))
 
-    def on_arrays(self, method: str) -> Callable[..., Columns] | None:
+    def on_arrays(self, method: str, with_masks: bool = False) -> Callable[..., Columns] | None:
         """`collect` or `greedy` from arrays to arrays, for the network as it is now. None if it was overridden."""
         if getattr(getattr(self, method), "__func__", None) is not _STOCK_METHODS[method]:
             return None
-        return partial(self._explore if method == "collect" else self._exploit, self._actor())
+        choose = self._explore if method == "collect" else self._exploit
+        if self.has_memory or self.masks.is_in_obs or with_masks:
+            return partial(self._decide, choose, self._actor())
+        return partial(choose, self._actor())
+
+    def initial_state(self, rows: int) -> np.ndarray | None:
+        """The memory at an episode's start, if there is any."""
+        return np.zeros((rows, front_of(self.model).state_size), np.float32) if self.has_memory else None
+
+    def next_state(self, obs: Any, state: Any) -> Tensor:
+        """The memory after these observations."""
+        return self._remembering(self._model_input(obs), state)[1].cpu()
 
     @abstractmethod
-    def value(self, obs: Any) -> Tensor:
+    def value(self, obs: Any, state: Any = None) -> Tensor:
         """The critic's estimate for each row, in reward units."""
 
     @abstractmethod
@@ -153,8 +174,8 @@ class Policy(ABC):
     def updates(self) -> int:
         return self._updates
 
-    def reset(self, env_ids: Sequence[int] | None = None) -> None:  # noqa: B027
-        """Clear per-env state, of which a policy without memory has none."""
+    def reset(self, env_ids: Sequence[int] | None = None) -> None:
+        """Nothing to clear: whoever acts holds the memory, and passes it as `state`."""
 
     def set_step(self, env_step: int) -> None:
         """Move the schedules to this env step. An optimizer that the user put in keeps its own rate."""
@@ -220,6 +241,32 @@ class Policy(ABC):
     @abstractmethod
     def _exploit(self, actor: ActorFunction, obs: Tree, mask: np.ndarray | None = None) -> Columns: ...
 
+    def _decide(
+        self, choose: Any, actor: ActorFunction, obs: Tree, mask: Any = None, state: Any = None, **kwargs: Any
+    ) -> Columns:
+        """`_explore` or `_exploit`, under the mask and with the memory."""
+        mask, after = self.masks.for_acting(obs, mask), {}
+        if self.has_memory:
+            obs, state = self._remembering(self._model_input(obs), state)
+            after["next_state"] = state.numpy(force=True)
+        return {**choose(actor, obs, mask=mask, **kwargs), **after}
+
+    @torch.no_grad()
+    def _remembering(self, seen: Any, state: Any) -> tuple[Features, Tensor]:
+        state = self.initial_state(len(seen)) if state is None else state
+        features, state = front_of(self.model).step(seen, torch.as_tensor(state, device=self.device))
+        return Features(features), state
+
+    def _seen(self, obs: Any, state: Any) -> Any:
+        """The network's input for single steps."""
+        return self._remembering(self._model_input(obs), state)[0] if self.has_memory else self._model_input(obs)
+
+    @torch.no_grad()
+    def _once_through_front(self, seen: Any) -> Any:
+        """The same input, for passes that leave the front as it is."""
+        front = front_of(self.model)
+        return seen if front is None else Features(front(seen))
+
     def _actor(self) -> ActorFunction:
         """`_actor_outputs` from the env's arrays to arrays, by the quickest route that is open now."""
         if self._fused is None or self._compiled_actor is not None or not self._fused.can_act(self):
@@ -243,37 +290,6 @@ class Policy(ABC):
     def _stateful_parts(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._optimizer_names}
 
-    def _build_network(self, given: nn.Module | None) -> nn.Module:
-        settings = self.cfg.policy.model
-        if given is not None:
-            if not isinstance(given, nn.Module):
-                raise ConfigError(f"model= takes an instance of nn.Module, but got {given!r}.")
-            return given
-        if settings.network is None:
-            checks.check_no_images(self.connectors.flattened_space or self.connectors.observation_space)
-            checks.check_flat(self.connectors.observation_space)
-            return self._stock_network(flatdim(self.connectors.observation_space), settings)
-        network = import_object(settings.network, "policy.model.network")
-        if not (isinstance(network, type) and issubclass(network, nn.Module)):
-            raise ConfigError(f"policy.model.network: {settings.network} is not a subclass of nn.Module.")
-        try:
-            return network(*self._network_spaces(), **settings.kwargs)
-        except TypeError as error:
-            raise ConfigError(
-                f"policy.model.network: {error}. "
-                "It is built as Class(observation_space, action_space, **policy.model.kwargs)."
-            ) from error
-
-    def _network_spaces(self) -> tuple[Space, Space]:
-        """The env's own objects, unless a stage has changed more than a float's width or an action's range."""
-        seen, acted_in = self.connectors.observation_space, self.connectors.action_space
-        is_recast = all(type(stage) in (Float32, NumpyToTensor) for stage in self.connectors.env_to_model.busy)
-        is_rescaled = all(stage.kind for stage in self.connectors.model_to_env.busy)
-        return (
-            self.observation_space if is_recast and not self.connectors.at_collection else seen,
-            self.action_space if is_rescaled else acted_in,
-        )
-
     def _keep_or_make(self, name: str, parameters: Sequence[Tensor], eps: float = 1e-8) -> Any:
         """The optimizer that the user put in under this name, or else a new one of ours."""
         present = getattr(self, name, None)
@@ -282,6 +298,8 @@ class Policy(ABC):
         return present
 
     def _model_input(self, obs: Any) -> Any:
+        if type(obs) is Features:
+            return obs
         obs = self.connectors.env_to_model.column("obs", obs)
         return obs if self._on_cpu else obs.to(self.device)
 
@@ -290,17 +308,21 @@ class Policy(ABC):
         return to_env.array("action", action) if to_env.busy else action
 
     def _learner_input(self, batch: Batch | list[Batch]) -> Batch:
-        rows: Batch = self.connectors.learner(batch)
+        rows: Batch = self.connectors.learner(self._with_masks(batch))
         return rows if self._on_cpu else rows.to(self.device)
 
     def _own_rows(self, rows: int) -> slice:
         return slice(None) if self.learners is None else self.learners.own_rows(rows)
 
-    def _own_part(self, batch: Batch) -> Batch:
-        return batch if self.learners is None else batch[self._own_rows(len(batch))]
+    def _with_masks(self, batch: Any) -> Any:
+        if isinstance(batch, list):
+            return [self.masks.for_learning(episode) for episode in batch]
+        return self.masks.for_learning(batch if type(batch) is Batch else Batch(batch))
 
-    def _of_all_rows(self, own: Tensor, rows: int) -> np.ndarray:
-        return np.asarray((own if self.learners is None else self.learners.all_rows(own, rows)).numpy(force=True))
+    def _replayed(self, sample: Any) -> Replayed:
+        rows = self._learner_input(as_single_steps(sample))
+        memory = front_of(self.model).state_size if self.has_memory else 0
+        return Replayed(rows, self.learners, memory, self.cfg.policy.get("nstep", 1), self.cfg.policy.gamma)
 
     def _in_reward_units(self, value: Tensor) -> Tensor:
         scale = self.connectors.reward_scale
@@ -332,16 +354,6 @@ class Policy(ABC):
             self.model.eval()
             self._dropout_state = torch.get_rng_state()
             torch.set_rng_state(outer_state)
-
-
-def _chosen_connectors(settings: Any, given: Connectors | None) -> Connectors:
-    if given is None:
-        return connectors_from(settings)
-    if not isinstance(given, Connectors):
-        raise ConfigError(f"connectors= takes a Connectors(env_to_model=[...], ...), but got {given!r}.")
-    if any(settings.get(route) for route in ROUTES):
-        raise ConfigError("policy.connectors: the config lists stages, which connectors= would replace. Use one way.")
-    return given
 
 
 _STOCK_METHODS = {"collect": Policy.collect, "greedy": Policy.greedy}

@@ -4,53 +4,50 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from gymnasium import spaces
 
 from pipeline.batch import to_arrays
 from pipeline.connectors.actions import bounded_dimensions
+from pipeline.connectors.packing import choices_and_dimensions
 from pipeline.envs.spaces import Space, allocate
 from pipeline.errors import ConfigError
 from pipeline.trees import leaves
 
-_ALGORITHMS_FOR = {"Discrete": ["ppo", "dqn"], "bounded Box": ["ppo", "sac"], "unbounded Box": ["ppo"]}
+_FOR_ANY = ["ppo", "a2c", "impala", "bc"]
+_ALGORITHMS_FOR = {
+    "Discrete": [*_FOR_ANY, "dqn", "c51", "qrdqn", "discrete_sac"],
+    "bounded Box": [*_FOR_ANY, "sac", "td3", "ddpg", "iql", "cql"],
+    "unbounded Box": _FOR_ANY,
+    "MultiDiscrete, MultiBinary or mixed": _FOR_ANY,
+}
 
 
-def check_action_space(algorithm: str, space: Space, env_space: Space) -> None:
+def check_action_space(algorithm: str, space: Any, env_space: Space) -> None:
     """`space` is what the connectors make of `env_space`."""
-    kind = None
     if isinstance(space, spaces.Discrete):
         kind = "Discrete"
-    elif isinstance(space, spaces.Box) and space.dtype.kind == "f":
+    elif choices_and_dimensions(space)[0]:
+        kind = "MultiDiscrete, MultiBinary or mixed"
+    else:
         kind = "bounded Box" if bounded_dimensions(space).all() else "unbounded Box"
-    fitting = _ALGORITHMS_FOR.get(kind or "", [])
-    if (like := "ppo" if algorithm == "impala" else algorithm) in fitting:
-        return
-    takes = " or ".join(name for name, algorithms in _ALGORITHMS_FOR.items() if like in algorithms)
-    fix = (
-        f"Use policy.type={' or '.join(fitting)}."
-        if fitting
-        else "Wrap the env so that its actions are Discrete, or a Box of floats."
-    )
-    raise ConfigError(f"policy.type: {algorithm} needs {takes} actions, but this env's are {env_space}. {fix}")
-
-
-def check_no_images(space: Space) -> None:
-    for path, leaf in leaves(allocate(space, 1), "obs"):
-        if leaf.dtype == np.uint8 and leaf.ndim > 2:
-            raise ConfigError(
-                f"policy.model.network: {path} is an image of shape {leaf.shape[1:]}, and the stock networks are "
-                'MLPs. Name a convolutional network as "module:Class", or pass one as model=.'
-            )
-
-
-def check_flat(space: Space) -> None:
-    if not (isinstance(space, spaces.Box) and len(space.shape) == 1):
+    if algorithm not in _ALGORITHMS_FOR[kind]:
+        takes = " or ".join(name for name, algorithms in _ALGORITHMS_FOR.items() if algorithm in algorithms)
         raise ConfigError(
-            f"policy.connectors.env_to_model: the stock networks take a flat vector, but the stages give {space}. "
-            "Put Flatten after those that change the shape."
+            f"policy.type: {algorithm} needs {takes} actions, but this env's are {env_space}. "
+            f"Use policy.type={' or '.join(_ALGORITHMS_FOR[kind])}."
         )
+
+
+def check_flat(space: Any) -> None:
+    """Or else, as `Flatten` leaves a space that has images."""
+    parts = space.spaces if isinstance(space, spaces.Dict) and "image0" in space.spaces else {"vector": space}
+    for name, part in parts.items():
+        if not (isinstance(part, spaces.Box) and len(part.shape) == (1 if name == "vector" else 3)):
+            raise ConfigError(
+                f"policy.connectors.env_to_model: the stock networks take a flat vector, but the stages give {space}. "
+                "Put Flatten after those that change the shape."
+            )
 
 
 def check_connected(obs: Any, space: Space, rows: int) -> None:

@@ -1,4 +1,4 @@
-"""Proximal policy optimisation (Schulman et al., 2017), for Discrete and Box actions."""
+"""Proximal policy optimisation (Schulman et al., 2017)."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,15 +10,18 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from pipeline.batch import Batch, to_arrays
+from pipeline.batch import Batch, stretch_ends, to_arrays, to_dict
+from pipeline.connectors import ConnectorPipeline, StartStates, TimeAxis
 from pipeline.errors import UsageError
-from pipeline.models.distributions import Categorical, Gaussian, best_allowed
 from pipeline.models.networks import ActorCritic
 from pipeline.models.optim import Optimizer, descend
 from pipeline.policies.base import DUMMY_ROWS, ActorFunction, Policy
 from pipeline.policies.checks import expect_shape, expect_tuple
+from pipeline.policies.sequences import real_steps
+from pipeline.policies.stochastic import ActionDistribution
+from pipeline.policies.targets import optional
 from pipeline.schedules import make_schedule
-from pipeline.trees import Columns, Tree
+from pipeline.trees import Columns, Tree, leaves
 
 
 class PPOPolicy(Policy):
@@ -31,60 +34,54 @@ class PPOPolicy(Policy):
     algorithm = "ppo"
     network_signature = (
         "forward(obs) -> (logits [rows, actions], value [rows]) for Discrete actions, or "
-        "(mean [rows, dims], log_std [rows, dims] or [dims], value [rows]) for a Box"
+        "(mean [rows, dims], log_std [rows, dims] or [dims], value [rows]) for a Box, or "
+        "(logits, mean, log_std, value) for a mix"
     )
     optimizer: Optimizer
 
     def _configure(self, settings: Any) -> None:
         self._settings = settings.learn
         self._clip_ratio = make_schedule(settings.learn.get("clip_ratio", 0))
-        self._continuous = isinstance(self.connectors.action_space, spaces.Box)
-        self._distribution = Gaussian() if self._continuous else Categorical()
+        self._distribution = ActionDistribution(self.connectors.action_space)
+        self._into_runs = ConnectorPipeline([TimeAxis(settings.model.get("max_seq_len")), StartStates()])
 
     def _stock_network(self, inputs: int, settings: Any) -> nn.Module:
-        log_std_init = settings.log_std_init if self._continuous else None
-        return ActorCritic(inputs, self._action_size, settings.hidden_sizes, settings.activation, log_std_init)
+        return ActorCritic(inputs, self._distribution.logits, self._distribution.dimensions, settings)
 
     def _check_network(self, obs: Any) -> None:
-        outputs, names = self.model(obs), self._distribution.output_names
-        expect_tuple(outputs, *names, "value")
-        expect_shape(names[0], outputs[0], (DUMMY_ROWS, self._action_size))
-        if self._continuous:
-            expect_shape("log_std", outputs[1], outputs[0].shape, (self._action_size,), (1, self._action_size))
+        outputs = self.model(obs)
+        expect_tuple(outputs, *self._distribution.output_names, "value")
+        self._distribution.check(outputs[:-1], DUMMY_ROWS)
         expect_shape("value", outputs[-1], (DUMMY_ROWS,), (DUMMY_ROWS, 1))
 
     def _build_learner(self) -> None:
         self.optimizer = self._keep_or_make("optimizer", list(self.model.parameters()), eps=1e-5)
 
     def _build_fused(self, fused: Any) -> Any:
-        return None if self._continuous else fused.FusedPPO(self.model, self.optimizer, _STOCK_LOSS)
+        is_discrete = isinstance(self.connectors.action_space, spaces.Discrete)
+        return fused.FusedPPO(self.model, self.optimizer, _STOCK_LOSS) if is_discrete else None
 
     def _actor_outputs(self, obs: Any) -> Sequence[Tensor]:
         model = self.model
         # The stock network can leave its critic out; gae_estimator runs that once a rollout.
         is_stock = type(model) is ActorCritic and not (model._forward_hooks or model._forward_pre_hooks)
-        return _broadcast(model.action_distribution(obs) if is_stock else model(obs)[:-1])
+        return self._distribution.shaped(model.action_distribution(obs) if is_stock else model(obs)[:-1])
 
-    def _explore(self, actor: ActorFunction, obs: Tree, greedy: bool = False, **kwargs: Any) -> Columns:
-        outputs = actor(obs)
-        action = self._best(outputs[0], None) if greedy else self._distribution.sample(outputs, self._act_rng)
-        if self._continuous:
-            return {
-                "action": self._env_action(action),
-                "unclipped_action": action,
-                "mean": outputs[0],
-                "log_std": outputs[1],
-            }
-        return {"action": self._env_action(action), "logit": outputs[0]}
+    def _explore(
+        self, actor: ActorFunction, obs: Tree, greedy: bool = False, mask: Any = None, **kwargs: Any
+    ) -> Columns:
+        outputs = actor(obs) if mask is None else self._distribution.shaped(actor(obs), mask)
+        action = self._distribution.best(outputs) if greedy else self._distribution.sample(outputs, self._act_rng)
+        if not self._distribution.dimensions:
+            return {"action": self._env_action(action), "logit": outputs[0]}
+        recorded = dict(zip(self._distribution.output_names, outputs, strict=True))
+        return {"action": self._env_action(action), "unclipped_action": action, **recorded}
 
-    def _exploit(self, actor: ActorFunction, obs: Tree, mask: np.ndarray | None = None) -> Columns:
-        return {"action": self._env_action(self._best(actor(obs)[0], mask))}
+    def _exploit(self, actor: ActorFunction, obs: Tree, mask: Any = None) -> Columns:
+        return {"action": self._env_action(self._distribution.best(self._distribution.shaped(actor(obs), mask)))}
 
-    def _best(self, mean_or_logits: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
-        return mean_or_logits if self._continuous else best_allowed(mean_or_logits, mask)
-
-    def value(self, obs: Any) -> Tensor:
-        obs = self._model_input(obs)
+    def value(self, obs: Any, state: Any = None) -> Tensor:
+        obs = self._seen(obs, state)
         if self._fused is not None and self._fused.can_act(self):
             return self._in_reward_units(torch.from_numpy(self._fused.value(to_arrays(obs))))
         with torch.no_grad():
@@ -95,10 +92,12 @@ class PPOPolicy(Policy):
         """`epochs` passes over the batch, in shuffled minibatches of even size."""
         rows = self._training_rows(batch)
         clip_ratio = self._clip_ratio(self._env_step)
-        if self.fused:
-            return self._run_epochs(len(rows), partial(self._fused.update, to_arrays(rows), clip_ratio, self._settings))
+        if self.fused and "action_mask" not in rows:
+            update = partial(self._fused.update, to_arrays(rows), clip_ratio, self._settings)
+            return self._run_epochs(len(rows), len(rows), update)
+        items = self._as_runs(batch, rows) if self.has_memory else rows
         with self._training():
-            return self._run_epochs(len(rows), partial(self._autograd_update, rows, clip_ratio))
+            return self._run_epochs(len(items), len(rows), partial(self._autograd_update, items, clip_ratio))
 
     def loss(self, rows: Batch, clip_ratio: float) -> tuple[Tensor, dict[str, Tensor]]:
         """The loss and metrics of a minibatch with `obs`, `action`, `logp`, `adv` and `value_target`."""
@@ -120,7 +119,7 @@ class PPOPolicy(Policy):
     def _evaluated(self, rows: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The actions' log-probabilities now, the mean entropy, the values, and the advantages to use."""
         *outputs, value = self.model(rows.obs)
-        logp, entropy = self._distribution.log_prob_and_entropy(_broadcast(outputs), rows.action)
+        logp, entropy = self._log_prob_and_entropy(outputs, rows)
         adv = rows.adv
         if self._settings.normalize_advantage and len(adv) > 1:
             adv = (adv - adv.mean()) / (adv.std() + 1e-8)
@@ -131,18 +130,27 @@ class PPOPolicy(Policy):
             raise UsageError(
                 "PPO learns from a batch with `adv` and `value_target`. Put gae_estimator before the trainer."
             )
+        names = [*_LEARNED_FROM, *(["action_mask"] if "action_mask" in batch else [])]
         is_custom = not all(stage.kind for stage in self.connectors.learner.busy)
-        rows = self._learner_input(batch if is_custom else Batch({name: batch[name] for name in _LEARNED_FROM}))
+        rows = self._learner_input(batch if is_custom else Batch({name: batch[name] for name in names}))
         if is_custom:
             _check_edits(batch, rows, self.connectors.reward_scale)
-            rows = Batch({name: rows[name] for name in _LEARNED_FROM})
+            rows = Batch({name: rows[name] for name in (*_LEARNED_FROM, "action_mask") if name in rows})
         if "unclipped_action" in batch:
             # The density belongs to the sample before clipping, unless a middleware chose another action.
             sent = self.connectors.model_to_env.column("action", batch.unclipped_action)
-            as_sampled = (sent == batch.action).reshape(len(batch), -1)
+            as_sampled = _agreement(sent, batch.action, by_dimension=not self._distribution.is_packed)
             rows.action = torch.where(as_sampled.to(self.device), batch.unclipped_action.to(self.device), rows.action)
-        rows.logp, _ = self._distribution.log_prob_and_entropy(self._behaviour(batch), rows.action)
+        rows.logp = self._log_prob_and_entropy(self._behaviour(batch), rows)[0]
         return rows
+
+    def _log_prob_and_entropy(self, outputs: Sequence[Tensor], rows: Batch) -> tuple[Tensor, Tensor]:
+        outputs = self._distribution.shaped(outputs, optional(rows, "action_mask"))
+        return self._distribution.log_prob_and_entropy(outputs, rows.action)
+
+    def _present_outputs(self, batch: Batch) -> list[Tensor]:
+        obs = self._seen(batch.obs, optional(batch, "state")) if self.has_memory else to_arrays(batch.obs)
+        return [torch.from_numpy(output).to(self.device) for output in self._actor()(obs)]
 
     def _behaviour(self, batch: Batch) -> list[Tensor]:
         """The outputs that each action was drawn from. For rows without any, from random warm-up or
@@ -153,13 +161,25 @@ class PPOPolicy(Policy):
         missing = (batch.unclipped_action == 0).all(1, keepdim=True) if "unclipped_action" in batch else None
         if recorded and (missing is None or not missing.any()):
             return recorded
-        present = [torch.from_numpy(output).to(self.device) for output in self._actor()(to_arrays(batch.obs))]
+        present = self._present_outputs(batch)
         if not recorded or missing is None:
             return present
         return [torch.where(missing.to(self.device), now, then) for now, then in zip(present, recorded, strict=True)]
 
-    def _run_epochs(self, count: int, update: Callable[[np.ndarray], dict[str, float]]) -> list[dict[str, float]]:
-        minibatches = math.ceil(count / self._settings.batch_size)
+    def _as_runs(self, batch: Batch, rows: Batch) -> Batch:
+        """Pieces of episodes, each with the state that was recorded at its start."""
+        state = batch.state if "state" in batch else self.initial_state(len(batch))
+        ends = stretch_ends(batch, None)
+        runs: Batch = self._into_runs(
+            Batch(to_dict(rows) | dict(state=state, terminated=ends, truncated=ends)).to(self.device)
+        )
+        return runs
+
+    def _run_epochs(
+        self, count: int, rows: int, update: Callable[[np.ndarray], dict[str, float]]
+    ) -> list[dict[str, float]]:
+        """Shuffles `count` items, which are rows or runs of them."""
+        minibatches = min(count, math.ceil(rows / self._settings.batch_size))
         edges = [count * index // minibatches for index in range(minibatches + 1)]
         metrics = []
         for _ in range(self._settings.epochs):
@@ -168,15 +188,23 @@ class PPOPolicy(Policy):
         self._updates += len(metrics)
         return metrics
 
-    def _autograd_update(self, rows: Batch, clip_ratio: float, picked: np.ndarray) -> dict[str, float]:
+    def _autograd_update(self, items: Batch, clip_ratio: float, picked: np.ndarray) -> dict[str, float]:
         index = torch.from_numpy(picked[self._own_rows(len(picked))].copy()).to(self.device)
-        loss, metrics = self.loss(rows.map(lambda column: column.index_select(0, index)), clip_ratio)
+        rows = items.map(lambda column: column.index_select(0, index))
+        loss, metrics = self.loss(real_steps(rows) if self.has_memory else rows, clip_ratio)
         grad_norm = descend(self.optimizer, loss, self._settings.max_grad_norm, self.learners)
         return {"loss": loss.item(), **{name: value.item() for name, value in metrics.items()}, "grad_norm": grad_norm}
 
 
 _STOCK_LOSS = PPOPolicy.loss
 _LEARNED_FROM = ("obs", "action", "adv", "value_target")
+
+
+def _agreement(one: Any, other: Any, *, by_dimension: bool) -> Tensor:
+    """Where two columns of actions are equal: [rows, dimensions], or else [rows, 1]."""
+    others = dict(leaves(to_arrays(other)))
+    same = np.hstack([(leaf == others[path]).reshape(len(leaf), -1) for path, leaf in leaves(to_arrays(one))])
+    return torch.from_numpy(same if by_dimension else same.all(axis=1, keepdims=True))
 
 
 def _check_edits(before: Batch, after: Batch, reward_scale: float) -> None:
@@ -190,7 +218,3 @@ def _check_edits(before: Batch, after: Batch, reward_scale: float) -> None:
             "A learner stage changed `reward`, which PPO no longer reads once it has advantages. "
             "Edit ctx.trajectories.reward in a middleware before gae_estimator instead."
         )
-
-
-def _broadcast(outputs: Sequence[Tensor]) -> list[Tensor]:
-    return [outputs[0], *(output.expand_as(outputs[0]) for output in outputs[1:])]

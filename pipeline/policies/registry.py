@@ -6,14 +6,31 @@ from torch import nn
 
 from pipeline.connectors import Connectors
 from pipeline.envs.spaces import Space
-from pipeline.policies.base import Policy
+from pipeline.policies.a2c import A2CPolicy
+from pipeline.policies.bc import BCPolicy
+from pipeline.policies.c51 import C51Policy
+from pipeline.policies.cql import CQLPolicy
+from pipeline.policies.ddpg import DDPGPolicy
+from pipeline.policies.discrete_sac import DiscreteSACPolicy
 from pipeline.policies.dqn import DQNPolicy
 from pipeline.policies.impala import IMPALAPolicy
+from pipeline.policies.ippo import IPPOPolicy
+from pipeline.policies.iql import IQLPolicy
+from pipeline.policies.mappo import MAPPOPolicy
 from pipeline.policies.ppo import PPOPolicy
+from pipeline.policies.qrdqn import QRDQNPolicy
 from pipeline.policies.sac import SACPolicy
+from pipeline.policies.td3 import TD3Policy
 
-_POLICIES: dict[str, type[Policy]] = {
-    policy.algorithm: policy for policy in (PPOPolicy, DQNPolicy, SACPolicy, IMPALAPolicy)
+_POLICIES: dict[str, Any] = {
+    policy.algorithm: policy
+    for policy in (
+        *(PPOPolicy, A2CPolicy, IMPALAPolicy),
+        *(DQNPolicy, C51Policy, QRDQNPolicy),
+        *(SACPolicy, DiscreteSACPolicy, TD3Policy, DDPGPolicy),
+        *(BCPolicy, IQLPolicy, CQLPolicy),
+        *(IPPOPolicy, MAPPOPolicy),
+    )
 }
 
 

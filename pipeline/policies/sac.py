@@ -9,17 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.batch import Batch
-from pipeline.errors import ConfigError
 from pipeline.models.distributions import Gaussian, squashed_gaussian
-from pipeline.models.networks import ActorTwinCritic
+from pipeline.models.networks import Critics, GaussianActor
 from pipeline.models.optim import Optimizer, descend
 from pipeline.models.target import make_target, sync_target
 from pipeline.policies.base import DUMMY_ROWS, ActorFunction, Policy
-from pipeline.policies.checks import expect_shape, expect_tuple
-from pipeline.policies.targets import as_single_steps, row_weights, td_target, weighted_mean
+from pipeline.policies.critics import LOG_STD_RANGE, check_gaussian_pair, parameters_of, stacked
+from pipeline.policies.targets import optional, td_target, weighted_mean
 from pipeline.trees import Columns, Tree
-
-LOG_STD_RANGE = (-20.0, 2.0)
 
 
 class SACPolicy(Policy):
@@ -38,32 +35,19 @@ class SACPolicy(Policy):
     def _configure(self, settings: Any) -> None:
         self._settings = learn = settings.learn
         self._gamma = settings.gamma
-        self._target_entropy = -self._action_size if learn.target_entropy is None else learn.target_entropy
         self._learns_alpha = learn.auto_alpha and learn.alpha > 0
         log_alpha = torch.tensor([math.log(learn.alpha) if learn.alpha else -math.inf], device=self.device)
         self._temperature = nn.ParameterDict({"log_alpha": nn.Parameter(log_alpha)})
 
     def _stock_network(self, inputs: int, settings: Any) -> nn.Module:
-        return ActorTwinCritic(inputs, self._action_size, settings.hidden_sizes, settings.activation)
+        actor = GaussianActor(inputs, self._action_size, settings.hidden_sizes, settings.activation)
+        return nn.ModuleDict({"actor": actor, "critic": Critics(inputs + self._action_size, settings)})
 
     def _check_network(self, obs: Any) -> None:
-        outputs = self.model.actor(obs)
-        expect_tuple(outputs, "mean", "log_std")
-        expect_shape("mean", outputs[0], (DUMMY_ROWS, self._action_size))
-        expect_shape("log_std", outputs[1], outputs[0].shape, (self._action_size,))
-        q_values = self.model.critic(obs, torch.tanh(outputs[0]))
-        if not isinstance(q_values, tuple | list):
-            raise TypeError("the critic did not return a tuple, such as (q1, q2)")
-        for q in q_values:
-            expect_shape("a Q value", q, (DUMMY_ROWS,), (DUMMY_ROWS, 1))
+        check_gaussian_pair(self.model, obs, DUMMY_ROWS, self._action_size)
 
     def _build_learner(self) -> None:
-        of_critic = list(self.model.critic.parameters())
-        taken = set(of_critic)
-        of_actor = [parameter for parameter in self.model.actor.parameters() if parameter not in taken]
-        taken.update(of_actor)
-        if orphans := [name for name, parameter in self.model.named_parameters() if parameter not in taken]:
-            raise ConfigError(f"policy.model: {orphans[0]} would never be trained. Move it into .actor or .critic.")
+        of_critic, of_actor = parameters_of(self.model, "critic", "actor")
         self.target_critic = make_target(self.model.critic)
         self.actor_optimizer = self._keep_or_make("actor_optimizer", of_actor)
         self.critic_optimizer = self._keep_or_make("critic_optimizer", of_critic)
@@ -85,39 +69,39 @@ class SACPolicy(Policy):
         return {"action": self._env_action(np.tanh(actor(obs)[0]))}
 
     @torch.no_grad()
-    def value(self, obs: Any) -> Tensor:
+    def value(self, obs: Any, state: Any = None) -> Tensor:
         """The lowest critic's Q value of the greedy action, which includes future entropy bonuses."""
-        obs = self._model_input(obs)
+        obs = self._seen(obs, state)
         mean, _ = self.model.actor(obs)
-        return self._in_reward_units(_stacked(self.model.critic(obs, torch.tanh(mean))).amin(dim=0).cpu())
+        return self._in_reward_units(stacked(self.model.critic(obs, torch.tanh(mean))).amin(dim=0).cpu())
 
     def learn(self, batch: Batch) -> dict[str, Any]:
         """One update of critics, actor and temperature. Heeds the same columns as `DQNPolicy.learn`."""
-        batch = self._learner_input(as_single_steps(batch))
-        rows, batch = len(batch), self._own_part(batch)
-        weight = row_weights(batch)
+        sample = self._replayed(batch)
+        batch, weight = sample.rows, sample.weight
         log_alpha = self._temperature["log_alpha"]
         alpha = math.exp(log_alpha.item())
         max_norm = self._settings.max_grad_norm
         with torch.no_grad():
-            next_action, next_logp = self._sample(batch.next_obs)
+            next_choice, next_logp = self._choose(batch.next_obs, optional(batch, "next_action_mask"))
         with self._training():
             with torch.no_grad():
-                next_q = _stacked(self.target_critic(batch.next_obs, next_action)).amin(dim=0)
+                next_q = self._worth(self.target_critic, batch.next_obs, next_choice)
                 target = td_target(batch, next_q - alpha * next_logp, self._gamma)
-            q = _stacked(self.model.critic(batch.obs, batch.action))
-            critic_loss = 0.5 * weighted_mean((q - target).square(), weight).sum()
+            q = self._q_taken(batch)
+            critic_loss = 0.5 * weighted_mean((q - target).square(), weight).sum() + self._critic_penalty(batch, q)
             descend(self.critic_optimizer, critic_loss, max_norm, self.learners)
 
-            action, logp = self._sample(batch.obs)
+            obs = self._once_through_front(batch.obs)
+            choice, logp = self._choose(obs, optional(batch, "action_mask"))
             # In eval mode, or batch statistics would learn the actor's actions as if they were data.
-            chosen_q = _stacked(self.model.critic.eval()(batch.obs, action)).amin(dim=0)
-            actor_loss = weighted_mean(alpha * logp - chosen_q, weight)
+            actor_loss = weighted_mean(alpha * logp - self._worth(self.model.critic.eval(), obs, choice), weight)
             descend(self.actor_optimizer, actor_loss, max_norm, self.learners)
 
             entropy = -weighted_mean(logp, None if weight is None else weight / weight.mean().clamp(min=1e-30)).item()
             if self._learns_alpha:
-                descend(self.alpha_optimizer, log_alpha.sum() * (entropy - self._target_entropy), None, self.learners)
+                surplus = entropy - self._entropy_goal(batch)
+                descend(self.alpha_optimizer, log_alpha.sum() * surplus, None, self.learners)
         sync_target(self.target_critic, self.model.critic, self._settings.tau)
         self._updates += 1
         return {
@@ -126,17 +110,25 @@ class SACPolicy(Policy):
             "q_value": q.mean().item(),
             "entropy": entropy,
             "alpha": alpha,
-            **(
-                {} if weight is None else {"td_error": self._of_all_rows((q.detach() - target).abs().mean(dim=0), rows)}
-            ),
+            **sample.feedback(None if weight is None else (q - target).abs().mean(dim=0)),
         }
 
-    def _sample(self, obs: Any) -> tuple[Tensor, Tensor]:
+    def _choose(self, obs: Any, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """What the actor would do, and its log-probability [rows]."""
         mean, log_std = self._actor_outputs(obs)
         noise = torch.from_numpy(self._learn_rng.standard_normal(mean.shape, dtype=np.float32)).to(self.device)
         return squashed_gaussian(mean, log_std, noise)
 
+    def _worth(self, critic: nn.Module, obs: Any, choice: Tensor) -> Tensor:
+        """[rows], by the lowest critic."""
+        return stacked(critic(obs, choice)).amin(dim=0)
 
-def _stacked(q_values: tuple[Tensor, ...]) -> Tensor:
-    """[critics, rows]"""
-    return torch.stack([q.reshape(-1) for q in q_values])
+    def _q_taken(self, batch: Batch) -> Tensor:
+        """[critics, rows]"""
+        return stacked(self.model.critic(batch.obs, batch.action))
+
+    def _critic_penalty(self, batch: Batch, q: Tensor) -> Tensor | float:
+        return 0.0
+
+    def _entropy_goal(self, batch: Batch) -> float:
+        return float(-self._action_size if self._settings.target_entropy is None else self._settings.target_entropy)

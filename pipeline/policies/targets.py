@@ -2,17 +2,45 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pipeline.batch import Batch, column_names
+from pipeline.policies.sequences import as_sequences, sequence_errors, unrolled
 from pipeline.trees import Columns
 
 _WEIGHING = frozenset(["priority_weight", "learning_mask"])
+_SPECIAL = _WEIGHING | {"action_mask", "next_action_mask"}
+
+
+class Replayed:
+    """The `rows` of a sample that this learner trains on, and the way back for their errors."""
+
+    def __init__(self, sample: Batch, learners: Any, state_size: int, nstep: int, gamma: float) -> None:
+        self._learners, self._counts = learners, None
+        whole = as_sequences(sample) if state_size else sample
+        self._length = len(whole)
+        self.rows = whole if learners is None else whole[learners.own_rows(self._length)]
+        if state_size:
+            self._counts, self.rows = self.rows.learning_mask, unrolled(self.rows, state_size, nstep, gamma)
+        self.weight = row_weights(self.rows)
+
+    def feedback(self, errors: Tensor | None) -> dict[str, np.ndarray]:
+        """The metric `td_error`, for each row of the sample, if its rows are weighed."""
+        if self.weight is None or errors is None:
+            return {}
+        errors = errors.detach() if self._counts is None else sequence_errors(errors.detach(), self._counts)
+        found = (errors if self._learners is None else self._learners.all_rows(errors, self._length)).numpy(force=True)
+        return {"td_error": found if self._counts is None else found.repeat(self._counts.shape[1])}
+
+
+def optional(batch: Batch, name: str) -> Any:
+    return batch[name] if name in batch else None  # noqa: SIM401
 
 
 def is_plain_sample(rows: Columns) -> bool:
-    return _WEIGHING.isdisjoint(rows)
+    return _SPECIAL.isdisjoint(rows)
 
 
 def as_single_steps(batch: Any) -> Any:
@@ -40,9 +68,12 @@ def weighted_mean(values: Tensor, weight: Tensor | None) -> Tensor:
 
 
 def td_target(batch: Batch, next_value: Tensor, gamma: float) -> Tensor:
-    """[rows]. Only termination drops the future: a truncated episode would have gone on."""
+    """Shaped like `next_value`, whose last axis is the rows.
+
+    Only termination drops the future: a truncated episode would have gone on.
+    """
     discount = batch.discount if "discount" in batch else gamma
     target: Tensor = batch.reward + discount * torch.where(batch.terminated.bool(), 0.0, next_value)
-    if target.shape != next_value.shape:
+    if target.shape != next_value.shape or batch.reward.ndim != 1:
         raise ValueError(f"The columns reward and terminated must have the shape [rows], but got {batch!r}.")
     return target.float()

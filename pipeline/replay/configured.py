@@ -1,12 +1,15 @@
 """Builds the buffer that a config's `replay` section describes."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors.torch
 
+from pipeline.batch import Batch
 from pipeline.config.loading import checked_section, completed
+from pipeline.datasets.loading import is_dataset, load_dataset
 from pipeline.errors import ConfigError, UsageError
 from pipeline.imports import import_object
 from pipeline.replay.assembly import part_from
@@ -14,7 +17,8 @@ from pipeline.replay.base import Replay
 from pipeline.replay.buffer import ReplayBuffer
 from pipeline.replay.ensemble import ReplayEnsemble
 from pipeline.replay.tensors import TensorStorage
-from pipeline.replay.units import NStep
+from pipeline.replay.transfer import transfer
+from pipeline.replay.units import NStep, Sequence
 from pipeline.seeding import derive_seed
 from pipeline.task import current_task
 
@@ -49,7 +53,8 @@ def _buffer(
     buffer_class: type[ReplayBuffer], settings: Any, unit: Any, batch_size: int | None, seed: int
 ) -> ReplayBuffer:
     is_given = settings.storage.type == "tensors"
-    size = None if is_given else settings.size
+    dataset = load_dataset(settings.load) if settings.load and is_dataset(settings.load) else None
+    size = None if is_given else max(settings.size, len(dataset or ()))
     options: dict[str, Any] = dict(
         storage=TensorStorage(_tensors(settings.storage.source))
         if is_given
@@ -72,7 +77,10 @@ def _buffer(
         buffer = buffer_class(size or settings.size, seed=seed)
         ReplayBuffer.__init__(buffer, size, **options)
     if settings.load is not None and (is_given or len(buffer) == 0):  # A reopened file has them already, and more.
-        buffer.load(settings.load)
+        if dataset is None:
+            buffer.load(settings.load)
+        else:
+            _fill(buffer, dataset)
     if not buffer.is_writable and len(buffer) == 0 and not current_task().router.node_id:
         raise ConfigError(
             "replay.writer: an immutable buffer that starts empty stays so. Fill it with replay.load, or use a "
@@ -81,7 +89,19 @@ def _buffer(
     return buffer
 
 
+def _fill(buffer: ReplayBuffer, dataset: Batch) -> None:
+    """As `load` does, which also an immutable buffer allows."""
+    source = ReplayBuffer(len(dataset))
+    source.extend(dataset)
+    with buffer.frozen():
+        transfer(source._store, buffer._store)
+    buffer.end_episodes()
+    source.close()
+
+
 def _unit(settings: Any, policy: Any) -> Any:
+    if policy.model.recurrent:
+        return _sequences(settings, policy)
     if settings.type == "nstep" or (settings.type == "transition" and policy.nstep > 1):
         steps = settings.get("steps") or policy.nstep
         if policy.nstep not in (1, steps):
@@ -90,6 +110,20 @@ def _unit(settings: Any, policy: Any) -> Any:
     if policy.nstep > 1:
         raise ConfigError(f"policy.nstep: a sequence's rows are single steps, not {policy.nstep}. Set it to 1.")
     return part_from("unit", settings)
+
+
+def _sequences(settings: Any, policy: Any) -> Sequence:
+    """The policy sums n-step returns itself, over the `bootstrap` rows."""
+    if settings.type == "transition":
+        model = policy.model
+        return Sequence(model.max_seq_len, burn_in=model.burn_in, bootstrap=policy.nstep - 1, boundary="stop")
+    if settings.type != "sequence" or settings.dilation > 1 or settings.boundary == "include_reset":
+        raise ConfigError(
+            "replay.unit: a policy with memory learns from consecutive steps of one episode. Leave this key out, "
+            "and set policy.model.max_seq_len, policy.model.burn_in and policy.nstep."
+        )
+    unit: Sequence = part_from("unit", settings)
+    return replace(unit, bootstrap=max(unit.bootstrap, policy.nstep - 1))
 
 
 def _transform(settings: Any) -> Any:

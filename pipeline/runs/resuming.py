@@ -23,6 +23,10 @@ _FIXED = (
     "policy.type",
     "policy.model",
     "policy.connectors",
+    "policy.modules",
+    "policy.atoms",
+    "policy.v_min",
+    "policy.v_max",
     "policy.learn.alpha",
     "replay.size",
 )

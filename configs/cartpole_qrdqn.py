@@ -1,0 +1,12 @@
+"""QR-DQN on CartPole-v1, 50k steps."""
+
+config = dict(
+    max_env_step=50_000,
+    env=dict(id="CartPole-v1"),
+    policy=dict(
+        type="qrdqn",
+        nstep=3,
+        collect=dict(n_sample=16),
+        learn=dict(lr=dict(start=2e-3, end=0), update_per_collect=4, target_update_every=100),
+    ),
+)

@@ -1,0 +1,15 @@
+"""R2D2 on CartPole-v1 without its velocities, 60k steps: DQN with memory, on prioritized sequences."""
+
+config = dict(
+    max_env_step=60_000,
+    env=dict(id="CartPole-v1", wrappers=["pipeline.envs.blind:positions_only"], num_envs=4),
+    policy=dict(
+        type="dqn",
+        nstep=3,
+        model=dict(recurrent="lstm", dueling=True, max_seq_len=8),
+        collect=dict(n_sample=8),
+        learn=dict(lr=dict(start=2e-3, end=0)),
+        connectors=dict(env_to_model=["normalize_observations"]),
+    ),
+    replay=dict(sampler=dict(type="prioritized", alpha=0.9, beta=0.6)),
+)

@@ -1,0 +1,16 @@
+"""Behaviour cloning on a Pendulum-v1 dataset that is half expert and half random, 5k updates."""
+
+config = dict(
+    max_env_step=5_000,
+    dataset="pipeline.datasets.pendulum:mixed",
+    env=dict(id="Pendulum-v1"),
+    policy=dict(
+        type="bc",
+        gamma=0.98,
+        model=dict(hidden_sizes=[64, 64]),
+        learn=dict(
+            lr=dict(start=2e-3, end=0),
+        ),
+    ),
+    eval=dict(every=5_000),
+)

@@ -1,0 +1,15 @@
+"""Double DQN on Atari Pong from pixels, 10M steps. Needs the extra `atari`."""
+
+config = dict(
+    max_env_step=10_000_000,
+    env=dict(id="ALE/Pong-v5", kwargs=dict(frameskip=1), wrappers=["pipeline.envs.atari:preprocess"]),
+    policy=dict(
+        type="dqn",
+        reward_clip=1,
+        random_collect_size=10_000,
+        eps=dict(end=0.01),
+        model=dict(hidden_sizes=[]),
+        learn=dict(lr=1e-4, batch_size=32, target_update_every=250),
+    ),
+    eval=dict(every=500_000, episodes=8),
+)

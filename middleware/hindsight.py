@@ -1,0 +1,92 @@
+"""Hindsight experience replay (Andrychowicz et al., 2017)."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from middleware.compact import with_next_obs
+from pipeline import Batch, ConfigError, OnlineRLContext, Role, UsageError, declare, trees
+from pipeline.batch import to_arrays
+from pipeline.envs import EnvManager, VectorEnvManager
+from pipeline.seeding import make_rng
+from pipeline.trees import Columns
+from pipeline.wiring import Middleware
+
+_GOALS = ("achieved_goal", "desired_goal")
+
+
+@declare(role=Role.COLLECTOR, reads=["episodes"], writes=["episodes"], hint="Add an EpisodeCollector before it.")
+class hindsight_relabeler(Middleware):
+    """Adds to `ctx.episodes` pieces of each, as if the goal had been what the piece's last step achieved.
+
+    Observations are Dicts with `achieved_goal` and `desired_goal`. The env has `compute_reward(achieved_goal,
+    desired_goal, info)` for whole batches, and if a goal can end an episode, `compute_terminated` likewise.
+    """
+
+    def __init__(self, cfg: Any, env: EnvManager) -> None:
+        space = env.observation_space
+        if not (isinstance(space, spaces.Dict) and space.keys() >= set(_GOALS)):
+            raise ConfigError(f"hindsight: this needs Dict observations with {' and '.join(_GOALS)}, not {space}.")
+        settings = cfg.get("hindsight") or {}
+        self._env, self._rng = env, make_rng(cfg.get("seed", 0), "hindsight")
+        self._goals, self._longest = settings.get("goals", 8), settings.get("max_len")
+        self._can_end: bool | None = None
+
+    def __call__(self, ctx: OnlineRLContext) -> None:
+        episodes = [with_next_obs(ctx, each) for each in ctx.episodes]
+        pieces = [piece for episode in episodes for piece in self._pieces(to_arrays(episode))]
+        if not pieces:
+            return
+        rows = trees.joined(pieces)
+        question = rows["next_obs"]["achieved_goal"], rows["obs"]["desired_goal"], _infos(rows)
+        rows["reward"] = self._ask("compute_reward", question).astype(np.float32)
+        if self._can_end is None:
+            self._can_end = self._env.call("has_wrapper_attr", "compute_terminated")[0]
+        if self._can_end:
+            rows["terminated"] = self._ask("compute_terminated", question).astype(bool)
+        start, batch = 0, Batch(rows)
+        for piece in pieces:
+            stop = start + len(piece["reward"])
+            ends = np.flatnonzero(rows["terminated"][start:stop])
+            last = start + ends[0] if len(ends) else stop - 1
+            rows["truncated"][last], rows["done"][last] = not len(ends), True
+            episodes.append(batch[start : last + 1])
+            start = stop
+        ctx.episodes = episodes
+
+    def state_dict(self) -> Any:
+        return self._rng.bit_generator.state
+
+    def load_state_dict(self, state: Any) -> None:
+        self._rng.bit_generator.state = state
+
+    def _pieces(self, episode: Columns) -> list[Columns]:
+        if not isinstance(episode["obs"], dict) or "achieved_goal" not in episode["obs"]:
+            raise UsageError("hindsight: the recorded observations have no goals. Leave out previous_action_reward.")
+        pieces = []
+        for last in self._rng.integers(len(episode["reward"]), size=self._goals).tolist():
+            first = 0 if self._longest is None else max(0, last + 1 - self._longest)
+            piece = trees.take(episode, np.arange(first, last + 1))
+            goal = trees.take(piece["next_obs"]["achieved_goal"], np.full(last + 1 - first, -1))
+            piece["obs"]["desired_goal"] = piece["next_obs"]["desired_goal"] = goal
+            pieces.append(piece)
+        return pieces
+
+    def _ask(self, method: str, question: tuple[Any, ...]) -> np.ndarray:
+        env_ids = None if isinstance(self._env, VectorEnvManager) else self._env.ready.env_id[:1].tolist()
+        answer, rows = np.asarray(self._env.call(method, *question, env_ids=env_ids)[0]), len(question[2])
+        if answer.shape == () and method == "compute_terminated":  # An env that never ends may just say False.
+            return np.full(rows, answer)
+        if answer.shape != (rows,):
+            raise UsageError(
+                f"hindsight: the env's {method} gave the shape {answer.shape} for {rows} rows. "
+                "It must take goals with a row axis, and give one number for each row."
+            )
+        return answer
+
+
+def _infos(rows: Columns) -> list[dict[str, Any]]:
+    """As far as `env.info_keys` has recorded them."""
+    recorded = {name.removeprefix("info_"): column for name, column in rows.items() if name.startswith("info_")}
+    return [{key: column[row] for key, column in recorded.items()} for row in range(len(rows["reward"]))]

@@ -1,0 +1,88 @@
+"""Learning from a dataset, and making one."""
+
+import os
+from typing import Any
+
+import numpy as np
+import torch
+
+from middleware.observer import Observer
+from middleware.reshape import collected
+from pipeline import Batch, ConfigError, OfflineRLContext, OnlineRLContext, Role, UsageError, declare, trees
+from pipeline.batch import column_names, to_arrays, with_same_columns
+from pipeline.datasets import load_dataset, save_dataset
+from pipeline.datasets.npz import FILE_NAMES, checked_path
+from pipeline.seeding import make_rng
+from pipeline.wiring import Middleware
+
+
+@declare(role=Role.LEARNER, writes=["train_data", "train_epoch", "trained_env_step", "env_step"])
+class offline_data_fetcher(Middleware):
+    """Writes the next batch of a dataset that is shuffled anew for each epoch. It takes what `load_dataset` takes.
+
+    No env is stepped, so each batch counts as one `env_step`, which budgets, schedules and intervals follow.
+    """
+
+    def __init__(self, cfg: Any, dataset: Any) -> None:
+        self._columns = to_arrays(dataset if isinstance(dataset, Batch) else load_dataset(dataset))
+        self._rows, self._seed = trees.row_count(self._columns), cfg.get("seed", 0)
+        self._batch_size = cfg.policy.learn.batch_size
+        if self._rows == 0:
+            raise UsageError("The dataset has no rows.")
+        self._taken = 0
+        self._order: tuple[int, Any] = -1, None
+
+    def __call__(self, ctx: OfflineRLContext) -> None:
+        picked, stop = [], self._taken + self._batch_size
+        while self._taken < stop:  # A batch may span epochs, so that none is short.
+            epoch, start = divmod(self._taken, self._rows)
+            picked.append(self._order_of(epoch)[start : start + stop - self._taken])
+            self._taken += len(picked[-1])
+        ctx.clock.start()
+        ctx.train_data = Batch(trees.take(self._columns, np.concatenate(picked)))
+        ctx.train_epoch, ctx.trained_env_step = self._taken // self._rows, self._taken
+        ctx.env_step += 1
+
+    def state_dict(self) -> dict[str, int]:
+        return {"rows": self._rows, "taken": self._taken}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        if state["rows"] != self._rows:
+            raise ConfigError(f"dataset: it has {self._rows:,} rows now, but the run was made with {state['rows']:,}.")
+        self._taken = state["taken"]
+
+    def _order_of(self, epoch: int) -> np.ndarray:
+        if self._order[0] != epoch:
+            self._order = epoch, make_rng(self._seed, f"epoch {epoch}").permutation(self._rows)
+        return np.asarray(self._order[1])
+
+
+@declare(role=Role.LEARNER, reads=[("trajectories", "episodes")], hint="Add a collector before it.")
+class offline_data_saver(Observer):
+    """Keeps all that is collected, and when the run ends, writes it to a .npz file, episode by episode."""
+
+    def __init__(self, data_path: str | os.PathLike[str]) -> None:
+        self._path = checked_path(data_path)
+        self._batches: list[Batch] = []
+
+    def on_iteration_end(self, ctx: OnlineRLContext) -> None:
+        if not self._batches and self._path.exists():
+            raise UsageError(f"{self._path} exists already. Remove it, or save the dataset under another name.")
+        if (batch := collected(ctx)[0]) is not None:
+            kept = [name for name in column_names(batch) if name in FILE_NAMES or name == "env_data_id"]
+            self._batches.append(Batch({name: batch[name] for name in kept}).to("cpu").clone())
+
+    def on_finish(self, ctx: OnlineRLContext) -> None:
+        if self._batches:
+            rows = self._joined()
+            save_dataset(self._path, rows[torch.argsort(rows.env_data_id, stable=True)])
+
+    def state_dict(self) -> list[Batch]:
+        return [self._joined()] if self._batches else []
+
+    def load_state_dict(self, state: list[Batch]) -> None:
+        self._batches = list(state)
+
+    def _joined(self) -> Batch:
+        self._batches = [Batch.cat(with_same_columns(self._batches))]
+        return self._batches[0]

@@ -1,0 +1,79 @@
+""".npz files with D4RL's column names. Nested columns have a key for each leaf: `observations/image`."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipeline.batch import Batch, stretch_ends, to_arrays
+from pipeline.errors import UsageError
+from pipeline.trees import Columns, Tree
+
+FORMAT_VERSION, _VERSION_KEY = 1, "rlpipe_format"
+FILE_NAMES = {
+    "obs": "observations",
+    "action": "actions",
+    "reward": "rewards",
+    "terminated": "terminals",
+    "truncated": "timeouts",
+    "next_obs": "next_observations",
+    "action_mask": "action_masks",
+    "next_action_mask": "next_action_masks",
+}
+
+
+def read_npz(path: Path) -> Columns:
+    """Under the file's own names, with those that are no columns of ours left out."""
+    columns: Columns = {}
+    try:
+        archive = np.load(path)
+        keys = list(archive.files)
+    except Exception as error:
+        raise UsageError(f"it can't be read as a .npz file: {error}") from error
+    with archive:
+        if _VERSION_KEY in keys and archive[_VERSION_KEY] > FORMAT_VERSION:
+            raise UsageError(f"it has format version {archive[_VERSION_KEY]}, which takes a newer rlpipe.")
+        for key in (key for key in keys if key.partition("/")[0] in FILE_NAMES.values()):
+            *parents, name = key.split("/")
+            holder = columns
+            for parent in parents:
+                holder = holder.setdefault(parent, {})
+            try:
+                holder[name] = archive[key]
+            except ValueError:
+                raise UsageError(f"the column {key!r} is ragged, or holds objects. Give its rows one shape.") from None
+    return columns
+
+
+def save_dataset(path: str | os.PathLike[str], batch: Batch, trajectory_end_idx: Sequence[int] | None = None) -> None:
+    """Write collected rows, whole or not at all. A row that the next does not continue is marked in `timeouts`."""
+    path, columns = checked_path(path), to_arrays(batch)
+    columns["truncated"] = stretch_ends(batch, trajectory_end_idx) & ~columns["terminated"].astype(bool)
+    flat = dict(pair for name, key in FILE_NAMES.items() if name in columns for pair in _keyed(columns[name], key))
+    flat[_VERSION_KEY] = np.array(FORMAT_VERSION)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            np.savez_compressed(file, **flat)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def checked_path(path: str | os.PathLike[str]) -> Path:
+    if (found := Path(path).expanduser()).suffix != ".npz":
+        raise UsageError(f"A dataset is saved as a .npz file, but got {str(path)!r}. Add that suffix.")
+    return found
+
+
+def _keyed(tree: Tree, key: str) -> Iterator[tuple[str, Any]]:
+    if type(tree) is not dict:
+        yield key, tree
+        return
+    for name, child in tree.items():
+        yield from _keyed(child, f"{key}/{name}")

@@ -1,0 +1,36 @@
+"""Standard Atari preprocessing, as a wrapper for `env.wrappers`."""
+
+import importlib.util
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from pipeline.envs.adapters import AnyEnv
+from pipeline.errors import ConfigError
+
+__all__ = ["preprocess"]
+
+
+def preprocess(env: AnyEnv, frames: int = 4, **options: Any) -> AnyEnv:
+    """Up to 30 no-ops at the start; each action for 4 frames, of whose last two the maximum is seen, in grey at
+    84 x 84; and a stack of `frames`. The `options` are those of Gymnasium's `AtariPreprocessing`."""
+    if importlib.util.find_spec("cv2") is None:
+        raise ConfigError("env.wrappers: Atari preprocessing needs an extra: pip install 'rlpipe[atari]'")
+    if not hasattr(env.unwrapped, "ale"):
+        raise ConfigError(f"env.wrappers: {type(env.unwrapped).__name__} is no Atari env, so leave preprocess out.")
+    if getattr(env.unwrapped, "_frameskip", 1) != 1 and options.get("frame_skip") != 1:
+        raise ConfigError("env.kwargs: the preprocessing skips frames itself. Set env.kwargs.frameskip=1.")
+    return gym.wrappers.FrameStackObservation(gym.wrappers.AtariPreprocessing(_Resumable(env), **options), frames)
+
+
+class _Resumable(gym.Wrapper[Any, Any, Any, Any]):
+    """Gives away the emulator's state, whose generator decides on sticky actions from one episode to the next."""
+
+    def state_dict(self) -> np.ndarray:
+        return np.frombuffer(self.unwrapped.clone_state(include_rng=True).serialize(), np.uint8).copy()  # type: ignore[attr-defined]
+
+    def load_state_dict(self, state: np.ndarray) -> None:
+        import ale_py
+
+        self.unwrapped.restore_state(ale_py.ALEState(state.tobytes()))  # type: ignore[attr-defined]

@@ -1,0 +1,133 @@
+"""What goes before a stock network when observations have images or the policy has memory."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from pipeline.batch import map_tensors
+
+_NATURE = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Filters, kernel and stride (Mnih et al., 2015).
+_SMALLEST_FOR_NATURE = 36
+
+
+@dataclass
+class Features:
+    """A front's output. Given in place of observations, it goes straight to the head."""
+
+    values: Tensor
+
+
+class ImageEncoder(nn.Module):
+    """For [rows, channels, height, width], scaled to [0, 1] if the space has such bounds."""
+
+    def __init__(self, space: spaces.Box) -> None:
+        super().__init__()
+        channels, *sides = space.shape
+        top = float(space.high.max())
+        self.scale = 1 / top if space.low.min() >= 0 and 0 < top < 1e30 else 1.0
+        is_large = min(sides) >= _SMALLEST_FOR_NATURE
+        layers: list[nn.Module] = []
+        for filters, kernel, stride in _NATURE if is_large else ((16, 3, 1 + (min(sides) > 16)), (32, 3, 2)):
+            layers += [nn.Conv2d(channels, filters, kernel, stride, padding=0 if is_large else 1), nn.ReLU()]
+            channels, sides = filters, [(side - (kernel if is_large else 1)) // stride + 1 for side in sides]
+        self.width = 512 if is_large else 128
+        self.layers = nn.Sequential(
+            *layers, nn.Flatten(), nn.Linear(channels * math.prod(sides), self.width), nn.ReLU()
+        )
+        for layer in self.layers:
+            if isinstance(layer, nn.Conv2d | nn.Linear):
+                nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
+                nn.init.zeros_(layer.bias)  # type: ignore[arg-type]
+
+    def forward(self, image: Tensor) -> Tensor:
+        features: Tensor = self.layers(image.float() * self.scale)
+        return features
+
+
+class Encoder(nn.Module):
+    """One vector a row of what `Flatten(keep_images=True)` gives: a vector, or a Dict of one and images."""
+
+    def __init__(self, space: Any) -> None:
+        super().__init__()
+        parts: dict[str, Any] = dict(space.spaces) if isinstance(space, spaces.Dict) else {"vector": space}
+        self._vector = parts.pop("vector").shape[0] if "vector" in parts else 0
+        encoders = {name: ImageEncoder(image) for name, image in parts.items()}
+        self.images = nn.ModuleDict(encoders)
+        self.width: int = self._vector + sum(each.width for each in encoders.values())
+
+    def forward(self, obs: Any) -> Tensor:
+        if not self.images:
+            return obs  # type: ignore[no-any-return]
+        parts = [encoder(obs[name]) for name, encoder in self.images.items()]
+        return torch.cat([*parts, obs["vector"]] if self._vector else parts, dim=1)
+
+
+class Memory(nn.Module):
+    """An encoder and then a GRU or LSTM. Its features are those of both, and its state is one vector a row."""
+
+    def __init__(self, encoder: Encoder, kind: str, size: int) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.embedding = nn.Sequential(nn.Linear(encoder.width, size), nn.LayerNorm(size), nn.ReLU())
+        self.rnn = (nn.LSTM if kind == "lstm" else nn.GRU)(size, size, batch_first=True)
+        with torch.no_grad():  # In both, the second gate keeps the old state. It starts out mostly open.
+            self.rnn.get_parameter("bias_hh_l0")[size : 2 * size] += 1
+        self.width, self.state_size = encoder.width + size, size * (2 if kind == "lstm" else 1)
+
+    def step(self, obs: Any, state: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's features and next state."""
+        seen = self.encoder(obs)
+        remembered, state = self._run(seen[:, None], state)
+        return torch.cat([seen, remembered[:, 0]], dim=1), state
+
+    def forward(self, runs: Any) -> Tensor:
+        """Takes `steps` [runs, time, ...] and `state_in`, and gives the features at the flat positions `pick`.
+
+        With `burn_in` [runs, n], the first n steps have no positions. Those that it flags advance the state.
+        """
+        state, steps, skipped = runs.state_in, runs.steps, runs.burn_in.shape[1] if "burn_in" in runs else 0
+        if skipped:
+            with torch.no_grad():
+                early = self._encoded(steps[:, :skipped], len(state))
+                for time in range(skipped):
+                    state = torch.where(runs.burn_in[:, time, None], self._run(early[:, time, None], state)[1], state)
+        seen = self._encoded(steps[:, skipped:], len(state))
+        return torch.cat([seen, self._run(seen, state)[0]], dim=2).flatten(0, 1).index_select(0, runs.pick)
+
+    def _encoded(self, steps: Any, runs: int) -> Tensor:
+        seen: Tensor = self.encoder(map_tensors(lambda leaf: leaf.flatten(0, 1), steps))
+        return seen.unflatten(0, (runs, -1))  # type: ignore[no-any-return]
+
+    def _run(self, seen: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        if isinstance(self.rnn, nn.GRU):
+            output, last = self.rnn(self.embedding(seen), state[None].contiguous())
+            return output, last[0]
+        output, pair = self.rnn(self.embedding(seen), [part.contiguous() for part in state[None].chunk(2, dim=2)])
+        return output, torch.cat(pair, dim=2)[0]
+
+
+class Behind(nn.Module):
+    """A head that gets a front's features in place of observations."""
+
+    def __init__(self, front: nn.Module, head: nn.Module) -> None:
+        super().__init__()
+        self.front, self.head = front, head
+
+    def forward(self, obs: Any, *further: Tensor) -> Any:
+        return self.head(obs.values if isinstance(obs, Features) else self.front(obs), *further)
+
+
+def behind(front: nn.Module, network: nn.Module) -> nn.Module:
+    """The members of a ModuleDict, such as an actor and a critic, share the front."""
+    if isinstance(network, nn.ModuleDict):
+        return nn.ModuleDict({name: Behind(front, head) for name, head in network.items()})
+    return Behind(front, network)
+
+
+def front_of(network: nn.Module) -> Any:
+    first = next(network.children(), None) if isinstance(network, nn.ModuleDict) else network
+    return first.front if isinstance(first, Behind) else None

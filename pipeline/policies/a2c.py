@@ -1,0 +1,27 @@
+"""Advantage actor-critic (Mnih et al., 2016), in its synchronous form."""
+
+from torch import Tensor
+
+from pipeline.batch import Batch
+from pipeline.policies.ppo import PPOPolicy
+
+
+class A2CPolicy(PPOPolicy):
+    """Has PPO's networks and minibatches, and the plain policy gradient for a loss."""
+
+    algorithm = "a2c"
+
+    def loss(self, rows: Batch, clip_ratio: float) -> tuple[Tensor, dict[str, Tensor]]:
+        logp, entropy, value, adv = self._evaluated(rows)
+        policy_loss = -(logp * self._weighed(adv, logp.detach() - rows.logp)).mean()
+        value_loss = (value - rows.value_target).square().mean()
+        loss = policy_loss + self._settings.value_weight * value_loss - self._settings.entropy_weight * entropy
+        return loss, {
+            "policy_loss": policy_loss.detach(),
+            "value_loss": value_loss.detach(),
+            "entropy": entropy.detach(),
+        }
+
+    def _weighed(self, adv: Tensor, log_ratio: Tensor) -> Tensor:
+        """A2C takes its rows to be the present policy's."""
+        return adv

@@ -1,0 +1,62 @@
+"""Behaviour cloning: the most likely policy behind a dataset's actions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from pipeline.batch import Batch
+from pipeline.errors import UsageError
+from pipeline.models.networks import Actor
+from pipeline.models.optim import Optimizer, descend
+from pipeline.policies.base import DUMMY_ROWS, ActorFunction, Policy
+from pipeline.policies.checks import expect_tuple
+from pipeline.policies.stochastic import ActionDistribution
+from pipeline.policies.targets import optional, weighted_mean
+from pipeline.trees import Columns, Tree
+
+
+class BCPolicy(Policy):
+    algorithm = "bc"
+    network_signature = "forward(obs) -> the tuple that PPO's network gives, without the value"
+    optimizer: Optimizer
+
+    def _configure(self, settings: Any) -> None:
+        self._settings = settings.learn
+        self._distribution = ActionDistribution(self.connectors.action_space)
+
+    def _stock_network(self, inputs: int, settings: Any) -> nn.Module:
+        return Actor(inputs, self._distribution.logits, self._distribution.dimensions, settings)
+
+    def _check_network(self, obs: Any) -> None:
+        expect_tuple(outputs := self.model(obs), *self._distribution.output_names)
+        self._distribution.check(outputs, DUMMY_ROWS)
+
+    def _build_learner(self) -> None:
+        self.optimizer = self._keep_or_make("optimizer", list(self.model.parameters()))
+
+    def _actor_outputs(self, obs: Any) -> Sequence[Tensor]:
+        return self._distribution.shaped(self.model(obs))
+
+    def _explore(
+        self, actor: ActorFunction, obs: Tree, greedy: bool = False, mask: Any = None, **kwargs: Any
+    ) -> Columns:
+        outputs = self._distribution.shaped(actor(obs), mask)
+        action = self._distribution.best(outputs) if greedy else self._distribution.sample(outputs, self._act_rng)
+        return {"action": self._env_action(action)}
+
+    def _exploit(self, actor: ActorFunction, obs: Tree, mask: Any = None) -> Columns:
+        return self._explore(actor, obs, greedy=True, mask=mask)
+
+    def value(self, obs: Any, state: Any = None) -> Tensor:
+        raise UsageError("bc has no critic, so it gives no values. For one, use policy.type=iql or cql.")
+
+    def learn(self, batch: Batch) -> dict[str, float]:
+        sample = self._replayed(batch)
+        with self._training():
+            outputs = self._distribution.shaped(self.model(sample.rows.obs), optional(sample.rows, "action_mask"))
+            logp, entropy = self._distribution.log_prob_and_entropy(outputs, sample.rows.action)
+            loss = -weighted_mean(logp, sample.weight)
+            grad_norm = descend(self.optimizer, loss, self._settings.max_grad_norm, self.learners)
+        self._updates += 1
+        return {"loss": loss.item(), "entropy": entropy.mean().item(), "grad_norm": grad_norm}

@@ -1,0 +1,35 @@
+"""Conservative Q-learning (Kumar et al., 2020): SAC whose critic distrusts actions outside the data."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pipeline.batch import Batch, map_tensors
+from pipeline.models.fronts import Features, front_of
+from pipeline.policies.critics import stacked
+from pipeline.policies.sac import SACPolicy
+from pipeline.policies.targets import row_weights, weighted_mean
+
+
+class CQLPolicy(SACPolicy):
+    algorithm = "cql"
+
+    def _critic_penalty(self, batch: Batch, q: Tensor) -> Tensor:
+        """How far the soft maximum of Q lies above the data's, by importance sampling from the actor and a uniform."""
+        draws, rows = self._settings.penalty_samples, q.shape[1]
+
+        def repeated(times: int) -> object:
+            tiled = map_tensors(lambda leaf: torch.cat([leaf] * times), seen)
+            return tiled if front is None else Features(tiled)
+
+        front = front_of(self.model)
+        seen = batch.obs if front is None else front(batch.obs)
+        with torch.no_grad():
+            own, own_logp = self._choose(repeated(draws))
+        uniform = torch.from_numpy(self._learn_rng.uniform(-1, 1, own.shape).astype(np.float32)).to(self.device)
+        logp = torch.cat([own_logp, torch.full_like(own_logp, -self._action_size * math.log(2))])
+        weighed = stacked(self.model.critic(repeated(2 * draws), torch.cat([own, uniform]))) - logp
+        soft_maximum = weighed.unflatten(1, (2 * draws, rows)).logsumexp(dim=1) - math.log(2 * draws)
+        return self._settings.penalty_weight * weighted_mean(soft_maximum - q, row_weights(batch)).sum()  # type: ignore[no-any-return]

@@ -1,0 +1,15 @@
+"""Deep deterministic policy gradient (Lillicrap et al., 2016), with Gaussian exploration noise."""
+
+from torch import Tensor
+
+from pipeline.policies.td3 import TD3Policy
+
+
+class DDPGPolicy(TD3Policy):
+    """TD3 with one critic, no delay and no noise on the target's action."""
+
+    algorithm = "ddpg"
+    _critics = 1
+
+    def _smoothed(self, action: Tensor) -> Tensor:
+        return action

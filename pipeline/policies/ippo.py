@@ -1,0 +1,195 @@
+"""Independent PPO (de Witt et al., 2020): a PPO policy for each module, on the steps of the agents that map to it."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from torch import nn
+
+from pipeline import trees
+from pipeline.batch import Batch, to_arrays
+from pipeline.config.loading import completed
+from pipeline.connectors.agents import AgentToModuleMapping
+from pipeline.envs.spaces import Space
+from pipeline.errors import ConfigError, UsageError
+from pipeline.policies.ppo import PPOPolicy
+from pipeline.policies.stock import StockPolicy
+from pipeline.trees import Columns
+
+# Adds `adv` and `value_target` to rows that end where the indices say, by this policy's critic.
+Estimate = Callable[[PPOPolicy, Batch, Sequence[int]], Batch]
+
+
+class IPPOPolicy(StockPolicy):
+    """Acts on joint observations. `members` has the policy of each module, and `mapping` says whose it is."""
+
+    algorithm = "ippo"
+    network_was_passed = False
+    observation_space: Any
+    action_space: Any
+
+    def __init__(
+        self, cfg: Any, observation_space: Any, action_space: Any, model: None = None, *, connectors: None = None
+    ) -> None:
+        self.cfg, self.observation_space, self.action_space = completed(cfg), observation_space, action_space
+        if self.cfg.policy.type != self.algorithm:
+            raise ConfigError(f"policy.type: the config is for {self.cfg.policy.type}. Set it to {self.algorithm}.")
+        if model is not None or connectors is not None:
+            raise ConfigError("Each module builds its own: use policy.model.network and policy.connectors.")
+        self.mapping = AgentToModuleMapping(_modules(self.cfg.policy.modules, observation_space, action_space))
+        self.members: dict[str, PPOPolicy] = {}
+        for module in self.mapping.agents:
+            self._add_members(module)
+        self.model = nn.ModuleList(member.model for member in self.members.values())
+        self.connectors = _AllConnectors(self.members)
+        self.device = next(iter(self.members.values())).device
+
+    @property
+    def updates(self) -> int:
+        return sum(member.updates for member in self.members.values())
+
+    @property
+    def was_customized(self) -> bool:
+        is_subclassed = not type(self).__module__.startswith("pipeline.")
+        return is_subclassed or any(member.was_customized for member in self.members.values())
+
+    def initial_state(self, rows: int) -> Columns | None:
+        if not self.cfg.policy.model.recurrent:
+            return None
+        return {agent: self.members[module].initial_state(rows) for agent, module in self.mapping.modules.items()}
+
+    def collect(self, obs: Any, **kwargs: Any) -> Batch:
+        """Each agent's `action`, and under `outputs` what its module records."""
+        return Batch(self._act("collect", to_arrays(obs), **kwargs))
+
+    def greedy(self, obs: Any, state: Any = None) -> Batch:
+        return Batch(self._act("greedy", to_arrays(obs), state))
+
+    def reset(self, env_ids: Sequence[int] | None = None) -> None:
+        pass
+
+    def set_step(self, env_step: int) -> None:
+        for member in self.members.values():
+            member.set_step(env_step)
+
+    def training_rows(self, joint: Batch, end_idx: Sequence[int], estimate: Estimate) -> dict[str, Batch]:
+        """What `learn` takes: for each member whose agents took a step, its rows with their advantages."""
+        found: dict[str, Batch] = {}
+        for module in self.mapping.agents:
+            rows, ends = self.mapping.rows_of(module, joint, end_idx)
+            if len(rows):
+                found |= self._estimated(module, rows, ends, joint, estimate)
+        return found
+
+    def learn(self, batches: Mapping[str, Batch]) -> list[dict[str, float]]:
+        if not isinstance(batches, dict):
+            raise UsageError(f"{self.algorithm} learns from what multi_agent_gae_estimator writes. Put that before it.")
+        metrics = []
+        for name, rows in batches.items():
+            self.members[name].learners = self.learners
+            metrics += self._reported(name, self.members[name].learn(rows))
+        return metrics
+
+    def state_dict(self) -> dict[str, Any]:
+        """`model` and `connectors`, as any stock policy has them, and the rest of each member's state."""
+        members = {name: member.state_dict() for name, member in self.members.items()}
+        for state in members.values():
+            del state["model"], state["connectors"]
+        return {"model": self.model.state_dict(), "connectors": self.connectors.state_dict(), "members": members}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.model.load_state_dict(state["model"])
+        for name, member in self.members.items():
+            shared = {"model": member.model.state_dict(), "connectors": state["connectors"][name]}
+            member.load_state_dict(state["members"][name] | shared)
+
+    def _add_members(self, module: str) -> None:
+        self.members[module] = self._member(self._seen_by(module), self.action_space[self.mapping.agents[module][0]])
+
+    def _estimated(
+        self, module: str, rows: Batch, ends: Sequence[int], joint: Batch, estimate: Estimate
+    ) -> dict[str, Batch]:
+        return {module: estimate(self.members[module], rows, ends)}
+
+    def _reported(self, member: str, updates: list[dict[str, float]]) -> list[dict[str, float]]:
+        """With several modules, each metric starts with its module's name."""
+        prefix = f"{member.partition('/')[0]}/" if len(self.mapping.agents) > 1 else ""
+        return [{prefix + name: value for name, value in update.items()} for update in updates]
+
+    def _seen_by(self, module: str) -> Space:
+        agents = self.mapping.agents[module]
+        own: Space = self.observation_space[agents[0]]["obs"]
+        return spaces.Dict(agent=spaces.Discrete(len(agents)), obs=own) if len(agents) > 1 else own
+
+    def _member(self, seen: Space, actions: Space, edit: Callable[[Any], Any] = id) -> PPOPolicy:
+        cfg = copy.deepcopy(self.cfg)
+        cfg.policy.type, cfg.seed = "ppo", cfg.seed * 1000 + len(self.members)
+        edit(cfg.policy)
+        member = PPOPolicy(cfg, seen, actions)
+        if stages := member.connectors.at_collection:
+            raise ConfigError(
+                f"policy.connectors.env_to_model: {self.algorithm} can't use {stages[-1].name}. "
+                "For memory, set policy.model.recurrent."
+            )
+        return member
+
+    def _act(self, method: str, obs: Columns, state: Any = None, **kwargs: Any) -> Columns:
+        result: Columns = {"action": {}, "outputs": {}, "next_state": {}}
+        for module, agents in self.mapping.agents.items():
+            inputs = [{"obs": self.mapping.observed(agent, obs[agent]["obs"])} for agent in agents]
+            for agent, own in zip(agents, inputs, strict=True):
+                own |= {"mask": obs[agent]["action_mask"]} if "action_mask" in obs[agent] else {}
+                own |= {} if state is None else {"state": to_arrays(state[agent])}
+            output = to_arrays(getattr(self.members[module], method)(**trees.joined(inputs), **kwargs))
+            for agent, own in zip(agents, _split(output, len(agents)), strict=True):
+                result["action"][agent] = own.pop("action")
+                if "next_state" in own:  # An agent that joins later starts with no memory.
+                    result["next_state"][agent] = own.pop("next_state") * obs[agent]["active"][:, None]
+                result["outputs"] |= {agent: own} if own else {}
+        return {name: column for name, column in result.items() if column}
+
+
+class _AllConnectors:
+    """The members' connectors, as far as checkpoints and launching need them."""
+
+    def __init__(self, members: Mapping[str, PPOPolicy]) -> None:
+        self._members = members
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: member.connectors.state_dict() for name, member in self._members.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, member in self._members.items():
+            member.connectors.load_state_dict(state[name])
+
+    def describe(self) -> None:
+        """The config says it all."""
+
+
+def _split(columns: Columns, count: int) -> Iterator[Columns]:
+    rows = trees.row_count(columns) // count
+    return (trees.take(columns, np.arange(rows * part, rows * (part + 1))) for part in range(count))
+
+
+def _modules(wanted: Any, observation_space: Any, action_space: Any) -> dict[str, str]:
+    """Each agent's module. Shared ones are named after their first agent."""
+    parts = observation_space.values() if isinstance(observation_space, spaces.Dict) else [None]
+    if not all(isinstance(part, spaces.Dict) and "active" in part.spaces for part in parts):
+        raise ConfigError("env.id: a multi-agent policy takes the spaces of make_env_manager(cfg), with its config.")
+    kinds = {agent: (observation_space[agent], action_space[agent]) for agent in action_space}
+    if wanted == "separate":
+        return {agent: agent for agent in kinds}
+    if wanted == "shared":
+        return {agent: next(first for first in kinds if kinds[first] == kind) for agent, kind in kinds.items()}
+    if wanted.keys() != kinds.keys():
+        raise ConfigError(f"policy.modules: it maps {list(wanted)}, but the env's agents are {list(kinds)}.")
+    for agent in kinds:
+        if other := next(
+            (each for each in kinds if wanted[each] == wanted[agent] and kinds[each] != kinds[agent]), None
+        ):
+            raise ConfigError(
+                f"policy.modules: {agent} and {other} differ in their spaces, so they need a module each."
+            )
+    return {agent: wanted[agent] for agent in kinds}

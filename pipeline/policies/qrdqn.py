@@ -1,0 +1,28 @@
+"""Quantile-regression DQN (Dabney et al., 2018): a distribution of returns as evenly spaced quantiles."""
+
+import torch
+from torch import Tensor
+
+from pipeline.batch import Batch
+from pipeline.policies.dqn import DQNPolicy
+from pipeline.policies.targets import td_target
+
+
+class QRDQNPolicy(DQNPolicy):
+    algorithm = "qrdqn"
+    network_signature = "forward(obs) -> quantiles [rows, actions, atoms]"
+
+    def _expected(self, output: Tensor) -> Tensor:
+        return output.mean(dim=-1)
+
+    def _row_losses(self, batch: Batch, taken: Tensor, following: Tensor) -> tuple[Tensor, Tensor]:
+        losses = quantile_huber(taken, td_target(batch, following.T, self._settings.gamma).T)
+        return losses, losses
+
+
+def quantile_huber(quantiles: Tensor, targets: Tensor) -> Tensor:
+    """[rows], from two of [rows, atoms]: summed over the quantiles, and averaged over the targets."""
+    levels = (torch.arange(quantiles.shape[1], device=quantiles.device)[:, None] + 0.5) / quantiles.shape[1]
+    estimate, target = torch.broadcast_tensors(quantiles[:, :, None], targets[:, None])
+    huber = torch.nn.functional.huber_loss(estimate, target, reduction="none")
+    return (torch.where(target < estimate, 1 - levels, levels) * huber).mean(dim=2).sum(dim=1)

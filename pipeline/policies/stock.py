@@ -1,0 +1,32 @@
+"""What checkpoints, evaluation and launching rely on in a policy that a config can rebuild."""
+
+from typing import Any
+
+import torch
+
+from pipeline.envs.spaces import Space
+
+
+class StockPolicy:
+    """Acts with `model` and `connectors` alone, and its `greedy` changes nothing."""
+
+    cfg: Any
+    observation_space: Space
+    action_space: Space
+    device: torch.device
+    model: Any
+    connectors: Any
+    network_was_passed: bool
+    learners: Any = None  # Under `launch --learners`, the group that shares each update.
+
+    @property
+    def updates(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def was_customized(self) -> bool:
+        """Whether it acts or values in a way that the config, the connectors and the weights do not give away."""
+        raise NotImplementedError
+
+    def state_dict(self) -> dict[str, Any]:
+        raise NotImplementedError

@@ -1,0 +1,100 @@
+"""Twin delayed DDPG (Fujimoto et al., 2018), for bounded Box actions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from pipeline.batch import Batch
+from pipeline.models.networks import Critics, mlp
+from pipeline.models.optim import Optimizer, descend
+from pipeline.models.target import make_target, sync_target
+from pipeline.policies.base import DUMMY_ROWS, ActorFunction, Policy
+from pipeline.policies.checks import expect_shape
+from pipeline.policies.critics import check_q_values, parameters_of, stacked
+from pipeline.policies.targets import td_target, weighted_mean
+from pipeline.trees import Columns, Tree
+
+
+class TD3Policy(Policy):
+    """Actions and noise are in [-1, 1]. Layers that actor and critic share are trained by the critic."""
+
+    algorithm = "td3"
+    network_signature = (
+        "two submodules that hold all its parameters: actor(obs) -> actions before tanh [rows, dims], "
+        "and critic(obs, action) -> a tuple with the Q values [rows] of each critic"
+    )
+    _optimizer_names = ("actor_optimizer", "critic_optimizer")
+    _critics = 2
+    actor_optimizer: Optimizer
+    critic_optimizer: Optimizer
+
+    def _configure(self, settings: Any) -> None:
+        self._settings, self._gamma, self._noise = settings.learn, settings.gamma, settings.noise
+
+    def _stock_network(self, inputs: int, settings: Any) -> nn.Module:
+        actor = mlp(inputs, settings.hidden_sizes, self._action_size, settings.activation)
+        critic = Critics(inputs + self._action_size, settings, members=self._critics)
+        return nn.ModuleDict({"actor": actor, "critic": critic})
+
+    def _check_network(self, obs: Any) -> None:
+        expect_shape("the actor's output", action := self.model.actor(obs), (DUMMY_ROWS, self._action_size))
+        check_q_values(self.model.critic(obs, action.tanh()), (DUMMY_ROWS,), (DUMMY_ROWS, 1))
+
+    def _build_learner(self) -> None:
+        of_critic, of_actor = parameters_of(self.model, "critic", "actor")
+        self.target_model: Any = make_target(self.model)
+        self.actor_optimizer = self._keep_or_make("actor_optimizer", of_actor)
+        self.critic_optimizer = self._keep_or_make("critic_optimizer", of_critic)
+
+    def _stateful_parts(self) -> dict[str, Any]:
+        return {**super()._stateful_parts(), "target_model": self.target_model}
+
+    def _actor_outputs(self, obs: Any) -> Sequence[Tensor]:
+        return (self.model.actor(obs).tanh(),)
+
+    def _explore(self, actor: ActorFunction, obs: Tree, greedy: bool = False, **kwargs: Any) -> Columns:
+        (action,) = actor(obs)
+        if not greedy:
+            action = (action + self._noise * self._act_rng.standard_normal(action.shape, np.float32)).clip(-1, 1)
+        return {"action": self._env_action(action)}
+
+    def _exploit(self, actor: ActorFunction, obs: Tree, mask: Any = None) -> Columns:
+        return self._explore(actor, obs, greedy=True)
+
+    @torch.no_grad()
+    def value(self, obs: Any, state: Any = None) -> Tensor:
+        """The lowest critic's Q value of the actor's action."""
+        obs = self._seen(obs, state)
+        return self._in_reward_units(stacked(self.model.critic(obs, *self._actor_outputs(obs))).amin(dim=0).cpu())
+
+    def learn(self, batch: Batch) -> dict[str, Any]:
+        """One update of the critics; and after each `actor_every` of those, one of the actor and the targets."""
+        sample = self._replayed(batch)
+        batch, weight, settings = sample.rows, sample.weight, self._settings
+        with torch.no_grad():
+            next_action = self._smoothed(self.target_model.actor(batch.next_obs).tanh())
+            next_q = stacked(self.target_model.critic(batch.next_obs, next_action)).amin(dim=0)
+            target = td_target(batch, next_q, self._gamma)
+        with self._training():
+            q = stacked(self.model.critic(batch.obs, batch.action))
+            critic_loss = weighted_mean((q - target).square(), weight).sum()
+            descend(self.critic_optimizer, critic_loss, settings.max_grad_norm, self.learners)
+            metrics: dict[str, Any] = {"critic_loss": critic_loss.item(), "q_value": q.mean().item()}
+            if (self._updates + 1) % settings.get("actor_every", 1) == 0:
+                obs = self._once_through_front(batch.obs)
+                chosen_q = self.model.critic.eval()(obs, *self._actor_outputs(obs))[0].reshape(-1)
+                actor_loss = -weighted_mean(chosen_q, weight)
+                descend(self.actor_optimizer, actor_loss, settings.max_grad_norm, self.learners)
+                metrics["actor_loss"] = actor_loss.item()
+        if "actor_loss" in metrics:
+            sync_target(self.target_model, self.model, settings.tau)
+        self._updates += 1
+        return metrics | sample.feedback(None if weight is None else (q - target).abs().mean(dim=0))
+
+    def _smoothed(self, action: Tensor) -> Tensor:
+        draw = torch.from_numpy(self._learn_rng.standard_normal(action.shape, np.float32)).to(self.device)
+        limit = self._settings.target_noise_clip
+        return (action + (self._settings.target_noise * draw).clamp(-limit, limit)).clamp(-1, 1)  # type: ignore[no-any-return]
