@@ -19,7 +19,7 @@ from pipeline.connectors.configured import connectors_from
 from pipeline.connectors.history import History
 from pipeline.envs.factory import make_env_manager
 from pipeline.envs.manager import Ready
-from pipeline.envs.masks import choice_sizes, flat_mask
+from pipeline.envs.masks import check_allows_some, choice_sizes, flat_mask
 from pipeline.envs.spaces import (
     allocate,
     children,
@@ -113,7 +113,7 @@ class TrainedPolicy:
         space = self.policy.action_space
         if not choice_sizes(space):
             raise UsageError(f"A mask has one flag for each Discrete action, but {space} has none. Leave it out.")
-        return flat_mask(space, mask)[None]
+        return check_allows_some(flat_mask(space, mask)[None], choice_sizes(space))
 
 
 def describe_policy(policy: StockPolicy) -> dict[str, Any]:

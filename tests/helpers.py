@@ -22,11 +22,18 @@ BRIEF = {
     "impala": {"env.id": "CartPole-v1", "max_env_step": 512, "policy.collect.n_sample": 64},
     "sac": {"env.id": "Pendulum-v1", "max_env_step": 130, "policy.learn.batch_size": 16},
 }
+_LIKE = {"a2c": "impala", "c51": "dqn", "qrdqn": "dqn", "discrete_sac": "dqn"}
+_FURTHER = {
+    **{algorithm: BRIEF[other] for algorithm, other in _LIKE.items()},
+    **dict.fromkeys(["td3", "ddpg"], BRIEF["sac"] | {"policy.random_collect_size": 100}),
+    **dict.fromkeys(["bc", "iql", "cql"], BRIEF["sac"]),
+    **dict.fromkeys(["ippo", "mappo"], BRIEF["ppo"] | {"env.id": "tests.games:Relay"}),
+}
 
 
 def config(algorithm, overrides=None):
     base = {"policy.type": algorithm, "eval.every": 0, "log.progress": False, "policy.model.hidden_sizes": [16, 16]}
-    return load_config({}, base | BRIEF[algorithm] | (overrides or {}))
+    return load_config({}, base | (BRIEF | _FURTHER)[algorithm] | (overrides or {}))
 
 
 def policy_for(cfg, model=None, **options):

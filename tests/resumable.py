@@ -14,6 +14,8 @@ import torch
 import middleware as mw
 from middleware import recipes
 from pipeline import current_task, declare, load_policy_state
+from pipeline.config.algorithms import SCHEMAS
+from pipeline.imports import import_object
 from pipeline.envs import make_env_manager
 from pipeline.policies import make_policy
 from pipeline.replay import ReplayBuffer
@@ -39,7 +41,7 @@ def fault(ctx):
 
 
 def standard(cfg):
-    {"ppo": recipes.on_policy, "impala": recipes.impala}.get(cfg.policy.type, recipes.off_policy)(cfg)
+    import_object(SCHEMAS[cfg.policy.type].model_fields["recipe"].default, "recipe")(cfg)
     current_task().use(fault)
 
 
@@ -81,7 +83,7 @@ def by_episodes(cfg):
 
 
 def resumable(algorithm, overrides=None):
-    env = {"env.id": "tests.toys:Drift-v0", "env.kwargs.continuous": algorithm == "sac", "env.num_envs": 2}
+    env = {"env.id": "tests.toys:Drift-v0", "env.kwargs.continuous": algorithm in ("sac", "td3", "ddpg"), "env.num_envs": 2}
     often = {"checkpoint.every": 10, "log.every": 25, "eval.every": 50, "eval.episodes": 2, "max_env_step": 200}
     learn = {"policy.collect.n_sample": 14, "policy.learn.batch_size": 8, "policy.random_collect_size": 14}
     decay = {"policy.learn.lr": dict(start=1e-2, end=1e-3), "recipe": "tests.resumable:standard"}

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from pipeline.batch import Batch, to_arrays
 from pipeline.config.loading import completed
 from pipeline.connectors import Connectors, TimeAxis
-from pipeline.envs.spaces import Space, example_rows
+from pipeline.envs.spaces import Space, check_supported, example_rows
 from pipeline.errors import ConfigError, TrainingError, log
 from pipeline.models.fronts import Features, Memory, front_of
 from pipeline.models.optim import FlatAdam
@@ -62,6 +62,8 @@ class Policy(StockPolicy, ABC):
                 f"policy.type: the config is for {cfg.policy.type}, but was given to {type(self).__name__}. "
                 f"Set policy.type={self.algorithm}."
             )
+        check_supported(observation_space)
+        check_supported(action_space)
         self.cfg = cfg
         self.observation_space, self.action_space = observation_space, action_space
         self.device = checks.check_device(cfg.device)

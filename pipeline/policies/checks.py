@@ -14,12 +14,11 @@ from pipeline.envs.spaces import Space, allocate
 from pipeline.errors import ConfigError
 from pipeline.trees import leaves
 
-_FOR_ANY = ["ppo", "a2c", "impala", "bc"]
 _ALGORITHMS_FOR = {
-    "Discrete": [*_FOR_ANY, "dqn", "c51", "qrdqn", "discrete_sac"],
-    "bounded Box": [*_FOR_ANY, "sac", "td3", "ddpg", "iql", "cql"],
-    "unbounded Box": _FOR_ANY,
-    "MultiDiscrete, MultiBinary or mixed": _FOR_ANY,
+    "Discrete": ["ppo", "dqn", "a2c", "impala", "c51", "qrdqn", "discrete_sac", "bc"],
+    "bounded Box": ["ppo", "sac", "a2c", "impala", "td3", "ddpg", "bc", "iql", "cql"],
+    "unbounded Box": ["ppo", "a2c", "impala", "bc"],
+    "MultiDiscrete, MultiBinary or mixed": ["ppo", "a2c", "impala", "bc"],
 }
 
 

@@ -40,7 +40,7 @@ def test_overrides_take_what_people_type(override, expected):
     ("override", "words"),
     [
         ("policy.learn.learnig_rate=1", ["policy.learn.learnig_rate", "Did you mean policy.learn.lr?"]),
-        ("replay.size=10", ["replay.size", "dqn and sac", "nearest ppo key"]),
+        ("replay.size=10", ["replay.size", "belongs to dqn, sac", "nearest ppo key"]),
         ("policy.gamma=1.5", ["policy.gamma", "1.5", "nearest valid value is 1."]),
         ("gamma=0.9", ["Did you mean policy.gamma?"]),
         ("polcy.learn.epochs=3", ["polcy.learn.epochs", "Did you mean policy.learn.epochs?"]),

@@ -3,39 +3,43 @@
 import numpy as np
 import pytest
 
-from pipeline import load_policy
-from tests.helpers import trained
+from tests.learning import learned
 from tests.toys import Match
 
-OFF_POLICY = {"env.num_envs": 4, "policy.collect.n_sample": 4, "policy.learn.batch_size": 32}
-SETTINGS = {
-    "ppo": {"max_env_step": 6400, "policy.collect.n_sample": 64, "policy.learn.epochs": 4},
-    "impala": {"max_env_step": 12800, "policy.collect.n_sample": 32},
-    "dqn": OFF_POLICY | {"max_env_step": 4000, "policy.learn.target_update_every": 10},
-    "sac": OFF_POLICY | {"max_env_step": 2400, "policy.learn.tau": 0.2, "policy.model.hidden_sizes": [64, 64]},
-}
+STEPS = {"ppo": 6400, "a2c": 12800, "impala": 12800, "dqn": 4000, "c51": 4000, "qrdqn": 4000}
 VARIANTS = [
     ("ppo", False, {}),
     ("ppo", False, {"fused": False}),
     ("ppo", True, {}),
     ("dqn", False, {"policy.nstep": 1, "policy.double": False}),
     ("dqn", False, {"policy.nstep": 3, "policy.model.dueling": True}),
-    ("dqn", False, {"fused": False}),
+    ("dqn", False, {"fused": False, "policy.nstep": 2}),
     ("sac", True, {}),
     ("impala", False, {}),
     ("impala", True, {}),
 ]
+RAINBOW = {"policy.nstep": 3, "policy.model.dueling": True, "policy.model.noisy": True, "policy.eps": 0}
+MEMORY = {"policy.model.recurrent": "gru", "policy.model.memory_size": 8, "policy.model.max_seq_len": 3}
+FURTHER_CRITICS = [
+    ("a2c", False, {}),
+    ("c51", False, RAINBOW | {"replay.sampler": "prioritized"}),
+    ("qrdqn", False, {}),
+    ("discrete_sac", False, {}),
+    ("td3", True, {}),
+    ("ddpg", True, {}),
+    ("a2c", False, MEMORY),
+    ("dqn", False, MEMORY | {"policy.nstep": 2, "policy.model.burn_in": 1, "policy.learn.batch_size": 8}),
+]
 
 
 def learn(algorithm, env, kwargs, overrides):
-    common = {"env.id": f"tests.toys:{env}", "env.kwargs": kwargs, "policy.learn.lr": {"start": 1e-2, "end": 1e-3}}
-    return load_policy(trained(algorithm, common | SETTINGS[algorithm] | overrides))
+    return learned(algorithm, f"tests.toys:{env}", kwargs, STEPS.get(algorithm, 2400), overrides)
 
 
 @pytest.mark.parametrize(("end", "value", "tolerance"), [("truncated", 10, 0.5), ("terminated", 1, 0.05)])
-@pytest.mark.parametrize(("algorithm", "continuous", "overrides"), VARIANTS, ids=str)
+@pytest.mark.parametrize(("algorithm", "continuous", "overrides"), VARIANTS + FURTHER_CRITICS, ids=str)
 def test_case_1_truncation_bootstraps_and_termination_does_not(algorithm, continuous, overrides, end, value, tolerance):
-    no_bonus = {"policy.learn.alpha": 0} if algorithm == "sac" else {}
+    no_bonus = {"policy.learn.alpha": 0} if algorithm.endswith("sac") else {}
     policy = learn(
         algorithm, "Constant-v0", dict(end=end, continuous=continuous), {"policy.gamma": 0.9} | no_bonus | overrides
     )

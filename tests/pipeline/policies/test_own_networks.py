@@ -77,8 +77,8 @@ def test_a_network_with_the_wrong_signature_is_refused_when_built(algorithm, mod
     [
         ("dqn", spaces.Box(-1, 1, (1,)), "policy.type=ppo or sac"),
         ("sac", spaces.Discrete(2), "policy.type=ppo or dqn"),
-        ("sac", spaces.Box(-np.inf, np.inf, (1,)), r"policy.type=ppo\."),
-        ("ppo", spaces.MultiBinary(2), "Wrap the env"),
+        ("sac", spaces.Box(-np.inf, np.inf, (1,)), r"policy.type=ppo or a2c or impala or bc\."),
+        ("dqn", spaces.MultiBinary(2), "policy.type=ppo or a2c"),
     ],
 )
 def test_a_policy_that_does_not_fit_the_actions_is_refused(algorithm, space, fix):
@@ -89,8 +89,6 @@ def test_a_policy_that_does_not_fit_the_actions_is_refused(algorithm, space, fix
 def test_other_misfits_are_refused():
     with pytest.raises(ConfigError, match="the config is for dqn"):
         PPOPolicy(config("dqn"), OBS, spaces.Discrete(2))
-    with pytest.raises(ConfigError, match="is an image"):
-        PPOPolicy(config("ppo"), spaces.Box(0, 255, (8, 8, 3), np.uint8), spaces.Discrete(2))
     with pytest.raises(ConfigError, match=r"not a subclass of nn\.Module"):
         policy_for(config("dqn", {"policy.model.network": "json:loads"}))
     with pytest.raises(ConfigError, match="device=cpu"):

@@ -1,0 +1,101 @@
+"""Each cell of the table in docs/algorithms.md learns a tiny env with a known optimum, or is refused by name."""
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from pipeline import ConfigError, UsageError
+from pipeline.models.fronts import ImageEncoder
+from pipeline.policies import make_policy
+from tests.helpers import config
+from tests.learning import CONTINUOUS, DISCRETE, OFFLINE, ON_POLICY, learned, play, returns
+from tests.puzzles import ACTIONS, OBSERVATIONS, Echo, numbers
+
+ECHO, LEGAL = "tests.puzzles:Echo-v0", "tests.puzzles:Legal-v0"
+TAKES = {
+    **dict.fromkeys([*ON_POLICY, "bc"], list(ACTIONS)),
+    **dict.fromkeys(DISCRETE, ["Discrete"]),
+    **dict.fromkeys([*CONTINUOUS, "iql", "cql"], ["Box", "Box at its bounds", "integer Box"]),
+}
+# A deterministic actor first runs into its bounds, and takes many updates to come back to a point between them.
+EASIEST = {each: "Box at its bounds" if each in ("td3", "ddpg") else kinds[0] for each, kinds in TAKES.items()}
+ONLINE = ON_POLICY + DISCRETE + CONTINUOUS
+
+
+def assert_echoes(policy, **kwargs):
+    env = Echo(**kwargs)
+    for bit in (0, 1):
+        policy.reset()
+        action = policy.act(env.showing(bit))
+        for _ in range(env.delay):
+            action = policy.act(0 * env.showing(0))
+        assert env.action_space.contains(action)
+        assert numbers(action) == pytest.approx(numbers(env.best(bit)), abs=0.2)
+
+
+@pytest.mark.parametrize("obs", OBSERVATIONS)
+@pytest.mark.parametrize("algorithm", ONLINE)
+def test_each_observation_space(algorithm, obs):
+    kwargs = dict(obs=obs, action=EASIEST[algorithm])
+    policy = learned(algorithm, ECHO, kwargs, 700, {"policy.learn.lr": 3e-3})
+    assert_echoes(policy, **kwargs)
+    has_cnn = any(isinstance(each, ImageEncoder) for each in policy.policy.model.modules())
+    assert has_cnn == (obs in ("channels last", "channels first", "nested"))
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "action"), [(each, action) for each in ONLINE for action in TAKES[each][1:] if "bounds" not in action]
+    + [("td3", "Box"), ("ddpg", "Box")]
+)
+def test_each_further_action_space(algorithm, action):
+    policy = learned(algorithm, ECHO, dict(action=action), 4800 if algorithm in ON_POLICY else 2400)
+    assert_echoes(policy, action=action)
+
+
+@pytest.mark.parametrize("where", ["obs", "info"])
+@pytest.mark.parametrize(("algorithm", "choices"), [*((each, 1) for each in ON_POLICY + DISCRETE), ("ppo", 2)])
+def test_masks(algorithm, choices, where):
+    kwargs = dict(where=where, size=4, length=1, choices=choices)
+    policy = learned(algorithm, LEGAL, kwargs, 2400 if algorithm in ON_POLICY else 1200)
+    for [(_, mask, action, _)] in play(policy, LEGAL, kwargs, 30):
+        assert np.ravel(action).tolist() == [np.flatnonzero(flags).max() for flags in mask]
+
+
+@pytest.mark.parametrize("kind", ["gru", "lstm"])
+@pytest.mark.parametrize("algorithm", ONLINE)
+def test_memory(algorithm, kind):
+    kwargs = dict(action=EASIEST[algorithm], delay=1)
+    memory = {"policy.model.recurrent": kind, "policy.model.memory_size": 16, "policy.model.max_seq_len": 2}
+    assert_echoes(learned(algorithm, ECHO, kwargs, 1600 if algorithm in ON_POLICY else 1000, memory), **kwargs)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "action"), [(each, action) for each in TAKES for action in ACTIONS if action not in TAKES[each]]
+)
+def test_other_action_spaces_are_refused_by_name(algorithm, action):
+    with pytest.raises(ConfigError, match=f"policy.type: {algorithm} needs .* actions.*Use policy.type=ppo or"):
+        make_policy(config(algorithm), spaces.Discrete(2), ACTIONS[action][0])
+
+
+@pytest.mark.parametrize("algorithm", OFFLINE)
+def test_memory_is_refused_offline(algorithm):
+    with pytest.raises(ConfigError, match=f"policy.model.recurrent: .* {algorithm} .* has no memory"):
+        config(algorithm, {"policy.model.recurrent": "gru"})
+
+
+@pytest.mark.parametrize("space", [spaces.Text(3), spaces.Sequence(spaces.Discrete(2))])
+def test_observations_of_no_fixed_shape_are_refused_by_name(space):
+    with pytest.raises(UsageError, match=f"{type(space).__name__}.* no fixed shape"):
+        make_policy(config("ppo"), spaces.Dict(words=space), spaces.Discrete(2))
+
+
+def test_case_9_a_bandit_with_mixed_actions():
+    action = learned("ppo", "tests.puzzles:MixedBandit-v0", {}, 3200).act(0)
+    assert action["k"] == 2
+    assert action["x"] == pytest.approx([0.5], abs=0.1)
+
+
+@pytest.mark.parametrize(("algorithm", "steps"), [("ppo", 6000), ("dqn", 4000)])
+def test_catch_is_learned_from_pixels(algorithm, steps):
+    policy = learned(algorithm, "tests.puzzles:Catch-v0", {}, steps, {"policy.learn.lr": 1e-3, "policy.gamma": 0.9})
+    assert np.mean(returns(policy, "tests.puzzles:Catch-v0", {}, 100)) > 0.9  # Blind play catches a fifth.
