@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pipeline import OnlineRLContext, Role, Task, UsageError, current_task, declare
+from pipeline import Role, Task, UsageError, current_task, declare
+from pipeline.context import LearningContext
 from pipeline.wiring import Middleware, walk
 
 
@@ -31,11 +32,8 @@ class ContextExchanger(Middleware):
         from middleware.layout import Layout, check_crossings
         from middleware.leading import Leader
 
-        if not isinstance(task.ctx, OnlineRLContext):
-            raise UsageError(
-                "A launched task exchanges what was collected, so it needs task.start(ctx=OnlineRLContext()). "
-                "Offline learning has nothing to collect: use `rlpipe train`."
-            )
+        if not isinstance(task.ctx, LearningContext):
+            raise UsageError("A launched task needs task.start(ctx=OnlineRLContext()), or an OfflineRLContext.")
         if self._side is None:
             check_crossings(task.middleware)
             models = [each.model for each in _steps(task) if isinstance(each, ModelExchanger)]

@@ -40,7 +40,8 @@ class Follower:
         if order[0] == "finish":
             raise RunOver
         if order[0] == "learn":
-            merge(ctx, *order[2:])
+            if order[2]:
+                merge(ctx, *order[2:])
         else:
             load_weights(self._layout.policies, order[2], self._weights)
             self._weights = order[2]

@@ -45,7 +45,10 @@ class Leader:
         if not self._has_started:
             self._start(ctx)
         self._weights = None
-        self._gather(ctx)
+        if isinstance(ctx, OnlineRLContext):
+            self._gather(ctx)
+        else:
+            self._keep_pace()
         self._iteration += 1
         try:
             yield
@@ -177,6 +180,13 @@ class Leader:
             ctx.clock.start()
         if any(piece.finish for piece in pieces):
             current_task().finish = True
+
+    def _keep_pace(self) -> None:
+        """Offline, each learner reads the dataset itself, and collectors are given no work."""
+        while (received := self._chief.receive(wait=False)) is not None:
+            self._handle(*received)
+        for node in self._chief.nodes(Role.LEARNER):
+            self._chief.send(node, ("learn", {}, [], {}))
 
     def _issue(self, ctx: OnlineRLContext, node: int) -> None:
         self._tickets[node] = ticket = _Ticket(next(self._chief.ticket_numbers), self._iteration)

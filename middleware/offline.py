@@ -8,10 +8,11 @@ import torch
 
 from middleware.observer import Observer
 from middleware.reshape import collected
-from pipeline import Batch, ConfigError, OfflineRLContext, OnlineRLContext, Role, UsageError, declare, trees
+from pipeline import Batch, ConfigError, OfflineRLContext, OnlineRLContext, Role, UsageError, current_task, declare, trees
 from pipeline.batch import column_names, to_arrays, with_same_columns
 from pipeline.datasets import load_dataset, save_dataset
 from pipeline.datasets.npz import FILE_NAMES, checked_path
+from pipeline.envs.spaces import Space
 from pipeline.seeding import make_rng
 from pipeline.wiring import Middleware
 
@@ -23,8 +24,13 @@ class offline_data_fetcher(Middleware):
     No env is stepped, so each batch counts as one `env_step`, which budgets, schedules and intervals follow.
     """
 
-    def __init__(self, cfg: Any, dataset: Any) -> None:
-        self._columns = to_arrays(dataset if isinstance(dataset, Batch) else load_dataset(dataset))
+    def __init__(
+        self, cfg: Any, dataset: Any, observation_space: Space | None = None, action_space: Space | None = None
+    ) -> None:
+        if not current_task().has_role(Role.LEARNER):
+            return
+        is_ready = isinstance(dataset, Batch) and observation_space is None and action_space is None
+        self._columns = to_arrays(dataset if is_ready else load_dataset(dataset, observation_space, action_space))
         self._rows, self._seed = trees.row_count(self._columns), cfg.get("seed", 0)
         self._batch_size = cfg.policy.learn.batch_size
         if self._rows == 0:

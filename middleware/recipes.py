@@ -26,7 +26,6 @@ from middleware import (
     whole_episodes,
 )
 from pipeline import ConfigError, current_task
-from pipeline.datasets import load_dataset
 from pipeline.envs import make_env_manager
 from pipeline.policies import make_policy
 from pipeline.replay import ReplayBuffer
@@ -71,8 +70,9 @@ def offline(cfg: Any) -> None:
         raise ConfigError(f"dataset: {cfg.policy.type} learns offline. Set it to a .npz file or a Minari id.")
     task, env = current_task(), make_env_manager(cfg)
     policy = make_policy(cfg, env.observation_space, env.action_space)
-    dataset = load_dataset(cfg.dataset, policy.connectors.recorded_space, env.action_space)
-    task.use(offline_data_fetcher(cfg, dataset))
+    if stages := policy.connectors.at_collection:
+        raise ConfigError(f"policy.connectors.env_to_model: {stages[-1].name} works on collected steps, not offline.")
+    task.use(offline_data_fetcher(cfg, cfg.dataset, env.observation_space, env.action_space))
     task.use(trainer(cfg, policy))
     bookkeeping(cfg, policy)
 

@@ -5,12 +5,15 @@ import runpy
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from pipeline import load_config, load_policy
 from pipeline.config.algorithms import SCHEMAS
 from pipeline.config.loading import shipped_configs
 from pipeline.config.validation import valid_keys
+from pipeline.restarting import resume_run
+from pipeline.trained import score_run
 from pipeline.training import train
 from tests.helpers import ROOT, metrics, same_tensors
 
@@ -23,13 +26,37 @@ def run_example(name, overrides, monkeypatch):
     runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
 
 
-@pytest.mark.parametrize("name", shipped_configs())
+@pytest.mark.parametrize("name", BUDGETS)
 def test_each_script_trains_the_same_weights_as_its_config(name, monkeypatch):
     overrides = [f"max_env_step={BUDGETS[name]}", "eval.episodes=1"]
     run_example(name, overrides, monkeypatch)
     train(load_config(name, ["run_dir=by recipe", *overrides]))
     assert same_tensors(load_policy("by hand").state_dict(), load_policy("by recipe").state_dict())
     assert metrics("by hand") == metrics("by recipe")
+
+
+@pytest.mark.parametrize("name", sorted(set(shipped_configs()) - set(BUDGETS)))
+def test_each_further_config_trains_and_is_scored(name):
+    brief = {"max_env_step": 64, "eval.episodes": 1, "eval.max_episode_steps": 20, "policy.learn.batch_size": 8}
+    cfg = load_config(name, brief | {"policy.random_collect_size": 0, "policy.collect.n_sample": 32})
+    assert train(cfg)["train_iter"] > 0
+    assert np.isfinite(score_run(cfg.run_dir, 1, 0)).all()
+
+
+def test_every_algorithm_has_a_shipped_config():
+    assert {load_config(name).policy.type for name in shipped_configs()} == set(SCHEMAS)
+
+
+def test_the_rnd_example_finds_less_that_is_new_and_resumes(monkeypatch):
+    run_example("rnd", ["max_env_step=2048", "policy.collect.n_sample=512", "log.every=1", "eval.every=0"], monkeypatch)
+    resume_run("by hand", ["max_env_step=2560"])
+    novelty = [line["novelty"] for line in metrics("by hand")]
+    assert (len(novelty), novelty[-1] < novelty[0] / 5) == (5, True)
+
+
+def test_the_hindsight_example(monkeypatch):
+    run_example("hindsight", ["max_env_step=1500", "env.kwargs.bits=3"], monkeypatch)
+    assert metrics("by hand")[-1]["eval_value"] == 1
 
 
 def test_the_custom_middleware_example(monkeypatch):

@@ -1,6 +1,7 @@
 """Stages that convert whole columns between the env's form and the model's."""
 
 from pipeline.connectors.actions import ClipActions, RescaleActions, ShiftActions
+from pipeline.connectors.agents import AgentToModuleMapping
 from pipeline.connectors.episodes import (
     BatchItems,
     ColumnsFromEpisodes,
@@ -19,6 +20,7 @@ from pipeline.connectors.stages import Connector
 from pipeline.connectors.tensors import NumpyToTensor
 
 __all__ = [
+    "AgentToModuleMapping",
     "AsWhenActing",
     "BatchItems",
     "ClipActions",

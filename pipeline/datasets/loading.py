@@ -67,6 +67,10 @@ def _read(source: Any) -> Columns:
 
 
 def _as_tree(name: str, column: Any) -> Tree:
+    is_parts = isinstance(column, tuple) and any(isinstance(part, Mapping | tuple | np.ndarray) for part in column)
+    if is_parts or isinstance(column, Mapping):
+        parts = enumerate(column) if is_parts else column.items()
+        return {str(key): _as_tree(f"{name}.{key}", part) for key, part in parts}
     try:
         return to_arrays(column)
     except ValueError:

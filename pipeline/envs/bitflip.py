@@ -38,7 +38,8 @@ class BitFlip(gym.Env[Any, Any]):
         return (achieved_goal == desired_goal).all(axis=-1)
 
     def _observe(self) -> dict[str, np.ndarray]:
-        return {"observation": self._state.copy(), "achieved_goal": self._state.copy(), "desired_goal": self._goal}
+        parts = {"observation": self._state, "achieved_goal": self._state, "desired_goal": self._goal}
+        return {name: bits.copy() for name, bits in parts.items()}
 
 
 gym.register("BitFlip-v0", entry_point="pipeline.envs.bitflip:BitFlip")

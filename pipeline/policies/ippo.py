@@ -11,7 +11,7 @@ from torch import nn
 from pipeline import trees
 from pipeline.batch import Batch, to_arrays
 from pipeline.config.loading import completed
-from pipeline.connectors.agents import AgentToModuleMapping
+from pipeline.connectors import AgentToModuleMapping
 from pipeline.envs.spaces import Space
 from pipeline.errors import ConfigError, UsageError
 from pipeline.policies.ppo import PPOPolicy

@@ -22,18 +22,23 @@ MASK_COLUMNS = {"action_mask": "obs", "next_action_mask": "next_obs"}
 class Masks:
     """The mask is the part of the observation that is named `key`, at any depth; if there is none, `info[key]`.
 
+    Each part of a Dict or Tuple action may instead have its own, in the observation's part of the same name.
     `stacks` counts the frame-stack axes that recorded observations have before each part's own.
     """
 
     def __init__(self, key: str | None, observation_space: Space, action_space: Space, stacks: int = 0) -> None:
         self._space, self._sizes, self._newest = action_space, choice_sizes(action_space), (slice(None), *[-1] * stacks)
         paths = list(_paths_to(key, observation_space)) if self._sizes else []
-        if len(paths) > 1:
+        parts = {(str(name), key) for name, _ in children(action_space)} if is_composite(action_space) else set()
+        self._is_per_part = not parts.isdisjoint(paths)
+        if self._is_per_part:
+            paths = [path for path in paths if path in parts]
+        elif len(paths) > 1:
             raise ConfigError(
                 f"policy.action_mask: the observation has several parts named {key!r}: "
                 f"{', '.join(map('.'.join, paths))}. Join them in one, or set policy.action_mask=None."
             )
-        self._path = paths[0] if paths else None
+        self._paths = paths
         self.is_in_obs = bool(paths)
         self.info_key = key if self._sizes and not paths else None
         self._in_obs(allocate(observation_space, 1))  # A mask of the wrong shape is refused now.
@@ -68,9 +73,10 @@ class Masks:
         return np.asarray(mask | empty_choices(mask, self._sizes).repeat(self._sizes, axis=-1))
 
     def _in_obs(self, obs: Tree) -> np.ndarray | None:
-        if self._path is None:
+        if not self._paths:
             return None
-        mask = trees.map_leaves(lambda leaf: leaf[self._newest], reduce(getitem, self._path, obs))
+        found = {path[0]: reduce(getitem, path, obs) for path in self._paths}
+        mask = trees.map_leaves(lambda leaf: leaf[self._newest], found if self._is_per_part else found.popitem()[1])
         return flat_mask(self._space, mask, trees.row_count(mask))
 
 

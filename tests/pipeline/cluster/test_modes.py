@@ -72,7 +72,7 @@ from middleware import recipes
 from pipeline import Role, current_task, declare
 
 def noting(cfg):
-    (recipes.on_policy if cfg.policy.type == "ppo" else recipes.off_policy)(cfg)
+    getattr(recipes, cfg.custom.recipe.partition(":")[2])(cfg)
     policy = next(each.policy for each in current_task().members if hasattr(each, "policy"))
 
     @declare(role=Role.ALL)
@@ -89,7 +89,7 @@ def noting(cfg):
 
 def with_recipe(algorithm, overrides):
     Path("noting.py").write_text(RECIPE)
-    cfg = config(algorithm, {"recipe": "noting:noting", "run_dir": "run"} | overrides)
+    cfg = config(algorithm, {"recipe": "noting:noting", "custom.recipe": config(algorithm).recipe, "run_dir": "run"} | overrides)
     Path("mine.py").write_text(f"config = {json.loads(json.dumps(cfg))!r}")
     return "mine.py"
 
