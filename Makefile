@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench scores soak launched-scores install
+.PHONY: demo test lint bench scores soak launched-scores further-scores install
 
 demo: install
 	$(BIN)/rlpipe train cartpole_ppo
@@ -25,6 +25,10 @@ bench: $(VENV)/.bench
 
 scores: install
 	$(BIN)/python -m benchmarks.scores
+
+further-scores: install
+	$(BIN)/python -m benchmarks.problems
+	$(BIN)/python -m benchmarks.scores further --seeds 3
 
 launched-scores: install
 	$(BIN)/python -m benchmarks.distributed scores

@@ -11,6 +11,12 @@ from statistics import median
 import click
 
 MUST_REACH = {"cartpole_ppo": 495, "cartpole_dqn": 495, "pendulum_sac": -160, "cartpole_impala": 475}
+_ON_CARTPOLE = ("a2c", "c51", "qrdqn", "rainbow", "discrete_sac", "recurrent_ppo", "r2d2")
+FURTHER = {
+    **{f"cartpole_{name}": 475 for name in _ON_CARTPOLE},
+    **{f"pendulum_{name}": -200 for name in ("td3", "ddpg", "bc", "cql")},
+    "spread_ippo": -20,
+}
 SCORING_SEED_OFFSET = 1_000
 
 
@@ -30,7 +36,7 @@ def train_and_score(config: str, seed: int, overrides: tuple[str, ...]) -> tuple
 
 
 @click.command()
-@click.argument("configs", nargs=-1, type=click.Choice(list(MUST_REACH)))
+@click.argument("configs", nargs=-1, type=click.Choice([*MUST_REACH, *FURTHER, "further"]))
 @click.option("--first-seed", default=0, show_default=True, help="Tune on other seeds than 0-4, which are reported.")
 @click.option("--seeds", type=click.IntRange(min=1), default=5, show_default=True)
 @click.option("--jobs", type=click.IntRange(min=1), default=2, show_default=True)
@@ -38,14 +44,16 @@ def train_and_score(config: str, seed: int, overrides: tuple[str, ...]) -> tuple
 def main(configs: tuple[str, ...], first_seed: int, seeds: int, jobs: int, overrides: tuple[str, ...]) -> None:
     """Greedy return over 100 episodes, for each seed. Exits with 1 if a median falls short."""
     click.echo("| config | each seed | median | must reach | training, s |\n|---|---|---|---|---|")
-    short = []
+    short, goals = [], MUST_REACH | FURTHER
+    names = [name for each in configs or MUST_REACH for name in (FURTHER if each == "further" else [each])]
     with ThreadPoolExecutor(jobs) as pool:
-        for config in configs or MUST_REACH:
-            runs = [pool.submit(train_and_score, config, first_seed + index, overrides) for index in range(seeds)]
+        own_seeds = range(first_seed, first_seed + seeds)
+        queued = [[pool.submit(train_and_score, config, seed, overrides) for seed in own_seeds] for config in names]
+        for config, runs in zip(names, queued, strict=True):
             scores, seconds = zip(*(run.result() for run in runs), strict=True)
             each = ", ".join(f"{score:.1f}" for score in scores)
-            click.echo(f"| {config} | {each} | {median(scores):.1f} | {MUST_REACH[config]} | {median(seconds):.0f} |")
-            if median(scores) < MUST_REACH[config]:
+            click.echo(f"| {config} | {each} | {median(scores):.1f} | {goals[config]} | {median(seconds):.0f} |")
+            if median(scores) < goals[config]:
                 short.append(config)
     if short:
         raise click.ClickException(f"Short of the score: {', '.join(short)}.")

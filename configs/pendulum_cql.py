@@ -1,7 +1,7 @@
-"""CQL on a Pendulum-v1 dataset that is half expert and half random, 20k updates."""
+"""CQL on a Pendulum-v1 dataset that is half expert and half random, 10k updates."""
 
 config = dict(
-    max_env_step=20_000,
+    max_env_step=10_000,
     dataset="pipeline.datasets.pendulum:mixed",
     env=dict(id="Pendulum-v1"),
     policy=dict(

@@ -1,8 +1,8 @@
-"""TD3 on Pendulum-v1, 20k steps."""
+"""TD3 on Pendulum-v1, 12k steps."""
 
 config = dict(
-    max_env_step=20_000,
+    max_env_step=12_000,
     env=dict(id="Pendulum-v1"),
     policy=dict(type="td3", gamma=0.98, model=dict(hidden_sizes=[128, 128])),
-    eval=dict(every=5_000),
+    eval=dict(every=4_000),
 )

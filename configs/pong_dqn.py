@@ -11,5 +11,5 @@ config = dict(
         model=dict(hidden_sizes=[]),
         learn=dict(lr=1e-4, batch_size=32, target_update_every=250),
     ),
-    eval=dict(every=500_000, episodes=8),
+    eval=dict(every=500_000, episodes=8, max_episode_steps=108_100),  # In frames; the emulator stops at 108,000.
 )

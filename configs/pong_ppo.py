@@ -16,5 +16,5 @@ config = dict(
             entropy_weight=0.01,
         ),
     ),
-    eval=dict(every=500_000, episodes=8),
+    eval=dict(every=500_000, episodes=8, max_episode_steps=108_100),  # In frames; the emulator stops at 108,000.
 )

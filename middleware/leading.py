@@ -66,6 +66,8 @@ class Leader:
 
     def _check(self) -> None:
         plan, settings = self._chief.plan, self._settings
+        if not plan.collectors and isinstance(current_task().ctx, OnlineRLContext):
+            raise UsageError("--collectors: only offline learning does without any. Ask for 1 or more.")
         if settings.collectors and len(settings.collectors) != plan.collectors:
             raise ConfigError(
                 f"cluster.collectors: it has {len(settings.collectors)} entries for {plan.collectors} collectors."

@@ -8,7 +8,17 @@ import torch
 
 from middleware.observer import Observer
 from middleware.reshape import collected
-from pipeline import Batch, ConfigError, OfflineRLContext, OnlineRLContext, Role, UsageError, current_task, declare, trees
+from pipeline import (
+    Batch,
+    ConfigError,
+    OfflineRLContext,
+    OnlineRLContext,
+    Role,
+    UsageError,
+    current_task,
+    declare,
+    trees,
+)
 from pipeline.batch import column_names, to_arrays, with_same_columns
 from pipeline.datasets import load_dataset, save_dataset
 from pipeline.datasets.npz import FILE_NAMES, checked_path

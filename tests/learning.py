@@ -24,7 +24,7 @@ _SETTINGS = {
     "discrete_sac": _CRITICS | {"policy.nstep": 1},
     "sac": _CRITICS,
     **dict.fromkeys(["td3", "ddpg"], _CRITICS | {"policy.noise": 0.5, "policy.learn.lr": 1e-3}),
-    **dict.fromkeys(OFFLINE, {"policy.learn.batch_size": 32, "policy.model.hidden_sizes": [64, 64]}),
+    **{each: {"policy.learn.batch_size": 32, "policy.model.hidden_sizes": [64, 64]} for each in OFFLINE},
 }
 
 

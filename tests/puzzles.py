@@ -37,7 +37,10 @@ ACTIONS = {
     "MultiDiscrete": (spaces.MultiDiscrete([3, 2], start=[-1, 4]), lambda bit: [bit, 5 - bit]),
     "MultiBinary": (spaces.MultiBinary([2, 1]), lambda bit: [[bit], [1 - bit]]),
     "integer Box": (spaces.Box(-1, 2, (1,), np.int32), lambda bit: [bit]),
-    "Dict": (spaces.Dict(x=spaces.Box(-1, 1, (1,)), k=spaces.Discrete(3)), lambda bit: {"k": 2 * bit, "x": [0.5 - bit]}),
+    "Dict": (
+        spaces.Dict(x=spaces.Box(-1, 1, (1,)), k=spaces.Discrete(3)),
+        lambda bit: {"k": 2 * bit, "x": [0.5 - bit]},
+    ),
     "Tuple": (
         spaces.Tuple([spaces.Box(-np.inf, np.inf, ()), spaces.Dict(press=spaces.MultiBinary(1))]),
         lambda bit: (bit - 0.5, {"press": [bit]}),

@@ -15,8 +15,8 @@ import middleware as mw
 from middleware import recipes
 from pipeline import current_task, declare, load_policy_state
 from pipeline.config.algorithms import SCHEMAS
-from pipeline.imports import import_object
 from pipeline.envs import make_env_manager
+from pipeline.imports import import_object
 from pipeline.policies import make_policy
 from pipeline.replay import ReplayBuffer
 from pipeline.restarting import resume_run
@@ -83,7 +83,11 @@ def by_episodes(cfg):
 
 
 def resumable(algorithm, overrides=None):
-    env = {"env.id": "tests.toys:Drift-v0", "env.kwargs.continuous": algorithm in ("sac", "td3", "ddpg"), "env.num_envs": 2}
+    env = {
+        "env.id": "tests.toys:Drift-v0",
+        "env.kwargs.continuous": algorithm in ("sac", "td3", "ddpg"),
+        "env.num_envs": 2,
+    }
     often = {"checkpoint.every": 10, "log.every": 25, "eval.every": 50, "eval.episodes": 2, "max_env_step": 200}
     learn = {"policy.collect.n_sample": 14, "policy.learn.batch_size": 8, "policy.random_collect_size": 14}
     decay = {"policy.learn.lr": dict(start=1e-2, end=1e-3), "recipe": "tests.resumable:standard"}

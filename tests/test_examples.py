@@ -15,7 +15,7 @@ from pipeline.config.validation import valid_keys
 from pipeline.restarting import resume_run
 from pipeline.trained import score_run
 from pipeline.training import train
-from tests.helpers import ROOT, metrics, same_tensors
+from tests.helpers import ROOT, metrics, python, same_tensors
 
 BUDGETS = {"cartpole_ppo": 512, "cartpole_dqn": 1200, "pendulum_sac": 260, "cartpole_impala": 512}
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -37,8 +37,9 @@ def test_each_script_trains_the_same_weights_as_its_config(name, monkeypatch):
 
 @pytest.mark.parametrize("name", sorted(set(shipped_configs()) - set(BUDGETS)))
 def test_each_further_config_trains_and_is_scored(name):
-    brief = {"max_env_step": 64, "eval.episodes": 1, "eval.max_episode_steps": 20, "policy.learn.batch_size": 8}
-    cfg = load_config(name, brief | {"policy.random_collect_size": 0, "policy.collect.n_sample": 32})
+    brief = {"max_env_step": 64, "eval.every": 0, "env.max_episode_steps": 100, "env.num_envs": 2}
+    brief |= {"policy.learn.batch_size": 16, "policy.random_collect_size": 0, "policy.collect.n_sample": 32}
+    cfg = load_config(name, brief)
     assert train(cfg)["train_iter"] > 0
     assert np.isfinite(score_run(cfg.run_dir, 1, 0)).all()
 
@@ -47,10 +48,11 @@ def test_every_algorithm_has_a_shipped_config():
     assert {load_config(name).policy.type for name in shipped_configs()} == set(SCHEMAS)
 
 
-def test_the_rnd_example_finds_less_that_is_new_and_resumes(monkeypatch):
-    run_example("rnd", ["max_env_step=2048", "policy.collect.n_sample=512", "log.every=1", "eval.every=0"], monkeypatch)
-    resume_run("by hand", ["max_env_step=2560"])
-    novelty = [line["novelty"] for line in metrics("by hand")]
+def test_the_rnd_example_finds_less_that_is_new_and_resumes():
+    brief = ["max_env_step=2048", "policy.collect.n_sample=512", "log.every=1", "eval.every=0", "run_dir=run"]
+    assert python(ROOT / "examples" / "rnd.py", *brief).returncode == 0
+    resume_run("run", ["max_env_step=2560"])
+    novelty = [line["novelty"] for line in metrics("run")]
     assert (len(novelty), novelty[-1] < novelty[0] / 5) == (5, True)
 
 

@@ -62,7 +62,7 @@ def resume(run_dir: str, overrides: tuple[str, ...], address: str | None) -> Non
 @main.command(context_settings={"ignore_unknown_options": True})
 @click.argument("source", metavar="CONFIG_OR_SCRIPT")
 @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
-@click.option("--collectors", type=click.IntRange(min=1), required=True)
+@click.option("--collectors", type=click.IntRange(min=0), required=True, help="0 only for offline learning.")
 @click.option("--learners", type=click.IntRange(min=1), default=1, show_default=True, help="More train data-parallel.")
 @click.option("--evaluators", type=click.IntRange(min=0), default=0, help="Without any, the learner evaluates.")
 @click.option(

@@ -1,4 +1,4 @@
-"""A dataset that the shipped offline configs make for themselves: "pipeline.datasets.pendulum:mixed"."""
+"""The datasets of Pendulum-v1 that the shipped offline configs make for themselves."""
 
 from typing import Any
 
@@ -16,14 +16,22 @@ def expert(obs: np.ndarray) -> np.ndarray:
     return np.array([np.clip(torque, -2, 2)], np.float32)
 
 
-def mixed(episodes: int = 200, seed: int = 0) -> dict[str, Any]:
-    """Episodes of Pendulum-v1: the even ones are the `expert`'s, and the odd ones random."""
+def demonstrations() -> dict[str, Any]:
+    return _played([True] * 100)
+
+
+def mixed() -> dict[str, Any]:
+    """The even episodes are the `expert`'s, and the odd ones random."""
+    return _played([True, False] * 100)
+
+
+def _played(by_expert: list[bool]) -> dict[str, Any]:
     env, rows = gym.make("Pendulum-v1"), []
-    env.action_space.seed(seed)
-    for episode in range(episodes):
-        obs, timeout = env.reset(seed=None if episode else seed)[0], False
+    env.action_space.seed(0)
+    for episode, is_expert in enumerate(by_expert):
+        obs, timeout = env.reset(seed=None if episode else 0)[0], False
         while not timeout:
-            action = env.action_space.sample() if episode % 2 else expert(obs)
+            action = expert(obs) if is_expert else env.action_space.sample()
             next_obs, reward, terminal, timeout, _ = env.step(action)
             rows.append((obs, action, reward, next_obs, terminal, timeout))
             obs = next_obs

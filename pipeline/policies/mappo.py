@@ -34,8 +34,13 @@ class MAPPOPolicy(IPPOPolicy):
     ) -> dict[str, Batch]:
         own, whole = to_arrays(rows), to_arrays(joint)
         central = {name: own[name] for name in ("reward", "terminated", "truncated", "env_data_id")}
-        for name in ("obs", "next_obs"):
-            central[name] = self.critic_input(own[name], trees.take(whole[name], own["joint_row"]))
+        before, after = (trees.take(whole[name], own["joint_row"]) for name in ("obs", "next_obs"))
+        for agent, part in after.items():  # A cut episode is valued as if it went on, with all who were cut.
+            part["active"] |= own["truncated"] & before[agent]["active"] & ~part["terminated"]
+        central["obs"], central["next_obs"] = (
+            self.critic_input(own["obs"], before),
+            self.critic_input(own["next_obs"], after),
+        )
         central["action"] = np.zeros(len(rows), np.int64)
         valued = estimate(self.members[f"{module}/critic"], Batch(central), ends)
         rows.adv, rows.value_target = valued.adv, valued.value_target

@@ -31,7 +31,9 @@ def test_the_highest_card_is_learned(algorithm, where, overrides):
 
 def test_opponents_are_the_kept_versions_and_hold_for_an_episode():
     env = {"env.id": "tests.games:Relay", "env.kwargs.lengths": [3, 3], "env.num_envs": 40}
-    cfg = config("ppo", env | {"policy.collect.n_sample": 120, "self_play": dict(every=120, pool_size=2, latest_share=0)})
+    cfg = config(
+        "ppo", env | {"policy.collect.n_sample": 120, "self_play": dict(every=120, pool_size=2, latest_share=0)}
+    )
     seen = make_env_manager(cfg, evaluation=True)
     policy = make_policy(cfg, seen.observation_space, seen.action_space)
     pool, replies, plan = OpponentPool(cfg, policy), [], [1, 0, 0, 1, 1]

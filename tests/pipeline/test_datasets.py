@@ -172,7 +172,11 @@ def test_each_cell_learns_from_data(algorithm, obs, action):
     settings = {"dataset": "echo.npz", "policy.learn.lr": 3e-3, "policy.learn.batch_size": 16}
     own = {"iql": dict(beta=10, tau=0.2), "cql": dict(alpha=0.1, penalty_weight=0.05, penalty_samples=2)}
     settings |= {f"policy.learn.{key}": each for key, each in own.get(algorithm, {}).items()}
-    assert_echoes(learned(algorithm, ECHO, dict(obs=obs, action=action), 300 if algorithm == "cql" else 150, settings), obs=obs, action=action)
+    assert_echoes(
+        learned(algorithm, ECHO, dict(obs=obs, action=action), 300 if algorithm == "cql" else 150, settings),
+        obs=obs,
+        action=action,
+    )
 
 
 @pytest.mark.parametrize("where", ["obs", "info"])

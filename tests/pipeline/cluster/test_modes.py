@@ -73,13 +73,13 @@ from pipeline import Role, current_task, declare
 
 def noting(cfg):
     getattr(recipes, cfg.custom.recipe.partition(":")[2])(cfg)
-    policy = next(each.policy for each in current_task().members if hasattr(each, "policy"))
+    policy = [each.policy for each in current_task().members if hasattr(each, "policy")][-1]
 
     @declare(role=Role.ALL)
     def note(ctx):
         yield
         weights = b"".join(each.numpy().tobytes() for each in policy.model.state_dict().values())
-        first = None if ctx.trajectories is None else ctx.trajectories.obs[0].tolist()
+        first = None if getattr(ctx, "trajectories", None) is None else str(ctx.trajectories.obs[0])
         with open(f"node{current_task().router.node_id}.jsonl", "a") as file:
             print(json.dumps({"weights": hashlib.sha256(weights).hexdigest(), "first": first}), file=file)
 
@@ -89,7 +89,9 @@ def noting(cfg):
 
 def with_recipe(algorithm, overrides):
     Path("noting.py").write_text(RECIPE)
-    cfg = config(algorithm, {"recipe": "noting:noting", "custom.recipe": config(algorithm).recipe, "run_dir": "run"} | overrides)
+    cfg = config(
+        algorithm, {"recipe": "noting:noting", "custom.recipe": config(algorithm).recipe, "run_dir": "run"} | overrides
+    )
     Path("mine.py").write_text(f"config = {json.loads(json.dumps(cfg))!r}")
     return "mine.py"
 
@@ -98,7 +100,13 @@ def with_recipe(algorithm, overrides):
     ("algorithm", "overrides"),
     [
         ("ppo", {"policy.model.network": "tests.networks:OwnActorCritic"}),
-        ("sac", {"replay.sampler": "prioritized", "policy.collect.n_sample": 2}),
+        (
+            "sac",
+            {
+                "replay.sampler": "prioritized",
+                "policy.collect.n_sample": 2,
+            },
+        ),
     ],
 )
 def test_several_learners_stay_identical_also_after_a_resume(algorithm, overrides):

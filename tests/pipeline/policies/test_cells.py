@@ -13,9 +13,9 @@ from tests.puzzles import ACTIONS, OBSERVATIONS, Echo, numbers
 
 ECHO, LEGAL = "tests.puzzles:Echo-v0", "tests.puzzles:Legal-v0"
 TAKES = {
-    **dict.fromkeys([*ON_POLICY, "bc"], list(ACTIONS)),
-    **dict.fromkeys(DISCRETE, ["Discrete"]),
-    **dict.fromkeys([*CONTINUOUS, "iql", "cql"], ["Box", "Box at its bounds", "integer Box"]),
+    **dict.fromkeys([*ON_POLICY, "bc"], tuple(ACTIONS)),
+    **dict.fromkeys(DISCRETE, ("Discrete",)),
+    **dict.fromkeys([*CONTINUOUS, "iql", "cql"], ("Box", "Box at its bounds", "integer Box")),
 }
 # A deterministic actor first runs into its bounds, and takes many updates to come back to a point between them.
 EASIEST = {each: "Box at its bounds" if each in ("td3", "ddpg") else kinds[0] for each, kinds in TAKES.items()}
@@ -44,8 +44,9 @@ def test_each_observation_space(algorithm, obs):
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "action"), [(each, action) for each in ONLINE for action in TAKES[each][1:] if "bounds" not in action]
-    + [("td3", "Box"), ("ddpg", "Box")]
+    ("algorithm", "action"),
+    [(each, action) for each in ONLINE for action in TAKES[each][1:] if "bounds" not in action]
+    + [("td3", "Box"), ("ddpg", "Box")],
 )
 def test_each_further_action_space(algorithm, action):
     policy = learned(algorithm, ECHO, dict(action=action), 4800 if algorithm in ON_POLICY else 2400)

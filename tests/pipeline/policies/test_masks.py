@@ -69,7 +69,9 @@ def test_a_mask_in_stacked_observations_is_the_newest():
 
 @pytest.mark.parametrize("double", [True, False])
 def test_the_target_is_that_of_the_best_legal_action(double):
-    policy = make_policy(config("dqn", {"policy.gamma": 0.5, "policy.double": double}), OBS, spaces.Discrete(2), Scale())
+    policy = make_policy(
+        config("dqn", {"policy.gamma": 0.5, "policy.double": double}), OBS, spaces.Discrete(2), Scale()
+    )
     row = dict(obs=[[0.0, 0]], action=[0], reward=[0.0], next_obs=[[1.0, 8]], terminated=[False], truncated=[False])
     assert policy.learn(Batch(row | {"next_action_mask": [[True, False]]}))["loss"] == pytest.approx(0.5**2 / 2)
 

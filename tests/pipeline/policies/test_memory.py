@@ -23,8 +23,16 @@ def collected(cfg, policy, *further, steps=3):
 @pytest.mark.parametrize(
     ("algorithm", "steps", "overrides"),
     [
-        ("ppo", 8000, {"policy.model.recurrent": "gru", "policy.collect.n_sample": 200, "policy.learn.batch_size": 200}),
-        ("dqn", 4000, {"policy.model.recurrent": "lstm", "policy.collect.n_sample": 20, "replay.sampler": "prioritized"}),
+        (
+            "ppo",
+            8000,
+            {"policy.model.recurrent": "gru", "policy.collect.n_sample": 200, "policy.learn.batch_size": 200},
+        ),
+        (
+            "dqn",
+            4000,
+            {"policy.model.recurrent": "lstm", "policy.collect.n_sample": 20, "replay.sampler": "prioritized"},
+        ),
     ],
 )
 def test_case_8_a_bit_is_repeated_five_steps_later(algorithm, steps, overrides):

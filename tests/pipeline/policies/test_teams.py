@@ -46,7 +46,8 @@ def test_an_agent_that_leaves_has_its_own_end_and_no_further_rows(manager, end):
     ],
 )
 def test_each_agent_learns_its_own_answer(algorithm, overrides, modules):
-    run_dir = learned(algorithm, "Relay", dict(lengths=[1, 3, 2]), 4000, overrides | {"policy.gamma": 0.1})
+    curious = {"policy.gamma": 0.1, "policy.learn.entropy_weight": 0.2, "policy.model.activation": "relu"}
+    run_dir = learned(algorithm, "Relay", dict(lengths=[1, 3, 2]), 3000, overrides | curious)
     team = load_policy(run_dir)
     assert list(team.policy.mapping.agents) == modules
     for number, bit in np.ndindex(3, 2):
@@ -59,15 +60,19 @@ def test_agents_of_unlike_spaces_get_a_module_each():
     run_dir = learned("mappo", "Unlike", dict(lengths=[1, 1]), 4000, {"log.every": 1})
     team = load_policy(run_dir)
     assert [team.act(np.array([0, 0, bit]), agent="runner_0") for bit in (0, 1)] == [0, 1]
-    assert [team.act(np.array([1, 0, bit]), agent="runner_1").item() for bit in (0, 1)] == pytest.approx([0, 1], abs=0.2)
+    assert [team.act(np.array([1, 0, bit]), agent="runner_1").item() for bit in (0, 1)] == pytest.approx(
+        [0, 1], abs=0.2
+    )
     assert {"runner_0/value_loss", "runner_1/policy_loss"} <= metrics(run_dir)[-1].keys()
 
 
-@pytest.mark.parametrize(("end", "length", "value", "tolerance"), [("truncated", 5, 10, 0.5), ("terminated", 1, 1, 0.05)])
+@pytest.mark.parametrize(
+    ("end", "length", "value", "tolerance"), [("truncated", 5, 10, 0.5), ("terminated", 1, 1, 0.05)]
+)
 @pytest.mark.parametrize("algorithm", TEAMS)
 def test_case_1(algorithm, end, length, value, tolerance):
     kwargs = dict(lengths=[length] * 2, end=end, pays=1.0, is_blind=True)
-    team = load_policy(learned(algorithm, "Relay", kwargs, 6400, {"policy.gamma": 0.9}))
+    team = load_policy(learned(algorithm, "Relay", kwargs, 3200, {"policy.gamma": 0.9}))
     obs = np.zeros(3) if algorithm == "ippo" else dict.fromkeys(["runner_0", "runner_1"], np.zeros(3))
     assert team.value(obs, agent="runner_1") == pytest.approx(value, abs=tolerance)
 
@@ -109,5 +114,5 @@ def test_single_agent_parts_and_calls_are_refused():
         gae_estimator(cfg := config("ippo"), policy_for(cfg))
     with pytest.raises(UsageError, match=r"Pass agent=, one of \['runner_0', 'runner_1'\]"):
         load_policy(trained("ippo")).act(np.zeros(3))
-    with pytest.raises(ConfigError, match="takes policy.type=ippo or mappo, or self_play"):
+    with pytest.raises(ConfigError, match=r"takes policy.type=ippo or mappo, or self_play"):
         trained("ppo", {"env.id": "tests.games:Relay"})

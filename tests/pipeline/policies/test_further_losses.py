@@ -1,0 +1,121 @@
+"""The maths of the distributional, deterministic and offline learners, against numbers worked out by hand."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from torch import nn
+
+from pipeline import Batch
+from pipeline.models.distributions import Mixed
+from pipeline.models.noisy import NoisyLinear, noise
+from pipeline.policies import make_policy
+from pipeline.policies.c51 import projected
+from pipeline.policies.qrdqn import quantile_huber
+from tests.helpers import config, policy_for
+
+OBS, BOX = spaces.Box(-9, 9, (1,)), spaces.Box(-1, 1, (1,))
+
+
+class Fixed(nn.Module):
+    """A function of its inputs, with a parameter to take the gradient that changes nothing."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.unused = function, nn.Parameter(torch.zeros(()))
+
+    def forward(self, *inputs):
+        output = self.function(*inputs)
+        return tuple(each + 0 * self.unused for each in output) if type(output) is tuple else output + 0 * self.unused
+
+
+def learn(algorithm, actions, model, settings, action, **columns):
+    """The metrics of one row that goes from 1 to 2 for a reward of 1, with gamma 0.5."""
+    model = nn.ModuleDict({name: Fixed(each) for name, each in model.items()}) if type(model) is dict else Fixed(model)
+    cfg = config(algorithm, {"policy.gamma": 0.5} | {f"policy.{key}": each for key, each in settings.items()})
+    row = dict(obs=[[1.0]], action=[action], reward=[1.0], next_obs=[[2.0]], terminated=[False], truncated=[True])
+    return make_policy(cfg, OBS, actions, model).learn(Batch(row | columns))
+
+
+def test_projection_splits_between_neighbours_keeps_exact_hits_and_clamps():
+    returns, probabilities = torch.tensor([[0.5, 2, 9], [-3, 4, 3]]), torch.tensor([[0.4, 0.5, 0.1], [0.2, 0.3, 0.5]])
+    expected = torch.tensor([[0.3, 0.6, 0.1], [0.2, 0.25, 0.55]])
+    torch.testing.assert_close(projected(returns, probabilities, torch.tensor([0.0, 2, 4])), expected)
+
+
+@pytest.mark.parametrize(("terminated", "target"), [(False, [0.125, 0.5, 0.375]), (True, [0.5, 0.5, 0])])
+def test_c51(terminated, target):
+    # The better action has 1/4 on 0 and 3/4 on 4, which become 1 and 3; the other has 1/3 on each atom.
+    logits = torch.tensor([[1.0, 1, 1], [1, 1e-30, 3]]).log()
+    settings, model = dict(atoms=3, v_min=0, v_max=4), lambda obs: logits.expand(len(obs), 2, 3)
+    metrics = learn("c51", spaces.Discrete(2), model, settings, 0, terminated=[terminated])
+    assert metrics["loss"] == pytest.approx(sum(each * math.log(3 * each) for each in target if each), abs=1e-6)
+
+
+def test_quantile_huber():
+    # At level 1/4, 0 is under both targets: Huber 0.125 and 2.5. At 3/4, 1 is over one (0.125) and under one (1.5).
+    loss = quantile_huber(torch.tensor([[0.0, 1]]), torch.tensor([[0.5, 3]]))
+    assert loss.item() == pytest.approx((0.125 + 2.5) / 4 / 2 + (0.125 / 4 + 1.5 * 3 / 4) / 2)
+
+
+@pytest.mark.parametrize(("algorithm", "critics", "loss"), [("td3", 2, 0.625**2 + 1.375**2), ("ddpg", 1, 0.75**2)])
+def test_the_deterministic_target_is_the_lowest_critics(algorithm, critics, loss):
+    # The actor takes 0.5, so Q is 2.5 and 6 next; TD3's noise is clipped to 0.25 either way. Now Q is 1.5 and 3.5.
+    model = dict(
+        actor=lambda obs: 0 * obs + math.atanh(0.5),
+        critic=lambda obs, action: (obs + 0.5 - (action - 0.5).abs(), 2.5 * obs + 1)[:critics],
+    )
+    smoothing = {"learn.target_noise": 1e6, "learn.target_noise_clip": 0.25} if algorithm == "td3" else {}
+    metrics = learn(algorithm, BOX, model, smoothing, [0.5])
+    assert metrics["critic_loss"] == pytest.approx(loss)
+    assert metrics.get("actor_loss") == (None if algorithm == "td3" else pytest.approx(-1.5))  # TD3 waits for one more.
+
+
+def test_discrete_sac_takes_the_expectation_over_legal_actions():
+    model = dict(actor=lambda obs: 0 * obs.repeat(1, 3), critic=lambda obs: (obs * torch.tensor([1.0, 3, 50]),))
+    legal = {name: [[True, True, False]] for name in ("action_mask", "next_action_mask")}
+    metrics = learn("discrete_sac", spaces.Discrete(3), model, {"learn.alpha": 2}, 1, **legal)
+    assert metrics["critic_loss"] == pytest.approx(0.5 * (3 - 1 - 0.5 * (4 + 2 * math.log(2))) ** 2)
+    assert (metrics["actor_loss"], metrics["entropy"]) == pytest.approx((-2 * math.log(2) - 2, math.log(2)))
+
+
+@pytest.mark.parametrize(
+    ("q", "side", "preference"), [(1.5, 0.7, math.exp(1.5)), (0.0, 0.3, math.exp(-3)), (9, 0.7, 100)]
+)
+def test_iql(q, side, preference):
+    model = dict(actor=lambda obs: (0 * obs, 0 * obs), critic=lambda obs, action: (q * obs,), baseline=lambda obs: obs)
+    metrics = learn("iql", BOX, model, {}, [1.0])
+    assert (metrics["value_loss"], metrics["critic_loss"]) == pytest.approx((side * (q - 1) ** 2, (q - 2) ** 2))
+    assert metrics["actor_loss"] == pytest.approx(preference * (0.5 + 0.5 * math.log(2 * math.pi)))
+
+
+def test_cqls_penalty_estimates_the_log_integral_of_exp_q():
+    model = dict(actor=lambda obs: (0 * obs, 0 * obs), critic=lambda obs, action: (action,))
+    settings = {"learn.penalty_samples": 20_000, "learn.penalty_weight": 2}
+    metrics = learn("cql", BOX, model, settings, [1.0], terminated=[True])
+    assert metrics["critic_loss"] == pytest.approx(2 * (math.log(math.e - 1 / math.e) - 1), abs=0.03)
+
+
+def test_a_mixed_actions_log_probability_and_entropy_are_sums_over_its_parts():
+    outputs = torch.tensor([[1.0, 3, 1, 1, 2]]).log(), torch.tensor([[1.0]]), torch.tensor([[math.log(2)]])
+    logp, entropy = Mixed([2, 3], 1).log_prob_and_entropy(outputs, torch.tensor([[1.0, 2, 3]]))
+    gaussian = math.log(2 * math.sqrt(2 * math.pi))
+    assert logp.item() == pytest.approx(math.log(0.75 * 0.5) - 0.5 - gaussian)
+    assert entropy.item() == pytest.approx(math.log(4) - 0.75 * math.log(3) + 1.5 * math.log(2) + gaussian + 0.5)
+
+
+def test_a_noisy_layer_is_a_linear_one_with_perturbed_weights():
+    layer, inputs = NoisyLinear(3, 2), torch.arange(6.0).reshape(2, 3)
+    with noise(np.random.default_rng(0), layer):
+        (of_inputs, of_outputs), output = layer.factors, layer(inputs)
+    weight = layer.weight + layer.weight_sigma * of_outputs.outer(of_inputs)
+    torch.testing.assert_close(output, inputs @ weight.T + layer.bias + layer.bias_sigma * of_outputs)
+    torch.testing.assert_close(layer(inputs), inputs @ layer.weight.T + layer.bias)
+
+
+def test_noisy_nets_explore_without_epsilon_and_are_still_when_greedy():
+    policy, obs = policy_for(config("dqn", {"policy.model.noisy": True, "policy.eps": 0})), np.ones((1, 4), np.float32)
+    assert {policy.collect(obs).action.item() for _ in range(100)} == {0, 1}
+    assert len({policy.greedy(obs).action.item() for _ in range(100)}) == 1
