@@ -8,7 +8,8 @@ demo: install
 	$(BIN)/rlpipe train cartpole_ppo
 
 test: install
-	$(BIN)/pytest -q -n 2
+	$(BIN)/python -m compileall -q pipeline middleware  # The tests start hundreds of processes.
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, Self, TypeVar
 
+from pipeline import startup
 from pipeline.chain import Locked, Nested, Parallel, Serial, Stack, Step, advance, advance_together, direct, unwind
 from pipeline.context import Context
 from pipeline.errors import UsageError
@@ -215,6 +216,7 @@ class Task:
             self.check()
         if link is not None:
             link.prepare(self)
+        startup.end()
         self._has_run = True
         self._call_hooks("on_start", [key for key in self._members if key not in self._started])
         self._started.update(self._members)

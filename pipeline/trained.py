@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from easydict import EasyDict
 
-from pipeline import trees
+from pipeline import startup, trees
 from pipeline.acting import Actor
 from pipeline.batch import to_tensors
 from pipeline.config.validation import with_defaults
@@ -188,6 +188,7 @@ def load_policy_state(run_dir: str | os.PathLike[str], *, best: bool = False) ->
 def score_run(run_dir: str | os.PathLike[str], episodes: int, seed: int, *, best: bool = False) -> list[float]:
     """The greedy returns of that checkpoint, on the env that the run's config names."""
     policy = load_policy(run_dir, best=best).policy
+    startup.end()
     policy.cfg.eval.episodes = episodes
     if policy.cfg.eval.num_envs is None and policy.cfg.env.type in ("serial", "vector"):
         policy.cfg.eval.num_envs = 10

@@ -7,13 +7,14 @@ from typing import Any
 
 import click
 
-from pipeline import TrainingError, UsageError, __version__
+from pipeline import TrainingError, UsageError, __version__, startup
 
 
 class _Commands(click.Group):
     """Gives expected errors their exit codes, without a traceback."""
 
     def invoke(self, ctx: click.Context) -> Any:
+        startup.begin()
         try:
             return super().invoke(ctx)
         except (UsageError, TrainingError) as error:
@@ -24,6 +25,8 @@ class _Commands(click.Group):
         except KeyboardInterrupt:
             click.echo("Interrupted.", err=True)
             ctx.exit(128 + signal.SIGINT)
+        finally:
+            startup.end()
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

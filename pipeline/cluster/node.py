@@ -9,6 +9,7 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
 
+from pipeline import startup
 from pipeline.cluster.link import Link
 from pipeline.cluster.plan import Connection, Plan
 from pipeline.envs.watch import EnvCallWatch
@@ -77,6 +78,7 @@ class Uplink(Link):
 
 def serve(connection: Connection) -> None:
     """Run the program that node 0 sends, in the role that it gives."""
+    startup.begin()
     try:
         order, *details = connection.recv()
     except EOFError:

@@ -1,0 +1,24 @@
+"""Keeps the garbage collector from slowing the start and the end of a command or a node.
+
+Importing torch and numba makes many objects that last. Searching them for cycles, again and again while they are
+made and once more at exit, would take a third of a short run's time.
+"""
+
+import atexit
+import gc
+
+_usual_thresholds: list[tuple[int, int, int]] = []
+
+
+def begin() -> None:
+    if not _usual_thresholds:
+        _usual_thresholds.append(gc.get_threshold())
+        gc.set_threshold(2_000_000)
+        atexit.register(gc.freeze)
+
+
+def end() -> None:
+    """Call it before any long loop. It does nothing unless `begin` was called."""
+    if _usual_thresholds:
+        gc.freeze()
+        gc.set_threshold(*_usual_thresholds.pop())
