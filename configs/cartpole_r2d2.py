@@ -5,10 +5,10 @@ config = dict(
     env=dict(id="CartPole-v1", wrappers=["pipeline.envs.blind:positions_only"], num_envs=4),
     policy=dict(
         type="dqn",
-        nstep=3,
-        model=dict(recurrent="lstm", dueling=True, max_seq_len=8),
+        nstep=5,
+        model=dict(recurrent="gru", dueling=True, max_seq_len=8, burn_in=2),
         collect=dict(n_sample=8),
-        learn=dict(lr=dict(start=2e-3, end=0)),
+        learn=dict(lr=dict(start=2e-3, end=0), target_update_every=50),
         connectors=dict(env_to_model=["normalize_observations"]),
     ),
     replay=dict(sampler=dict(type="prioritized", alpha=0.9, beta=0.6)),

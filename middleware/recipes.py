@@ -58,7 +58,7 @@ def off_policy(cfg: Any) -> None:
     if "eps" in cfg.policy:
         task.use(eps_greedy_handler(cfg))
     policy = _collecting(cfg)
-    buffer = ReplayBuffer.from_config(cfg)
+    buffer = ReplayBuffer.from_config(cfg, policy.connectors.recorded_space, policy.action_space)
     task.defer(buffer.close)
     task.use(data_pusher(cfg, buffer))
     task.use(OffPolicyLearner(cfg, policy, buffer))

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from pipeline import trees
-from pipeline.batch import to_arrays, to_tensors
+from pipeline.batch import map_tensors, to_arrays, to_tensors
+from pipeline.envs.infos import some_has
 from pipeline.envs.manager import Ready
 from pipeline.envs.masks import flat_mask
 from pipeline.errors import UsageError
@@ -27,7 +28,7 @@ class Actor:
     def __init__(self, policy: Any, method: str, env_num: int, env: Any = None) -> None:
         self._policy, self._method, self._env = policy, method, env
         self._mask_key = None if env is None else info_mask_key(policy)
-        self._has_masks, self._looks_left = False, 2 if self._mask_key else 0  # After a reset, and after a step.
+        self._has_masks, self._should_look = False, bool(self._mask_key)
         self._on_arrays = getattr(policy, "on_arrays", None)
         self._device = getattr(policy, "device", "cpu")
         initial = policy.initial_state(env_num) if hasattr(policy, "initial_state") else None
@@ -43,7 +44,8 @@ class Actor:
             self._decide = route or self._through_tensors
 
     def act(self, ready: Ready, kwargs: Mapping[str, Any]) -> Columns:
-        if self._looks_left and (mask := self._info_masks(ready)) is not None:
+        is_due = self._should_look or (self._mask_key and some_has(self._env.latest_infos, self._mask_key))
+        if is_due and (mask := self._info_masks(ready)) is not None:
             return self._act(ready, {**kwargs, "mask": mask}) | {"action_mask": mask}
         return self._decide(ready.obs, **kwargs) if self._state is None else self._act(ready, kwargs)
 
@@ -59,9 +61,9 @@ class Actor:
         found = self._env.ready_info(self._mask_key)
         if not self._has_masks:
             if all(each is None for each in found):
-                self._looks_left -= 1
+                self._should_look = False  # Until a step's info has one.
                 return None
-            self._has_masks = True
+            self._has_masks = self._should_look = True
             self.refresh()
         return np.array([flat_mask(self._env.action_space, each) for each in found])
 
@@ -93,7 +95,7 @@ class Actor:
 
     def _on_device(self, tree: Tree) -> Any:
         """A copy, so that a network that works in place can't change what is recorded."""
-        return to_tensors(trees.map_leaves(np.copy, tree)).to(self._device)
+        return map_tensors(lambda leaf: leaf.to(self._device), to_tensors(trees.map_leaves(np.copy, tree)))
 
 
 class PolicyFactory:

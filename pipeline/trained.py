@@ -1,6 +1,7 @@
 """Trained policies, loaded from a run directory."""
 
 import copy
+import inspect
 import os
 from contextlib import closing
 from pathlib import Path
@@ -53,6 +54,7 @@ class TrainedPolicy:
         self._actor = Actor(policy, "greedy", env_num=1)
         self._first = True
         self._last_state: trees.Tree = None
+        self._last_kwargs: dict[str, Any] = {}
         self._history = History(policy.connectors.at_collection, 1) if policy.connectors.at_collection else None
         self._last: tuple[trees.Tree, trees.Tree] = None, None  # The latest observation, and the action taken there.
 
@@ -68,17 +70,20 @@ class TrainedPolicy:
         seen = self._remembered(self._history, row, reward)
         output = self._actor.act(Ready(_ONLY_ENV, seen, np.array([self._first])), kwargs)
         self._first, self._last, self._last_state = False, (row, output["action"]), output.get("state")
+        self._last_kwargs = kwargs
         return split_rows(self.policy.action_space, output["action"])[0]
 
-    def value(self, obs: Any, *, reward: float | None = None) -> float:
+    def value(self, obs: Any, *, mask: Any = None, reward: float | None = None) -> float:
         """The critic's estimate, in reward units, for the observation last acted on or for the one after it."""
-        row = self._as_row(obs)
+        row, kwargs = self._as_row(obs), {} if mask is None else {"mask": self._checked_mask(mask)}
         if not self._first and trees.equal(row, self._last[0]):
+            kwargs = kwargs or self._last_kwargs
             seen, state = row if self._history is None else self._history.latest(_ONLY_ENV), self._last_state
         else:
             seen = self._remembered(copy.deepcopy(self._history), row, reward)
             state = self._actor.state_for(Ready(_ONLY_ENV, seen, np.array([self._first])))
-        return float(self.policy.value(to_tensors(seen), *([] if state is None else [state])))
+        kwargs = kwargs if "mask" in inspect.signature(self.policy.value).parameters else {}  # Only Q values need it.
+        return float(self.policy.value(to_tensors(seen), *([] if state is None else [state]), **kwargs))
 
     def reset(self) -> None:
         """Start a new episode, for a policy with memory."""

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from pipeline.batch import to_tensors
-from pipeline.envs.spaces import allocate, write_row
+from pipeline.envs.spaces import example_rows, write_row
 from pipeline.errors import UsageError
 from pipeline.policies.ippo import IPPOPolicy
 from pipeline.policies.mappo import MAPPOPolicy
@@ -34,7 +34,7 @@ class TrainedTeam:
         if name not in given or not given.keys() <= self._agents.keys():
             raise UsageError(f"MAPPO's critic sees all agents. Pass a dict from {list(self._agents)} to observations.")
         space: Any = policy.observation_space
-        joint = allocate(space, 1)
+        joint = example_rows(space, 1)
         for other, seen in given.items():
             write_row(space[other]["obs"], joint[other]["obs"], 0, seen)
             joint[other]["active"] = np.ones(1, bool)

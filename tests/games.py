@@ -76,7 +76,8 @@ class HighCard(ParallelEnv):
 
     def observation_space(self, agent):
         hand = spaces.MultiBinary(4)
-        return spaces.Dict(observation=spaces.Discrete(4), action_mask=hand) if self.where == "obs" else hand
+        seen = spaces.Dict(observation=spaces.Discrete(4), action_mask=hand)
+        return {"info": hand, "obs": seen, "deep": spaces.Tuple([seen])}[self.where]
 
     def action_space(self, agent):
         return spaces.Discrete(4)
@@ -97,4 +98,6 @@ class HighCard(ParallelEnv):
         masks = {agent: {"action_mask": hand} for agent, hand in self.hands.items()}
         if self.where == "info":
             return self.hands, masks
-        return {agent: mask | {"observation": self.t} for agent, mask in masks.items()}, {agent: {} for agent in masks}
+        seen = {agent: mask | {"observation": self.t} for agent, mask in masks.items()}
+        seen = {agent: (each,) if self.where == "deep" else each for agent, each in seen.items()}
+        return seen, {agent: {} for agent in masks}

@@ -82,7 +82,8 @@ class Legal(gym.Env):
     The mask is in the `info` or in the `obs`. The last one of an episode allows nothing.
     """
 
-    def __init__(self, where="info", size=5, legal=2, length=2, choices=1):
+    def __init__(self, where="info", size=5, legal=2, length=2, choices=1, free_steps=0):
+        self.free_steps = free_steps  # These have no mask at all.
         self.where, self.size, self.legal, self.length, self.choices = where, size, legal, length, choices
         self.action_space = spaces.Discrete(size) if choices == 1 else spaces.MultiDiscrete([size] * choices)
         self.observation_space = time = spaces.Box(0, length, (1,), np.float32)
@@ -105,6 +106,8 @@ class Legal(gym.Env):
         for flags in self.mask if self.t < self.length else ():
             flags[self.np_random.choice(self.size, self.legal, replace=False)] = 1
         time, mask = np.array([self.t], np.float32), {"action_mask": self.mask.ravel()}
+        if self.t < self.free_steps:
+            self.mask[:], mask = 1, {}
         return ({"time": time} | mask, {}) if self.where == "obs" else (time, mask)
 
 

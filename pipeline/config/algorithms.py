@@ -249,7 +249,7 @@ class DiscreteSACLearn(SACLearn):
     lr: Scheduled = 1e-3
     batch_size: Size = 64
     tau: Rate = 0.02
-    alpha: Weight = 0.2
+    alpha: Weight = 0.05
     entropy_share: Fraction = 0.5
 
 

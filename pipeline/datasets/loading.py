@@ -1,19 +1,21 @@
 """Finds a dataset, checks its columns, and gives them the names and forms of collected ones."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Discrete
 
 from pipeline import trees
 from pipeline.batch import Batch, to_arrays
 from pipeline.datasets import minari
 from pipeline.datasets.npz import FILE_NAMES, read_npz
-from pipeline.envs.masks import DISCRETE_SPACES, choice_sizes
+from pipeline.envs.masks import DISCRETE_SPACES, choice_sizes, flat_mask
 from pipeline.envs.spaces import Space, allocate, leaf_spaces
-from pipeline.errors import ConfigError, UsageError
+from pipeline.errors import ConfigError, UsageError, log
 from pipeline.imports import import_object
 from pipeline.trees import Columns, Tree
 
@@ -24,7 +26,8 @@ _MINARI = "minari:"
 def is_dataset(source: str | os.PathLike[str]) -> bool:
     """As opposed to the folder of a saved buffer."""
     path = Path(source).expanduser()
-    return not (path / "manifest.json").exists() and (path.suffix == ".npz" or ":" in str(path) or _is_minari(path))
+    is_named_so = re.search(r"\.npz$|:", str(path)) or (re.search(r"-v\d+$", str(path)) and not path.exists())
+    return not (path / "manifest.json").exists() and bool(is_named_so or _is_minari(path))
 
 
 def load_dataset(source: Any, observation_space: Space | None = None, action_space: Space | None = None) -> Batch:
@@ -38,6 +41,8 @@ def load_dataset(source: Any, observation_space: Space | None = None, action_spa
         for name, space in (("obs", observation_space), ("next_obs", observation_space), ("action", action_space)):
             if space is not None:
                 columns[name] = _fitted(columns[name], space, FILE_NAMES[name])
+        if action_space is not None:
+            _fit_masks(columns, action_space)
     except UsageError as error:
         label = f"The dataset {source}" if isinstance(source, str | os.PathLike) else "The dataset"
         raise ConfigError(f"{label} can't be used: {error}") from error.__cause__
@@ -147,6 +152,26 @@ def _fitted(column: Tree, space: Space, name: str) -> Tree:
             codes = (leaf - getattr(part, "start", 0)).reshape(len(leaf), -1)
             if (stray := (codes < 0) | (codes >= choice_sizes(part)) | (codes % 1 != 0)).any():
                 raise UsageError(f"row {np.argwhere(stray)[0, 0]:,} of the column {path!r} is not in {part}.")
-        return np.asarray(leaf.astype(like.dtype, copy=False))
+        if name == "actions" and not isinstance(part, DISCRETE_SPACES):
+            given_leaf, leaf = leaf, leaf.clip(part.low, part.high)
+            if (excess := np.abs(given_leaf - leaf).max()) > 1e-3:
+                log.warning("The dataset's %r lie up to %g outside of %s, and are clipped.", path, excess, part)
+        fitted = np.asarray(leaf.astype(like.dtype, copy=False))
+        if like.dtype.kind != "f" and (changed := fitted != leaf).any():
+            raise UsageError(f"row {np.argwhere(changed)[0, 0]:,} of the column {path!r} does not fit {like.dtype}.")
+        return fitted
 
     return trees.map_with_paths(fit, layout, name)
+
+
+def _fit_masks(columns: Columns, space: Any) -> None:
+    for name in columns.keys() & {"action_mask", "next_action_mask"}:
+        try:
+            columns[name] = flat_mask(space, columns[name], len(columns["reward"]))
+        except UsageError:
+            flags = sum(choice_sizes(space))
+            raise UsageError(f"the column {FILE_NAMES[name]!r} must have {flags} flags a row, for {space}.") from None
+    if "action_mask" in columns and isinstance(space, Discrete):
+        mask = columns["action_mask"]
+        if (illegal := mask.any(axis=1) & ~mask[np.arange(len(mask)), columns["action"] - space.start]).any():
+            raise UsageError(f"row {illegal.argmax():,} of 'actions' is one that 'action_masks' rules out.")

@@ -1,4 +1,4 @@
-"""PettingZoo parallel envs as Gymnasium envs, so that every manager can step, restart and resume them."""
+"""PettingZoo envs as Gymnasium envs, so that every manager can step, restart and resume them."""
 
 import importlib.util
 import re
@@ -13,15 +13,15 @@ from gymnasium.envs.registration import EnvSpec
 
 from pipeline.envs.adapters import StepResult
 from pipeline.envs.infos import entry_of
-from pipeline.envs.masks import check_allows_some, choice_sizes, flat_mask, sample_allowed
+from pipeline.envs.masks import MaskPlace, check_allows_some, choice_sizes, flat_mask, sample_allowed
 from pipeline.envs.spaces import example_rows, split_rows
-from pipeline.errors import ConfigError
+from pipeline.errors import ConfigError, UsageError
 from pipeline.imports import import_module
 
 SEATS = LEARNER, OPPONENT = "learner", "opponent"
 _NAMING = (
-    'Name a PettingZoo parallel env as "package:name", where name is a registered id, a module that has '
-    "parallel_env, or a class or function."
+    'Name a PettingZoo env as "package:name", where name is a registered id, a module that has '
+    "parallel_env or env, or a class or function."
 )
 
 
@@ -30,16 +30,22 @@ class JointEnv(gym.Env[Any, Any]):
 
     It observes for each agent `obs`, whether it is `active`, and the `reward` and `terminated` of the step that led
     here; with discrete actions, also `action_mask`. One that has left observes zeros, and its actions go nowhere.
+    In a turn-based game, one that waits is allowed only its first action, which goes nowhere either.
     """
 
     def __init__(self, env: Any, mask_key: str | None) -> None:
-        if not hasattr(env, "possible_agents") or hasattr(env, "agent_iter"):
-            raise ConfigError(f"env.id: {type(env).__name__} is not a PettingZoo parallel env. {_NAMING}")
+        from pettingzoo.utils.conversions import turn_based_aec_to_parallel_wrapper as TurnBased
+
+        if not hasattr(env, "possible_agents"):
+            raise ConfigError(f"env.id: {type(env).__name__} is not a PettingZoo env. {_NAMING}")
+        env = TurnBased(env) if hasattr(env, "agent_iter") else env
+        self._turns = env.aec_env if isinstance(env, TurnBased) else None
         self.agents_env, self._mask_key = env, mask_key
         self._agents = {str(agent): agent for agent in env.possible_agents}
         self._actions = {name: env.action_space(agent) for name, agent in self._agents.items()}
         seen = {name: env.observation_space(agent) for name, agent in self._agents.items()}
         self._absent = {name: split_rows(space, example_rows(space, 1))[0] for name, space in seen.items()}
+        self._places = {name: MaskPlace(mask_key, space, self._actions[name]) for name, space in seen.items()}
         self.action_space = spaces.Dict(list(self._actions.items()))
         self.observation_space = spaces.Dict([(name, _agent_space(seen[name], self._actions[name])) for name in seen])
 
@@ -57,6 +63,9 @@ class JointEnv(gym.Env[Any, Any]):
         reward = sum(map(float, rewards.values())) / len(self._agents)
         return obs, reward, is_terminal, not (self._active or is_terminal), info
 
+    def is_waiting(self, name: str) -> bool:
+        return self._turns is not None and self._turns.agent_selection != self._agents[name]
+
     def close(self) -> None:
         self.agents_env.close()
 
@@ -73,8 +82,11 @@ class JointEnv(gym.Env[Any, Any]):
                 "terminated": bool(terminations.get(agent)),
             }
             if sizes := choice_sizes(self._actions[name]):
-                found = [entry_of(each.get(agent), self._mask_key or "") for each in (obs, infos)]
-                mask = flat_mask(self._actions[name], next((each for each in found if each is not None), None))
+                found = self._places[name].read(own["obs"])
+                found = entry_of(infos.get(agent), self._mask_key or "") if found is None else found
+                mask = flat_mask(self._actions[name], found)
+                if own["active"] and self.is_waiting(name):
+                    mask = np.concatenate([np.arange(size) == 0 for size in sizes])
                 own["action_mask"] = check_allows_some(mask, sizes) if own["active"] else mask | ~mask.any()
         return joint, {str(agent): info for agent, info in infos.items()}
 
@@ -99,6 +111,8 @@ class Seated(gym.Wrapper[Any, Any, Any, Any]):
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         obs, info = self.env.reset(**kwargs)
+        if not all(each["active"] for each in obs.values()):
+            raise UsageError("Self-play needs both agents from an episode's start. Use policy.type=ippo or mappo.")
         self._names, self._draw = list(obs)[:: self.np_random.choice([1, -1])], self.np_random.random()
         return self._seated(obs), info.get(self._names[0], {})
 
@@ -107,6 +121,10 @@ class Seated(gym.Wrapper[Any, Any, Any, Any]):
         own = obs[self._names[0]]
         is_cut = not (own["active"] or own["terminated"])
         return self._seated(obs), own["reward"], own["terminated"], is_cut, info.get(self._names[0], {})
+
+    @property
+    def learner_waits(self) -> bool:
+        return bool(self.get_wrapper_attr("is_waiting")(self._names[0]))
 
     def _seated(self, obs: Any) -> Any:
         return {LEARNER: obs[self._names[0]], OPPONENT: obs[self._names[1]], "draw": self._draw}
@@ -117,19 +135,32 @@ class AgainstRandom(gym.Wrapper[Any, Any, Any, Any]):
 
     def __init__(self, env: Any, mask_key: str | None) -> None:
         super().__init__(env)
+        self._game = env
         self.observation_space, self.action_space = env.observation_space[LEARNER]["obs"], env.action_space[LEARNER]
         self._mask_key = mask_key
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         obs, info = self.env.reset(**kwargs)
         self.action_space.seed(int(self.np_random.integers(2**31)))
-        return self._own(obs, info)
+        obs, info = self._own(obs, info)
+        if not self._game.learner_waits:
+            return obs, info
+        obs, _, terminated, truncated, info = self.step(self.action_space.sample())
+        return self.reset() if terminated or truncated else (obs, info)
 
     def step(self, action: Any) -> StepResult:
-        reply = (
-            self.action_space.sample() if self._allowed is None else sample_allowed(self.action_space, self._allowed)
-        )
-        obs, reward, terminated, truncated, info = self.env.step({LEARNER: action, OPPONENT: reply})
+        """Goes on until it is the learner's turn again."""
+        total = 0.0
+        while True:
+            obs, reward, terminated, truncated, info = self._exchange(action)
+            total += float(reward)
+            if terminated or truncated or not self._game.learner_waits:
+                return obs, total, terminated, truncated, info
+
+    def _exchange(self, action: Any) -> StepResult:
+        space = self.action_space
+        reply = space.sample() if self._allowed is None else sample_allowed(space, self._allowed)
+        obs, reward, terminated, truncated, info = self._game.step({LEARNER: action, OPPONENT: reply})
         obs, info = self._own(obs, info)
         return obs, reward, terminated, truncated, info
 
@@ -139,7 +170,7 @@ class AgainstRandom(gym.Wrapper[Any, Any, Any, Any]):
 
 
 def agents_spec(env_id: str, wrap: Callable[[Any], gym.Env[Any, Any]]) -> EnvSpec:
-    """For `wrap(the parallel env)`."""
+    """For `wrap(the PettingZoo env)`."""
     return EnvSpec(re.sub(r"\W", "_", env_id), entry_point=partial(_make, _creator(env_id), wrap))
 
 
@@ -161,13 +192,13 @@ def _creator(env_id: str) -> Any:
 
     package, colon, name = env_id.rpartition(":")
     module = import_module(package, "env.id") if colon else None
-    registry = getattr(pettingzoo, "parallel_registry", {})
-    if name in registry:
-        return partial(pettingzoo.make, "parallel", registry[name])
+    for kind in ("parallel", "aec"):
+        if name in (registry := getattr(pettingzoo, f"{kind}_registry", {})):
+            return partial(pettingzoo.make, kind, registry[name])
     found = getattr(module, name, None)
     if found is None and all(map(str.isidentifier, name.split("."))):
         found = import_module(f"{package}.{name}" if colon else name, "env.id")
-    if not callable(found := getattr(found, "parallel_env", found)):
+    if not callable(found := getattr(found, "parallel_env", getattr(found, "env", found))):
         raise ConfigError(f"env.id: got {env_id!r}, but this config is for several agents. {_NAMING}")
     return found
 

@@ -44,6 +44,11 @@ class VectorInfos(Sequence[Any]):
         own = self._of_env(self._info, self._env_ids[row])
         return own.get(key, entry_of(own.get(SEALED, Sealed(None)).info, key))
 
+    def mentions(self, key: str) -> bool:
+        if SEALED in self._info:
+            return any(entry_of(getattr(each, "info", None), key) is not None for each in self._info[SEALED])
+        return key in self._info
+
     def column(self, key: str) -> np.ndarray | None:
         if SEALED in self._info:
             return _column(self, key)
@@ -78,6 +83,16 @@ class VectorInfos(Sequence[Any]):
 
 def entry_of(info: Any, key: str) -> Any:
     return info.get(key) if isinstance(info, Mapping) else None
+
+
+def some_has(infos: Sequence[Any], key: str) -> bool:
+    """Quick enough for every step."""
+    if type(infos) is VectorInfos:
+        return infos.mentions(key)
+    for info in infos:  # noqa: SIM110
+        if type(info) is dict and key in info:
+            return True
+    return False
 
 
 def info_columns(infos: Sequence[Any], keys: Sequence[str]) -> Columns:

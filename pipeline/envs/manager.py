@@ -84,6 +84,7 @@ class EnvManager(ABC):
         self._limits = Limits(step_timeout, start_timeout)
         self._max_restarts = max_restarts
         self._ready: Ready | None = None
+        self.latest_infos: Sequence[Any] = ()  # Of the last `step`.
         self._known_spaces: tuple[Space, Space] | None = None
         self._seeds: list[int] | None = None
         self._seeds_are_new = False
@@ -159,6 +160,7 @@ class EnvManager(ABC):
     def step(self, actions: Tree) -> Timestep:
         """Send one row of `actions` to each ready env. The result has a row for each env that answered."""
         timestep, self._ready = self._step(self._ready or self.ready, actions)
+        self.latest_infos = timestep.info
         return timestep
 
     def call(self, name: str, /, *args: Any, env_ids: Sequence[int] | None = None, **kwargs: Any) -> list[Any]:

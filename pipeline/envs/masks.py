@@ -1,13 +1,14 @@
 """Action masks. A flat one has a flag for each value of each discrete choice in the action space, in order."""
 
 from collections.abc import Iterator, Mapping
+from functools import reduce
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from pipeline.envs.spaces import Space, children, is_composite, leaf_spaces
-from pipeline.errors import UsageError
+from pipeline.errors import ConfigError, UsageError
 
 DISCRETE_SPACES = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
@@ -47,6 +48,39 @@ def flat_mask(space: Space, mask: Any, rows: int | None = None) -> np.ndarray:
             f"{array.shape[len(leading) :]}. If it is no action mask, set policy.action_mask=None."
         )
     return array.reshape(*leading, flags)
+
+
+class MaskPlace:
+    """Where in an observation the mask is: in the part that is named `key`, at any depth.
+
+    Each part of a Dict or Tuple action may instead have its own, in the observation's part of the same name.
+    """
+
+    def __init__(self, key: str | None, observation_space: Space, action_space: Space) -> None:
+        paths = list(_paths_to(key, observation_space)) if choice_sizes(action_space) else []
+        parts = {(name, key) for name, _ in children(action_space)} if is_composite(action_space) else set()
+        self._is_per_part = not parts.isdisjoint(paths)
+        self.paths = [path for path in paths if path in parts] if self._is_per_part else paths
+        if len(paths) > 1 and not self._is_per_part:
+            named = ", ".join(".".join(map(str, path)) for path in paths)
+            raise ConfigError(
+                f"policy.action_mask: the observation has several parts named {key!r}: "
+                f"{named}. Join them in one, or set policy.action_mask=None."
+            )
+
+    def read(self, obs: Any) -> Any:
+        """From one observation or from columns of them. None if it has no mask."""
+        found = {str(path[0]): reduce(_part_of, path, obs) for path in self.paths}
+        return found if self._is_per_part else next(iter(found.values()), None)
+
+
+def _paths_to(key: str | None, space: Space, path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, ...]]:
+    for name, child in children(space) if is_composite(space) else ():
+        yield from [(*path, name)] if name == key else _paths_to(key, child, (*path, name))
+
+
+def _part_of(obs: Any, name: Any) -> Any:
+    return obs[str(name) if isinstance(obs, Mapping) and name not in obs else name]
 
 
 def empty_choices(mask: np.ndarray, sizes: list[int]) -> np.ndarray:

@@ -14,6 +14,7 @@ from pipeline.policies.base import DUMMY_ROWS, ActorFunction
 from pipeline.policies.checks import expect_shape
 from pipeline.policies.critics import check_q_values
 from pipeline.policies.sac import SACPolicy
+from pipeline.policies.targets import optional
 from pipeline.trees import Columns, Tree
 
 
@@ -46,10 +47,10 @@ class DiscreteSACPolicy(SACPolicy):
         return {"action": self._env_action(masked(actor(obs)[0], mask).argmax(1))}
 
     @torch.no_grad()
-    def value(self, obs: Any, state: Any = None) -> Tensor:
+    def value(self, obs: Any, state: Any = None, mask: Any = None) -> Tensor:
         """The lowest critic's Q value of the greedy action, which includes future entropy bonuses."""
         seen = self._seen(obs, state)
-        best = masked(self.model.actor(seen).numpy(force=True), self.masks.for_valuing(obs)).argmax(1)
+        best = masked(self.model.actor(seen).numpy(force=True), self.masks.for_valuing(obs, mask)).argmax(1)
         choice = torch.eye(self._action_size, device=self.device)[best]
         return self._in_reward_units(self._worth(self.model.critic, seen, choice).cpu())
 
@@ -64,9 +65,13 @@ class DiscreteSACPolicy(SACPolicy):
     def _q_taken(self, batch: Batch) -> Tensor:
         return torch.stack([q.gather(1, batch.action.long()[:, None])[:, 0] for q in self.model.critic(batch.obs)])
 
-    def _entropy_goal(self, batch: Batch) -> float:
+    def _bonus(self, batch: Batch, next_logp: Tensor) -> Tensor:
+        """Discrete entropy is never negative, so paying for all of it would teach the policy not to finish."""
+        return -next_logp - (self._entropy_goal(optional(batch, "next_action_mask")) if self._learns_alpha else 0)
+
+    def _entropy_goal(self, mask: Tensor | None) -> float:
         """Unless it is set, a share of the most that the allowed actions can have."""
         if self._settings.target_entropy is not None:
             return float(self._settings.target_entropy)
-        most = batch.action_mask.sum(dim=1).log().mean() if "action_mask" in batch else math.log(self._action_size)
+        most = math.log(self._action_size) if mask is None else mask.sum(dim=1).log().mean()
         return float(self._settings.entropy_share * most)

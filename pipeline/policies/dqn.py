@@ -94,8 +94,8 @@ class DQNPolicy(Policy):
     def _best(self, actor: ActorFunction, obs: Tree, mask: Any) -> np.ndarray:
         return actor(obs)[0] if mask is None else masked(self._q_values(self._model_input(obs)), mask).argmax(1)
 
-    def value(self, obs: Any, state: Any = None) -> Tensor:
-        q_values = masked(self._q_values(self._seen(obs, state)), self.masks.for_valuing(obs))
+    def value(self, obs: Any, state: Any = None, mask: Any = None) -> Tensor:
+        q_values = masked(self._q_values(self._seen(obs, state)), self.masks.for_valuing(obs, mask))
         return self._in_reward_units(torch.from_numpy(q_values.max(axis=1)))
 
     @torch.no_grad()

@@ -1,8 +1,5 @@
 """Finds the action mask of an observation or of a stored row."""
 
-from collections.abc import Iterator
-from functools import reduce
-from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -11,36 +8,24 @@ from pipeline import trees
 from pipeline.batch import Batch, column_names, to_arrays, to_dict
 from pipeline.connectors import Connectors, FrameStack
 from pipeline.connectors.packing import choices_and_dimensions
-from pipeline.envs.masks import check_allows_some, choice_sizes, empty_choices, flat_mask
-from pipeline.envs.spaces import Space, allocate, children, is_composite
-from pipeline.errors import ConfigError
+from pipeline.envs.masks import MaskPlace, check_allows_some, choice_sizes, empty_choices, flat_mask
+from pipeline.envs.spaces import Space, allocate
 from pipeline.trees import Tree
 
 MASK_COLUMNS = {"action_mask": "obs", "next_action_mask": "next_obs"}
 
 
 class Masks:
-    """The mask is the part of the observation that is named `key`, at any depth; if there is none, `info[key]`.
+    """The mask is at its `MaskPlace` in the observation; if there is none, it is `info[key]`.
 
-    Each part of a Dict or Tuple action may instead have its own, in the observation's part of the same name.
     `stacks` counts the frame-stack axes that recorded observations have before each part's own.
     """
 
     def __init__(self, key: str | None, observation_space: Space, action_space: Space, stacks: int = 0) -> None:
         self._space, self._sizes, self._newest = action_space, choice_sizes(action_space), (slice(None), *[-1] * stacks)
-        paths = list(_paths_to(key, observation_space)) if self._sizes else []
-        parts = {(str(name), key) for name, _ in children(action_space)} if is_composite(action_space) else set()
-        self._is_per_part = not parts.isdisjoint(paths)
-        if self._is_per_part:
-            paths = [path for path in paths if path in parts]
-        elif len(paths) > 1:
-            raise ConfigError(
-                f"policy.action_mask: the observation has several parts named {key!r}: "
-                f"{', '.join(map('.'.join, paths))}. Join them in one, or set policy.action_mask=None."
-            )
-        self._paths = paths
-        self.is_in_obs = bool(paths)
-        self.info_key = key if self._sizes and not paths else None
+        self._place = MaskPlace(key, observation_space, action_space)
+        self.is_in_obs = bool(self._place.paths)
+        self.info_key = key if self._sizes and not self.is_in_obs else None
         self._in_obs(allocate(observation_space, 1))  # A mask of the wrong shape is refused now.
 
     def for_acting(self, obs: Tree, given: np.ndarray | None) -> np.ndarray | None:
@@ -48,8 +33,8 @@ class Masks:
         mask = self._in_obs(obs) if given is None else flat_mask(self._space, to_arrays(given), trees.row_count(obs))
         return None if mask is None or mask.all() else check_allows_some(mask, self._sizes)
 
-    def for_valuing(self, obs: Any) -> np.ndarray | None:
-        mask = self._in_obs(to_arrays(obs)) if self.is_in_obs else None
+    def for_valuing(self, obs: Any, given: np.ndarray | None) -> np.ndarray | None:
+        mask = self._in_obs(to_arrays(obs)) if given is None else given
         return None if mask is None else self._never_empty(mask)
 
     def for_learning(self, batch: Batch) -> Batch:
@@ -73,10 +58,9 @@ class Masks:
         return np.asarray(mask | empty_choices(mask, self._sizes).repeat(self._sizes, axis=-1))
 
     def _in_obs(self, obs: Tree) -> np.ndarray | None:
-        if not self._paths:
+        if not self.is_in_obs:
             return None
-        found = {path[0]: reduce(getitem, path, obs) for path in self._paths}
-        mask = trees.map_leaves(lambda leaf: leaf[self._newest], found if self._is_per_part else found.popitem()[1])
+        mask = trees.map_leaves(lambda leaf: leaf[self._newest], self._place.read(obs))
         return flat_mask(self._space, mask, trees.row_count(mask))
 
 
@@ -86,8 +70,3 @@ def masks_for(key: str | None, connectors: Connectors, action_space: Space) -> M
         return Masks(None, connectors.recorded_space, connectors.action_space)
     stacks = sum(isinstance(stage, FrameStack) for stage in connectors.at_collection)
     return Masks(key, connectors.recorded_space, action_space, stacks)
-
-
-def _paths_to(key: str | None, space: Space, path: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
-    for name, child in children(space) if is_composite(space) else ():
-        yield from [(*path, str(name))] if name == key else _paths_to(key, child, (*path, str(name)))

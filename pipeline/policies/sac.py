@@ -87,7 +87,7 @@ class SACPolicy(Policy):
         with self._training():
             with torch.no_grad():
                 next_q = self._worth(self.target_critic, batch.next_obs, next_choice)
-                target = td_target(batch, next_q - alpha * next_logp, self._gamma)
+                target = td_target(batch, next_q + alpha * self._bonus(batch, next_logp), self._gamma)
             q = self._q_taken(batch)
             critic_loss = 0.5 * weighted_mean((q - target).square(), weight).sum() + self._critic_penalty(batch, q)
             descend(self.critic_optimizer, critic_loss, max_norm, self.learners)
@@ -100,7 +100,7 @@ class SACPolicy(Policy):
 
             entropy = -weighted_mean(logp, None if weight is None else weight / weight.mean().clamp(min=1e-30)).item()
             if self._learns_alpha:
-                surplus = entropy - self._entropy_goal(batch)
+                surplus = entropy - self._entropy_goal(optional(batch, "action_mask"))
                 descend(self.alpha_optimizer, log_alpha.sum() * surplus, None, self.learners)
         sync_target(self.target_critic, self.model.critic, self._settings.tau)
         self._updates += 1
@@ -127,8 +127,11 @@ class SACPolicy(Policy):
         """[critics, rows]"""
         return stacked(self.model.critic(batch.obs, batch.action))
 
+    def _bonus(self, batch: Batch, next_logp: Tensor) -> Tensor:
+        return -next_logp
+
     def _critic_penalty(self, batch: Batch, q: Tensor) -> Tensor | float:
         return 0.0
 
-    def _entropy_goal(self, batch: Batch) -> float:
+    def _entropy_goal(self, mask: Tensor | None) -> float:
         return float(-self._action_size if self._settings.target_entropy is None else self._settings.target_entropy)

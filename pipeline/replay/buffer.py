@@ -64,11 +64,14 @@ class ReplayBuffer(Replay):
         self._open(parts, parts.storage.make_memory(parts.capacity, shared=shared))
 
     @classmethod
-    def from_config(cls, cfg: Any) -> Any:
-        """The buffer that `cfg.replay` describes; with `replay.members`, a `ReplayEnsemble` of it and those."""
+    def from_config(cls, cfg: Any, observation_space: Any = None, action_space: Any = None) -> Any:
+        """The buffer that `cfg.replay` describes; with `replay.members`, a `ReplayEnsemble` of it and those.
+
+        Datasets that it loads are fitted to the spaces, if those are given.
+        """
         from pipeline.replay.configured import replay_from_config
 
-        return replay_from_config(cls, cfg)
+        return replay_from_config(cls, cfg, (observation_space, action_space))
 
     def __len__(self) -> int:
         return len(self.writer)

@@ -1,6 +1,7 @@
 """Builds the buffer that a config's `replay` section describes."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from pipeline.seeding import derive_seed
 from pipeline.task import current_task
 
 
-def replay_from_config(buffer_class: type[ReplayBuffer], cfg: Any) -> Replay:
+def replay_from_config(buffer_class: type[ReplayBuffer], cfg: Any, spaces: tuple[Any, Any]) -> Replay:
     cfg = completed(cfg)
     if "replay" not in cfg:
         raise UsageError(f"{cfg.policy.type} has no replay settings. Build the buffer as ReplayBuffer(size).")
@@ -31,8 +32,9 @@ def replay_from_config(buffer_class: type[ReplayBuffer], cfg: Any) -> Replay:
     unit, link = _unit(settings.unit, cfg.policy), current_task().router.link
     if link is not None and link.plan.backend == "process" and cfg.cluster.replay == "direct":
         settings.shared = True
+    read = partial(_dataset, spaces, cfg.policy.get("reward_clip"))
     if not settings.members:
-        return _buffer(buffer_class, settings, unit, batch_size, cfg.seed)
+        return _buffer(buffer_class, settings, read(settings.load), unit, batch_size, cfg.seed)
     given = [member.share for member in settings.members if member.share is not None]
     if len(given) not in (0, len(settings.members)) or sum(given) > 1 + 1e-9:
         raise ConfigError(
@@ -42,18 +44,24 @@ def replay_from_config(buffer_class: type[ReplayBuffer], cfg: Any) -> Replay:
     if any(each.prefetch for each in (settings, *settings.members)):
         raise ConfigError("replay.prefetch: an ensemble asks its members for batches of varying size. Set it to 0.")
     members = [
-        _buffer(buffer_class, each, unit, None, derive_seed(cfg.seed, f"replay member {number}"))
+        _buffer(buffer_class, each, read(each.load), unit, None, derive_seed(cfg.seed, f"replay member {number}"))
         for number, each in enumerate([settings, *settings.members])
     ]
     shares = [max(0, 1 - sum(given)), *given] if given else None
     return ReplayEnsemble(members, shares, batch_size=batch_size, seed=cfg.seed)
 
 
+def _dataset(spaces: tuple[Any, Any], reward_clip: float | None, source: str | None) -> Batch | None:
+    dataset = load_dataset(source, *spaces) if source and is_dataset(source) else None
+    if dataset is not None and reward_clip:
+        dataset.reward.clamp_(-reward_clip, reward_clip)
+    return dataset
+
+
 def _buffer(
-    buffer_class: type[ReplayBuffer], settings: Any, unit: Any, batch_size: int | None, seed: int
+    buffer_class: type[ReplayBuffer], settings: Any, dataset: Batch | None, unit: Any, batch_size: int | None, seed: int
 ) -> ReplayBuffer:
     is_given = settings.storage.type == "tensors"
-    dataset = load_dataset(settings.load) if settings.load and is_dataset(settings.load) else None
     size = None if is_given else max(settings.size, len(dataset or ()))
     options: dict[str, Any] = dict(
         storage=TensorStorage(_tensors(settings.storage.source))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pipeline.batch import Batch, column_names, to_arrays
+from pipeline.batch import Batch, column_names, map_tensors, to_arrays
 from pipeline.errors import UsageError
 from pipeline.replay import saving
 from pipeline.replay.base import Replay
@@ -192,6 +192,7 @@ class ReplayEnsemble(Replay):
             )
             for name in dict.fromkeys([*(name for each in infos for name in each), *self._always_told()])
         }
+        _fill_in_blanks(samples)
         common = [name for name in column_names(samples[0]) if name not in info and all(name in s for s in samples)]
         if lacking := [name for name in _OF_A_STEP if name not in common and any(name in each for each in samples)]:
             raise UsageError(f"replay.members: not all of them have the column {lacking[0]!r}. Add it where it lacks.")
@@ -207,6 +208,15 @@ class ReplayEnsemble(Replay):
 
     def _always_told(self) -> list[str]:
         return ["priority_weight"] if self.is_prioritized else []
+
+
+def _fill_in_blanks(samples: list[Batch]) -> None:
+    """Learners take zeros for no mask and no memory, so demonstrations without them leave other rows theirs."""
+    for name in ("action_mask", "next_action_mask", "state"):
+        if given := next((each for each in samples if name in each), None):
+            blank = map_tensors(torch.zeros_like, given[name][:1])
+            for sample in (each for each in samples if name not in each):
+                sample[name] = blank[[0] * len(sample)]
 
 
 def _slice_len(member: ReplayBuffer) -> int:

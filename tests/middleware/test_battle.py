@@ -8,6 +8,7 @@ from middleware import BattleCollector, OpponentPool
 from pipeline import ConfigError, Role, declare
 from pipeline.envs import make_env_manager
 from pipeline.policies import make_policy
+from pipeline.trained import score_run
 from tests.games import HighCard
 from tests.helpers import config, run, trained
 from tests.learning import learned
@@ -58,3 +59,11 @@ def test_opponents_are_the_kept_versions_and_hold_for_an_episode():
 def test_other_than_two_like_players_are_refused(env):
     with pytest.raises(ConfigError, match="self_play: this takes two agents with the same spaces"):
         trained("ppo", {"env.id": "tests.games:Relay", "self_play": {}} | env)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_turn_based_game_is_played_by_its_rules():
+    game = {"env.id": "pettingzoo.classic:tictactoe_v3", "self_play": dict(every=2000), "max_env_step": 8000}
+    settings = {"policy.collect.n_sample": 256, "policy.learn.batch_size": 256, "policy.learn.lr": 1e-2}
+    outcomes = score_run(trained("ppo", game | settings | {"policy.learn.epochs": 4}), 200, 0)
+    assert (set(outcomes) <= {-1, 0, 1}, np.mean(outcomes) > 0.3) == (True, True)  # Random play averages 0.

@@ -1,10 +1,12 @@
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 
 from middleware import EpisodeCollector, hindsight_relabeler
-from pipeline import ConfigError
-from pipeline.envs import make_env_manager
+from pipeline import ConfigError, UsageError
+from pipeline.envs import SerialEnvManager, make_env_manager
+from pipeline.envs.bitflip import BitFlip
 from tests.helpers import config, run, trained
 from tests.learning import learned, returns
 
@@ -43,3 +45,24 @@ def test_it_solves_what_plain_dqn_does_not():
 def test_an_env_without_goals_is_refused():
     with pytest.raises(ConfigError, match="hindsight: this needs Dict observations with achieved_goal"):
         trained("dqn", {"hindsight": {}})
+
+
+@pytest.mark.parametrize("ends", [True, False])
+def test_without_compute_terminated_a_goal_ends_a_piece_if_it_ends_real_episodes(ends):
+    class Plain(gym.Wrapper):
+        def has_wrapper_attr(self, name):
+            return False
+
+        def step(self, action):
+            obs, reward, terminated, _, info = self.env.step(action)
+            return obs, reward, terminated and ends, self.env._steps >= 2, info
+
+    env = SerialEnvManager([lambda: Plain(BitFlip(2))])
+    cfg = config("dqn", {"policy.collect.n_episode": 20, "hindsight.goals": 1})
+    [ctx] = run(EpisodeCollector(cfg, None, env), hindsight_relabeler(cfg, env))
+    assert {(piece.reward[-1].item(), piece.terminated[-1].item()) for piece in ctx.episodes[20:]} == {(1, ends)}
+
+
+def test_stacked_goals_are_refused():
+    with pytest.raises(UsageError, match="Leave out frame_stack"):
+        trained("dqn", {"env.id": BITFLIP, "hindsight": {}, "policy.connectors.env_to_model": ["frame_stack"]})

@@ -14,7 +14,7 @@ from pipeline import ConfigError, OfflineRLContext, UsageError, declare, task
 from pipeline.datasets import load_dataset, save_dataset
 from pipeline.envs import make_env_manager
 from pipeline.replay import ReplayBuffer
-from tests.helpers import Scripted, config, counters, run, trained
+from tests.helpers import Scripted, config, counters, policy_for, run, trained
 from tests.learning import OFFLINE, learned, play
 from tests.pipeline.policies.test_cells import ECHO, LEGAL, assert_echoes
 from tests.puzzles import ACTIONS, OBSERVATIONS, Echo
@@ -191,3 +191,38 @@ def test_bc_heeds_the_masks_of_its_data(where):
     run(StepCollector(cfg, Highest(), env), offline_data_saver("legal.npz"), steps=2)
     policy = learned("bc", LEGAL, kwargs, 100, {"dataset": "legal.npz"})
     assert all(action == np.flatnonzero(mask).max() for [(_, mask, action, _)] in play(policy, LEGAL, kwargs, 30))
+
+
+def test_demonstrations_leave_online_rows_their_masks_and_memory_and_are_clipped_alike():
+    demonstrations = d4rl(rewards=np.full(7, 100.0), actions=np.zeros((7, 1)))
+    settings = {"env.id": LEGAL, "replay.members": [dict(load=demonstrations, share=0.5)], "policy.reward_clip": 2}
+    cfg = config("dqn", settings | {"policy.model.recurrent": "gru", "policy.learn.batch_size": 8})
+    env = make_env_manager(cfg)
+    buffer = ReplayBuffer.from_config(cfg, env.observation_space, env.action_space)
+    for ctx in run(StepCollector(cfg, policy := policy_for(cfg), env), steps=5):
+        buffer.extend(ctx.trajectories, ctx.trajectory_end_idx)
+    sample = buffer.sample(8)
+    online, shown = sample[sample.member == 0], sample[sample.member == 1]
+    assert ((online.action_mask.sum(1) == 2).all(), online.state.any(), shown.state.any()) == (True, True, False)
+    assert (set(shown.reward.tolist()), policy.learn(sample)["loss"] < 10) == ({2}, True)
+    with pytest.raises(ConfigError, match="'observations' has rows of shape"):
+        trained("dqn", {"replay.load": demonstrations})
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (dict(observations=np.full((7, 1), 0.5)), "row 0 of the column 'observations' does not fit uint8"),
+        (dict(actions=np.arange(7)), "row 2 of the column 'actions' is not in Discrete"),
+        (dict(action_masks=np.ones((7, 3))), "action_masks' must have 2 flags a row"),
+        (dict(action_masks=np.tile([0, 1], (7, 1))), "row 0 of 'actions' is one that 'action_masks' rules out"),
+    ],
+)
+def test_values_that_the_env_could_not_have_given_are_refused(changes, message):
+    with pytest.raises(ConfigError, match=message):
+        load_dataset(d4rl(**changes), gym.spaces.Box(0, 255, (1,), np.uint8), gym.spaces.Discrete(2))
+
+
+def test_actions_beyond_their_bounds_are_clipped_with_a_warning(caplog):
+    rows = load_dataset(d4rl(actions=np.full((7, 1), 5.0)), None, gym.spaces.Box(-2, 2, (1,)))
+    assert (rows.action.unique().tolist(), "up to 3 outside" in caplog.text) == ([2], True)

@@ -3,6 +3,9 @@
 import numpy as np
 import pytest
 
+from pipeline import load_config
+from pipeline.trained import score_run
+from pipeline.training import train
 from tests.learning import learned
 from tests.toys import Match
 
@@ -52,3 +55,10 @@ def test_the_best_action_is_found_in_nested_and_shifted_spaces(algorithm, contin
     actions = [policy.act(Match.showing(bit)) for bit in (0, 1)]
     assert all(map(Match(continuous).action_space.contains, actions))
     assert np.ravel(actions) == pytest.approx([2.5, 3.5] if continuous else [5, 6], abs=0.1)
+
+
+def test_discrete_sac_with_its_defaults_does_not_put_off_finishing():
+    bitflip = "pipeline.envs.bitflip:BitFlip-v0", dict(bits=3)
+    settings = {"policy.type": "discrete_sac", "env.id": bitflip[0], "env.kwargs": bitflip[1], "max_env_step": 6000}
+    train(cfg := load_config({}, settings | {"eval.every": 0}))
+    assert np.mean(score_run(cfg.run_dir, 50, 0)) > 0.9

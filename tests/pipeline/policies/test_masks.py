@@ -9,7 +9,7 @@ from middleware import StepCollector
 from pipeline import Batch, UsageError
 from pipeline.envs import make_env_manager
 from pipeline.policies import make_policy
-from pipeline.trained import load_policy, score_run
+from pipeline.trained import TrainedPolicy, load_policy, score_run
 from tests.helpers import config, metrics, policy_for, run, trained
 from tests.learning import DISCRETE, ON_POLICY, play
 from tests.pipeline.policies.test_losses import OBS, Scale
@@ -91,3 +91,18 @@ def test_a_mask_of_the_wrong_size_is_refused_unless_it_is_declared_none():
         make_policy(config("ppo"), seen, spaces.Discrete(2))
     policy = make_policy(config("ppo", {"policy.action_mask": None}), seen, spaces.Discrete(2))
     assert set(policy.collect({"action_mask": np.zeros((50, 3))}).action.tolist()) == {0, 1}
+
+
+@pytest.mark.parametrize("manager", ["serial", "parallel", "vector"])
+def test_a_mask_that_first_appears_late_in_an_episode_holds_at_once(manager):
+    env = {"env.id": LEGAL, "env.kwargs": dict(size=99, length=6, free_steps=3), "env.type": manager, "env.num_envs": 2}
+    cfg = config("ppo", env | {"policy.collect.n_sample": 24})
+    [ctx] = run(StepCollector(cfg, policy_for(cfg), make_env_manager(cfg)))
+    assert (ctx.trajectories.action_mask.sum(1) == 2).tolist() == ([False] * 3 + [True] * 3) * 4
+
+
+def test_a_loaded_policy_values_the_best_legal_action():
+    policy = TrainedPolicy(make_policy(config("dqn"), OBS, spaces.Discrete(2), Scale()))
+    assert (policy.value([1, 8]), policy.value([1, 8], mask=[1, 0])) == (8, 1)
+    policy.act([1, 8], mask=[1, 0])
+    assert (policy.value([1, 8]), policy.value([2, 8])) == (1, 8)

@@ -84,7 +84,7 @@ def test_only_mappos_critic_sees_what_another_agent_does():
     assert [central.value(obs, agent="runner_0") for obs in joint] == pytest.approx([0, 1], abs=0.05)
 
 
-@pytest.mark.parametrize(("algorithm", "where"), [("ippo", "obs"), ("mappo", "info")])
+@pytest.mark.parametrize(("algorithm", "where"), [("ippo", "deep"), ("mappo", "info")])
 def test_masks_hold_for_each_agent_from_warm_up_on(algorithm, where):
     team = load_policy(learned(algorithm, "HighCard", dict(where=where), 2000, {"policy.random_collect_size": 64}))
     game = HighCard(where)
@@ -98,7 +98,7 @@ def test_masks_hold_for_each_agent_from_warm_up_on(algorithm, where):
     ("overrides", "message"),
     [
         ({"env.id": "CartPole-v1"}, "this config is for several agents"),
-        ({"env.id": "tests.toys:Counter"}, "not a PettingZoo parallel env"),
+        ({"env.id": "tests.toys:Counter"}, "not a PettingZoo env"),
         ({"policy.modules": {"runner_0": "a"}}, "the env's agents are"),
         ({"env.id": "tests.games:Unlike", "policy.modules": dict(runner_0="a", runner_1="a")}, "a module each"),
         ({"policy.connectors.env_to_model": ["frame_stack"]}, "ippo can't use FrameStack"),
