@@ -14,7 +14,6 @@ from pipeline.policies.base import DUMMY_ROWS, ActorFunction
 from pipeline.policies.checks import expect_shape
 from pipeline.policies.critics import check_q_values
 from pipeline.policies.sac import SACPolicy
-from pipeline.policies.targets import optional
 from pipeline.trees import Columns, Tree
 
 
@@ -48,7 +47,7 @@ class DiscreteSACPolicy(SACPolicy):
 
     @torch.no_grad()
     def value(self, obs: Any, state: Any = None, mask: Any = None) -> Tensor:
-        """The lowest critic's Q value of the greedy action, which includes future entropy bonuses."""
+        """The lowest critic's Q value of the greedy action."""
         seen = self._seen(obs, state)
         best = masked(self.model.actor(seen).numpy(force=True), self.masks.for_valuing(obs, mask)).argmax(1)
         choice = torch.eye(self._action_size, device=self.device)[best]
@@ -65,9 +64,9 @@ class DiscreteSACPolicy(SACPolicy):
     def _q_taken(self, batch: Batch) -> Tensor:
         return torch.stack([q.gather(1, batch.action.long()[:, None])[:, 0] for q in self.model.critic(batch.obs)])
 
-    def _bonus(self, batch: Batch, next_logp: Tensor) -> Tensor:
+    def _bonus(self, next_logp: Tensor) -> Tensor:
         """Discrete entropy is never negative, so paying for all of it would teach the policy not to finish."""
-        return -next_logp - (self._entropy_goal(optional(batch, "next_action_mask")) if self._learns_alpha else 0)
+        return next_logp.mean() - next_logp
 
     def _entropy_goal(self, mask: Tensor | None) -> float:
         """Unless it is set, a share of the most that the allowed actions can have."""

@@ -87,7 +87,7 @@ class SACPolicy(Policy):
         with self._training():
             with torch.no_grad():
                 next_q = self._worth(self.target_critic, batch.next_obs, next_choice)
-                target = td_target(batch, next_q + alpha * self._bonus(batch, next_logp), self._gamma)
+                target = td_target(batch, next_q + alpha * self._bonus(next_logp), self._gamma)
             q = self._q_taken(batch)
             critic_loss = 0.5 * weighted_mean((q - target).square(), weight).sum() + self._critic_penalty(batch, q)
             descend(self.critic_optimizer, critic_loss, max_norm, self.learners)
@@ -127,7 +127,7 @@ class SACPolicy(Policy):
         """[critics, rows]"""
         return stacked(self.model.critic(batch.obs, batch.action))
 
-    def _bonus(self, batch: Batch, next_logp: Tensor) -> Tensor:
+    def _bonus(self, next_logp: Tensor) -> Tensor:
         return -next_logp
 
     def _critic_penalty(self, batch: Batch, q: Tensor) -> Tensor | float:

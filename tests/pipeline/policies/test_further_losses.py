@@ -35,7 +35,7 @@ def learn(algorithm, actions, model, settings, action, **columns):
     """The metrics of one row that goes from 1 to 2 for a reward of 1, with gamma 0.5."""
     model = nn.ModuleDict({name: Fixed(each) for name, each in model.items()}) if type(model) is dict else Fixed(model)
     cfg = config(algorithm, {"policy.gamma": 0.5} | {f"policy.{key}": each for key, each in settings.items()})
-    row = dict(obs=[[1.0]], action=[action], reward=[1.0], next_obs=[[2.0]], terminated=[False], truncated=[True])
+    row = dict(obs=[[1.0]], action=action, reward=[1.0], next_obs=[[2.0]], terminated=[False], truncated=[True])
     return make_policy(cfg, OBS, actions, model).learn(Batch(row | columns))
 
 
@@ -50,7 +50,7 @@ def test_c51(terminated, target):
     # The better action has 1/4 on 0 and 3/4 on 4, which become 1 and 3; the other has 1/3 on each atom.
     logits = torch.tensor([[1.0, 1, 1], [1, 1e-30, 3]]).log()
     settings, model = dict(atoms=3, v_min=0, v_max=4), lambda obs: logits.expand(len(obs), 2, 3)
-    metrics = learn("c51", spaces.Discrete(2), model, settings, 0, terminated=[terminated])
+    metrics = learn("c51", spaces.Discrete(2), model, settings, [0], terminated=[terminated])
     assert metrics["loss"] == pytest.approx(sum(each * math.log(3 * each) for each in target if each), abs=1e-6)
 
 
@@ -68,18 +68,19 @@ def test_the_deterministic_target_is_the_lowest_critics(algorithm, critics, loss
         critic=lambda obs, action: (obs + 0.5 - (action - 0.5).abs(), 2.5 * obs + 1)[:critics],
     )
     smoothing = {"learn.target_noise": 1e6, "learn.target_noise_clip": 0.25} if algorithm == "td3" else {}
-    metrics = learn(algorithm, BOX, model, smoothing, [0.5])
+    metrics = learn(algorithm, BOX, model, smoothing, [[0.5]])
     assert metrics["critic_loss"] == pytest.approx(loss)
     assert metrics.get("actor_loss") == (None if algorithm == "td3" else pytest.approx(-1.5))  # TD3 waits for one more.
 
 
 def test_discrete_sac_takes_the_expectation_over_legal_actions():
     model = dict(actor=lambda obs: 0 * obs.repeat(1, 3), critic=lambda obs: (obs * torch.tensor([1.0, 3, 50]),))
-    legal = {name: [[True, True, False]] for name in ("action_mask", "next_action_mask")}
-    metrics = learn("discrete_sac", spaces.Discrete(3), model, {"learn.alpha": 2}, 1, **legal)
-    assert metrics["critic_loss"] == pytest.approx(
-        0.5 * (3 - 1 - 0.5 * (4 + 2 * math.log(2) / 2)) ** 2
-    )  # Half is the goal.
+    rows = dict(obs=[[1.0]] * 2, next_obs=[[2.0]] * 2, reward=[1.0] * 2, terminated=[False] * 2, truncated=[True] * 2)
+    rows |= dict(action_mask=[[True, True, False]] * 2, next_action_mask=[[True, True, False], [True, False, False]])
+    metrics = learn("discrete_sac", spaces.Discrete(3), model, {"learn.alpha": 2}, [1, 1], **rows)
+    # The next values are 4 and 2, and the entropies log 2 and 0, which are centred. Q is 3.
+    errors = np.array([3 - 1 - 0.5 * (4 + math.log(2)), 3 - 1 - 0.5 * (2 - math.log(2))])
+    assert metrics["critic_loss"] == pytest.approx(0.5 * np.square(errors).mean())
     assert (metrics["actor_loss"], metrics["entropy"]) == pytest.approx((-2 * math.log(2) - 2, math.log(2)))
 
 
@@ -88,7 +89,7 @@ def test_discrete_sac_takes_the_expectation_over_legal_actions():
 )
 def test_iql(q, side, preference):
     model = dict(actor=lambda obs: (0 * obs, 0 * obs), critic=lambda obs, action: (q * obs,), baseline=lambda obs: obs)
-    metrics = learn("iql", BOX, model, {}, [1.0])
+    metrics = learn("iql", BOX, model, {}, [[1.0]])
     assert (metrics["value_loss"], metrics["critic_loss"]) == pytest.approx((side * (q - 1) ** 2, (q - 2) ** 2))
     assert metrics["actor_loss"] == pytest.approx(preference * (0.5 + 0.5 * math.log(2 * math.pi)))
 
@@ -96,7 +97,7 @@ def test_iql(q, side, preference):
 def test_cqls_penalty_estimates_the_log_integral_of_exp_q():
     model = dict(actor=lambda obs: (0 * obs, 0 * obs), critic=lambda obs, action: (action,))
     settings = {"learn.penalty_samples": 20_000, "learn.penalty_weight": 2}
-    metrics = learn("cql", BOX, model, settings, [1.0], terminated=[True])
+    metrics = learn("cql", BOX, model, settings, [[1.0]], terminated=[True])
     assert metrics["critic_loss"] == pytest.approx(2 * (math.log(math.e - 1 / math.e) - 1), abs=0.03)
 
 
