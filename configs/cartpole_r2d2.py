@@ -1,7 +1,7 @@
-"""R2D2 on CartPole-v1 without its velocities, 60k steps: DQN with memory, on prioritized sequences."""
+"""R2D2 on CartPole-v1 without its velocities, 100k steps: DQN with memory, on prioritized sequences."""
 
 config = dict(
-    max_env_step=60_000,
+    max_env_step=100_000,
     env=dict(id="CartPole-v1", wrappers=["pipeline.envs.blind:positions_only"], num_envs=4),
     policy=dict(
         type="dqn",
