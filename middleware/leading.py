@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +34,7 @@ class Leader:
         self._has_started = False
         self._iteration = 0
         self._tickets: dict[int, _Ticket] = {}
+        self._sent_ahead: dict[int, _Ticket] = {}
         self._lanes: dict[int, int] = {}
         self._weights: Weights | None = None
         self._handles: list[Any] | None = None
@@ -156,6 +157,8 @@ class Leader:
             has_room = len(pieces) + len(due) < len(chief.nodes(Role.COLLECTOR))
             node = next((n for n, each in self._tickets.items() if each.piece and (n in due or has_room)), -1)
             if node < 0:
+                if is_async and self._iteration:
+                    self._issue_ahead(ctx, due if len(self._tickets) > 1 else self._tickets.keys())
                 self._handle(*self._next())
                 due &= self._tickets.keys()
                 continue
@@ -191,9 +194,18 @@ class Leader:
             self._chief.send(node, ("learn", {}, [], {}))
 
     def _issue(self, ctx: OnlineRLContext, node: int) -> None:
-        self._tickets[node] = ticket = _Ticket(next(self._chief.ticket_numbers), self._iteration)
+        self._tickets[node] = self._sent_ahead.pop(node, None) or self._sent(ctx, node)
+
+    def _issue_ahead(self, ctx: OnlineRLContext, awaited: Set[int]) -> None:
+        """The weights can't change before these have handed in, so they need not wait for their next ticket."""
+        for node in awaited - self._sent_ahead.keys():
+            self._sent_ahead[node] = self._sent(ctx, node)
+
+    def _sent(self, ctx: OnlineRLContext, node: int) -> _Ticket:
+        ticket = _Ticket(next(self._chief.ticket_numbers), self._iteration)
         self._weights = self._weights or weights_of(self._layout.policies)
         self._chief.send(node, ("work", self._layout.fields_of(ctx), self._weights, False, ticket.number))
+        return ticket
 
     def _next(self) -> tuple[int, tuple[Any, ...]]:
         received = self._chief.receive()
@@ -213,6 +225,7 @@ class Leader:
         elif message[0] == "lost":
             log.warning("%s", self._chief.replace(node, message[1], self._next_incarnation()))
             had_ticket = self._tickets.pop(node, None) is not None
+            self._sent_ahead.pop(node, None)
             self._scoring.forget(node)
             if node in self._chief.nodes(Role.COLLECTOR):
                 self._brief(node)
