@@ -194,7 +194,7 @@ class Leader:
             self._chief.send(node, ("learn", {}, [], {}))
 
     def _issue(self, ctx: OnlineRLContext, node: int) -> None:
-        self._tickets[node] = self._sent_ahead.pop(node, None) or self._sent(ctx, node)
+        self._tickets[node] = self._sent_ahead.pop(node) if node in self._sent_ahead else self._sent(ctx, node)
 
     def _issue_ahead(self, ctx: OnlineRLContext, awaited: Set[int]) -> None:
         """The weights can't change before these have handed in, so they need not wait for their next ticket."""
