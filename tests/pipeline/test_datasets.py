@@ -14,7 +14,7 @@ from pipeline import ConfigError, OfflineRLContext, UsageError, declare, task
 from pipeline.datasets import load_dataset, save_dataset
 from pipeline.envs import make_env_manager
 from pipeline.replay import ReplayBuffer
-from tests.helpers import Scripted, config, counters, policy_for, run, trained
+from tests.helpers import ROOT, Scripted, config, counters, policy_for, run, trained
 from tests.learning import OFFLINE, learned, play
 from tests.pipeline.policies.test_cells import ECHO, LEGAL, assert_echoes
 from tests.puzzles import ACTIONS, OBSERVATIONS, Echo
@@ -226,3 +226,11 @@ def test_values_that_the_env_could_not_have_given_are_refused(changes, message):
 def test_actions_beyond_their_bounds_are_clipped_with_a_warning(caplog):
     rows = load_dataset(d4rl(actions=np.full((7, 1), 5.0)), None, gym.spaces.Box(-2, 2, (1,)))
     assert (rows.action.unique().tolist(), "up to 3 outside" in caplog.text) == ([2], True)
+
+
+def test_a_stored_dataset_of_format_1_opens_whole():
+    rows = load_dataset(ROOT / "tests/stored/dataset_format_1/steps.npz")
+    assert (rows.obs.t[:, 0].tolist(), rows.next_obs.deep.bit.tolist()) == ([0, 1, 2, 3], [1, 0, 1, 0])
+    assert (rows.action.tolist(), rows.reward.tolist()) == ([0, 1, 1, 0], [0, 1, 2, 3])
+    assert (rows.terminated.tolist(), rows.truncated.tolist()) == ([0, 1, 0, 0], [0, 0, 0, 1])
+    assert rows.action_mask.tolist() == [[1, 0], [0, 1], [1, 1], [1, 0]]
