@@ -16,6 +16,7 @@ from pipeline.connectors.agents import steps_of
 from pipeline.envs import EnvManager
 from pipeline.envs.agents import LEARNER, OPPONENT, SEATS
 from pipeline.policies.base import Policy
+from pipeline.policies.checks import check_remembers_nothing
 from pipeline.policies.uniform import RandomPolicy
 from pipeline.schedules import Every
 from pipeline.seeding import derive_seed
@@ -117,11 +118,7 @@ class BattleCollector(_StepCollector):
         *,
         between: Sequence[Step] = (),
     ) -> None:
-        if stages := policy.connectors.at_collection:
-            raise ConfigError(
-                f"policy.connectors.env_to_model: self-play can't use {stages[-1].name}. "
-                "For memory, set policy.model.recurrent."
-            )
+        check_remembers_nothing(policy.connectors, "self-play")
         self.policy, warm_up = policy, RandomPolicy(policy, derive_seed(cfg.seed, "warm-up"), policy)
         self.holds = [policy, warm_up]
         stepper = _Stepper(cfg.seed, _Duel(policy, pool), env, between, _Duel(warm_up, None))

@@ -58,8 +58,7 @@ class Leader:
             raise
         self._weights = None
         if self._chief.plan.evaluators:
-            while (received := self._chief.receive(wait=False)) is not None:
-                self._handle(*received)
+            self._handle_arrived()
             self._scoring.after_iteration(ctx, lambda: self._handle(*self._next()))
         self._chief.can_save = bool(task.shared(OpenRuns))
         if self._chief.signal is not None:
@@ -188,8 +187,7 @@ class Leader:
 
     def _keep_pace(self) -> None:
         """Offline, each learner reads the dataset itself, and collectors are given no work."""
-        while (received := self._chief.receive(wait=False)) is not None:
-            self._handle(*received)
+        self._handle_arrived()
         for node in self._chief.nodes(Role.LEARNER):
             self._chief.send(node, ("learn", {}, [], {}))
 
@@ -211,6 +209,10 @@ class Leader:
         received = self._chief.receive()
         assert received is not None
         return received
+
+    def _handle_arrived(self) -> None:
+        while (received := self._chief.receive(wait=False)) is not None:
+            self._handle(*received)
 
     def _handle(self, node: int, message: tuple[Any, ...]) -> str:
         if message[0] == "piece":

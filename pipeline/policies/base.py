@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import operator
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -36,7 +36,7 @@ ActorFunction = Callable[[Tree], Sequence[np.ndarray]]
 DUMMY_ROWS = 5
 
 
-class Policy(StockPolicy, ABC):
+class Policy(StockPolicy):
     """An algorithm: how to act with a network, and how to improve it.
 
     Every method works on whole batches, with observations and actions in the env's units.

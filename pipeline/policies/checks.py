@@ -8,6 +8,7 @@ import torch
 from gymnasium import spaces
 
 from pipeline.batch import to_arrays
+from pipeline.connectors import Connectors
 from pipeline.connectors.actions import bounded_dimensions
 from pipeline.connectors.packing import choices_and_dimensions
 from pipeline.envs.spaces import Space, allocate
@@ -57,6 +58,15 @@ def check_connected(obs: Any, space: Space, rows: int) -> None:
         raise ConfigError(
             f"policy.connectors.env_to_model: the stages make {got} of {rows} rows, but declare {declared}. A stage "
             "that changes shapes is a Connector whose adapt(observation_space, action_space) returns the new spaces."
+        )
+
+
+def check_remembers_nothing(connectors: Connectors, user: str) -> None:
+    """Stages such as `FrameStack` follow one agent's steps, and so can't serve joint ones."""
+    if stages := connectors.at_collection:
+        raise ConfigError(
+            f"policy.connectors.env_to_model: {user} can't use {stages[-1].name}. "
+            "For memory, set policy.model.recurrent."
         )
 
 

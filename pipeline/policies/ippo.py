@@ -14,6 +14,7 @@ from pipeline.config.loading import completed
 from pipeline.connectors import AgentToModuleMapping
 from pipeline.envs.spaces import Space
 from pipeline.errors import ConfigError, UsageError
+from pipeline.policies.checks import check_remembers_nothing
 from pipeline.policies.ppo import PPOPolicy
 from pipeline.policies.stock import StockPolicy
 from pipeline.trees import Columns
@@ -128,11 +129,7 @@ class IPPOPolicy(StockPolicy):
         cfg.policy.type, cfg.seed = "ppo", cfg.seed * 1000 + len(self.members)
         edit(cfg.policy)
         member = PPOPolicy(cfg, seen, actions)
-        if stages := member.connectors.at_collection:
-            raise ConfigError(
-                f"policy.connectors.env_to_model: {self.algorithm} can't use {stages[-1].name}. "
-                "For memory, set policy.model.recurrent."
-            )
+        check_remembers_nothing(member.connectors, self.algorithm)
         return member
 
     def _act(self, method: str, obs: Columns, state: Any = None, **kwargs: Any) -> Columns:

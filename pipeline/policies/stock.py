@@ -1,5 +1,6 @@
 """What checkpoints, evaluation and launching rely on in a policy that a config can rebuild."""
 
+from abc import ABC, abstractmethod
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ import torch
 from pipeline.envs.spaces import Space
 
 
-class StockPolicy:
+class StockPolicy(ABC):
     """Acts with `model` and `connectors` alone, and its `greedy` changes nothing."""
 
     cfg: Any
@@ -20,13 +21,13 @@ class StockPolicy:
     learners: Any = None  # Under `launch --learners`, the group that shares each update.
 
     @property
-    def updates(self) -> int:
-        raise NotImplementedError
+    @abstractmethod
+    def updates(self) -> int: ...
 
     @property
+    @abstractmethod
     def was_customized(self) -> bool:
         """Whether it acts or values in a way that the config, the connectors and the weights do not give away."""
-        raise NotImplementedError
 
-    def state_dict(self) -> dict[str, Any]:
-        raise NotImplementedError
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]: ...
