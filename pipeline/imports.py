@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from pipeline.errors import ConfigError
+from pipeline.errors import ConfigError, UsageError
 
 
 def make_importable(folder: str | Path) -> None:
@@ -52,6 +52,14 @@ def import_module(name: str, key: str) -> ModuleType:
         raise ConfigError(
             f"{key}: can't import {name!r}: {error}. Install it, or run from the folder that holds it."
         ) from error
+
+
+def import_extra(name: str, extra: str, purpose: str) -> Any:
+    """A module that one of rlpipe's extras installs."""
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        raise UsageError(f"{purpose} needs {error.name}. Install it with: pip install 'rlpipe[{extra}]'") from error
 
 
 def import_object(spec: str, key: str) -> Any:

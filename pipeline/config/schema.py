@@ -75,6 +75,8 @@ class Checkpoint(Section):
 class Log(Section):
     every: Size = 1_000
     progress: bool = True
+    tensorboard: bool = False
+    wandb: Kwargs | None = None
 
 
 class Resources(Section):
@@ -157,6 +159,7 @@ class Config(Section):
     device: Device = "cpu"
     threads: Annotated[Size, Field(le=1024)] | None = 1
     fused: bool = True
+    profile: bool = False
     max_env_step: Size = 100_000
     recipe: ImportPath = "middleware.recipes:off_policy"
     env: Env
