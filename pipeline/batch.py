@@ -84,7 +84,7 @@ class Batch(TreeValue):  # type: ignore[misc]
         return Batch(_zip_storages(function, [TreeValue._detach(self)]))
 
     def to(self, device: torch.device | str) -> Batch:
-        return Batch.map(self, lambda leaf: leaf.to(device))
+        return Batch.map(self, partial(to_device, device=torch.device(device)))
 
     def clone(self) -> Batch:
         return Batch.map(self, torch.clone)
@@ -95,6 +95,14 @@ class Batch(TreeValue):  # type: ignore[misc]
         if not batches:
             raise ValueError("Batch.cat needs at least one batch.")
         return Batch(_zip_storages(lambda *parts: torch.cat(parts), [TreeValue._detach(each) for each in batches]))
+
+
+def to_device(data: torch.Tensor | np.ndarray, device: torch.device) -> torch.Tensor:
+    """A copy to a GPU goes through pinned memory, so that the host need not wait for it."""
+    tensor = _from_numpy(data) if isinstance(data, np.ndarray) else data
+    if device.type == "cuda" and tensor.is_cpu and not tensor.requires_grad:
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def to_tensors(tree: Tree) -> Any:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numba
 import numba.extending
+from numba.core import codegen
 
 _OPTIONS: dict[str, Any] = {
     # Not "nnan" and "ninf", with which the checks for NaN would be compiled away.
@@ -16,16 +17,24 @@ _OPTIONS: dict[str, Any] = {
 }
 
 
-def kernel(signature: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def kernel(signature: str, nogil: bool = False) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Compile for exactly this signature, at import, and cache the result on disk if there is a place."""
 
     def compile_kernel(function: Callable[..., Any]) -> Any:
         try:
-            return numba.njit(signature, cache=True, **_OPTIONS)(function)
+            return numba.njit(signature, cache=True, nogil=nogil, **_OPTIONS)(function)
         except (RuntimeError, OSError):  # No writable cache folder.
-            return numba.njit(signature, **_OPTIONS)(function)
+            return numba.njit(signature, nogil=nogil, **_OPTIONS)(function)
 
     return compile_kernel
+
+
+def cpu_has(feature: str) -> bool:
+    """Of the CPU that numba compiles for, by whose features it also keeps its cache apart."""
+    chosen: Any = numba.config
+    return f"+{feature}" in (
+        codegen.get_host_cpu_features() if chosen.CPU_FEATURES is None else chosen.CPU_FEATURES
+    ).split(",")
 
 
 def helper(function: Callable[..., Any]) -> Any:

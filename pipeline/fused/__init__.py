@@ -1,9 +1,7 @@
 """The CPU fast path for the stock MLPs: compiled kernels, and no autograd.
 
 It works in place on the policy's torch parameters and optimizer state. Autograd is the reference.
+A policy imports its own algorithm's module alone, because importing compiles.
 """
-
-from pipeline.fused.dqn import FusedDQN as FusedDQN
-from pipeline.fused.ppo import FusedPPO as FusedPPO
 
 __all__: list[str] = []

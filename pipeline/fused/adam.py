@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from pipeline.jit import kernel
-from pipeline.models.optim import BETAS, FlatAdam, clip_factor
+from pipeline.models.optim import BETAS, FlatAdam, check_finite
 
 f32 = np.float32
 
@@ -41,8 +41,8 @@ class FusedAdam:
     def clip_and_step(self, max_norm: float | None) -> float:
         """Step along the gradient that lies in the optimizer's buffer, and return its norm before clipping."""
         weights, gradient, mean, variance = self._buffers
-        norm = math.sqrt(_squared_norm(gradient))
-        scale = clip_factor(norm, max_norm)
+        norm = check_finite("gradient", math.sqrt(_squared_norm(gradient)))
+        scale = 1.0 if max_norm is None else min(1.0, max_norm / (norm + 1e-6))
         step_size, correction = self._optimizer.begin_step()
         _adam(weights, gradient, mean, variance, scale, step_size, correction, self._optimizer.eps, *BETAS)
         return norm

@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 
 from pipeline.fused.adam import FusedAdam
-from pipeline.fused.guard import Guard, NetworkSnapshot, per_row
+from pipeline.fused.guard import Guard, per_row
 from pipeline.fused.layers import FusedMLP
 from pipeline.jit import helper, kernel
-from pipeline.models.networks import QNetwork
-from pipeline.models.optim import FlatAdam, check_finite, gather_parameters
+from pipeline.models.optim import check_finite, gather_parameters
 from pipeline.trees import Columns
 
 _LOSS_DTYPES = tuple(map(np.dtype, (np.int64, np.float32, np.bool_, np.float32)))
@@ -70,21 +69,19 @@ def _td_gradient(
 
 
 class FusedDQN(Guard):
-    def __init__(self, model: QNetwork, target: QNetwork, optimizer: FlatAdam, loss: Callable[..., Any]) -> None:
-        super().__init__(model, optimizer, loss)
+    def __init__(self, policy: Any, loss: Callable[..., Any]) -> None:
+        model, target, optimizer = policy.model, policy.target_model, policy.optimizer
         self._target = FusedMLP(target.layers, gather_parameters(list(target.parameters())))
-        self._target_snapshot = NetworkSnapshot(target)
         self._adam = FusedAdam(optimizer)
         self._online = FusedMLP(model.layers, optimizer.weights, optimizer.gradient)
-        self._dueling, self._skipped = model.dueling, int(model.dueling)
+        self._dueling = model.dueling
         self._gammas_for, self._gammas = (0, 0.0), np.empty(0, np.float32)
-
-    def can_learn(self, policy: Any) -> bool:
-        return super().can_learn(policy) and self._target_snapshot.matches(policy.target_model)
+        super().__init__(policy, ["optimizer"], ["target_model"], loss)
 
     def actor_outputs(self, obs: np.ndarray) -> tuple[np.ndarray]:
+        output = self._online.predict(obs)
         # A dueling head's value and mean advantage are the same for all actions.
-        return (self._online.argmax(obs, self._skipped),)
+        return ((output[:, 1:] if self._dueling else output).argmax(1),)
 
     def update(self, rows: Columns, weight: np.ndarray | None, settings: Any) -> dict[str, Any]:
         obs, next_obs, discount = rows["obs"], rows["next_obs"], rows.get("discount")
@@ -105,10 +102,9 @@ class FusedDQN(Guard):
 
         next_output = self._target.predict(next_obs)
         chooser = self._online.predict(next_obs) if settings.double else next_output
-        output, gradient = self._online.forward(obs)
         loss, q_value = _td_gradient(
-            output,
-            gradient,
+            self._online.forward(obs),
+            self._online.out_gradient,
             chooser,
             next_output,
             *columns,

@@ -48,20 +48,34 @@ class NetworkSnapshot:
 
 
 class Guard:
-    """Base of the fused algorithms. Its methods say whether the policy may take the fused path now."""
+    """Base of the fused algorithms. Its methods say whether the policy may take the fused path now.
 
-    def __init__(self, model: nn.Module, optimizer: object, loss: Callable[..., Any]) -> None:
-        self._snapshot = NetworkSnapshot(model)
-        self._optimizer = optimizer
-        self._loss = loss
+    `optimizers` and `targets` name attributes of the policy. `loss` is the method that the kernels mirror, if any.
+    Initialise it once the targets' parameters are where they will stay.
+    """
+
+    def __init__(
+        self,
+        policy: Any,
+        optimizers: Sequence[str],
+        targets: Sequence[str] = (),
+        loss: Callable[..., Any] | None = None,
+    ) -> None:
+        self._snapshot = NetworkSnapshot(policy.model)
+        self._targets = [(name, NetworkSnapshot(getattr(policy, name))) for name in targets]
+        self._optimizers_of = attrgetter(*optimizers)
+        self._optimizers, self._loss = self._optimizers_of(policy), loss
 
     def can_act(self, policy: Any) -> bool:
         return self._snapshot.matches(policy.model)
 
     def can_learn(self, policy: Any) -> bool:
+        for name, target in self._targets:
+            if not target.matches(getattr(policy, name)):
+                return False
         return (
-            policy.optimizer is self._optimizer
-            and getattr(policy.loss, "__func__", None) is self._loss
+            self._optimizers_of(policy) == self._optimizers
+            and (self._loss is None or getattr(policy.loss, "__func__", None) is self._loss)
             and self._snapshot.matches(policy.model)
             and self._snapshot.trains_plainly()
         )

@@ -1,13 +1,14 @@
 """An MLP's forward and backward passes, each as one compiled call.
 
 At these sizes a BLAS call costs as much as its arithmetic, so the products are done here. Rows are
-held in tiles, [tile, feature, TILE], which makes the batch the vector axis of every product: no
-weight is transposed, thin layers waste nothing, and a layer's input for one tile fits in L1.
+held in tiles, [tile, feature, TILE], which makes the batch the vector axis: no weight is transposed,
+and thin layers waste little.
 
 `layout` has a row for each layer, with the columns below. All kernels that call each other are in
 this file, because numba's cache sees only a kernel's own file change.
 """
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,30 +17,43 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import models, register_model
 
-from pipeline.jit import helper, intrinsic, kernel
+from pipeline.jit import cpu_has, helper, intrinsic, kernel
 
 INPUTS, OUTPUTS, WEIGHT_AT, BIAS_AT, ACTIVATION = range(5)
 IDENTITY, TANH, RELU = range(3)
-LANES = 8
+# A block of sums is HEIGHT rows of two vectors, and leaves just enough registers for its operands.
+LANES, HEIGHT = (16, 8) if cpu_has("avx512f") else (8, 6)
 TILE = 2 * LANES
+_FEW_ROWS = 3  # Up to here, rows go one by one, because they would leave most of a tile idle.
 f32 = np.float32
 
 # LLVM lowers this vector to whatever the CPU has. Left to itself, it would not keep a block of
 # sums in registers.
 _IR_VECTOR = ir.VectorType(ir.FloatType(), LANES)
+_IR_BLOCK = ir.ArrayType(_IR_VECTOR, 2 * HEIGHT)
+_IR_INDEX = ir.IntType(32)
 
 
-class _Vector(types.Type):
+class _InRegisters(types.Type):
     pass
 
 
-_VECTOR = _Vector("rlpipe_vector")
-register_model(_Vector)(lambda manager, kind: models.PrimitiveModel(manager, kind, _IR_VECTOR))
+_VECTOR, _BLOCK = _InRegisters("rlpipe_vector"), _InRegisters("rlpipe_block")
+register_model(_InRegisters)(
+    lambda manager, kind: models.PrimitiveModel(manager, kind, _IR_VECTOR if kind == _VECTOR else _IR_BLOCK)
+)
 
 
-def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    data = context.make_array(signature.args[0])(context, builder, args[0]).data
-    return builder.gep(data, [args[1]])
+def _operands(context: Any, builder: Any, signature: Any, args: Any) -> list[Any]:
+    """The arguments, with a pointer to its data in place of each array."""
+    return [
+        context.make_array(kind)(context, builder, value).data if isinstance(kind, types.Array) else value
+        for kind, value in zip(signature.args, args, strict=True)
+    ]
+
+
+def _emitting(signature: Any, emit: Callable[..., Any]) -> Any:
+    return signature, lambda context, builder, *call: emit(builder, *_operands(context, builder, *call))
 
 
 def _call(builder: Any, name: str, result: Any, args: Any, **flags: Any) -> Any:
@@ -47,32 +61,36 @@ def _call(builder: Any, name: str, result: Any, args: Any, **flags: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args, **flags)
 
 
+def _vector_at(builder: Any, data: Any, at: Any, half: int = 0) -> Any:
+    return builder.bitcast(builder.gep(data, [builder.add(at, at.type(half * LANES))]), _IR_VECTOR.as_pointer())
+
+
+def _shuffled(builder: Any, left: Any, right: Any, order: list[int]) -> Any:
+    return builder.shuffle_vector(left, right, ir.VectorType(_IR_INDEX, LANES)(order))
+
+
+def _repeated(builder: Any, data: Any, at: Any) -> Any:
+    first = builder.insert_element(_IR_VECTOR(ir.Undefined), builder.load(builder.gep(data, [at])), _IR_INDEX(0))
+    return _shuffled(builder, first, first, [0] * LANES)
+
+
+def _multiply_add(builder: Any, *operands: Any) -> Any:
+    return _call(builder, f"llvm.fmuladd.v{LANES}f32", _IR_VECTOR, operands)
+
+
+def _block_rows(builder: Any, at: Any, step: Any, rows: Any) -> Iterator[tuple[int, Any]]:
+    """Past `rows`, the last row comes again; that is cheaper than a loop for the remainder."""
+    last = builder.sub(rows, rows.type(1))
+    for row in range(HEIGHT):
+        bounded = builder.select(builder.icmp_signed("<", last, last.type(row)), last, last.type(row))
+        yield row, builder.add(at, builder.mul(bounded, step))
+
+
 @intrinsic
 def _load(_: Any, array: Any, at: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pointer = builder.bitcast(_address(context, builder, signature, args), _IR_VECTOR.as_pointer())
-        return builder.load(pointer, align=4)
-
-    return _VECTOR(array, types.intp), emit
-
-
-@intrinsic
-def _store(_: Any, array: Any, at: Any, vector: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        pointer = builder.bitcast(_address(context, builder, signature, args), _IR_VECTOR.as_pointer())
-        builder.store(args[2], pointer, align=4)
-
-    return types.void(array, types.intp, _VECTOR), emit
-
-
-@intrinsic
-def _repeat(_: Any, array: Any, at: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        scalar = builder.load(_address(context, builder, signature, args))
-        first = builder.insert_element(_IR_VECTOR(ir.Undefined), scalar, ir.IntType(32)(0))
-        return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), LANES)(None))
-
-    return _VECTOR(array, types.intp), emit
+    return _emitting(
+        _VECTOR(array, types.intp), lambda builder, *where: builder.load(_vector_at(builder, *where), align=4)
+    )
 
 
 @intrinsic
@@ -82,24 +100,75 @@ def _zeros(_: Any) -> Any:
 
 @intrinsic
 def _fma(_: Any, left: Any, right: Any, total: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _call(builder, f"llvm.fmuladd.v{LANES}f32", _IR_VECTOR, args)
-
-    return _VECTOR(_VECTOR, _VECTOR, _VECTOR), emit
-
-
-@intrinsic
-def _add(_: Any, left: Any, right: Any) -> Any:
-    return _VECTOR(_VECTOR, _VECTOR), lambda context, builder, signature, args: builder.fadd(*args)
+    return _emitting(_VECTOR(_VECTOR, _VECTOR, _VECTOR), _multiply_add)
 
 
 @intrinsic
 def _sum(_: Any, vector: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        operands = [ir.FloatType()(-0.0), args[0]]
+    def emit(builder: Any, lanes: Any) -> Any:
+        operands = [ir.FloatType()(-0.0), lanes]
         return _call(builder, f"llvm.vector.reduce.fadd.v{LANES}f32", ir.FloatType(), operands, fastmath=("reassoc",))
 
-    return types.float32(_VECTOR), emit
+    return _emitting(types.float32(_VECTOR), emit)
+
+
+@intrinsic
+def _zero_block(_: Any) -> Any:
+    return _BLOCK(), lambda *_: _IR_BLOCK(None)
+
+
+@intrinsic
+def _bias_block(_: Any, array: Any, at: Any, rows: Any) -> Any:
+    def emit(builder: Any, data: Any, at: Any, rows: Any) -> Any:
+        block = _IR_BLOCK(None)
+        for row, here in _block_rows(builder, at, at.type(1), rows):
+            for half in range(2):
+                block = builder.insert_value(block, _repeated(builder, data, here), 2 * row + half)
+        return block
+
+    return _emitting(_BLOCK(array, types.intp, types.intp), emit)
+
+
+@intrinsic
+def _add_outer(_: Any, block: Any, left: Any, at: Any, step: Any, rows: Any, right: Any, right_at: Any) -> Any:
+    """block[row, lane] + left[at + row * step] * right[right_at + lane]"""
+
+    def emit(builder: Any, block: Any, left: Any, at: Any, step: Any, rows: Any, right: Any, right_at: Any) -> Any:
+        halves = [builder.load(_vector_at(builder, right, right_at, half), align=4) for half in range(2)]
+        for row, here in _block_rows(builder, at, step, rows):
+            factor = _repeated(builder, left, here)
+            for index, lanes in enumerate(halves, 2 * row):
+                total = _multiply_add(builder, factor, lanes, builder.extract_value(block, index))
+                block = builder.insert_value(block, total, index)
+        return block
+
+    return _emitting(_BLOCK(_BLOCK, left, types.intp, types.intp, types.intp, right, types.intp), emit)
+
+
+@intrinsic
+def _store_block(_: Any, array: Any, at: Any, step: Any, rows: Any, block: Any) -> Any:
+    def emit(builder: Any, data: Any, at: Any, step: Any, rows: Any, block: Any) -> None:
+        for row, here in _block_rows(builder, at, step, rows):
+            for half in range(2):
+                builder.store(builder.extract_value(block, 2 * row + half), _vector_at(builder, data, here, half), 4)
+
+    return _emitting(types.void(array, types.intp, types.intp, types.intp, _BLOCK), emit)
+
+
+@intrinsic
+def _transpose(_: Any, source: Any, source_at: Any, target: Any, target_at: Any) -> Any:
+    """A square of LANES by LANES, whose rows are TILE apart on both sides."""
+
+    def emit(builder: Any, source: Any, source_at: Any, target: Any, target_at: Any) -> None:
+        rows = [builder.load(_vector_at(builder, source, source_at, 2 * row), align=4) for row in range(LANES)]
+        zipped = [lane + side * LANES for lane in range(LANES) for side in range(2)]
+        for _ in range(LANES.bit_length() - 1):
+            pairs = zip(rows[: LANES // 2], rows[LANES // 2 :], strict=True)
+            rows = [_shuffled(builder, *pair, order) for pair in pairs for order in (zipped[:LANES], zipped[LANES:])]
+        for row, lanes in enumerate(rows):
+            builder.store(lanes, _vector_at(builder, target, target_at, 2 * row), 4)
+
+    return _emitting(types.void(source, types.intp, target, types.intp), emit)
 
 
 @helper
@@ -123,191 +192,200 @@ def _activate(values: np.ndarray, activation: int) -> None:
 
 
 @helper
-def _through_activation(gradient: np.ndarray, values: np.ndarray, activation: int) -> None:
+def _through_activation(values: np.ndarray, gradient: np.ndarray, activation: int) -> None:
+    """Replace an activation's values by the gradient of its inputs."""
     if activation == TANH:
         for i in range(len(values)):
-            gradient[i] *= f32(1) - values[i] * values[i]
-    elif activation == RELU:
+            values[i] = gradient[i] * (f32(1) - values[i] * values[i])
+    else:
         for i in range(len(values)):
-            gradient[i] = f32(0) if values[i] <= f32(0) else gradient[i]
+            passed = gradient[i]
+            values[i] = f32(0) if values[i] <= f32(0) else passed
 
 
 @helper
 def _tile_product(
     weights: np.ndarray, at: int, row_step: int, column_step: int, bias_at: int,
-    tiles: np.ndarray, source: int, columns: int, target: int, rows: int,
+    tiles: np.ndarray, source: int, columns: int, out: np.ndarray, target: int, rows: int,
 ) -> None:  # fmt: skip
-    """tiles[target] = matrix @ tiles[source] + bias, four rows at a time. No bias if `bias_at` is -1."""
-    for r0 in range(0, rows, 4):
-        # Past the end, the last row is computed again; that is cheaper than a loop for the remainder.
-        r1, r2, r3 = min(r0 + 1, rows - 1), min(r0 + 2, rows - 1), min(r0 + 3, rows - 1)
-        a0 = a1 = a2 = a3 = _zeros()
-        if bias_at >= 0:
-            a0, a1 = _repeat(weights, bias_at + r0), _repeat(weights, bias_at + r1)
-            a2, a3 = _repeat(weights, bias_at + r2), _repeat(weights, bias_at + r3)
-        b0, b1, b2, b3 = a0, a1, a2, a3
-        here, x = at, source
-        # Not a range, which LLVM unrolls until its indices spill out of the registers.
-        while here != at + columns * column_step:
-            low, high = _load(tiles, x), _load(tiles, x + LANES)
-            w0, w1 = _repeat(weights, here + r0 * row_step), _repeat(weights, here + r1 * row_step)
-            w2, w3 = _repeat(weights, here + r2 * row_step), _repeat(weights, here + r3 * row_step)
-            a0, a1, a2, a3 = _fma(w0, low, a0), _fma(w1, low, a1), _fma(w2, low, a2), _fma(w3, low, a3)
-            b0, b1, b2, b3 = _fma(w0, high, b0), _fma(w1, high, b1), _fma(w2, high, b2), _fma(w3, high, b3)
+    """out[target] = matrix @ tiles[source] + bias. No bias if `bias_at` is -1."""
+    row = 0
+    while row < rows:  # Not ranges, which LLVM unrolls until its indices spill out of the registers.
+        block = _bias_block(weights, bias_at + row, rows - row) if bias_at >= 0 else _zero_block()
+        here, x = at + row * row_step, source
+        while x != source + columns * TILE:
+            block = _add_outer(block, weights, here, row_step, rows - row, tiles, x)
             here, x = here + column_step, x + TILE
-        _store(tiles, target + r0 * TILE, a0)
-        _store(tiles, target + r0 * TILE + LANES, b0)
-        _store(tiles, target + r1 * TILE, a1)
-        _store(tiles, target + r1 * TILE + LANES, b1)
-        _store(tiles, target + r2 * TILE, a2)
-        _store(tiles, target + r2 * TILE + LANES, b2)
-        _store(tiles, target + r3 * TILE, a3)
-        _store(tiles, target + r3 * TILE + LANES, b3)
+        _store_block(out, target + row * TILE, TILE, rows - row, block)
+        row += HEIGHT
 
 
 @helper
-def _weight_gradient(
-    gradient: np.ndarray, at: int, deltas: np.ndarray, delta_at: int, rows: int,
-    tiles: np.ndarray, source: int, columns: int, tile_size: int, end: int,
+def _wide_gradient(
+    gradient: np.ndarray, at: int, tiles: np.ndarray, delta_at: int, rows: int, source: int, columns: int,
+    tile_size: int, count: int, panel: np.ndarray,
 ) -> None:  # fmt: skip
-    """gradient[row, column] = the sum over the batch of deltas[row] * tiles[column], in blocks of 4 x 2."""
-    for r0 in range(0, rows, 4):
-        r1, r2, r3 = min(r0 + 1, rows - 1), min(r0 + 2, rows - 1), min(r0 + 3, rows - 1)
-        for c0 in range(0, columns, 2):
-            c1 = min(c0 + 1, columns - 1)
-            a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = _zeros()
-            tile = 0
-            while tile < end:
-                for half in range(2):
-                    x, d = tile + half * LANES + source, tile + half * LANES + delta_at
-                    left, right = _load(tiles, x + c0 * TILE), _load(tiles, x + c1 * TILE)
-                    d0, d1 = _load(deltas, d + r0 * TILE), _load(deltas, d + r1 * TILE)
-                    d2, d3 = _load(deltas, d + r2 * TILE), _load(deltas, d + r3 * TILE)
-                    a0, a1, a2, a3 = _fma(d0, left, a0), _fma(d1, left, a1), _fma(d2, left, a2), _fma(d3, left, a3)
-                    b0, b1, b2, b3 = _fma(d0, right, b0), _fma(d1, right, b1), _fma(d2, right, b2), _fma(d3, right, b3)
-                tile += tile_size
-            _put(gradient, at + r0 * columns, c0, c1, a0, b0)
-            _put(gradient, at + r1 * columns, c0, c1, a1, b1)
-            _put(gradient, at + r2 * columns, c0, c1, a2, b2)
-            _put(gradient, at + r3 * columns, c0, c1, a3, b3)
+    """gradient[row, column] = the sum over the batch of delta[row] * source[column], for TILE columns or more."""
+    for start in range(0, columns, TILE):
+        column = min(start, columns - TILE)
+        for square in range(4 * count):
+            tile, down, across = square >> 2, (square >> 1 & 1) * LANES, (square & 1) * LANES
+            here = tile * tile_size + source + (column + across) * TILE + down
+            _transpose(tiles, here, panel, (tile * TILE + down) * TILE + across)
+        row = 0
+        while row < rows:
+            block, x, here = _zero_block(), 0, delta_at + row * TILE
+            while x != count * TILE * TILE:
+                end = here + TILE
+                while here != end:
+                    block = _add_outer(block, tiles, here, TILE, rows - row, panel, x)
+                    here, x = here + 1, x + TILE
+                here += tile_size - TILE
+            _store_block(gradient, at + row * columns + column, columns, rows - row, block)
+            row += HEIGHT
 
 
 @helper
-def _put(gradient: np.ndarray, row_at: int, c0: int, c1: int, left: Any, right: Any) -> None:
-    gradient[np.uintp(row_at + c0)] = _sum(left)
-    gradient[np.uintp(row_at + c1)] = _sum(right)
+def _dots(
+    gradient: np.ndarray, at: int, step: int, tiles: np.ndarray, many: int, count: int, one: np.ndarray, one_at: int,
+    one_step: int, tile_size: int, end: int,
+) -> None:  # fmt: skip
+    """gradient[at + i * step] = the sum over the batch of feature i from `many` times `one`, for `count` features."""
+    i0 = 0
+    while i0 < count:
+        i1, i2, i3 = min(i0 + 1, count - 1), min(i0 + 2, count - 1), min(i0 + 3, count - 1)
+        a0 = a1 = a2 = a3 = _zeros()
+        x, y = many, one_at
+        while x != many + end:
+            low, high = _load(one, y), _load(one, y + LANES)
+            a0 = _fma(_load(tiles, x + i0 * TILE), low, _fma(_load(tiles, x + i0 * TILE + LANES), high, a0))
+            a1 = _fma(_load(tiles, x + i1 * TILE), low, _fma(_load(tiles, x + i1 * TILE + LANES), high, a1))
+            a2 = _fma(_load(tiles, x + i2 * TILE), low, _fma(_load(tiles, x + i2 * TILE + LANES), high, a2))
+            a3 = _fma(_load(tiles, x + i3 * TILE), low, _fma(_load(tiles, x + i3 * TILE + LANES), high, a3))
+            x, y = x + tile_size, y + one_step
+        gradient[np.uintp(at + i0 * step)], gradient[np.uintp(at + i1 * step)] = _sum(a0), _sum(a1)
+        gradient[np.uintp(at + i2 * step)], gradient[np.uintp(at + i3 * step)] = _sum(a2), _sum(a3)
+        i0 += 4
 
 
 @helper
 def _fill_tile(tiles: np.ndarray, at: int, rows: np.ndarray, first: int) -> None:
+    lanes = min(TILE, len(rows) - first)
     for feature in range(rows.shape[1]):
-        _store(tiles, at + feature * TILE, _zeros())
-        _store(tiles, at + feature * TILE + LANES, _zeros())
-        for lane in range(min(TILE, len(rows) - first)):
-            tiles[np.uintp(at + feature * TILE + lane)] = rows[np.uintp(first + lane), feature]
+        lane = 0
+        while lane < TILE:
+            value = rows[np.uintp(first + lane), np.uintp(feature)] if lane < lanes else f32(0)
+            tiles[np.uintp(at + feature * TILE + lane)] = value
+            lane += 1
 
 
 @helper
-def _forward_tile(
-    weights: np.ndarray, layout: np.ndarray, x: np.ndarray, first: int, tiles: np.ndarray, at: int
-) -> int:
-    """Run the rows from `first` through the network. Returns where their outputs are in `tiles`."""
-    _fill_tile(tiles, at, x, first)
-    for depth in range(len(layout)):
-        inputs, outputs = layout[depth, INPUTS], layout[depth, OUTPUTS]
-        weight_at, bias_at, target = layout[depth, WEIGHT_AT], layout[depth, BIAS_AT], at + inputs * TILE
-        _tile_product(weights, weight_at, inputs, np.intp(1), bias_at, tiles, at, inputs, target, outputs)
-        _activate(tiles[target : target + outputs * TILE], layout[depth, ACTIVATION])
-        at = target
-    return at
+def _empty_tile(tiles: np.ndarray, at: int, rows: np.ndarray, first: int) -> None:
+    for feature in range(rows.shape[1]):
+        lane = 0
+        while lane < TILE and first + lane < len(rows):
+            rows[np.uintp(first + lane), np.uintp(feature)] = tiles[np.uintp(at + feature * TILE + lane)]
+            lane += 1
 
 
 @helper
-def _forward_row(weights: np.ndarray, layout: np.ndarray, x: np.ndarray, values: np.ndarray) -> int:
-    """The same for a single row, which would leave all but one lane of a tile idle."""
-    for feature in range(x.shape[1]):
-        values[feature] = x[0, feature]
+def _forward(
+    weights: np.ndarray, layout: np.ndarray, x: np.ndarray, tiles: np.ndarray, tile_size: int, out: np.ndarray
+) -> None:
+    if x.shape[1] != layout[0, INPUTS]:
+        raise ValueError("The observations do not have the width that the network takes.")
+    for first in range(0, len(x), TILE):
+        at = first // TILE * tile_size
+        _fill_tile(tiles, at, x, first)
+        for depth in range(len(layout)):
+            inputs, outputs = layout[depth, INPUTS], layout[depth, OUTPUTS]
+            weight_at, bias_at, target = layout[depth, WEIGHT_AT], layout[depth, BIAS_AT], at + inputs * TILE
+            _tile_product(weights, weight_at, inputs, np.intp(1), bias_at, tiles, at, inputs, tiles, target, outputs)
+            _activate(tiles[target : target + outputs * TILE], layout[depth, ACTIVATION])
+            at = target
+        _empty_tile(tiles, at, out, first)
+
+
+@helper
+def _forward_row(weights: np.ndarray, layout: np.ndarray, values: np.ndarray) -> int:
+    """From the inputs at the start of `values`. Returns where the outputs are."""
     source = 0
     for depth in range(len(layout)):
         inputs, outputs = layout[depth, INPUTS], layout[depth, OUTPUTS]
         whole, target = inputs - inputs % LANES, source + inputs
         for row in range(outputs):
-            at, lanes = layout[depth, WEIGHT_AT] + row * inputs, _zeros()
-            for column in range(0, whole, LANES):
+            at, total = layout[depth, WEIGHT_AT] + row * inputs, weights[np.uintp(layout[depth, BIAS_AT] + row)]
+            lanes, column = _zeros(), 0
+            while column != whole:
                 lanes = _fma(_load(weights, at + column), _load(values, source + column), lanes)
-            total = _sum(lanes) + weights[layout[depth, BIAS_AT] + row]
-            for column in range(whole, inputs):
-                total += weights[np.uintp(at + column)] * values[np.uintp(source + column)]
-            values[target + row] = total
+                column += LANES
+            total += _sum(lanes) if whole else f32(0)
+            for rest in range(inputs % LANES):
+                total += weights[np.uintp(at + whole + rest)] * values[np.uintp(source + whole + rest)]
+            values[np.uintp(target + row)] = total
         _activate(values[target : target + outputs], layout[depth, ACTIVATION])
         source = target
     return source
 
 
-@kernel("void(f4[::1], i8[:, ::1], f4[:, :], f4[::1], i8, f4[:, ::1])")
+@kernel("void(f4[::1], i8[:, ::1], f4[:, ::1], f4[::1], f4[:, ::1])")
+def predict(weights: np.ndarray, layout: np.ndarray, x: np.ndarray, tile: np.ndarray, out: np.ndarray) -> None:
+    """Write the outputs of `x` to `out`, with room for one tile."""
+    if len(x) > _FEW_ROWS or x.shape[1] != layout[0, INPUTS]:
+        _forward(weights, layout, x, tile, np.intp(0), out)
+        return
+    for row in range(len(x)):
+        for feature in range(x.shape[1]):
+            tile[feature] = x[row, feature]
+        at = _forward_row(weights, layout, tile)
+        for feature in range(out.shape[1]):
+            out[row, feature] = tile[np.uintp(at + feature)]
+
+
+@kernel("void(f4[::1], i8[:, ::1], f4[:, ::1], f4[::1], i8, f4[:, ::1])", nogil=True)
 def forward(
     weights: np.ndarray, layout: np.ndarray, x: np.ndarray, tiles: np.ndarray, tile_size: int, out: np.ndarray
 ) -> None:
-    """Write the outputs of `x` to `out`. With `tile_size` 0, one tile is reused and nothing is kept for `backward`."""
-    if x.shape[1] != layout[0, INPUTS]:
-        raise ValueError("The observations do not have the width that the network takes.")
-    if len(x) == 1 and tile_size == 0:
-        at = _forward_row(weights, layout, x, tiles)
-        for feature in range(out.shape[1]):
-            out[0, feature] = tiles[at + feature]
-        return
-    for first in range(0, len(x), TILE):
-        at = _forward_tile(weights, layout, x, first, tiles, first // TILE * tile_size)
-        for lane in range(min(TILE, len(x) - first)):
-            for feature in range(out.shape[1]):
-                out[first + lane, feature] = tiles[at + feature * TILE + lane]
+    """The same, leaving in `tiles` what `backward` needs."""
+    _forward(weights, layout, x, tiles, tile_size, out)
 
 
-@kernel("void(f4[::1], i8[:, ::1], f4[:, ::1], f4[::1], i8, i8[::1])")
-def argmax(
-    weights: np.ndarray, layout: np.ndarray, x: np.ndarray, tiles: np.ndarray, skip: int, best: np.ndarray
-) -> None:
-    """Write the index of each row's largest output to `best`, leaving the first `skip` outputs out."""
-    if x.shape[1] != layout[0, INPUTS]:
-        raise ValueError("The observations do not have the width that the network takes.")
-    for first in range(0, len(x), TILE):
-        if len(x) == 1:
-            at, step = _forward_row(weights, layout, x, tiles), 1
-        else:
-            at, step = _forward_tile(weights, layout, x, first, tiles, np.intp(0)), TILE
-        for lane in range(min(TILE, len(x) - first)):
-            start, top = at + skip * step + lane, 0
-            for output in range(1, layout[-1, OUTPUTS] - skip):
-                top = output if tiles[start + output * step] > tiles[start + top * step] else top
-            best[first + lane] = top
-
-
-@kernel("void(f4[::1], f4[::1], i8[:, ::1], f4[:, ::1], f4[::1], f4[::1], i8)")
+@kernel("void(f4[::1], f4[::1], i8[:, ::1], f4[:, ::1], f4[::1], i8, f4[::1], f4[:, ::1])", nogil=True)
 def backward(
     weights: np.ndarray, gradient: np.ndarray, layout: np.ndarray, out_gradient: np.ndarray,
-    tiles: np.ndarray, deltas: np.ndarray, tile_size: int,
+    tiles: np.ndarray, tile_size: int, scratch: np.ndarray, x_gradient: np.ndarray,
 ) -> None:  # fmt: skip
-    """Write the parameters' gradient, from that of the outputs and the `tiles` that `forward` left."""
+    """From the outputs' gradient, write that of the parameters and that of the last inputs. Either may be empty.
+
+    It uses up the `tiles` that `forward` left. `scratch` holds a tile, and TILE numbers for each row.
+    """
     count = (len(out_gradient) + TILE - 1) // TILE
-    target = 0
+    end, one, none, target = count * tile_size, np.intp(1), np.intp(0), 0
     for depth in range(len(layout)):
         target += layout[depth, INPUTS] * TILE
     for tile in range(count):
-        _fill_tile(deltas, tile * tile_size + target, out_gradient, tile * TILE)
+        _fill_tile(tiles, tile * tile_size + target, out_gradient, tile * TILE)
     for depth in range(len(layout) - 1, -1, -1):
-        inputs, outputs, weight_at = layout[depth, INPUTS], layout[depth, OUTPUTS], layout[depth, WEIGHT_AT]
+        inputs, outputs, at = layout[depth, INPUTS], layout[depth, OUTPUTS], layout[depth, WEIGHT_AT]
         source = target - inputs * TILE
-        _weight_gradient(
-            gradient, weight_at, deltas, target, outputs, tiles, source, inputs, tile_size, count * tile_size
-        )
-        for row in range(outputs):
-            lanes = _zeros()
-            for tile in range(count):
-                at = tile * tile_size + target + row * TILE
-                lanes = _add(lanes, _add(_load(deltas, at), _load(deltas, at + LANES)))
-            gradient[layout[depth, BIAS_AT] + row] = _sum(lanes)
-        for tile in range(count if depth else 0):
+        if len(gradient):
+            for lane in range(TILE):
+                scratch[lane] = 1
+            _dots(gradient, layout[depth, BIAS_AT], one, tiles, target, outputs, scratch, none, none, tile_size, end)
+            if inputs >= TILE and outputs > 2:
+                _wide_gradient(gradient, at, tiles, target, outputs, source, inputs, tile_size, count, scratch)
+            else:
+                for row in range(outputs):
+                    delta = target + row * TILE
+                    _dots(
+                        gradient, at + row * inputs, one, tiles, source, inputs, tiles, delta, tile_size, tile_size, end
+                    )
+        wanted = inputs if depth else x_gradient.shape[1]
+        for tile in range(count if wanted else 0):
             start, stop = tile * tile_size + source, tile * tile_size + target
-            _tile_product(weights, weight_at, np.intp(1), inputs, np.intp(-1), deltas, stop, outputs, start, inputs)
-            _through_activation(deltas[start:stop], tiles[start:stop], layout[depth - 1, ACTIVATION])
+            _tile_product(weights, at + inputs - wanted, one, inputs, -one, tiles, stop, outputs, scratch, none, wanted)
+            if depth:
+                _through_activation(tiles[start:stop], scratch, layout[depth - 1, ACTIVATION])
+            else:
+                _empty_tile(scratch, none, x_gradient, tile * TILE)
         target = source

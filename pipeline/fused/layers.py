@@ -9,14 +9,16 @@ from pipeline.fused import kernels
 from pipeline.fused.kernels import TILE
 
 _ACTIVATIONS: dict[type[nn.Module], int] = {nn.Tanh: kernels.TANH, nn.ReLU: kernels.RELU}
-f32, i64 = np.dtype(np.float32), np.dtype(np.int64)
+f32 = np.dtype(np.float32)
+_NO_GRADIENT, _NO_INPUTS = np.empty(0, f32), np.empty((0, 0), f32)
+_LINE = 16  # Floats in a cache line. One more between tiles keeps a feature's from competing for a cache set.
 
 
 class FusedMLP:
     """`weights` is the buffer that the network's parameters are views of. `gradient` has the same layout."""
 
-    def __init__(self, network: nn.Sequential, weights: Tensor, gradient: Tensor | None = None) -> None:
-        modules: list[Any] = list(network)
+    def __init__(self, network: nn.Module, weights: Tensor, gradient: Tensor | None = None) -> None:
+        modules: list[Any] = list(network.children())
         activations = [*(_ACTIVATIONS[type(module)] for module in modules[1::2]), kernels.IDENTITY]
         self._layout = np.array(
             [
@@ -33,44 +35,54 @@ class FusedMLP:
         )
         self._outputs = modules[-1].out_features
         self._weights = weights.numpy()
-        self._gradient = None if gradient is None else gradient.numpy()
-        # An odd number of cache lines, so that one feature's tiles do not compete for a cache set.
-        self._tile_size = (int(self._layout[:, kernels.INPUTS].sum() + self._outputs) | 1) * TILE
-        # Kernels hold the GIL, so threads can share this.
-        self._scratch = _aligned(self._tile_size)
-        self._tiles = self._deltas = self._scratch[:0]
-        self._out = self._out_gradient = np.empty((0, self._outputs), f32)
+        self._gradient = _NO_GRADIENT if gradient is None else gradient.numpy()
+        self._tile_size = int(self._layout[:, kernels.INPUTS].sum() + self._outputs) * TILE + _LINE
+        # `predict` holds the GIL, so threads can share this.
+        self._one_tile = _aligned(self._tile_size)
+        self._tiles = self._scratch = self._one_tile[:0]
+        self._out = self.out_gradient = np.empty((0, self._outputs), f32)
 
     def predict(self, x: np.ndarray) -> np.ndarray:
         """[rows, outputs], in a new array."""
         out = np.empty((len(x), self._outputs), f32)
-        kernels.forward(self._weights, self._layout, np.asarray(x, f32), self._scratch, 0, out)
+        kernels.predict(self._weights, self._layout, np.ascontiguousarray(x, f32), self._one_tile, out)
         return out
 
-    def argmax(self, x: np.ndarray, skip: int) -> np.ndarray:
-        """`predict(x)[:, skip:].argmax(1)`, at half the cost."""
-        best = np.empty(len(x), i64)
-        kernels.argmax(self._weights, self._layout, np.ascontiguousarray(x, f32), self._scratch, skip, best)
-        return best
-
-    def forward(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The outputs, and an array to fill with their gradient before `backward`. The next call reuses both."""
+    def forward(self, x: np.ndarray) -> np.ndarray:
+        """The outputs, which the next call overwrites. Fill `out_gradient` before going backward, once."""
         if len(x) != len(self._out):
-            self._out, self._out_gradient = np.empty((2, len(x), self._outputs), f32)
-            if len(self._tiles) < (size := -(-len(x) // TILE) * self._tile_size):
-                self._tiles, self._deltas = _aligned(size), _aligned(size)
-        kernels.forward(self._weights, self._layout, np.asarray(x, f32), self._tiles, self._tile_size, self._out)
-        return self._out, self._out_gradient
+            self._out, self.out_gradient = np.empty((2, len(x), self._outputs), f32)
+            if len(self._tiles) < (tiles := -(-len(x) // TILE)) * self._tile_size:
+                self._tiles = _aligned(tiles * self._tile_size)
+                self._scratch = _aligned(max(self._tile_size, tiles * TILE * TILE))
+        kept = self._tile_size if len(self._gradient) else 0
+        kernels.forward(self._weights, self._layout, np.ascontiguousarray(x, f32), self._tiles, kept, self._out)
+        return self._out
 
     def backward(self) -> None:
         """Write the parameters' gradient."""
+        self._backward(self._gradient, _NO_INPUTS)
+
+    def input_gradient(self, count: int) -> np.ndarray:
+        """The gradient of the last `count` inputs, [rows, count]."""
+        self._backward(_NO_GRADIENT, found := np.empty((len(self._out), count), f32))
+        return found
+
+    def _backward(self, gradient: np.ndarray, of_inputs: np.ndarray) -> None:
         kernels.backward(
-            self._weights, self._gradient, self._layout, self._out_gradient, self._tiles, self._deltas, self._tile_size
+            self._weights,
+            gradient,
+            self._layout,
+            self.out_gradient,
+            self._tiles,
+            self._tile_size,
+            self._scratch,
+            of_inputs,
         )
 
 
 def _aligned(size: int) -> np.ndarray:
     """Starts on a cache line, so that no vector straddles two."""
-    padded = np.zeros(size + TILE, f32)
+    padded = np.zeros(size + _LINE, f32)
     start = -padded.ctypes.data % 64 // 4
     return padded[start : start + size]

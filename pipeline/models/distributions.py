@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 RULED_OUT = -1e30  # Finite, so that it can be multiplied by a probability of 0, and saved.
-_LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
+LOG_STD_RANGE = (-20.0, 2.0)  # Of a squashed Gaussian.
+LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
 
 class Categorical:
@@ -52,7 +53,7 @@ class Gaussian:
     def log_prob_and_entropy(self, outputs: Sequence[Tensor], action: Tensor) -> tuple[Tensor, Tensor]:
         mean, log_std = outputs
         noise = (action - mean) * torch.exp(-log_std)
-        return _log_density(noise, log_std).sum(dim=1), (log_std + 0.5 + _LOG_SQRT_2PI).sum(dim=1)
+        return _log_density(noise, log_std).sum(dim=1), (log_std + 0.5 + LOG_SQRT_2PI).sum(dim=1)
 
 
 class Mixed:
@@ -100,4 +101,4 @@ def squashed_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Ten
 
 
 def _log_density(noise: Tensor, log_std: Tensor) -> Tensor:
-    return -0.5 * noise.square() - log_std - _LOG_SQRT_2PI
+    return -0.5 * noise.square() - log_std - LOG_SQRT_2PI

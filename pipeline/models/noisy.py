@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from pipeline.batch import to_device
+
 
 class NoisyLinear(nn.Linear):
     """Has factorised noise inside `with noise(...)`, and is a plain layer outside."""
@@ -31,7 +33,7 @@ def noise(rng: np.random.Generator, *networks: nn.Module) -> Iterator[None]:
     layers = [each for network in networks for each in network.modules() if isinstance(each, NoisyLinear)]
     for layer in layers:
         draw = rng.standard_normal(layer.in_features + layer.out_features, dtype=np.float32)
-        factors = torch.from_numpy(np.sign(draw) * np.sqrt(np.abs(draw))).to(layer.weight.device)
+        factors = to_device(np.sign(draw) * np.sqrt(np.abs(draw)), layer.weight.device)
         layer.factors = factors[: layer.in_features], factors[layer.in_features :]
     try:
         yield

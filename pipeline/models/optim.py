@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from pipeline.errors import TrainingError, UsageError
 
@@ -53,26 +53,34 @@ class FlatAdam:
             self.variance.masked_fill_(self.variance < 1e-30, 0.0)
         return self.lr / (1 - BETAS[0] ** self.steps), math.sqrt(1 - BETAS[1] ** self.steps)
 
-    @torch.no_grad()
-    def clip_and_step(self, max_norm: float | None) -> float:
-        """Step along the parameters' `.grad`, and return its norm before clipping."""
+    def gather_gradient(self) -> Tensor:
+        """Copy the parameters' `.grad` into `gradient`, and return its norm."""
         self._adopt_parameters()
-        idle = []
-        for parameter, view in zip(self.parameters, self._gradient_views, strict=True):
-            if parameter.grad is None:
-                view.zero_()
-                idle.append((parameter, parameter.clone()))
-            else:
-                view.copy_(parameter.grad.to_dense())
-        norm = float(torch.linalg.vector_norm(self.gradient))
-        gradient = self.gradient.mul_(clip_factor(norm, max_norm))
-        step_size, correction = self.begin_step()
-        self.mean.lerp_(gradient, 1 - BETAS[0])
-        self.variance.mul_(BETAS[1]).addcmul_(gradient, gradient, value=1 - BETAS[1])
-        self.weights.addcdiv_(self.mean, self.variance.sqrt().div_(correction).add_(self.eps), value=-step_size)
-        for parameter, before in idle:  # Momentum must not move a frozen parameter.
-            parameter.copy_(before)
+        found = [parameter.grad for parameter in self.parameters]
+        dense = [
+            torch.zeros_like(view) if each is None else each.to_dense() if each.is_sparse else each
+            for each, view in zip(found, self._gradient_views, strict=True)
+        ]
+        torch._foreach_copy_(self._gradient_views, dense)
+        norm: Tensor = torch.linalg.vector_norm(self.gradient)
         return norm
+
+    def step(self, norm: Tensor, max_norm: float | None, is_skipped: Tensor) -> None:
+        """Clip `gradient`, which has this `norm`, and step along it, in one kernel; unless `is_skipped` is 1."""
+        # Momentum must not move a frozen parameter.
+        idle = [
+            (view, view.clone())
+            for view, each in zip(self._weight_views, self.parameters, strict=True)
+            if each.grad is None
+        ]
+        self.begin_step()
+        torch._fused_adam_(
+            [self.weights], [self.gradient], [self.mean], [self.variance], [], [norm.new_full((), self.steps)],
+            lr=self.lr, beta1=BETAS[0], beta2=BETAS[1], weight_decay=0.0, eps=self.eps, amsgrad=False, maximize=False,
+            grad_scale=None if max_norm is None else (norm + 1e-6).div_(max_norm).clamp_(min=1.0), found_inf=is_skipped,
+        )  # fmt: skip
+        for view, before in idle:
+            view.copy_(before)
 
     def state_dict(self) -> dict[str, Any]:
         return {"steps": self.steps, "lr": self.lr, "mean": self.mean, "variance": self.variance}
@@ -100,29 +108,3 @@ def check_finite(what: str, value: float) -> float:
             "Look for NaN or huge observations and rewards, or lower policy.learn.lr."
         )
     return value
-
-
-def clip_factor(norm: float, max_norm: float | None) -> float:
-    """What a gradient of this norm is scaled by. Stops the run if it would ruin the weights."""
-    check_finite("gradient", norm)
-    return 1.0 if max_norm is None else min(1.0, max_norm / (norm + 1e-6))
-
-
-def descend(optimizer: Optimizer, loss: Tensor, max_norm: float | None, learners: Any = None) -> float:
-    """One clipped step on `loss`, which moves this optimizer's parameters only. Returns the gradient's norm."""
-    check_finite("loss", loss.item())
-    if isinstance(optimizer, FlatAdam):
-        parameters = optimizer.parameters
-    else:
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    for parameter in parameters:
-        parameter.grad = None
-    torch.autograd.backward(loss, inputs=[parameter for parameter in parameters if parameter.requires_grad])
-    if learners is not None:
-        learners.average([parameter.grad for parameter in parameters if parameter.grad is not None])
-    if isinstance(optimizer, FlatAdam):
-        return optimizer.clip_and_step(max_norm)
-    norm = float(nn.utils.clip_grad_norm_(parameters, max_norm or math.inf))
-    clip_factor(norm, max_norm)
-    optimizer.step()
-    return norm

@@ -3,7 +3,7 @@
 import copy
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 
 def make_target(online: nn.Module) -> nn.Module:
@@ -14,10 +14,10 @@ def make_target(online: nn.Module) -> nn.Module:
 @torch.no_grad()
 def sync_target(target: nn.Module, online: nn.Module, tau: float = 1.0) -> None:
     """Move the target's weights a share `tau` of the way. Buffers are running statistics already, and are copied."""
-    for behind, ahead in zip(target.parameters(), online.parameters(), strict=True):
-        if tau == 1.0:
-            behind.copy_(ahead)
-        else:
-            behind.lerp_(ahead, tau)
+    behind, ahead = list[Tensor](target.parameters()), list[Tensor](online.parameters())
+    if tau == 1.0:
+        torch._foreach_copy_(behind, ahead)
+    else:
+        torch._foreach_lerp_(behind, ahead, tau)
     for stale, current in zip(target.buffers(), online.buffers(), strict=True):
         stale.copy_(current)

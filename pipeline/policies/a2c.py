@@ -22,6 +22,8 @@ class A2CPolicy(PPOPolicy):
             "entropy": entropy.detach(),
         }
 
+    _stock_loss = staticmethod(loss)
+
     def _weighed(self, adv: Tensor, log_ratio: Tensor) -> Tensor:
         """A2C takes its rows to be the present policy's."""
         return adv

@@ -17,11 +17,12 @@ from gymnasium.spaces import flatdim
 from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
 
-from pipeline.batch import Batch, to_arrays
+from pipeline.batch import Batch, map_tensors, to_arrays, to_device
 from pipeline.config.loading import completed
 from pipeline.connectors import Connectors, TimeAxis
 from pipeline.envs.spaces import Space, check_supported, example_rows
 from pipeline.errors import ConfigError, TrainingError, log
+from pipeline.models.descent import Descent
 from pipeline.models.fronts import Features, Memory, front_of
 from pipeline.models.optim import FlatAdam
 from pipeline.policies import building, checks
@@ -30,6 +31,7 @@ from pipeline.policies.stock import StockPolicy
 from pipeline.policies.targets import Replayed, as_single_steps
 from pipeline.schedules import make_schedule
 from pipeline.seeding import derive_seed, make_rng, seeded_globals
+from pipeline.threads import allowed_threads
 from pipeline.trees import Columns, Tree
 
 ActorFunction = Callable[[Tree], Sequence[np.ndarray]]
@@ -69,8 +71,9 @@ class Policy(StockPolicy):
         self.device = checks.check_device(cfg.device)
         self._on_cpu = self.device.type == "cpu"
         if cfg.threads is not None:
-            torch.set_num_threads(cfg.threads)
-            threadpool_limits(cfg.threads, user_api="blas")
+            torch.set_num_threads(threads := allowed_threads(cfg.threads))
+            threadpool_limits(threads, user_api="blas")
+        self.threads = torch.get_num_threads()
 
         self.network_was_passed = model is not None
         is_stock = model is None and cfg.policy.model.network is None
@@ -117,9 +120,9 @@ class Policy(StockPolicy):
         if cfg.policy.collect.compile:
             self.compile()
         # Deleting the fused package must cost nothing but speed.
-        is_mlp = is_stock and front_of(model) is None
-        if cfg.fused and self._on_cpu and is_mlp and importlib.util.find_spec("pipeline.fused"):
-            self._fused = self._build_fused(importlib.import_module("pipeline.fused"))
+        is_plain = is_stock and front_of(model) is None and not _replaces_internals(type(self))
+        if cfg.fused and self._on_cpu and is_plain and importlib.util.find_spec("pipeline.fused"):
+            self._fused = self._build_fused(lambda name: importlib.import_module(f"pipeline.fused.{name}"))
 
     @property
     def fused(self) -> bool:
@@ -128,7 +131,7 @@ class Policy(StockPolicy):
 
     @property
     def was_customized(self) -> bool:
-        stock = next(each for each in type(self).__mro__ if each.__module__.startswith("pipeline."))
+        stock = _stock_class(type(self))
         methods = ("greedy", "value", "_exploit", "_actor_outputs")
         is_overridden = any(
             getattr(getattr(self, name), "__func__", None) is not getattr(stock, name) for name in methods
@@ -286,7 +289,8 @@ class Policy(StockPolicy):
     def _outline(self) -> object:
         return None if self.network_was_passed else repr(self.model)
 
-    def _build_fused(self, fused: Any) -> Any:
+    def _build_fused(self, load: Callable[[str], Any]) -> Any:
+        """The algorithm's fast path, if it has one. `load` gives a module of `pipeline.fused`."""
         return None
 
     def _stateful_parts(self) -> dict[str, Any]:
@@ -303,7 +307,10 @@ class Policy(StockPolicy):
         if type(obs) is Features:
             return obs
         obs = self.connectors.env_to_model.column("obs", obs)
-        return obs if self._on_cpu else obs.to(self.device)
+        return obs if self._on_cpu else map_tensors(self._on_device, obs)
+
+    def _on_device(self, data: Tensor | np.ndarray) -> Tensor:
+        return to_device(data, self.device)
 
     def _env_action(self, action: np.ndarray) -> Tree:
         to_env = self.connectors.model_to_env
@@ -331,8 +338,8 @@ class Policy(StockPolicy):
         return value if scale == 1 else value / scale
 
     @contextmanager
-    def _training(self) -> Iterator[None]:
-        """Train mode, with dropout on a random stream that nothing else draws from."""
+    def _training(self) -> Iterator[Descent]:
+        """Train mode, with dropout on a random stream that nothing else draws from. Finish the descent within it."""
         parameters = list(self.model.parameters())
         if len(parameters) != len(self._trained_parameters) or any(
             map(operator.is_not, parameters, self._trained_parameters)
@@ -345,7 +352,7 @@ class Policy(StockPolicy):
         self.model.train()
         try:
             with torch.enable_grad():
-                yield
+                yield Descent(self.learners)
             if self.learners is not None:
                 self.learners.average([buffer for buffer, _ in buffers if buffer.is_floating_point()])
         except TrainingError:  # The forward pass that found it has moved batch statistics.
@@ -356,6 +363,17 @@ class Policy(StockPolicy):
             self.model.eval()
             self._dropout_state = torch.get_rng_state()
             torch.set_rng_state(outer_state)
+
+
+def _stock_class(kind: type) -> type:
+    return next(each for each in kind.__mro__ if each.__module__.startswith("pipeline."))
+
+
+def _replaces_internals(kind: type) -> bool:
+    """Whether a subclass overrides a private method, which the fused path would pass by."""
+    stock = _stock_class(kind)
+    private = [name for name in dir(stock) if name[0] == "_" != name[1] and callable(getattr(stock, name))]
+    return any(getattr(kind, name) is not getattr(stock, name) for name in private)
 
 
 _STOCK_METHODS = {"collect": Policy.collect, "greedy": Policy.greedy}

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from pipeline.batch import Batch
 from pipeline.errors import UsageError
 from pipeline.models.networks import Actor
-from pipeline.models.optim import Optimizer, descend
+from pipeline.models.optim import Optimizer
 from pipeline.policies.base import DUMMY_ROWS, ActorFunction, Policy
 from pipeline.policies.checks import expect_tuple
 from pipeline.policies.stochastic import ActionDistribution
@@ -53,10 +53,11 @@ class BCPolicy(Policy):
 
     def learn(self, batch: Batch) -> dict[str, float]:
         sample = self._replayed(batch)
-        with self._training():
+        with self._training() as descent:
             outputs = self._distribution.shaped(self.model(sample.rows.obs), optional(sample.rows, "action_mask"))
             logp, entropy = self._distribution.log_prob_and_entropy(outputs, sample.rows.action)
             loss = -weighted_mean(logp, sample.weight)
-            grad_norm = descend(self.optimizer, loss, self._settings.max_grad_norm, self.learners)
+            grad_norm = descent.step(self.optimizer, loss, self._settings.max_grad_norm)
+            (metrics,) = descent.finish([{"loss": loss, "entropy": entropy.mean(), "grad_norm": grad_norm}])
         self._updates += 1
-        return {"loss": loss.item(), "entropy": entropy.mean().item(), "grad_norm": grad_norm}
+        return metrics

@@ -28,7 +28,7 @@ class CQLPolicy(SACPolicy):
         seen = batch.obs if front is None else front(batch.obs)
         with torch.no_grad():
             own, own_logp = self._choose(repeated(draws))
-        uniform = torch.from_numpy(self._learn_rng.uniform(-1, 1, own.shape).astype(np.float32)).to(self.device)
+        uniform = self._on_device(self._learn_rng.uniform(-1, 1, own.shape).astype(np.float32))
         logp = torch.cat([own_logp, torch.full_like(own_logp, -self._action_size * math.log(2))])
         weighed = stacked(self.model.critic(repeated(2 * draws), torch.cat([own, uniform]))) - logp
         soft_maximum = weighed.unflatten(1, (2 * draws, rows)).logsumexp(dim=1) - math.log(2 * draws)

@@ -9,8 +9,6 @@ from torch import Tensor, nn
 from pipeline.errors import ConfigError
 from pipeline.policies.checks import expect_shape, expect_tuple
 
-LOG_STD_RANGE = (-20.0, 2.0)
-
 
 def stacked(q_values: Sequence[Tensor]) -> Tensor:
     """[critics, rows]"""

@@ -1,7 +1,5 @@
 """Deep deterministic policy gradient (Lillicrap et al., 2016), with Gaussian exploration noise."""
 
-from torch import Tensor
-
 from pipeline.policies.td3 import TD3Policy
 
 
@@ -11,5 +9,5 @@ class DDPGPolicy(TD3Policy):
     algorithm = "ddpg"
     _critics = 1
 
-    def _smoothed(self, action: Tensor) -> Tensor:
-        return action
+    def _target_noise(self, rows: int) -> None:
+        return None

@@ -68,9 +68,9 @@ class DiscreteSACPolicy(SACPolicy):
         """Discrete entropy is never negative, so paying for all of it would teach the policy not to finish."""
         return next_logp.mean() - next_logp
 
-    def _entropy_goal(self, mask: Tensor | None) -> float:
+    def _entropy_goal(self, mask: Tensor | None) -> Tensor | float:
         """Unless it is set, a share of the most that the allowed actions can have."""
         if self._settings.target_entropy is not None:
             return float(self._settings.target_entropy)
         most = math.log(self._action_size) if mask is None else mask.sum(dim=1).log().mean()
-        return float(self._settings.entropy_share * most)
+        return most * float(self._settings.entropy_share)

@@ -1,6 +1,6 @@
 """Deep Q-learning (Mnih et al., 2015), with double Q-learning, dueling, noisy nets and n-step returns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from pipeline.errors import log
 from pipeline.models.distributions import masked
 from pipeline.models.networks import QNetwork
 from pipeline.models.noisy import noise
-from pipeline.models.optim import Optimizer, descend
+from pipeline.models.optim import Optimizer
 from pipeline.models.target import make_target, sync_target
 from pipeline.policies.base import DUMMY_ROWS, ActorFunction, Policy
 from pipeline.policies.checks import expect_shape
@@ -45,10 +45,8 @@ class DQNPolicy(Policy):
         self.target_model = make_target(self.model)
         self.optimizer = self._keep_or_make("optimizer", list(self.model.parameters()))
 
-    def _build_fused(self, fused: Any) -> Any:
-        if self._is_noisy or self._atoms or type(self)._row_losses is not DQNPolicy._row_losses:
-            return None
-        return fused.FusedDQN(self.model, self.target_model, self.optimizer, _STOCK_LOSS)
+    def _build_fused(self, load: Callable[[str], Any]) -> Any:
+        return None if self._is_noisy or self._atoms else load("dqn").FusedDQN(self, _STOCK_LOSS)
 
     def _stateful_parts(self) -> dict[str, Any]:
         return {**super()._stateful_parts(), "target_model": self.target_model, "exploration": self._exploration}
@@ -112,12 +110,15 @@ class DQNPolicy(Policy):
         if is_fused and "next_action_mask" not in sample.rows:
             weight = None if sample.weight is None else sample.weight.numpy()
             return self._counted(self._fused.update(to_arrays(sample.rows), weight, self._settings))
-        with self._training(), noise(self._learn_rng, *([self.model, self.target_model] if self._is_noisy else [])):
+        noisy = [self.model, self.target_model] if self._is_noisy else []
+        with self._training() as descent, noise(self._learn_rng, *noisy):
             loss, extra = self.loss(sample.rows)
-            grad_norm = descend(self.optimizer, loss, self._settings.learn.max_grad_norm, self.learners)
-        feedback = sample.feedback(extra.pop("td_error", None))
-        metrics = {name: each.item() for name, each in extra.items()}
-        return self._counted({"loss": loss.item(), **metrics, **feedback, "grad_norm": grad_norm})
+            errors, grad_norm = (
+                extra.pop("td_error", None),
+                descent.step(self.optimizer, loss, self._settings.learn.max_grad_norm),
+            )
+            (metrics,) = descent.finish([{"loss": loss, **extra, "grad_norm": grad_norm}])
+        return self._counted(metrics | sample.feedback(errors))
 
     def _counted(self, metrics: dict[str, Any]) -> dict[str, Any]:
         self._updates += 1

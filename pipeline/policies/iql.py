@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from pipeline.batch import Batch
 from pipeline.models.distributions import Gaussian
 from pipeline.models.networks import Critics, GaussianActor, mlp
-from pipeline.models.optim import Optimizer, descend
+from pipeline.models.optim import Optimizer
 from pipeline.models.target import make_target, sync_target
 from pipeline.policies.base import DUMMY_ROWS, ActorFunction, Policy
 from pipeline.policies.checks import expect_shape
@@ -73,26 +73,22 @@ class IQLPolicy(Policy):
         with torch.no_grad():
             worth = stacked(self.target_critic(batch.obs, batch.action)).amin(dim=0)
             target = td_target(batch, self.model.baseline(batch.next_obs).reshape(-1), self._gamma)
-        with self._training():
+        with self._training() as descent:
             adv = worth - self.model.baseline(batch.obs).reshape(-1)
             value_loss = weighted_mean(
                 torch.where(adv > 0, settings.expectile, 1 - settings.expectile) * adv**2, weight
             )
             q = stacked(self.model.critic(batch.obs, batch.action))
             critic_loss = weighted_mean((q - target).square(), weight).sum()
-            descend(self.critic_optimizer, value_loss + critic_loss, settings.max_grad_norm, self.learners)
+            descent.step(self.critic_optimizer, value_loss + critic_loss, settings.max_grad_norm)
 
             outputs = self._actor_outputs(self._once_through_front(batch.obs))
             logp, _ = Gaussian().log_prob_and_entropy(outputs, batch.action)
             preference = (settings.beta * adv.detach()).exp().clamp(max=settings.max_weight)
             actor_loss = -weighted_mean(preference * logp, weight)
-            descend(self.actor_optimizer, actor_loss, settings.max_grad_norm, self.learners)
+            descent.step(self.actor_optimizer, actor_loss, settings.max_grad_norm)
+            losses = {"critic_loss": critic_loss, "value_loss": value_loss, "actor_loss": actor_loss}
+            (metrics,) = descent.finish([losses | {"q_value": q.mean()}])
         sync_target(self.target_critic, self.model.critic, settings.tau)
         self._updates += 1
-        return {
-            "critic_loss": critic_loss.item(),
-            "value_loss": value_loss.item(),
-            "actor_loss": actor_loss.item(),
-            "q_value": q.mean().item(),
-            **sample.feedback((q - target).abs().mean(dim=0)),
-        }
+        return metrics | sample.feedback((q - target).abs().mean(dim=0))

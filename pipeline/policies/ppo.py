@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import spaces
 from torch import Tensor, nn
 
 from pipeline.batch import Batch, stretch_ends, to_arrays, to_dict
 from pipeline.connectors import ConnectorPipeline, StartStates, TimeAxis
 from pipeline.errors import UsageError
+from pipeline.models.descent import Descent
 from pipeline.models.networks import ActorCritic
-from pipeline.models.optim import Optimizer, descend
+from pipeline.models.optim import Optimizer
 from pipeline.policies.base import DUMMY_ROWS, ActorFunction, Policy
 from pipeline.policies.checks import expect_shape, expect_tuple
 from pipeline.policies.sequences import real_steps
@@ -57,9 +57,8 @@ class PPOPolicy(Policy):
     def _build_learner(self) -> None:
         self.optimizer = self._keep_or_make("optimizer", list(self.model.parameters()), eps=1e-5)
 
-    def _build_fused(self, fused: Any) -> Any:
-        is_discrete = isinstance(self.connectors.action_space, spaces.Discrete)
-        return fused.FusedPPO(self.model, self.optimizer, _STOCK_LOSS) if is_discrete else None
+    def _build_fused(self, load: Callable[[str], Any]) -> Any:
+        return None if self._distribution.is_packed else load("ppo").FusedPPO(self, self._stock_loss)
 
     def _actor_outputs(self, obs: Any) -> Sequence[Tensor]:
         model = self.model
@@ -93,11 +92,15 @@ class PPOPolicy(Policy):
         rows = self._training_rows(batch)
         clip_ratio = self._clip_ratio(self._env_step)
         if self.fused and "action_mask" not in rows:
-            update = partial(self._fused.update, to_arrays(rows), clip_ratio, self._settings)
-            return self._run_epochs(len(rows), len(rows), update)
-        items = self._as_runs(batch, rows) if self.has_memory else rows
-        with self._training():
-            return self._run_epochs(len(items), len(rows), partial(self._autograd_update, items, clip_ratio))
+            update = self._fused.updater(to_arrays(rows), self.cfg.policy.get("max_rho", clip_ratio), self._settings)
+            metrics = self._run_epochs(len(rows), len(rows), update)
+        else:
+            items = self._as_runs(batch, rows) if self.has_memory else rows
+            with self._training() as descent:
+                update = partial(self._autograd_update, descent, items, clip_ratio)
+                metrics = descent.finish(self._run_epochs(len(items), len(rows), update))
+        self._updates += len(metrics)
+        return metrics
 
     def loss(self, rows: Batch, clip_ratio: float) -> tuple[Tensor, dict[str, Tensor]]:
         """The loss and metrics of a minibatch with `obs`, `action`, `logp`, `adv` and `value_target`."""
@@ -115,6 +118,8 @@ class PPOPolicy(Policy):
                 "approx_kl": (ratio - 1 - log_ratio).mean(),
                 "clip_fraction": ((ratio - 1).abs() > clip_ratio).float().mean(),
             }
+
+    _stock_loss: Any = staticmethod(loss)
 
     def _evaluated(self, rows: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The actions' log-probabilities now, the mean entropy, the values, and the advantages to use."""
@@ -140,7 +145,7 @@ class PPOPolicy(Policy):
             # The density belongs to the sample before clipping, unless a middleware chose another action.
             sent = self.connectors.model_to_env.column("action", batch.unclipped_action)
             as_sampled = _agreement(sent, batch.action, by_dimension=not self._distribution.is_packed)
-            rows.action = torch.where(as_sampled.to(self.device), batch.unclipped_action.to(self.device), rows.action)
+            rows.action = torch.where(self._on_device(as_sampled), self._on_device(batch.unclipped_action), rows.action)
         rows.logp = self._log_prob_and_entropy(self._behaviour(batch), rows)[0]
         return rows
 
@@ -156,7 +161,7 @@ class PPOPolicy(Policy):
         """The outputs that each action was drawn from. For rows without any, from random warm-up or
         from elsewhere, the trust region is centred on the present policy."""
         names = self._distribution.output_names
-        recorded = [batch[name].to(self.device) for name in names if name in batch]
+        recorded = [self._on_device(batch[name]) for name in names if name in batch]
         # Zero logits are the random policy's own, but a zero Gaussian sample marks a row that has none.
         missing = (batch.unclipped_action == 0).all(1, keepdim=True) if "unclipped_action" in batch else None
         if recorded and (missing is None or not missing.any()):
@@ -176,8 +181,8 @@ class PPOPolicy(Policy):
         return runs
 
     def _run_epochs(
-        self, count: int, rows: int, update: Callable[[np.ndarray], dict[str, float]]
-    ) -> list[dict[str, float]]:
+        self, count: int, rows: int, update: Callable[[np.ndarray], dict[str, Any]]
+    ) -> list[dict[str, Any]]:
         """Shuffles `count` items, which are rows or runs of them."""
         minibatches = min(count, math.ceil(rows / self._settings.batch_size))
         edges = [count * index // minibatches for index in range(minibatches + 1)]
@@ -185,18 +190,18 @@ class PPOPolicy(Policy):
         for _ in range(self._settings.epochs):
             order = self._learn_rng.permutation(count)
             metrics += [update(order[edges[index] : edges[index + 1]]) for index in range(minibatches)]
-        self._updates += len(metrics)
         return metrics
 
-    def _autograd_update(self, items: Batch, clip_ratio: float, picked: np.ndarray) -> dict[str, float]:
-        index = torch.from_numpy(picked[self._own_rows(len(picked))].copy()).to(self.device)
+    def _autograd_update(
+        self, descent: Descent, items: Batch, clip_ratio: float, picked: np.ndarray
+    ) -> dict[str, Tensor]:
+        index = self._on_device(picked[self._own_rows(len(picked))])
         rows = items.map(lambda column: column.index_select(0, index))
         loss, metrics = self.loss(real_steps(rows) if self.has_memory else rows, clip_ratio)
-        grad_norm = descend(self.optimizer, loss, self._settings.max_grad_norm, self.learners)
-        return {"loss": loss.item(), **{name: value.item() for name, value in metrics.items()}, "grad_norm": grad_norm}
+        grad_norm = descent.step(self.optimizer, loss, self._settings.max_grad_norm)
+        return {name: value.detach() for name, value in {"loss": loss, **metrics, "grad_norm": grad_norm}.items()}
 
 
-_STOCK_LOSS = PPOPolicy.loss
 _LEARNED_FROM = ("obs", "action", "adv", "value_target")
 
 

@@ -1,7 +1,7 @@
 """Soft actor-critic with a learned temperature (Haarnoja et al., 2018), for bounded Box actions."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.batch import Batch
-from pipeline.models.distributions import Gaussian, squashed_gaussian
+from pipeline.models.distributions import LOG_STD_RANGE, Gaussian, squashed_gaussian
 from pipeline.models.networks import Critics, GaussianActor
-from pipeline.models.optim import Optimizer, descend
+from pipeline.models.optim import Optimizer
 from pipeline.models.target import make_target, sync_target
 from pipeline.policies.base import DUMMY_ROWS, ActorFunction, Policy
-from pipeline.policies.critics import LOG_STD_RANGE, check_gaussian_pair, parameters_of, stacked
-from pipeline.policies.targets import optional, td_target, weighted_mean
+from pipeline.policies.critics import check_gaussian_pair, parameters_of, stacked
+from pipeline.policies.targets import Replayed, optional, td_target, weighted_mean
 from pipeline.trees import Columns, Tree
 
 
@@ -53,6 +53,9 @@ class SACPolicy(Policy):
         self.critic_optimizer = self._keep_or_make("critic_optimizer", of_critic)
         self.alpha_optimizer = self._keep_or_make("alpha_optimizer", list(self._temperature.parameters()))
 
+    def _build_fused(self, load: Callable[[str], Any]) -> Any:
+        return load("sac").FusedSAC(self) if self.algorithm == "sac" else None  # Its subclasses have other losses.
+
     def _stateful_parts(self) -> dict[str, Any]:
         return {**super()._stateful_parts(), "target_critic": self.target_critic, "temperature": self._temperature}
 
@@ -78,45 +81,49 @@ class SACPolicy(Policy):
     def learn(self, batch: Batch) -> dict[str, Any]:
         """One update of critics, actor and temperature. Heeds the same columns as `DQNPolicy.learn`."""
         sample = self._replayed(batch)
+        if self.fused:
+            noise = self._learn_rng.standard_normal((2, len(sample.rows), self._action_size), np.float32)
+            goal = self._entropy_goal(None) if self._learns_alpha else None
+            metrics = sample.through(self._fused.update, noise, goal, self.cfg.policy)
+        else:
+            metrics = self._autograd_update(sample)
+        self._updates += 1
+        return metrics
+
+    def _autograd_update(self, sample: Replayed) -> dict[str, Any]:
         batch, weight = sample.rows, sample.weight
         log_alpha = self._temperature["log_alpha"]
-        alpha = math.exp(log_alpha.item())
+        alpha = log_alpha.detach().exp()
         max_norm = self._settings.max_grad_norm
         with torch.no_grad():
             next_choice, next_logp = self._choose(batch.next_obs, optional(batch, "next_action_mask"))
-        with self._training():
+        with self._training() as descent:
             with torch.no_grad():
                 next_q = self._worth(self.target_critic, batch.next_obs, next_choice)
                 target = td_target(batch, next_q + alpha * self._bonus(next_logp), self._gamma)
             q = self._q_taken(batch)
             critic_loss = 0.5 * weighted_mean((q - target).square(), weight).sum() + self._critic_penalty(batch, q)
-            descend(self.critic_optimizer, critic_loss, max_norm, self.learners)
+            descent.step(self.critic_optimizer, critic_loss, max_norm)
 
             obs = self._once_through_front(batch.obs)
             choice, logp = self._choose(obs, optional(batch, "action_mask"))
             # In eval mode, or batch statistics would learn the actor's actions as if they were data.
             actor_loss = weighted_mean(alpha * logp - self._worth(self.model.critic.eval(), obs, choice), weight)
-            descend(self.actor_optimizer, actor_loss, max_norm, self.learners)
+            descent.step(self.actor_optimizer, actor_loss, max_norm)
 
-            entropy = -weighted_mean(logp, None if weight is None else weight / weight.mean().clamp(min=1e-30)).item()
+            entropy = -weighted_mean(logp.detach(), None if weight is None else weight / weight.mean().clamp(min=1e-30))
             if self._learns_alpha:
                 surplus = entropy - self._entropy_goal(optional(batch, "action_mask"))
-                descend(self.alpha_optimizer, log_alpha.sum() * surplus, None, self.learners)
+                descent.step(self.alpha_optimizer, log_alpha.sum() * surplus, None)
+            losses = {"critic_loss": critic_loss, "actor_loss": actor_loss}
+            (metrics,) = descent.finish([losses | {"q_value": q.mean(), "entropy": entropy, "alpha": alpha}])
         sync_target(self.target_critic, self.model.critic, self._settings.tau)
-        self._updates += 1
-        return {
-            "critic_loss": critic_loss.item(),
-            "actor_loss": actor_loss.item(),
-            "q_value": q.mean().item(),
-            "entropy": entropy,
-            "alpha": alpha,
-            **sample.feedback(None if weight is None else (q - target).abs().mean(dim=0)),
-        }
+        return metrics | sample.feedback(None if weight is None else (q - target).abs().mean(dim=0))
 
     def _choose(self, obs: Any, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """What the actor would do, and its log-probability [rows]."""
         mean, log_std = self._actor_outputs(obs)
-        noise = torch.from_numpy(self._learn_rng.standard_normal(mean.shape, dtype=np.float32)).to(self.device)
+        noise = self._on_device(self._learn_rng.standard_normal(mean.shape, dtype=np.float32))
         return squashed_gaussian(mean, log_std, noise)
 
     def _worth(self, critic: nn.Module, obs: Any, choice: Tensor) -> Tensor:
@@ -133,5 +140,5 @@ class SACPolicy(Policy):
     def _critic_penalty(self, batch: Batch, q: Tensor) -> Tensor | float:
         return 0.0
 
-    def _entropy_goal(self, mask: Tensor | None) -> float:
+    def _entropy_goal(self, mask: Tensor | None) -> Tensor | float:
         return float(-self._action_size if self._settings.target_entropy is None else self._settings.target_entropy)

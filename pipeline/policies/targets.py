@@ -1,12 +1,13 @@
 """What the off-policy algorithms share: the bootstrap target, and how much each sampled row counts."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline.batch import Batch, column_names
+from pipeline.batch import Batch, column_names, to_arrays
 from pipeline.policies.sequences import as_sequences, sequence_errors, unrolled
 from pipeline.trees import Columns
 
@@ -25,6 +26,14 @@ class Replayed:
         if state_size:
             self._counts, self.rows = self.rows.learning_mask, unrolled(self.rows, state_size, nstep, gamma)
         self.weight = row_weights(self.rows)
+
+    def through(self, fused_update: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
+        """The metrics of a fused update of critics, which takes arrays and also returns each one's errors."""
+        with np.errstate(all="ignore"):  # It checks its losses.
+            metrics, errors = fused_update(
+                to_arrays(self.rows), None if self.weight is None else self.weight.numpy(), *arguments
+            )
+        return dict(metrics) if self.weight is None else {**metrics, "td_error": np.abs(errors).mean(axis=0)}
 
     def feedback(self, errors: Tensor | None) -> dict[str, np.ndarray]:
         """The metric `td_error`, for each row of the sample, if its rows are weighed."""

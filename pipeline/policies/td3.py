@@ -1,6 +1,6 @@
 """Twin delayed DDPG (Fujimoto et al., 2018), for bounded Box actions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from pipeline.batch import Batch
 from pipeline.models.networks import Critics, mlp
-from pipeline.models.optim import Optimizer, descend
+from pipeline.models.optim import Optimizer
 from pipeline.models.target import make_target, sync_target
 from pipeline.policies.base import DUMMY_ROWS, ActorFunction, Policy
 from pipeline.policies.checks import expect_shape
 from pipeline.policies.critics import check_q_values, parameters_of, stacked
-from pipeline.policies.targets import td_target, weighted_mean
+from pipeline.policies.targets import Replayed, td_target, weighted_mean
 from pipeline.trees import Columns, Tree
 
 
@@ -49,6 +49,9 @@ class TD3Policy(Policy):
         self.actor_optimizer = self._keep_or_make("actor_optimizer", of_actor)
         self.critic_optimizer = self._keep_or_make("critic_optimizer", of_critic)
 
+    def _build_fused(self, load: Callable[[str], Any]) -> Any:
+        return load("td3").FusedTD3(self)
+
     def _stateful_parts(self) -> dict[str, Any]:
         return {**super()._stateful_parts(), "target_model": self.target_model}
 
@@ -73,28 +76,41 @@ class TD3Policy(Policy):
     def learn(self, batch: Batch) -> dict[str, Any]:
         """One update of the critics; and after each `actor_every` of those, one of the actor and the targets."""
         sample = self._replayed(batch)
+        noise = self._target_noise(len(sample.rows.reward))
+        moves_actor = (self._updates + 1) % self._settings.get("actor_every", 1) == 0
+        if self.fused:
+            metrics = sample.through(self._fused.update, noise, moves_actor, self.cfg.policy)
+        else:
+            metrics = self._autograd_update(sample, noise, moves_actor)
+        self._updates += 1
+        return metrics
+
+    def _autograd_update(self, sample: Replayed, noise: np.ndarray | None, moves_actor: bool) -> dict[str, Any]:
         batch, weight, settings = sample.rows, sample.weight, self._settings
         with torch.no_grad():
-            next_action = self._smoothed(self.target_model.actor(batch.next_obs).tanh())
+            next_action = self.target_model.actor(batch.next_obs).tanh()
+            if noise is not None:
+                next_action = (next_action + self._on_device(noise)).clamp(-1, 1)
             next_q = stacked(self.target_model.critic(batch.next_obs, next_action)).amin(dim=0)
             target = td_target(batch, next_q, self._gamma)
-        with self._training():
+        with self._training() as descent:
             q = stacked(self.model.critic(batch.obs, batch.action))
             critic_loss = weighted_mean((q - target).square(), weight).sum()
-            descend(self.critic_optimizer, critic_loss, settings.max_grad_norm, self.learners)
-            metrics: dict[str, Any] = {"critic_loss": critic_loss.item(), "q_value": q.mean().item()}
-            if (self._updates + 1) % settings.get("actor_every", 1) == 0:
+            descent.step(self.critic_optimizer, critic_loss, settings.max_grad_norm)
+            found = {"critic_loss": critic_loss, "q_value": q.mean()}
+            if moves_actor:
                 obs = self._once_through_front(batch.obs)
                 chosen_q = self.model.critic.eval()(obs, *self._actor_outputs(obs))[0].reshape(-1)
-                actor_loss = -weighted_mean(chosen_q, weight)
-                descend(self.actor_optimizer, actor_loss, settings.max_grad_norm, self.learners)
-                metrics["actor_loss"] = actor_loss.item()
-        if "actor_loss" in metrics:
+                found["actor_loss"] = -weighted_mean(chosen_q, weight)
+                descent.step(self.actor_optimizer, found["actor_loss"], settings.max_grad_norm)
+            (metrics,) = descent.finish([found])
+        if moves_actor:
             sync_target(self.target_model, self.model, settings.tau)
-        self._updates += 1
         return metrics | sample.feedback(None if weight is None else (q - target).abs().mean(dim=0))
 
-    def _smoothed(self, action: Tensor) -> Tensor:
-        draw = torch.from_numpy(self._learn_rng.standard_normal(action.shape, np.float32)).to(self.device)
-        limit = self._settings.target_noise_clip
-        return (action + (self._settings.target_noise * draw).clamp(-limit, limit)).clamp(-1, 1)  # type: ignore[no-any-return]
+    def _target_noise(self, rows: int) -> np.ndarray | None:
+        draw, limit = (
+            self._learn_rng.standard_normal((rows, self._action_size), np.float32),
+            self._settings.target_noise_clip,
+        )
+        return np.asarray((self._settings.target_noise * draw).clip(-limit, limit))

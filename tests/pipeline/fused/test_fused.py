@@ -12,18 +12,34 @@ from hypothesis import strategies as st
 from torch import nn
 
 from pipeline import Batch, TrainingError, load_policy
+from pipeline.fused import pairs
 from pipeline.fused.layers import FusedMLP
+from pipeline.jit import cpu_has
 from pipeline.models.networks import mlp
 from pipeline.models.optim import FlatAdam
-from pipeline.policies import make_policy
+from pipeline.policies import SACPolicy, make_policy
+from pipeline.threads import usable_cores
 from tests.helpers import ROOT, config, python, same_tensors, trained
 
-OBS, ACTIONS = spaces.Box(-9, 9, (5,), np.float32), spaces.Discrete(3)
+OBS, ACTIONS, BOX = spaces.Box(-9, 9, (5,), np.float32), spaces.Discrete(3), spaces.Box(-2, 4, (2,), np.float32)
+ALGORITHMS = ["ppo", "ppo box", "dqn", "sac box", "td3 box"]
 close = torch.testing.assert_close
 
 
 def build(algorithm, overrides=None):
-    return make_policy(config(algorithm, overrides), OBS, ACTIONS)
+    return make_policy(config(algorithm.split()[0], overrides), OBS, BOX if "box" in algorithm else ACTIONS)
+
+
+def batch_for(algorithm, seed, rows=50, **more):
+    if "box" not in algorithm:
+        return random_batch(seed, rows, **more)
+    action, mean, log_std = np.random.default_rng(seed).uniform(-1, 1, (3, rows, 2)).astype(np.float32)
+    return random_batch(seed, rows, action=3 * action + 1, mean=mean / 5, log_std=log_std / 5, **more)
+
+
+def learned(policy):
+    state = policy.state_dict()
+    return {"model": state["model"]} | {name: part for name, part in state["parts"].items() if name != "exploration"}
 
 
 def random_batch(seed, rows=50, **more):
@@ -48,8 +64,8 @@ def random_batch(seed, rows=50, **more):
 
 
 @given(
-    widths=st.lists(st.integers(1, 37), min_size=2, max_size=5),
-    rows=st.lists(st.integers(1, 50), min_size=1, max_size=3),
+    widths=st.lists(st.integers(1, 70), min_size=2, max_size=5),
+    rows=st.lists(st.integers(1, 70), min_size=1, max_size=3),
     activation=st.sampled_from(["tanh", "relu"]),
 )
 def test_outputs_and_gradients_for_any_shape(widths, rows, activation):
@@ -59,15 +75,15 @@ def test_outputs_and_gradients_for_any_shape(widths, rows, activation):
     fused = FusedMLP(network, optimizer.weights, optimizer.gradient)
     for count in rows:
         x, upstream = 2 * torch.randn(count, widths[0]), torch.randn(count, widths[-1])
-        expected = network(x)
+        expected = network(tracked := x.clone().requires_grad_())
         predicted = fused.predict(x.numpy())
         close(torch.from_numpy(predicted), expected)
-        assert fused.argmax(x.numpy(), 0).tolist() == predicted.argmax(1).tolist()
-        output, gradient = fused.forward(x.numpy())
-        close(torch.from_numpy(output), expected)
-        gradient[:] = upstream.numpy()
+        close(torch.from_numpy(fused.forward(x.numpy())), expected)
+        fused.out_gradient[:] = upstream.numpy()
         fused.backward()
-        reference = torch.autograd.grad(expected, optimizer.parameters, upstream)
+        *reference, by_inputs = torch.autograd.grad(expected, [*optimizer.parameters, tracked], upstream)
+        fused.forward(x.numpy())
+        close(torch.from_numpy(fused.input_gradient(last := (widths[0] + 1) // 2)), by_inputs[:, -last:])
         close(optimizer.gradient, torch.cat([each.reshape(-1) for each in reference]), atol=2e-5, rtol=1e-4)
 
 
@@ -88,6 +104,17 @@ def test_tanh_is_accurate_everywhere_and_passes_nan():
         ("dqn", {"policy.double": False, "policy.learn.max_grad_norm": 0.1}),
         ("dqn", {"policy.model.dueling": True, "policy.learn.target_update_every": 2}),
         ("dqn", {"policy.model.hidden_sizes": [], "policy.learn.max_grad_norm": None}),
+        ("ppo box", {"policy.learn.batch_size": 17, "policy.learn.entropy_weight": 0.05}),
+        ("ppo box", {"policy.model.log_std_init": -0.3, "policy.model.activation": "relu"}),
+        ("a2c", {"policy.learn.normalize_advantage": True}),
+        ("a2c box", {}),
+        ("impala", {"policy.max_rho": 1.2}),
+        ("impala box", {}),
+        ("sac box", {"policy.learn.tau": 0.3}),
+        ("sac box", {"policy.learn.alpha": 0.2, "policy.learn.auto_alpha": False, "policy.learn.max_grad_norm": 0.1}),
+        ("sac box", {"policy.learn.alpha": 0, "policy.model.activation": "tanh"}),
+        ("td3 box", {"policy.learn.tau": 0.3, "policy.learn.target_noise": 0.7, "policy.learn.target_noise_clip": 1}),
+        ("ddpg box", {"policy.learn.max_grad_norm": 0.1}),
     ],
     ids=str,
 )
@@ -95,29 +122,73 @@ def test_metrics_gradients_weights_and_actions_match_autograd(algorithm, overrid
     overrides = {"policy.learn.lr": 3e-3} | overrides
     fused, plain = build(algorithm, overrides), build(algorithm, overrides | {"fused": False})
     for step in range(6):
-        batch = random_batch(step, **({"discount": np.linspace(0, 1, 50)} if step % 2 else {}))
+        more = [{}, {"discount": np.linspace(0, 1, 50)}, {"priority_weight": np.linspace(0.1, 1, 50)}][step % 3]
+        batch = batch_for(algorithm, step, **more)
         assert (fused.fused, plain.fused) == (True, False)
         close(fused.learn(batch), plain.learn(batch), atol=2e-5, rtol=1e-4)
-        close(fused.optimizer.state_dict(), plain.optimizer.state_dict(), atol=1e-6, rtol=1e-3)
-        close(fused.model.state_dict(), plain.model.state_dict(), atol=2e-5, rtol=1e-4)
+        for name, part in learned(fused).items():
+            atol, rtol = (1e-6, 1e-3) if "optimizer" in name else (2e-5, 1e-4)
+            close(part, learned(plain)[name], atol=atol, rtol=rtol)
         for obs in (batch.obs, batch.obs[:1]):
             close(dict(fused.collect(obs, eps=0.3)), dict(plain.collect(obs, eps=0.3)), atol=1e-4, rtol=1e-4)
             close(fused.value(obs), plain.value(obs), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("algorithm", ["ppo", "dqn"])
+def test_sac_passes_no_gradient_to_a_log_std_beyond_its_bounds():
+    policies = build("sac box"), build("sac box", {"fused": False})
+    for policy in policies:
+        policy.model.actor.layers[-1].bias.data[2:] = torch.tensor([-30, 2])
+        policy.learn(batch_for("box", 0))
+    close(*(policy.actor_optimizer.mean for policy in policies), atol=1e-6, rtol=1e-3)
+    assert policies[0].fused
+    assert policies[0].actor_optimizer.mean[-2] == 0 != policies[0].actor_optimizer.mean[-1]
+
+
+@pytest.mark.skipif(usable_cores() < 2, reason="needs two cores")
+@pytest.mark.parametrize("algorithm", ["ppo box", "sac box", "td3 box"])
+def test_a_second_thread_changes_no_bit(algorithm):
+    results, wide = [], {"policy.model.hidden_sizes": [256, 256], "policy.learn.batch_size": 256}
+    for threads in (2, 1):
+        pairs._helper.cache_clear()
+        policy = build(algorithm, wide | {"threads": threads})
+        metrics = [policy.learn(batch_for(algorithm, step, rows=256)) for step in range(4)]
+        assert pairs._helper.cache_info().currsize == threads - 1
+        results.append([metrics, learned(policy)])
+    close(*results, atol=0, rtol=0)
+
+
+@pytest.mark.skipif(not cpu_has("avx512f"), reason="the other tests already run the narrow kernels")
+def test_the_kernels_for_narrower_vectors(monkeypatch):
+    monkeypatch.setenv("NUMBA_CPU_NAME", "haswell")
+    monkeypatch.setenv("NUMBA_CPU_FEATURES", "+avx2,+fma")
+    result = python(
+        "-c",
+        "import tests.conftest; from tests.pipeline.fused import test_fused; from pipeline.fused.kernels import LANES\n"
+        "test_fused.test_outputs_and_gradients_for_any_shape(); print(LANES)",
+    )
+    assert result.stdout == "8\n", result.stderr
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
 @pytest.mark.parametrize("saved_fused", [True, False])
 def test_state_moves_between_the_paths(algorithm, saved_fused):
     source, other = build(algorithm, {"fused": saved_fused}), build(algorithm, {"fused": not saved_fused, "seed": 9})
-    source.learn(random_batch(0))
+    source.learn(batch_for(algorithm, 0))
     other.load_state_dict(source.state_dict())
-    close(source.learn(random_batch(1)), other.learn(random_batch(1)), atol=1e-5, rtol=1e-4)
+    close(source.learn(batch_for(algorithm, 1)), other.learn(batch_for(algorithm, 1)), atol=1e-5, rtol=1e-4)
     close(source.model.state_dict(), other.model.state_dict())
     assert other.fused != saved_fused
 
 
 def layers(policy):
+    if hasattr(policy, "critic_optimizer"):
+        return policy.model.critic.members[0]
     return policy.model.actor if hasattr(policy.model, "actor") else policy.model.layers
+
+
+def other_optimizer(policy):
+    name = "optimizer" if hasattr(policy, "optimizer") else "critic_optimizer"
+    setattr(policy, name, torch.optim.SGD(layers(policy).parameters(), 0.1))
 
 
 def doubled_loss(policy):
@@ -136,22 +207,24 @@ CHANGES = {
     "parameter": lambda policy: setattr(layers(policy)[0], "bias", nn.Parameter(torch.ones(16))),
     "data": lambda policy: setattr(layers(policy)[0].bias, "data", torch.ones(16)),
     "forward": lambda policy: setattr(layers(policy)[1], "forward", torch.sin),
-    "optimizer": lambda policy: setattr(policy, "optimizer", torch.optim.SGD(policy.model.parameters(), 0.1)),
+    "optimizer": other_optimizer,
     "loss": doubled_loss,
 }
 
 
-@pytest.mark.parametrize("algorithm", ["ppo", "dqn"])
-@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize(
+    ("algorithm", "change"),
+    [(each, change) for each in ALGORITHMS for change in CHANGES if change != "loss" or each[:3] in ("ppo", "dqn")],
+)
 def test_it_steps_aside_for_a_users_change(algorithm, change):
     policies = build(algorithm), build(algorithm, {"fused": False})
     for policy in policies:
         torch.manual_seed(0)
         CHANGES[change](policy)
     fused, plain = policies
-    batch, before = random_batch(0), layers(fused)[2].weight.clone()
+    batch, before = batch_for(algorithm, 0), layers(fused)[2].weight.clone()
     assert not fused.fused
-    assert torch.equal(fused.greedy(batch.obs).action, plain.greedy(batch.obs).action)
+    close(fused.greedy(batch.obs).action, plain.greedy(batch.obs).action)  # It may still act on the fused path.
     assert fused.learn(batch) == plain.learn(batch)
     assert same_tensors(fused.model.state_dict(), plain.model.state_dict())
     assert not torch.equal(layers(fused)[2].weight, before)
@@ -166,30 +239,41 @@ def test_it_comes_back_when_a_hook_is_removed_and_stays_away_from_a_subclass_los
         def loss(self, batch):
             return super().loss(batch)
 
+    class Pessimist(SACPolicy):
+        def _bonus(self, next_logp):
+            return next_logp
+
     assert not Mine(config("dqn"), OBS, ACTIONS).fused
+    assert not Pessimist(config("sac"), OBS, BOX).fused
+    assert not build("cql box").fused
 
 
-@pytest.mark.parametrize("algorithm", ["ppo", "dqn"])
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_a_copy_of_a_policy_learns_on_its_own_weights(algorithm):
     policy = build(algorithm)
     duplicate, before = copy.deepcopy(policy), copy.deepcopy(policy.model.state_dict())
-    duplicate.learn(random_batch(0))
+    duplicate.learn(batch_for(algorithm, 0))
     assert same_tensors(policy.model.state_dict(), before)
-    policy.learn(random_batch(0))
+    policy.learn(batch_for(algorithm, 0))
     close(duplicate.model.state_dict(), policy.model.state_dict())
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "column"), [("ppo", "obs"), ("ppo", "adv"), ("dqn", "obs"), ("dqn", "reward"), ("dqn", "next_obs")]
+    ("algorithm", "column"),
+    [
+        (each, column)
+        for each in ALGORITHMS
+        for column in (["obs", "adv"] if "ppo" in each else ["obs", "reward", "next_obs"])
+    ],
 )
 @pytest.mark.parametrize("fused", [True, False])
 def test_nan_stops_the_update_before_the_weights_change(algorithm, column, fused):
-    policy, batch = build(algorithm, {"fused": fused}), random_batch(0)
+    policy, batch = build(algorithm, {"fused": fused}), batch_for(algorithm, 0)
     batch[column][:10] = torch.nan
-    before = policy.optimizer.weights.clone()
+    before = copy.deepcopy(learned(policy))
     with pytest.raises(TrainingError, match="not finite"):
         policy.learn(batch)
-    assert torch.equal(policy.optimizer.weights, before)
+    close(learned(policy), before, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,14 @@ import torch
 from torch import nn
 
 from pipeline import TrainingError
-from pipeline.models.optim import FlatAdam, descend
+from pipeline.models.descent import Descent
+from pipeline.models.optim import FlatAdam
 from pipeline.models.target import make_target, sync_target
+
+
+def descend(optimizer, loss, max_norm):
+    descent = Descent()
+    descent.finish([{"norm": descent.step(optimizer, loss, max_norm)}])
 
 
 @pytest.mark.parametrize("max_norm", [None, 0.1])
@@ -35,6 +41,20 @@ def test_a_nan_gradient_never_reaches_the_weights(make):
     with pytest.raises(TrainingError, match="not finite"):
         descend(make([weight], 0.1), (weight * torch.nan).sum(), 1.0)
     assert weight.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("make", [FlatAdam, torch.optim.SGD])
+def test_steps_after_a_failed_one_are_skipped_and_not_counted(make):
+    weight, other = nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(1))
+    optimizer, later, descent = make([weight], 0.5), make([other], 0.5), Descent()
+    descent.step(optimizer, weight.sum(), None)
+    descent.step(optimizer, weight.sum() + torch.inf, None)
+    descent.step(optimizer, weight.sum(), None)
+    descent.step(later, other.sum(), None)
+    with pytest.raises(TrainingError, match="loss is not finite"):
+        descent.finish([])
+    assert (weight.item(), other.item()) == (pytest.approx(0.5), 1)
+    assert make is not FlatAdam or (optimizer.steps, later.steps, later.mean.item()) == (1, 0, 0)
 
 
 def test_a_soft_sync_moves_weights_and_copies_buffers():

@@ -1,0 +1,47 @@
+"""TD3 and DDPG. Mirrors `TD3Policy._autograd_update`."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from pipeline.fused.adam import FusedAdam
+from pipeline.fused.critics import FusedCritics, row_shares
+from pipeline.fused.guard import Guard
+from pipeline.fused.layers import FusedMLP
+from pipeline.models.optim import check_finite, gather_parameters
+from pipeline.trees import Columns
+
+
+class FusedTD3(Guard):
+    def __init__(self, policy: Any) -> None:
+        optimizer, model, target = policy.actor_optimizer, policy.model, policy.target_model
+        self._weights, self._target_weights = optimizer.weights, gather_parameters(list(target.actor.parameters()))
+        self._actor = FusedMLP(model.actor, optimizer.weights, optimizer.gradient)
+        self._target_actor = FusedMLP(target.actor, self._target_weights)
+        self._critics = FusedCritics(model.critic, target.critic, policy.critic_optimizer, policy.threads)
+        self._adam = FusedAdam(optimizer)
+        super().__init__(policy, ["actor_optimizer", "critic_optimizer"], ["target_model"])
+
+    def actor_outputs(self, obs: np.ndarray) -> tuple[np.ndarray]:
+        return (np.tanh(self._actor.predict(obs)),)
+
+    def update(
+        self, rows: Columns, weight: np.ndarray | None, noise: np.ndarray | None, moves_actor: bool, settings: Any
+    ) -> tuple[dict[str, Any], np.ndarray]:
+        """The metrics and the critics' errors. `noise` is added to the target's actions."""
+        share, passes = row_shares(rows, weight), [partial(self._target_actor.forward, rows["next_obs"])]
+        passes += [partial(self._actor.forward, rows["obs"])] if moves_actor else []
+        next_action, *own = map(np.tanh, self._critics.side_by_side(passes, len(share)))
+        if noise is not None:
+            next_action = (next_action + noise).clip(-1, 1)
+        metrics, errors = self._critics.fit(rows, share, next_action, 0, 1.0, settings)
+        for action in own:
+            q, slope = self._critics.lowest(rows["obs"], action, members=1)
+            metrics["actor_loss"] = check_finite("loss", -float((share * q).sum()))
+            self._actor.out_gradient[:] = share[:, None] * slope * (action * action - 1)
+            self._actor.backward()
+            self._adam.clip_and_step(settings.learn.max_grad_norm)
+            self._critics.sync_targets(settings.learn.tau)
+            self._target_weights.lerp_(self._weights, settings.learn.tau)
+        return metrics, errors
