@@ -1,110 +1,82 @@
-"""The same work for rlpipe and for Stable-Baselines3: env, network, batch size and number of updates.
+"""The work that every side does: env, network, batch size and number of updates."""
 
-`python -m benchmarks.workloads WORKLOAD SIDE SEED` measures one side once and prints JSON.
-"""
-
-import json
-import sys
-import tempfile
-import time
-from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
-
-WARM_UP_STEPS = 2_048
 
 
 class Measurement(NamedTuple):
+    """Of the steps after the warm-up; the memory is the whole process's."""
+
     env_steps: int
     updates: int
     cpu_seconds: float
+    wall_seconds: float
+    peak_megabytes: float
 
 
-class Workload(NamedTuple):
+@dataclass(frozen=True)
+class Workload:
+    algorithm: str
+    env_id: str
+    envs: int
+    collect: int  # Env steps an iteration, of all envs.
+    batch_size: int
+    hidden_sizes: tuple[int, ...]
+    warm_up: int
     steps: int
-    target: float
-    config: dict[str, Any]
-    make_sb3: Callable[[int], Any]
+    targets: dict[str, float | None]  # The peers, and the ratio to reach against each.
+    epochs: int = 1
+    random_steps: int = 0
+    threads: int = 1
+    overrides: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_atari(self) -> bool:
+        return self.env_id.startswith("ALE/")
+
+    @property
+    def updates_per_step(self) -> float:
+        return self.epochs / self.batch_size if self.algorithm == "ppo" else 1 / self.collect
+
+    def config(self) -> dict[str, Any]:
+        """rlpipe's. What it leaves out has the default."""
+        settings = {
+            "env.id": self.env_id,
+            "env.num_envs": self.envs,
+            "policy.type": self.algorithm,
+            "policy.model.hidden_sizes": list(self.hidden_sizes),
+            "policy.random_collect_size": self.random_steps,
+            "policy.collect.n_sample": self.collect,
+            "policy.learn.batch_size": self.batch_size,
+            "eval.every": 0,
+            "threads": self.threads,
+        }
+        if self.is_atari:
+            settings |= {"env.kwargs.frameskip": 1, "env.wrappers": ["pipeline.envs.atari:preprocess"]}
+        return settings | ({"policy.learn.epochs": self.epochs} if self.algorithm == "ppo" else {}) | self.overrides
 
 
-def _sb3_ppo(seed: int) -> Any:
-    from stable_baselines3 import PPO
-    from stable_baselines3.common.env_util import make_vec_env
-
-    # Its default network is the workload's: separate 64-64 tanh actor and critic.
-    return PPO(
-        "MlpPolicy", make_vec_env("CartPole-v1", 8), n_steps=128, n_epochs=4, batch_size=256, seed=seed, device="cpu"
-    )
-
-
-def _sb3_dqn(seed: int) -> Any:
-    from stable_baselines3 import DQN
-
-    return DQN(
-        "MlpPolicy",
-        "CartPole-v1",
-        learning_rate=1e-3,
-        buffer_size=100_000,
-        learning_starts=1_000,
-        batch_size=64,
-        train_freq=4,
-        target_update_interval=400,
-        policy_kwargs=dict(net_arch=[64, 64]),
-        seed=seed,
-        device="cpu",
-    )
-
-
+_PPO = Workload(
+    "ppo", "CartPole-v1", envs=8, collect=8 * 128, epochs=4, batch_size=256, hidden_sizes=(64, 64),
+    warm_up=2_048, steps=102_400, targets={"SB3": 5, "SBX": None, "TorchRL": None},
+)  # fmt: skip
+_SAC = Workload(
+    "sac", "Pendulum-v1", envs=1, collect=1, batch_size=256, hidden_sizes=(256, 256),
+    random_steps=256, warm_up=300, steps=1_000, targets={"SB3": 2, "SBX": 1},
+)  # fmt: skip
 WORKLOADS = {
-    "ppo-cartpole": Workload(
-        steps=102_400,
-        target=5,
-        config=dict(
-            env=dict(id="CartPole-v1", num_envs=8),
-            policy=dict(type="ppo", collect=dict(n_sample=8 * 128), learn=dict(epochs=4, batch_size=256)),
-        ),
-        make_sb3=_sb3_ppo,
-    ),
+    "ppo-cartpole": _PPO,
     "dqn-cartpole": Workload(
-        steps=40_000,
-        target=8,
-        config=dict(
-            env=dict(id="CartPole-v1"),
-            # Stable-Baselines3 has no double Q-learning.
-            policy=dict(type="dqn", double=False, collect=dict(n_sample=4), learn=dict(batch_size=64)),
-        ),
-        make_sb3=_sb3_dqn,
+        "dqn", "CartPole-v1", envs=1, collect=4, batch_size=64, hidden_sizes=(64, 64),
+        random_steps=1_000, warm_up=2_048, steps=40_000, targets={"SB3": 8, "SBX": None},
+        overrides={"policy.double": False},  # The peers have no double Q-learning.
     ),
-}
-
-
-def run_rlpipe(workload: Workload, steps: int, seed: int) -> Measurement:
-    """Times all that `rlpipe train` does after reading the config: set-up, logging and the checkpoint too."""
-    from pipeline import load_config
-    from pipeline.training import train
-
-    with tempfile.TemporaryDirectory() as folder:
-        cfg = load_config(workload.config, {"max_env_step": steps, "seed": seed, "run_dir": folder, "eval.every": 0})
-        began = time.process_time()
-        summary = train(cfg)
-        return Measurement(summary["env_step"], summary["train_iter"], time.process_time() - began)
-
-
-def run_sb3(workload: Workload, steps: int, seed: int) -> Measurement:
-    """Times `learn` alone."""
-    import torch
-
-    torch.set_num_threads(1)
-    model = workload.make_sb3(seed)
-    began = time.process_time()
-    model.learn(steps)
-    seconds = time.process_time() - began
-    updates = int(next(iter(model.policy.optimizer.state.values()))["step"])
-    return Measurement(model.num_timesteps, updates, seconds)
-
-
-SIDES = {"rlpipe": run_rlpipe, "sb3": run_sb3}
-
-if __name__ == "__main__":
-    chosen, run, run_seed = WORKLOADS[sys.argv[1]], SIDES[sys.argv[2]], int(sys.argv[3])
-    run(chosen, WARM_UP_STEPS, run_seed)
-    print(json.dumps(run(chosen, chosen.steps, run_seed)))
+    "ppo-halfcheetah": replace(
+        _PPO, env_id="HalfCheetah-v5", collect=8 * 256, epochs=10, batch_size=64,
+        warm_up=2_048, steps=10_240, targets={"SB3": 3, "SBX": None},
+    ),
+    "sac-pendulum": _SAC,
+    "sac-pendulum-2": replace(_SAC, threads=2, targets={"SB3": None, "SBX": None}),
+    "ppo-atari": replace(_PPO, env_id="ALE/Pong-v5", hidden_sizes=(), warm_up=1_024, steps=2_048, targets={"SB3": 1.3}),
+    "own-model": replace(_PPO, targets={"SB3": 2.5}, overrides={"policy.model.network": "benchmarks.own_model:Network"}),
+}  # fmt: skip

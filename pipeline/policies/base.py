@@ -71,9 +71,7 @@ class Policy(StockPolicy):
         self.device = checks.check_device(cfg.device)
         self._on_cpu = self.device.type == "cpu"
         if cfg.threads is not None:
-            torch.set_num_threads(threads := allowed_threads(cfg.threads))
-            threadpool_limits(threads, user_api="blas")
-        self.threads = torch.get_num_threads()
+            torch.set_num_threads(1)  # Until the weights are drawn, whose last bits would depend on it.
 
         self.network_was_passed = model is not None
         is_stock = model is None and cfg.policy.model.network is None
@@ -113,6 +111,10 @@ class Policy(StockPolicy):
             checks.check_connected(dummy_obs, self.connectors.observation_space, DUMMY_ROWS)
             with checks.trying_network(self.model, self.network_signature):
                 self._check_network(self._remembering(dummy_obs, None)[0] if self.has_memory else dummy_obs)
+        if cfg.threads is not None:
+            torch.set_num_threads(threads := allowed_threads(cfg.threads))
+            threadpool_limits(threads, user_api="blas")
+        self.threads = torch.get_num_threads()
         self._trained_parameters = list(self.model.parameters())
         self._build_learner()
         self._as_built = self._outline()
