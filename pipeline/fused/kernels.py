@@ -94,6 +94,14 @@ def _load(_: Any, array: Any, at: Any) -> Any:
 
 
 @intrinsic
+def _store(_: Any, array: Any, at: Any, vector: Any) -> Any:
+    def emit(builder: Any, data: Any, at: Any, lanes: Any) -> None:
+        builder.store(lanes, _vector_at(builder, data, at), 4)
+
+    return _emitting(types.void(array, types.intp, _VECTOR), emit)
+
+
+@intrinsic
 def _zeros(_: Any) -> Any:
     return _VECTOR(), lambda *_: _IR_VECTOR(None)
 
@@ -247,10 +255,10 @@ def _wide_gradient(
 
 @helper
 def _dots(
-    gradient: np.ndarray, at: int, step: int, tiles: np.ndarray, many: int, count: int, one: np.ndarray, one_at: int,
+    gradient: np.ndarray, at: int, tiles: np.ndarray, many: int, count: int, one: np.ndarray, one_at: int,
     one_step: int, tile_size: int, end: int,
 ) -> None:  # fmt: skip
-    """gradient[at + i * step] = the sum over the batch of feature i from `many` times `one`, for `count` features."""
+    """gradient[at + i] = the sum over the batch of feature i from `many` times `one`, for `count` features."""
     i0 = 0
     while i0 < count:
         i1, i2, i3 = min(i0 + 1, count - 1), min(i0 + 2, count - 1), min(i0 + 3, count - 1)
@@ -263,8 +271,8 @@ def _dots(
             a2 = _fma(_load(tiles, x + i2 * TILE), low, _fma(_load(tiles, x + i2 * TILE + LANES), high, a2))
             a3 = _fma(_load(tiles, x + i3 * TILE), low, _fma(_load(tiles, x + i3 * TILE + LANES), high, a3))
             x, y = x + tile_size, y + one_step
-        gradient[np.uintp(at + i0 * step)], gradient[np.uintp(at + i1 * step)] = _sum(a0), _sum(a1)
-        gradient[np.uintp(at + i2 * step)], gradient[np.uintp(at + i3 * step)] = _sum(a2), _sum(a3)
+        gradient[np.uintp(at + i0)], gradient[np.uintp(at + i1)] = _sum(a0), _sum(a1)
+        gradient[np.uintp(at + i2)], gradient[np.uintp(at + i3)] = _sum(a2), _sum(a3)
         i0 += 4
 
 
@@ -350,14 +358,56 @@ def forward(
     _forward(weights, layout, x, tiles, tile_size, out)
 
 
-@kernel("void(f4[::1], f4[::1], i8[:, ::1], f4[:, ::1], f4[::1], i8, f4[::1], f4[:, ::1])", nogil=True)
+@helper
+def _copy(source: np.ndarray, source_at: int, target: np.ndarray, target_at: int, count: int) -> None:
+    for i in range(count // LANES):
+        _store(target, target_at + i * LANES, _load(source, source_at + i * LANES))
+
+
+@helper
+def _pack_live_rows(
+    weights: np.ndarray, at: int, columns: int, packed: np.ndarray, tiles: np.ndarray, delta_at: int, rows: int,
+    tile_size: int, end: int, live: np.ndarray,
+) -> int:  # fmt: skip
+    """Note in `live` the rows with any delta, move their deltas together, and copy their weights to `packed`."""
+    count = 0
+    for row in range(rows):
+        squares, here = _zeros(), delta_at + row * TILE
+        while here < end:
+            low, high = _load(tiles, here), _load(tiles, here + LANES)
+            squares, here = _fma(low, low, _fma(high, high, squares)), here + tile_size
+        if _sum(squares) != 0:
+            here = delta_at
+            while here < end and count != row:
+                _copy(tiles, here + row * TILE, tiles, here + count * TILE, np.intp(TILE))
+                here += tile_size
+            _copy(weights, at + row * columns, packed, count * columns, columns)
+            live[count], count = row, count + 1
+    return count
+
+
+@helper
+def _unpack_rows(gradient: np.ndarray, at: int, rows: int, columns: int, live: np.ndarray, count: int) -> None:
+    for row in range(rows - 1, -1, -1):
+        if count and live[count - 1] == row:
+            count -= 1
+            _copy(gradient, at + count * columns, gradient, at + row * columns, columns)
+        else:
+            for i in range(columns // LANES):
+                _store(gradient, at + row * columns + i * LANES, _zeros())
+
+
+@kernel(
+    "void(f4[::1], f4[::1], i8[:, ::1], f4[:, ::1], f4[:, ::1], f4[::1], i8, f4[::1], f4[::1], i8[::1])", nogil=True
+)
 def backward(
-    weights: np.ndarray, gradient: np.ndarray, layout: np.ndarray, out_gradient: np.ndarray,
-    tiles: np.ndarray, tile_size: int, scratch: np.ndarray, x_gradient: np.ndarray,
+    weights: np.ndarray, gradient: np.ndarray, layout: np.ndarray, out_gradient: np.ndarray, x_gradient: np.ndarray,
+    tiles: np.ndarray, tile_size: int, scratch: np.ndarray, packed: np.ndarray, live: np.ndarray,
 ) -> None:  # fmt: skip
     """From the outputs' gradient, write that of the parameters and that of the last inputs. Either may be empty.
 
-    It uses up the `tiles` that `forward` left. `scratch` holds a tile, and TILE numbers for each row.
+    It uses up the `tiles` that `forward` left. `scratch` has room for a tile, or TILE numbers for each row;
+    `packed` for a layer's weights; and `live` for its outputs.
     """
     count = (len(out_gradient) + TILE - 1) // TILE
     end, one, none, target = count * tile_size, np.intp(1), np.intp(0), 0
@@ -367,23 +417,29 @@ def backward(
         _fill_tile(tiles, tile * tile_size + target, out_gradient, tile * TILE)
     for depth in range(len(layout) - 1, -1, -1):
         inputs, outputs, at = layout[depth, INPUTS], layout[depth, OUTPUTS], layout[depth, WEIGHT_AT]
-        source = target - inputs * TILE
+        source, matrix, matrix_at, rows = target - inputs * TILE, weights, at, outputs
         if len(gradient):
             for lane in range(TILE):
                 scratch[lane] = 1
-            _dots(gradient, layout[depth, BIAS_AT], one, tiles, target, outputs, scratch, none, none, tile_size, end)
-            if inputs >= TILE and outputs > 2:
-                _wide_gradient(gradient, at, tiles, target, outputs, source, inputs, tile_size, count, scratch)
+            _dots(gradient, layout[depth, BIAS_AT], tiles, target, outputs, scratch, none, none, tile_size, end)
+        # A third of a deeper layer's ReLUs are often off for the whole batch.
+        is_packed = depth > 0 and layout[depth, ACTIVATION] == RELU and inputs % LANES == 0 and len(out_gradient) >= 64
+        if is_packed:
+            rows = _pack_live_rows(weights, at, inputs, packed, tiles, target, outputs, tile_size, end, live)
+            matrix, matrix_at = packed, none
+        if len(gradient):
+            if inputs >= TILE and rows > 2:
+                _wide_gradient(gradient, at, tiles, target, rows, source, inputs, tile_size, count, scratch)
             else:
-                for row in range(outputs):
+                for row in range(rows):
                     delta = target + row * TILE
-                    _dots(
-                        gradient, at + row * inputs, one, tiles, source, inputs, tiles, delta, tile_size, tile_size, end
-                    )
+                    _dots(gradient, at + row * inputs, tiles, source, inputs, tiles, delta, tile_size, tile_size, end)
+            if is_packed:
+                _unpack_rows(gradient, at, outputs, inputs, live, rows)
         wanted = inputs if depth else x_gradient.shape[1]
         for tile in range(count if wanted else 0):
-            start, stop = tile * tile_size + source, tile * tile_size + target
-            _tile_product(weights, at + inputs - wanted, one, inputs, -one, tiles, stop, outputs, scratch, none, wanted)
+            start, stop, first = tile * tile_size + source, tile * tile_size + target, matrix_at + inputs - wanted
+            _tile_product(matrix, first, one, inputs, -one, tiles, stop, rows, scratch, none, wanted)
             if depth:
                 _through_activation(tiles[start:stop], scratch, layout[depth - 1, ACTIVATION])
             else:

@@ -39,6 +39,8 @@ class FusedMLP:
         self._tile_size = int(self._layout[:, kernels.INPUTS].sum() + self._outputs) * TILE + _LINE
         # `predict` holds the GIL, so threads can share this.
         self._one_tile = _aligned(self._tile_size)
+        self._packed = _aligned(max(layer.weight.numel() for layer in modules[::2]))
+        self._live = np.zeros(self._layout[:, kernels.OUTPUTS].max(), np.int64)
         self._tiles = self._scratch = self._one_tile[:0]
         self._out = self.out_gradient = np.empty((0, self._outputs), f32)
 
@@ -69,16 +71,8 @@ class FusedMLP:
         return found
 
     def _backward(self, gradient: np.ndarray, of_inputs: np.ndarray) -> None:
-        kernels.backward(
-            self._weights,
-            gradient,
-            self._layout,
-            self.out_gradient,
-            self._tiles,
-            self._tile_size,
-            self._scratch,
-            of_inputs,
-        )
+        room = self._tiles, self._tile_size, self._scratch, self._packed, self._live
+        kernels.backward(self._weights, gradient, self._layout, self.out_gradient, of_inputs, *room)
 
 
 def _aligned(size: int) -> np.ndarray:

@@ -44,7 +44,10 @@ class ImageEncoder(nn.Module):
                 nn.init.zeros_(layer.bias)  # type: ignore[arg-type]
 
     def forward(self, image: Tensor) -> Tensor:
-        features: Tensor = self.layers(image.float() * self.scale)
+        # Convolutions are quicker with the channels last, and bytes are quicker to reorder than floats.
+        features: Tensor = self.layers(
+            image.contiguous(memory_format=torch.channels_last).to(torch.float32, copy=True).mul_(self.scale)
+        )
         return features
 
 

@@ -14,13 +14,7 @@ class A2CPolicy(PPOPolicy):
     def loss(self, rows: Batch, clip_ratio: float) -> tuple[Tensor, dict[str, Tensor]]:
         logp, entropy, value, adv = self._evaluated(rows)
         policy_loss = -(logp * self._weighed(adv, logp.detach() - rows.logp)).mean()
-        value_loss = (value - rows.value_target).square().mean()
-        loss = policy_loss + self._settings.value_weight * value_loss - self._settings.entropy_weight * entropy
-        return loss, {
-            "policy_loss": policy_loss.detach(),
-            "value_loss": value_loss.detach(),
-            "entropy": entropy.detach(),
-        }
+        return self._with_value_and_entropy(policy_loss, value, entropy, rows)
 
     _stock_loss = staticmethod(loss)
 

@@ -308,7 +308,10 @@ class Policy(StockPolicy):
     def _model_input(self, obs: Any) -> Any:
         if type(obs) is Features:
             return obs
-        obs = self.connectors.env_to_model.column("obs", obs)
+        to_model = self.connectors.env_to_model
+        if type(obs) is np.ndarray and not to_model.busy:
+            return self._on_device(obs)
+        obs = to_model.column("obs", obs)
         return obs if self._on_cpu else map_tensors(self._on_device, obs)
 
     def _on_device(self, data: Tensor | np.ndarray) -> Tensor:

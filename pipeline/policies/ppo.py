@@ -108,18 +108,23 @@ class PPOPolicy(Policy):
         log_ratio = logp - rows.logp
         ratio = log_ratio.exp()
         policy_loss = -torch.minimum(ratio * adv, ratio.clamp(1 - clip_ratio, 1 + clip_ratio) * adv).mean()
-        value_loss = (value - rows.value_target).square().mean()
-        loss = policy_loss + self._settings.value_weight * value_loss - self._settings.entropy_weight * mean_entropy
-        with torch.no_grad():
-            return loss, {
-                "policy_loss": policy_loss,
-                "value_loss": value_loss,
-                "entropy": mean_entropy,
-                "approx_kl": (ratio - 1 - log_ratio).mean(),
-                "clip_fraction": ((ratio - 1).abs() > clip_ratio).float().mean(),
-            }
+        loss, metrics = self._with_value_and_entropy(policy_loss, value, mean_entropy, rows)
+        change = ratio.detach() - 1
+        return loss, metrics | {
+            "approx_kl": (change - log_ratio.detach()).mean(),
+            "clip_fraction": change.abs().gt_(clip_ratio).mean(),
+        }
 
     _stock_loss: Any = staticmethod(loss)
+
+    def _with_value_and_entropy(
+        self, policy_loss: Tensor, value: Tensor, entropy: Tensor, rows: Batch
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        value_loss = nn.functional.mse_loss(value, rows.value_target.to(value.dtype))
+        loss = policy_loss.add(value_loss, alpha=self._settings.value_weight)
+        if weight := self._settings.entropy_weight:  # Going back through it is a tenth of a small network's update.
+            loss = loss.sub(entropy, alpha=weight)
+        return loss, {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
 
     def _evaluated(self, rows: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The actions' log-probabilities now, the mean entropy, the values, and the advantages to use."""

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch import nn
 
@@ -67,10 +67,16 @@ def random_batch(seed, rows=50, **more):
     widths=st.lists(st.integers(1, 70), min_size=2, max_size=5),
     rows=st.lists(st.integers(1, 70), min_size=1, max_size=3),
     activation=st.sampled_from(["tanh", "relu"]),
+    bias=st.just(0),
 )
-def test_outputs_and_gradients_for_any_shape(widths, rows, activation):
+@example(widths=[3, 48, 32, 37, 2], rows=[70], activation="relu", bias=0)
+@example(widths=[3, 16, 9, 2], rows=[64], activation="relu", bias=0)
+@example(widths=[3, 32, 9, 2], rows=[64], activation="relu", bias=-9)
+def test_outputs_and_gradients_for_any_shape(widths, rows, activation, bias):
     torch.manual_seed(0)
     network = mlp(widths[0], widths[1:-1], widths[-1], activation)
+    for layer in network[2:-1:2]:  # ReLUs that are always off are passed over.
+        layer.bias.data += bias - 9 * (torch.rand(len(layer.bias)) < 0.3) * (activation == "relu")
     optimizer = FlatAdam(network.parameters(), 0.1)
     fused = FusedMLP(network, optimizer.weights, optimizer.gradient)
     for count in rows:
