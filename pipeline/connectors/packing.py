@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from gymnasium import spaces
 from pipeline import trees
 from pipeline.batch import to_arrays, to_dict
 from pipeline.connectors.actions import ActionStage, RescaleActions
+from pipeline.connectors.stages import cast, like
 from pipeline.envs.masks import DISCRETE_SPACES, choice_sizes
 from pipeline.envs.spaces import Space, allocate, leaf_spaces
 from pipeline.trees import Tree
@@ -51,6 +53,8 @@ class UnpackActions(ActionStage):
         parts = dict(zip(dict(trees.leaves(self._layout)), leaf_spaces(action_space), strict=True))
         # The discrete parts come first.
         self._parts: dict[str, Any] = dict(sorted(parts.items(), key=lambda part: isinstance(part[1], spaces.Box)))
+        edges = pairwise(accumulate((int(np.prod(part.shape)) for part in self._parts.values()), initial=0))
+        self._spans = {path: slice(*span) for path, span in zip(self._parts, edges, strict=True)}
         self._scalers, limits = {}, [np.zeros(0)]
         for path, part in self._parts.items():
             if not isinstance(part, DISCRETE_SPACES):
@@ -60,9 +64,8 @@ class UnpackActions(ActionStage):
         return observation_space, PackedActions(choice_sizes(action_space), np.concatenate(limits))
 
     def convert(self, action: Any) -> Tree:
-        edges = np.cumsum([int(np.prod(part.shape)) for part in self._parts.values()])[:-1]
-        pieces = dict(zip(self._parts, np.split(to_arrays(action), edges, axis=1), strict=True))
-        return trees.map_with_paths(lambda path, _: self._member(path, pieces[path]), self._layout)
+        packed = action if isinstance(action, torch.Tensor) else to_arrays(action)
+        return trees.map_with_paths(lambda path, _: self._member(path, packed[:, self._spans[path]]), self._layout)
 
     def revert(self, action: Any) -> Any:
         given = dict(trees.leaves(to_dict({"action": action})["action"]))
@@ -76,11 +79,13 @@ class UnpackActions(ActionStage):
         packed, example = np.concatenate(pieces, axis=1, dtype=np.float32), next(iter(given.values()))
         return packed if type(example) is np.ndarray else torch.from_numpy(packed).to(example.device)
 
-    def _member(self, path: str, piece: np.ndarray) -> np.ndarray:
+    def _member(self, path: str, piece: Any) -> Any:
         part = self._parts[path]
         if path in self._scalers:
-            values = self._scalers[path].convert(piece).astype(np.float64)
-            values = (values if part.dtype.kind == "f" else values.round()).clip(part.low, part.high)
+            values = cast(self._scalers[path].convert(piece), np.float64)
+            low, high = (like(bound.astype(np.float64), piece) for bound in (part.low, part.high))
+            values = (values if part.dtype.kind == "f" else values.round()).clip(low, high)
         else:
-            values = piece.astype(np.int64).reshape(-1, *part.shape) + getattr(part, "start", 0)
-        return np.asarray(values.astype(part.dtype))
+            start = like(np.asarray(getattr(part, "start", 0), np.int64), piece)
+            values = cast(piece, np.int64).reshape(-1, *part.shape) + start
+        return cast(values, part.dtype)

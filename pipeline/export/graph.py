@@ -1,0 +1,145 @@
+"""All of acting as one torch module over named tensors, in a form that can be traced."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import is_concrete_int
+
+from pipeline import trees
+from pipeline.batch import Batch
+from pipeline.connectors import Connector, NormalizeObservations
+from pipeline.connectors.remembering import RememberingStage
+from pipeline.connectors.stages import cast
+from pipeline.envs.spaces import allocate, example_rows
+from pipeline.errors import UsageError
+from pipeline.export import deciding, history
+from pipeline.export.subject import Subject
+from pipeline.trees import Tree
+
+Named = dict[str, Any]
+
+
+def named(name: str, tree: Tree) -> Named:
+    """The leaves, as `name` or `name.<path>`."""
+    return dict(trees.leaves(tree, name))
+
+
+def first_line(error: BaseException) -> str:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')[:200]}"
+
+
+class Graph(nn.Module):
+    """Takes the leaves of `example`, and gives those of the action and then `next_<name>` for each of `carried`."""
+
+    def __init__(self, subject: Subject) -> None:
+        super().__init__()
+        self.subject, self.model = subject, subject.policy.model
+        self._layout = self._inputs(1)
+        self.input_names = list(self.example(1))
+        if len(self.input_names) != len(list(trees.leaves(self._layout))):
+            raise UsageError("Two parts of the observation have the same dotted path. Rename the key that has a dot.")
+        self.carried = list(named("", self.initial(1)))
+        self._actions = named("action", allocate(subject.policy.action_space, 0))
+        self.action_names = list(self._actions)
+        self.output_names = [*self.action_names, *(f"next_{name}" for name in self.carried)]
+        self.eval()
+
+    def initial(self, rows: int) -> Named:
+        """What is carried from step to step, as it is at an episode's start."""
+        policy = self.subject.policy
+        state = {"state": policy.initial_state(rows)} if policy.has_memory else {}
+        return state | history.initial(policy, rows)
+
+    def example(self, rows: int) -> Named:
+        return named("", self._inputs(rows))
+
+    def suspects(self) -> list[str]:
+        """The parts that the user wrote."""
+        policy = self.subject.policy
+        stages = (*policy.connectors.env_to_model.stages, *policy.connectors.model_to_env.stages)
+        found = [f"the stage {each.name}" for each in stages if not vars(type(each)).get("kind")]
+        is_own = policy.network_was_passed or policy.cfg.policy.model.network
+        return found + ([f"the network {type(self.model).__name__}"] if is_own else [])
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        subject, policy, rows = self.subject, self.subject.policy, tensors[0].shape[0]
+        for each in tensors[1:]:
+            torch._check(each.shape[0] == rows)
+        leaves = dict(zip(self.input_names, tensors, strict=True))
+        given = trees.map_with_paths(lambda path, _: leaves[path], self._layout)
+        obs = given["obs"]
+        carried: Named = {}
+        if subject.number is not None:
+            obs = {"agent": torch.full((rows,), subject.number), "obs": obs}
+
+        remembering = 0
+        for stage in policy.connectors.at_collection:
+            if isinstance(stage, RememberingStage):
+                obs, memory = history.advanced(stage, str(remembering), obs, given, policy.action_space)
+                carried[f"history.{remembering}"] = memory
+                remembering += 1
+            else:
+                obs = _through([stage], "obs", obs, rows)
+        mask = given["action_mask"] if subject.takes_mask else deciding.mask_in(policy, obs, rows)
+        obs = _through(policy.connectors.env_to_model.busy, "obs", obs, rows)
+
+        with _blaming(f"The network {type(self.model).__name__}", rows):
+            seen = Batch(obs) if type(obs) is dict else obs
+            if policy.has_memory:
+                seen, carried["state"] = deciding.remembered(policy, seen, given["state"])
+            action = deciding.best_action(policy, seen, mask)
+        parts = named("action", _through(policy.connectors.model_to_env.busy, "action", action, rows))
+        actions = [cast(parts[name], leaf.dtype) for name, leaf in self._actions.items()]
+
+        carried = named("", carried | {"history.started": torch.ones(rows, dtype=torch.bool)})
+        carried["history.action"] = actions[0].clone()
+        return (*actions, *(carried[name] for name in self.carried))
+
+    def _inputs(self, rows: int) -> Named:
+        inputs = {"obs": example_rows(self.subject.observation_space, rows)}
+        if self.subject.takes_mask:
+            inputs["action_mask"] = np.ones((rows, sum(self.subject.choices)), bool)
+        if self.subject.takes_reward:
+            inputs["reward"] = np.zeros(rows, np.float32)
+        return inputs | self.initial(rows)
+
+
+def _through(stages: Sequence[Connector], column: str, value: Tree, rows: int) -> Tree:
+    for stage in stages:
+        with _blaming(f"The stage {stage.name}", rows):
+            if isinstance(stage, NormalizeObservations):
+                value = _promoted(value, stage)
+            value = stage.apply({column: value})[column]
+    return value
+
+
+def _promoted(obs: Tree, stage: NormalizeObservations) -> Tree:
+    """Acting normalises arrays, and NumPy picks wider types for that than torch does."""
+
+    def widened(leaf: Tensor) -> Any:
+        return cast(leaf, np.promote_types(str(leaf.dtype).removeprefix("torch."), np.float32))
+
+    return trees.map_with_paths(lambda path, leaf: widened(leaf) if path in stage.moments else leaf, obs)
+
+
+@contextmanager
+def _blaming(part: str, rows: int) -> Iterator[None]:
+    was_free = not is_concrete_int(rows)
+    try:
+        yield
+    except Exception as error:
+        raise UsageError(
+            f"{part} can't be exported ({first_line(error)}). Write it in torch operations on whole tensors: "
+            "no NumPy, no .item(), and torch.where in place of an `if` on a tensor's values."
+        ) from error
+    if was_free and is_concrete_int(rows):
+        raise UsageError(
+            f"{part} can't be exported, because it fixes the batch size. Write x.shape[0] in place of len(x), "
+            "and do not loop over rows."
+        )

@@ -1,0 +1,64 @@
+"""The stages that remember, with their memory as the graph's inputs and outputs. All of it starts as zeros."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from pipeline import trees
+from pipeline.batch import to_arrays
+from pipeline.connectors import FrameStack, PreviousActionReward
+from pipeline.connectors.remembering import RememberingStage
+from pipeline.envs.spaces import allocate, example_rows
+from pipeline.errors import UsageError
+from pipeline.policies.base import Policy
+from pipeline.trees import Columns, Tree
+
+
+def initial(policy: Policy, rows: int) -> Columns:
+    """Under `history`: each remembering stage's memory by its number, `started`, and the last `action` if needed."""
+    memories: Columns = {}
+    further: Columns = {"started": np.zeros(rows, bool)}
+    obs = example_rows(policy.observation_space, rows)
+    for stage in policy.connectors.at_collection:
+        if not isinstance(stage, RememberingStage):
+            obs = to_arrays(stage.apply({"obs": obs})["obs"])
+            continue
+        if type(stage) not in (FrameStack, PreviousActionReward):
+            raise UsageError(
+                f"The stage {stage.name} can't be exported: of those that remember, only FrameStack and "
+                "PreviousActionReward can. Use these or policy.model.recurrent, or move it into an env wrapper."
+            )
+        memory = obs = stage.first(obs)
+        if isinstance(stage, PreviousActionReward):
+            memory = {name: part for name, part in obs.items() if name != "obs"}
+            further |= {"action": allocate(policy.action_space, rows)} if stage.actions else {}
+        memories[str(len(memories))] = trees.map_leaves(np.zeros_like, memory)
+    return {"history": memories | further} if memories else {}
+
+
+def advanced(stage: RememberingStage, number: str, obs: Tree, given: Columns, action_space: Any) -> tuple[Tree, Tree]:
+    """The stage's output, and its next memory."""
+    before, started = given["history"][number], given["history"]["started"]
+    if isinstance(stage, FrameStack):
+        stacks = dict(trees.leaves(before))
+        stacked = trees.map_with_paths(lambda path, leaf: _pushed(stacks[path], leaf, started, leaf[:, None]), obs)
+        return stacked, stacked
+    newest = {"prev_reward": given.get("reward")}
+    if "prev_action" in before:
+        action = given["history"]["action"].reshape(started.shape[0], -1)
+        if isinstance(action_space, spaces.Discrete):
+            action = action.long() == torch.arange(int(action_space.n)) + int(action_space.start)
+        newest["prev_action"] = action
+    memory = {name: _pushed(stack, newest[name], started, torch.zeros(())) for name, stack in before.items()}
+    return {"obs": obs, **memory}, memory
+
+
+def _pushed(stack: Tensor, newest: Any, started: Tensor, at_start: Tensor) -> Tensor:
+    # ONNX Runtime's Where takes few types.
+    kept = stack.dtype in (torch.uint8, torch.float32, torch.float64)
+    dtype = stack.dtype if kept else torch.float32 if stack.is_floating_point() else torch.int64
+    pushed = torch.cat([stack[:, 1:].to(dtype), newest[:, None].to(dtype)], dim=1)
+    return torch.where(started.reshape(-1, *[1] * (stack.ndim - 1)), pushed, at_start.to(dtype)).to(stack.dtype)
