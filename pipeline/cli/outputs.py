@@ -1,0 +1,62 @@
+"""The commands that make a file from runs. Each imports what it needs when it runs."""
+
+import click
+
+from pipeline import startup
+
+_best = click.option("--best", is_flag=True, help="Take the checkpoint with the best evaluation during training.")
+
+
+@click.command()
+@click.argument("run_dirs", nargs=-1, required=True, metavar="RUN_DIR...")
+@click.option("-o", "--output", required=True, metavar="FILE", help="A .png, .svg or .pdf file.")
+@click.option("--metric", help="Any name in metrics.jsonl.  [default: episode_return, or without it eval_value]")
+def plot(run_dirs: tuple[str, ...], output: str, metric: str | None) -> None:
+    """Draw learning curves, with a band over seeds.
+
+    A folder of run directories stands for all of them.
+    """
+    from pipeline.pictures.plotting import plot_runs
+
+    startup.end()
+    for panel, curves in plot_runs(run_dirs, output, metric).items():
+        for label in curves:
+            click.echo(f"{panel}: {label}")
+    click.echo(f"Wrote {output}")
+
+
+@click.command()
+@click.argument("run_dir")
+@click.option("--video", required=True, metavar="FILE", help="A .gif or .mp4 file.")
+@click.option("--episodes", type=click.IntRange(min=1), default=1, show_default=True, help="Episodes to play.")
+@click.option("--seed", type=click.IntRange(min=0), default=0, show_default=True, help="Seed of the env.")
+@_best
+def play(run_dir: str, video: str, episodes: int, seed: int, best: bool) -> None:
+    """Film a run's newest checkpoint, acting greedily."""
+    from pipeline.pictures.playing import film_run
+
+    returns, seconds = film_run(run_dir, video, episodes, seed, best=best)
+    click.echo(f"Returns: {', '.join(f'{each:.1f}' for each in returns)}\nWrote {video} ({seconds:.1f} s)")
+
+
+@click.command()
+@click.argument("run_dir")
+@click.option("--onnx", "file", required=True, metavar="FILE", help="The file to write.")
+@_best
+@click.option("--agent", help="For a team: the agent whose policy is wanted.")
+@click.option(
+    "--mask/--no-mask", default=None, help="Take action_mask as an input.  [default: if the env's first info has one]"
+)
+def export(run_dir: str, file: str, best: bool, agent: str | None, mask: bool | None) -> None:
+    """Write the greedy policy as one ONNX graph.
+
+    It goes from raw observations to the env's actions, and is checked in ONNX Runtime.
+    """
+    from pipeline.export import export_onnx
+    from pipeline.export.conversion import signature
+
+    export_onnx(run_dir, file, best=best, agent=agent, mask=mask)
+    click.echo("\n".join([f"Wrote {file}. In ONNX Runtime it acts as the policy does.", *signature(file)]))
+
+
+COMMANDS = (plot, play, export)

@@ -1,0 +1,1 @@
+"""Learning curves and videos of runs, made without a display."""
