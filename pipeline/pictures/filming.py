@@ -30,7 +30,7 @@ class Filmed(gym.Wrapper[Any, Any, Any, Any]):
         super().__init__(env)
         self._video, self._env_id, self._is_new = video, env_id, True
         self._scene = env.unwrapped.agents_env if isinstance(env.unwrapped, JointEnv) else env
-        self._fps = (getattr(self._scene, "metadata", {}).get("render_fps") or _USUAL_FPS) / _frames_a_step(env)
+        self._fps = _own_fps(self._scene) / _frames_a_step(env)
         self._is_mujoco = hasattr(env.unwrapped, "mujoco_renderer")
         if self._is_mujoco:
             _choose_gl()
@@ -74,6 +74,13 @@ def _described(frame: Any) -> str:
     if isinstance(frame, np.ndarray):
         return f"{frame.dtype}{list(frame.shape)}"
     return "None" if frame is None else f"a {type(frame).__name__}"
+
+
+def _own_fps(scene: Any) -> float:
+    game = getattr(scene, "unwrapped", scene)
+    if hasattr(game, "ale") and hasattr(game, "_frameskip"):  # Atari states one rate, however many frames it skips.
+        return 60 / float(np.mean(game._frameskip))
+    return float(getattr(scene, "metadata", {}).get("render_fps") or _USUAL_FPS)
 
 
 def _frames_a_step(env: Any) -> int:

@@ -1,3 +1,4 @@
+import subprocess
 from pathlib import Path
 
 import imageio_ffmpeg
@@ -38,9 +39,11 @@ def test_it_films_the_episodes_that_evaluation_scores(manager):
 def test_an_mp4_has_the_envs_rate_and_even_sides():
     run_dir = saved("dqn", LAMP | {"env.kwargs.fps": 125})
     assert rlpipe("play", run_dir, "--video", "lamp.mp4", "--episodes", 2).exit_code == 0
-    about, *frames = imageio_ffmpeg.read_frames("lamp.mp4")
-    assert (about["fps"], about["size"]) == (125, (22, 16))
-    assert [frame[0] for frame in frames] == pytest.approx([0, 60, 120, 180] * 2, abs=15)
+    # imageio_ffmpeg.read_frames leaves its pipes open if ffmpeg has ended first.
+    command = [imageio_ffmpeg.get_ffmpeg_exe(), "-i", "lamp.mp4", "-f", "rawvideo", "-pix_fmt", "gray", "-"]
+    decoded = subprocess.run(command, capture_output=True, check=True, stdin=subprocess.DEVNULL)
+    assert all(each in decoded.stderr for each in (b" 125 fps", b" 22x16", b" yuv420p"))
+    assert list(decoded.stdout[:: 22 * 16]) == pytest.approx([0, 60, 120, 180] * 2, abs=15)
 
 
 def test_a_gif_keeps_the_speed_of_an_env_that_is_too_fast_for_it():
