@@ -1,5 +1,6 @@
 """Advantages for on-policy learners."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,18 @@ from pipeline.returns import gae, vtrace
 from pipeline.wiring import Middleware
 
 _COLLECTED, _NEEDS_COLLECTOR = ("trajectories", "episodes"), "Add a StepCollector or an EpisodeCollector before it."
+_ROUNDING = 1e-4  # By which an importance ratio misses 1 when the weights are the same.
+
+
+def explained_variance(value: np.ndarray, target: np.ndarray) -> float:
+    """1 - Var(target - value) / Var(target), of [rows] arrays. NaN if the targets are all the same."""
+    spread = _squared_deviations(target.astype(np.float64))
+    return 1 - _squared_deviations(np.subtract(target, value, dtype=np.float64)) / spread if spread else math.nan
+
+
+def _squared_deviations(values: np.ndarray) -> float:
+    centred = values - values.sum() / max(len(values), 1)  # np.var costs several times as much on a small batch.
+    return float(centred @ centred)
 
 
 @declare(role=Role.LEARNER, reads=[_COLLECTED], writes=["train_data"], hint=_NEEDS_COLLECTOR)
@@ -28,6 +41,7 @@ class gae_estimator(Middleware):
         self._policy, self.holds = policy, [policy]
         self._gamma = cfg.policy.gamma
         self._lambda = cfg.policy.get("gae_lambda", 0.95)
+        self.metrics: dict[str, float] = {}  # Of the latest estimate.
 
     def __call__(self, ctx: OnlineRLContext) -> None:
         batch, end_idx = collected(ctx)
@@ -36,6 +50,7 @@ class gae_estimator(Middleware):
         if (connectors := connectors_of(self._policy)) is not None and connectors.has_statistics:
             update_statistics(ctx, connectors)
         ctx.train_data = self.estimated(batch, end_idx)
+        ctx.metrics.update(self.metrics)
 
     def estimated(self, batch: Batch, end_idx: Sequence[int]) -> Batch:
         terminated, last = to_arrays(batch.terminated).astype(bool), stretch_ends(batch, end_idx)
@@ -49,8 +64,9 @@ class gae_estimator(Middleware):
                 state = self._policy.next_state(batch.obs[open_ends], state[open_ends])
             next_value[open_ends.numpy()] = self._value(batch.next_obs[open_ends], state)
         steps = to_arrays(batch.reward), value, next_value, terminated, last
-        batch.adv, batch.value_target = self._estimate(batch, *steps)
-        batch.value = value
+        adv, target = self._estimate(batch, *steps)
+        batch.adv, batch.value_target, batch.value = adv, target, value
+        self.metrics["explained_variance"] = explained_variance(value, target)
         return batch
 
     def _estimate(self, batch: Batch, *steps: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -84,6 +100,11 @@ class multi_agent_gae_estimator(Middleware):
                 "Edit next_obs[agent].reward for each agent too, and keep `reward` their mean."
             )
         ctx.train_data = self._policy.training_rows(joint, end_idx, self._estimate)
+        for member, rows in ctx.train_data.items():
+            if "value" in rows:  # Under MAPPO, only the critics' rows.
+                prefix = f"{member.partition('/')[0]}/" if len(self._policy.mapping.agents) > 1 else ""
+                values = to_arrays(rows.value), to_arrays(rows.value_target)
+                ctx.metrics[f"{prefix}explained_variance"] = explained_variance(*values)
 
     def _estimate(self, member: Any, rows: Batch, end_idx: Sequence[int]) -> Batch:
         member.connectors.update(rows, end_idx)
@@ -102,5 +123,7 @@ class vtrace_estimator(gae_estimator):
     def _estimate(self, batch: Batch, *steps: Any) -> tuple[np.ndarray, np.ndarray]:
         reward, value, next_value, terminated, last = steps
         ratio = to_arrays(self._policy.importance_ratio(batch))
+        self.metrics["vtrace_kl"] = float((ratio - 1 - np.log(np.clip(ratio, 1e-30, 1e30))).mean())
+        self.metrics["vtrace_clip_fraction"] = np.count_nonzero(ratio > self._max_rho + _ROUNDING) / len(ratio)
         rho, trace = np.minimum(ratio, self._max_rho), self._lambda * np.minimum(ratio, self._max_c)
         return vtrace(reward, value, next_value, terminated, last, self._gamma, rho, trace)

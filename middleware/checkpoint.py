@@ -24,6 +24,7 @@ from pipeline.runs.encoding import encode
 from pipeline.runs.files import DamagedError
 from pipeline.runs.signals import Stopped, StopRequest
 from pipeline.runs.snapshot import Snapshots
+from pipeline.runs.supervision import supervisor
 from pipeline.schedules import Every
 from pipeline.trained import check_same_spaces, describe_policy
 
@@ -175,8 +176,8 @@ class CkptSaver(Observer):
         savers = current_task().shared(_Savers)
         for saver in savers:
             saver._save(ctx)
-        command = savers[0]._run().resume_command
-        print(f"Saved at env step {ctx.env_step:,}. To go on:\n  {command}", file=sys.stderr)
+        advice = f" To go on:\n  {savers[0]._run().resume_command}" if supervisor.report is None else ""
+        print(f"Saved at env step {ctx.env_step:,}.{advice}", file=sys.stderr)
         raise Stopped.by(signal)
 
     def _resume(self, ctx: LearningContext, run: RunDirectory) -> None:
@@ -206,7 +207,8 @@ class CkptSaver(Observer):
         self._every.load_state_dict(saved.get("schedule", env_step))
         self._saved_iteration = ctx.total_step
         place.iterations = saved.get("iterations", ctx.total_step + 1)
-        was_stopped_early = not saved.get("by_budget", True) and not changed
+        only_watching_changed = all(key.partition(".")[0] in ("log", "profile") for key in changed)
+        was_stopped_early = not saved.get("by_budget", True) and only_watching_changed
         place.is_over = saved.get("finished", True) and (_is_budget_spent(ctx) or was_stopped_early)
         set_aside_after(run.checkpoints, checkpoint.path)
         notes = [f"Resuming from {checkpoint.path}, at env step {env_step:,}."]

@@ -1,7 +1,7 @@
-"""metrics.jsonl."""
+"""metrics.jsonl, and the loggers that mirror it."""
 
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from numbers import Real
 from typing import Any
@@ -9,8 +9,10 @@ from typing import Any
 from middleware.observer import Observer
 from pipeline import OnlineRLContext, Role, UsageError, current_task, declare
 from pipeline.config.loading import completed
-from pipeline.runs.directory import OpenRuns, RunDirectory, counters_of, open_run
+from pipeline.runs.directory import Mirror, OpenRuns, RunDirectory, counters_of, open_run
 from pipeline.runs.files import finite_or_none
+from pipeline.runs.tensorboard_events import TensorBoardEvents
+from pipeline.runs.wandb_run import WandbRun
 from pipeline.schedules import Every
 
 
@@ -20,6 +22,7 @@ class online_logger(Observer):
 
     A line has the counters, the mean return and length of the episodes since the line before, the
     mean metrics of the latest iteration that trained, and the latest of each entry of `ctx.metrics`.
+    `cfg.log.tensorboard` and `cfg.log.wandb` send the same lines there.
     Without a config, it writes to the run directory of the task's `CkptSaver`.
     """
 
@@ -28,8 +31,14 @@ class online_logger(Observer):
         self._every = Every(1000 if cfg is None else cfg.log.every)
         self._returns: list[float] = []
         self._lengths: list[int] = []
-        self._train_output: Any = None
+        self._train_outputs: deque[Any] = deque(maxlen=4)  # Several, because TD3's actor does not learn in each.
         self._metrics: dict[str, Any] = {}
+        self._mirrors: list[Mirror] = []
+        if cfg is not None and current_task().router.node_id == 0:  # Other nodes need no extra.
+            if cfg.log.get("tensorboard"):
+                self._mirrors.append(TensorBoardEvents())
+            if cfg.log.get("wandb") is not None:
+                self._mirrors.append(WandbRun(cfg))
 
     def on_start(self, ctx: OnlineRLContext) -> None:
         if self._cfg is not None:
@@ -40,7 +49,7 @@ class online_logger(Observer):
             self._returns += returns
             self._lengths += ctx.episode_lengths
         if ctx.train_output is not None:
-            self._train_output = ctx.train_output
+            self._train_outputs.append(ctx.train_output)
         self._metrics.update(ctx.metrics)
         if self._every.due(ctx.env_step) or ctx.eval_value != -math.inf or current_task().finish:
             self._write(ctx)
@@ -50,16 +59,22 @@ class online_logger(Observer):
 
     def state_dict(self) -> dict[str, Any]:
         """What the next line will say of the iterations so far."""
-        pending = self._returns, self._lengths, _means([self._train_output]), _means([self._metrics])
-        return {"schedule": self._every.state_dict(), "pending": pending}
+        *earlier, latest = [_means([each]) for each in self._train_outputs] or [{}]
+        pending = self._returns, self._lengths, latest, _means([self._metrics])
+        return {"schedule": self._every.state_dict(), "pending": pending, "earlier": earlier}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._every.load_state_dict(state["schedule"])
-        self._returns, self._lengths, self._train_output, self._metrics = state["pending"]
+        self._returns, self._lengths, latest, self._metrics = state["pending"]
+        self._train_outputs.clear()
+        self._train_outputs.extend([*state.get("earlier", ()), latest])
 
     def _run(self) -> RunDirectory:
         if self._cfg is not None:
-            return open_run(self._cfg.run_dir, self._cfg)
+            run = open_run(self._cfg.run_dir, self._cfg)
+            for mirror in self._mirrors:
+                run.add_mirror(mirror)
+            return run
         for run in current_task().shared(OpenRuns).values():
             return run
         raise UsageError("online_logger has no run directory to write to. Pass it the config: online_logger(cfg).")
@@ -71,9 +86,11 @@ class online_logger(Observer):
         ]
         evaluation = {} if ctx.eval_value == -math.inf else {"eval_value": ctx.eval_value}
         counters = counters_of(ctx)
-        means = _means([episodes, self._train_output]) | _means([self._metrics]) | _means([evaluation])
+        trained = {name: mean for each in self._train_outputs for name, mean in _means([each]).items()}
+        means = _means([episodes, trained]) | _means([self._metrics]) | _means([evaluation])
         self._run().log(counters | {name: finite_or_none(mean) for name, mean in means.items() if name not in counters})
-        self._returns, self._lengths, self._train_output, self._metrics = [], [], None, {}
+        self._returns, self._lengths, self._metrics = [], [], {}
+        self._train_outputs.clear()
 
 
 def _means(records: list[Any]) -> dict[str, float]:

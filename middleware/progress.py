@@ -1,70 +1,63 @@
-"""Progress on stderr: a bar in a terminal, and plain lines anywhere else."""
+"""Measures a run's progress, for the display."""
 
 import math
 import time
 from collections import deque
 from statistics import fmean
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
-
 from middleware.observer import Observer
 from pipeline import OnlineRLContext, Role, declare
+from pipeline.runs.display import Display, Status
+from pipeline.runs.supervision import supervisor
 
-_SECONDS_BETWEEN_FRAMES, _SECONDS_BETWEEN_LINES = 0.1, 10.0
+_SECONDS_BETWEEN_REPORTS, _SECONDS_OF_RATE = 0.25, 60.0
 
 
 @declare(role=Role.LEARNER, reads=["env_step"])
 class progress_bar(Observer):
-    """Shows env steps out of `total`, their rate, the mean of the last 20 returns, and the last evaluation."""
+    """Shows env steps out of `total`, their rate, the time left, the mean of the last 20 returns, and the last
+    evaluation."""
 
     def __init__(self, total: int) -> None:
-        self._total = total
-        self._console = Console(stderr=True, highlight=False)
-        self._bar: Progress | None = None
+        self._total = int(total)
+        self._display = Display()
+        self._interval = self._display.interval if supervisor.report is None else _SECONDS_BETWEEN_REPORTS
         self._returns: deque[float] = deque(maxlen=20)
-        self._began = self._shown = time.monotonic()
-        self._first: tuple[int, float] | None = None
-        self._interval = _SECONDS_BETWEEN_FRAMES if self._console.is_terminal else _SECONDS_BETWEEN_LINES
-
-    def on_start(self, ctx: OnlineRLContext) -> None:
-        self._began = self._shown = time.monotonic()
+        self._marks: deque[tuple[float, int]] = deque()  # Times, and the env steps by then.
+        self._due = 0.0
 
     def on_iteration_end(self, ctx: OnlineRLContext) -> None:
-        if self._first is None:  # A resumed run's rate leaves out the steps of its earlier processes.
-            self._first = (0, self._began) if ctx.total_step == 0 else (ctx.env_step, time.monotonic())
         self._returns.extend(getattr(ctx, "episode_returns", ()))
-        if time.monotonic() - self._shown >= self._interval:
+        if time.monotonic() < self._due:
+            return
+        if self._marks:
             self._show(ctx)
+        else:  # The rate leaves out the start of envs and nodes, and the steps of a resumed run's earlier processes.
+            self._marks.append((time.monotonic(), ctx.env_step))
+        self._due = time.monotonic() + self._interval
 
     def on_finish(self, ctx: OnlineRLContext) -> None:
-        self._show(ctx)
+        self._show(ctx, is_over=True)
         self.close()
 
     def close(self) -> None:
-        if self._bar is not None:
-            self._bar.stop()
-            self._bar = None
+        self._display.close()
 
-    def _show(self, ctx: OnlineRLContext) -> None:
-        self._shown = time.monotonic()
-        steps, began = self._first or (ctx.env_step, self._began)
-        status = (
-            f"{ctx.env_step:,}/{self._total:,}  {(ctx.env_step - steps) / max(self._shown - began, 1e-9):,.0f} steps/s"
+    def _show(self, ctx: OnlineRLContext, is_over: bool = False) -> None:
+        now, marks = time.monotonic(), self._marks
+        marks.append((now, ctx.env_step))
+        while len(marks) > 2 and now - marks[1][0] > _SECONDS_OF_RATE:
+            marks.popleft()
+        began, steps = marks[0]
+        status = Status(
+            int(ctx.env_step),
+            self._total,
+            float(ctx.env_step - steps) / (now - began) if ctx.env_step > steps and now > began else None,
+            fmean(self._returns) if self._returns else None,
+            None if ctx.last_eval_value == -math.inf else float(ctx.last_eval_value),
+            is_over,
         )
-        if self._returns:
-            status += f"  return {fmean(self._returns):.1f}"
-        if ctx.last_eval_value != -math.inf:
-            status += f"  eval {ctx.last_eval_value:.1f}"
-        if not self._console.is_terminal:
-            self._console.print(status, soft_wrap=True)
-            return
-        if self._bar is None:
-            # Drawn from this thread: a refresh thread would take turns with the training loop.
-            columns = BarColumn(bar_width=None), TextColumn("{task.description}"), TimeRemainingColumn(compact=True)
-            self._bar = Progress(
-                *columns, console=self._console, auto_refresh=False, redirect_stdout=False, expand=True
-            )
-            self._bar.add_task(status, total=self._total)
-            self._bar.start()
-        self._bar.update(self._bar.task_ids[0], completed=ctx.env_step, description=status, refresh=True)
+        if supervisor.report is None:
+            self._display.show({"": status})
+        else:
+            supervisor.report(status)

@@ -5,19 +5,32 @@ import json
 import os
 import shlex
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from pipeline.context import LearningContext
 from pipeline.errors import ConfigError, TrainingError, UsageError, log
 from pipeline.runs.files import as_stored, finite_or_none, read_json, write_json
 from pipeline.runs.origin import Origin
 from pipeline.runs.resuming import Request, changed_keys, flattened, requests
+from pipeline.runs.tensorboard_events import trim_events
+from pipeline.runs.versions import package_versions
 from pipeline.task import current_task
 
 _SECONDS_FOR_THE_LOCK = 1.0  # What a killed run forked holds it for a moment longer.
+
+
+class Mirror(Protocol):
+    """A further home for the lines of metrics.jsonl."""
+
+    def open(self, run_dir: Path, lines: Sequence[Mapping[str, Any]]) -> None:
+        """Come to hold exactly these, the lines so far."""
+
+    def log(self, line: Mapping[str, Any]) -> None: ...
+
+    def close(self) -> None: ...
 
 
 class RunDirectory:
@@ -27,6 +40,8 @@ class RunDirectory:
         self.path, self.request = path, request
         self.checkpoints, self.best = path / "checkpoints", path / "best"
         self._cfg = cfg
+        self._mirrors: dict[type, Mirror] = {}
+        self._open_mirrors = ExitStack()
         if request is not None:
             request.before_opening()
         try:
@@ -68,21 +83,32 @@ class RunDirectory:
     def rewind(self, metrics_bytes: int | None, env_step: int) -> None:
         """Drop what was logged after the checkpoint that the run goes on from, and record the present config."""
         assert self.request is not None
-        kept = 0
+        kept = count = 0
         with (self.path / "metrics.jsonl").open("rb") as lines:
             for line in lines:
                 is_later = _step_of(line) > env_step if metrics_bytes is None else kept + len(line) > metrics_bytes
                 if is_later or not line.endswith(b"\n"):
                     break
-                kept += len(line)
+                kept, count = kept + len(line), count + 1
         with self.writing():
             self._metrics.truncate(kept)
+            trim_events(self.path, count)  # Also while log.tensorboard is off.
             (self.path / "summary.json").unlink(missing_ok=True)
             if self.request.origin is not None:
                 self.request.origin.write(self.path)
             if self._cfg is not None:
                 write_json(self.path / "config.json", dict(self._cfg))
         self.request = None
+        self._warn_of_other_versions()
+        for mirror in self._mirrors.values():
+            self._open(mirror)
+
+    def add_mirror(self, mirror: Mirror) -> None:
+        """The first of each kind counts. In a run that is resuming, it is opened after `rewind`."""
+        if type(mirror) not in self._mirrors:
+            if self.request is None:
+                self._open(mirror)
+            self._mirrors[type(mirror)] = mirror
 
     def log(self, record: Mapping[str, Any]) -> None:
         if self.request is not None:
@@ -91,6 +117,8 @@ class RunDirectory:
         with self.writing():
             while line:
                 line = line[self._metrics.write(line) :]
+            for mirror in self._mirrors.values():
+                mirror.log(record)
 
     def sync_metrics(self) -> int:
         """Returns their length in bytes."""
@@ -119,13 +147,28 @@ class RunDirectory:
         return f"rlpipe resume {shlex.quote(str(self.path))}"
 
     def close(self) -> None:
-        self._metrics.close()
+        # What a full disk kept a mirror from writing has been reported, and a resume makes up for it.
+        with self._metrics, suppress(OSError):
+            self._open_mirrors.close()
+
+    def _open(self, mirror: Mirror) -> None:
+        with self.writing():
+            with (self.path / "metrics.jsonl").open("rb") as file:  # A damaged line keeps its place in the count.
+                lines = [json.loads(line) if _step_of(line) < float("inf") else {"env_step": 0} for line in file]
+            mirror.open(self.path, lines)
+        self._open_mirrors.callback(mirror.close)
+
+    def _warn_of_other_versions(self) -> None:
+        then, now = Origin.read(self.path).versions, package_versions(self._cfg)
+        if changed := [f"{name} {old} (now {now[name]})" for name, old in then.items() if now.get(name, old) != old]:
+            log.warning("The run began with %s, so its bits may differ from an unbroken run's.", ", ".join(changed))
 
     def _refuse_if_used(self) -> None:
         metrics, checkpoints = self.path / "metrics.jsonl", self.checkpoints
         # A start that was killed before it wrote its config has left nothing worth keeping.
         has_content = (metrics.exists() and metrics.stat().st_size) or any(checkpoints.glob("*"))
-        if has_content or any((self.path / name).exists() for name in ("config.json", "summary.json", "best")):
+        marks = "config.json", "summary.json", "best", "experiment.json"
+        if has_content or any((self.path / name).exists() for name in marks):
             raise ConfigError(
                 f"run_dir: {self.path} already holds a run. Choose another run_dir, leave it out for a new one, "
                 f"or go on with that run: {self.resume_command}"
@@ -154,6 +197,8 @@ def _step_of(line: bytes) -> float:
 
 def check_is_run(run_dir: str | os.PathLike[str]) -> Path:
     path = Path(run_dir).expanduser()
+    if (path / "experiment.json").is_file():
+        raise UsageError(f"{path} holds a set of seeds. Pass one of its runs, as in {path / 'seed_N'}.")
     if not (path / "config.json").is_file():
         raise UsageError(f"{path} is not a run directory: it has no config.json. Pass the folder that a run wrote.")
     return path

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from pipeline.config.launcher import launcher
 from pipeline.runs.files import read_json, write_json
+from pipeline.runs.versions import package_versions
 from pipeline.task import current_task
 
 _runs_in_this_process = count()
@@ -37,6 +38,7 @@ class Origin:
     config: dict[str, Any] | None = None
     plan: dict[str, Any] | None = None  # Of `rlpipe launch`, as is the next.
     cluster: dict[str, Any] | None = None
+    versions: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def of_this_process(cls, run_dir: Path, cfg: Any) -> Self:
@@ -46,6 +48,7 @@ class Origin:
         script, module = _users_script()
         by_recipe = current_task().shared(StartedByRecipe).is_so and (launcher.is_cli or script is None)
         origin = cls(by_recipe, str(run_dir), os.getcwd(), loaded.file if loaded else None)
+        origin.versions = package_versions(cfg)
         if (link := current_task().router.link) is not None:
             origin.plan = asdict(link.plan)
             origin.cluster = dict(link.settings)

@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any
 
 from pipeline.envs.watch import EnvCallWatch
+from pipeline.runs.supervision import supervisor
 
 HUNG_SECONDS = 5.0
 # A shell starts background jobs like this, which is no wish of the script's.
@@ -60,7 +61,8 @@ class StopRequest:
         elif self.signal is None:
             self.signal = number
             cause = "Interrupted" if number == signal.SIGINT else "Terminated"
-            _say(f"\n{cause}. Finishing this iteration to save it; Ctrl-C stops at once.")
+            if supervisor.report is None:
+                _say(f"{cause}. Finishing this iteration to save it; Ctrl-C stops at once.")
             threading.Thread(target=self._watch_envs, daemon=True, name="rlpipe-stopping").start()
         elif number == signal.SIGINT or self._is_hung:  # Schedulers may send SIGTERM twice: to the group, and to us.
             _say("An env hangs. Stopped without saving." if self._is_hung else "Stopped without saving.")
@@ -81,4 +83,5 @@ class StopRequest:
 def _say(message: str) -> None:
     """Not through sys.stderr, in the midst of whose code the signal may have arrived."""
     with suppress(OSError):
-        os.write(2, f"{message}\n".encode())
+        over_the_bar = "\r\x1b[K" if os.isatty(2) and os.environ.get("TERM") != "dumb" else ""
+        os.write(2, f"{over_the_bar}{message}\n".encode())
