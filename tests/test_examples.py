@@ -21,8 +21,8 @@ BUDGETS = {"cartpole_ppo": 512, "cartpole_dqn": 1200, "pendulum_sac": 260, "cart
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def run_example(name, overrides, monkeypatch):
-    monkeypatch.setattr(sys, "argv", [name, "run_dir=by hand", *overrides])
+def run_example(name, overrides, monkeypatch, *first):
+    monkeypatch.setattr(sys, "argv", [name, *first, "run_dir=by hand", *overrides])
     runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
 
 
@@ -59,6 +59,22 @@ def test_the_rnd_example_finds_less_that_is_new_and_resumes():
 def test_the_hindsight_example(monkeypatch):
     run_example("hindsight", ["max_env_step=1500", "env.kwargs.bits=3"], monkeypatch)
     assert metrics("by hand")[-1]["eval_value"] == 1
+
+
+def test_the_tuning_example_prunes_and_names_the_best_trial(monkeypatch, capsys):
+    brief = [
+        "max_env_step=768",
+        "eval.every=256",
+        "eval.episodes=2",
+        "policy.learn.epochs=4",
+        "env.max_episode_steps=99",
+    ]
+    run_example("tune", ["--trials", "9", *brief], monkeypatch, "cartpole_ppo")
+    trials = [Path("by hand", f"trial_{number}") for number in range(9)]
+    complete = [each for each in trials if (each / "summary.json").exists()]
+    assert 5 <= len(complete) < 9
+    best = max(metrics(each)[-1]["eval_value"] for each in complete)
+    assert capsys.readouterr().out.startswith(f"Best evaluation: {best:.1f}, in trial")
 
 
 def test_the_custom_middleware_example(monkeypatch):

@@ -2,6 +2,7 @@
 
 import json
 import signal
+from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
 
@@ -42,8 +43,17 @@ def main() -> None:
 @main.command()
 @click.argument("config")
 @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
-def train(config: str, overrides: tuple[str, ...]) -> None:
-    """Train in one process."""
+@click.option("--seeds", metavar="0-4|0,3,7", help="Train and score each of these seeds, in RUN_DIR/seed_N.")
+@click.option("--jobs", type=click.IntRange(min=1), help="Seeds at a time. By default, as many as the cores allow.")
+def train(config: str, overrides: tuple[str, ...], seeds: str | None, jobs: int | None) -> None:
+    """Train in one process, or several seeds side by side."""
+    if seeds is not None:
+        from pipeline.experiments.seeds import train_seeds
+
+        train_seeds(config, overrides, seeds, jobs)
+        return
+    if jobs is not None:
+        raise UsageError("--jobs: it says how many seeds run at a time. Add --seeds, or leave it out.")
     from pipeline import load_config, training
     from pipeline.config.launcher import launcher
 
@@ -56,7 +66,14 @@ def train(config: str, overrides: tuple[str, ...]) -> None:
 @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
 @click.option("--address", help="For a launched run: the cluster's address, if it has changed.")
 def resume(run_dir: str, overrides: tuple[str, ...], address: str | None) -> None:
-    """Go on from a run's newest whole checkpoint."""
+    """Go on from a run's newest whole checkpoint, or with a set of seeds."""
+    if (Path(run_dir).expanduser() / "experiment.json").is_file():
+        from pipeline.experiments.seeds import resume_seeds
+
+        if address is not None:
+            raise UsageError(f"--address: {run_dir} is a set of seeds, which runs on this machine. Leave it out.")
+        resume_seeds(run_dir, overrides)
+        return
     from pipeline import launching
 
     _report(launching.resume(run_dir, overrides, address))

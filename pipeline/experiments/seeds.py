@@ -1,0 +1,146 @@
+"""`rlpipe train --seeds`, and `rlpipe resume` for such a set."""
+
+import fcntl
+import os
+import shlex
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import chdir, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from pipeline import startup
+from pipeline.config.launcher import launcher
+from pipeline.config.loading import load_config, run_for_its_effects
+from pipeline.errors import ConfigError, TrainingError
+from pipeline.experiments.cores import runs_that_fit, usable_cores
+from pipeline.experiments.pool import Pool
+from pipeline.experiments.record import Experiment, parse_seeds
+from pipeline.experiments.results import in_words, results_of
+from pipeline.imports import make_importable
+from pipeline.runs.checkpoints import list_checkpoints
+from pipeline.runs.files import as_stored, write_json
+from pipeline.runs.resuming import changed_keys
+from pipeline.runs.signals import Stopped
+from pipeline.training import composed
+
+
+def train_seeds(source: str, overrides: Sequence[str], seeds: str, jobs: int | None) -> None:
+    chosen = parse_seeds(seeds)
+    if any(each.partition("=")[0].strip() == "seed" for each in overrides):
+        raise ConfigError("seed: --seeds gives each run its seed. Leave out one of the two.")
+    cfg = load_config(source, overrides)
+    path = Path(cfg.run_dir).resolve()
+    experiment = Experiment(path, chosen, as_stored(cfg), launcher.loaded[-1].file, os.getcwd(), jobs)
+    _refuse_if_used(path)
+    _check(experiment)
+    with _claimed(path):
+        _refuse_if_used(path)  # By one that started at the same moment.
+        _run(experiment)
+
+
+def resume_seeds(run_dir: str, overrides: Sequence[str]) -> None:
+    with _claimed(path := Path(run_dir).expanduser().resolve()):
+        experiment = Experiment.read(path)
+        before = experiment.overridden()
+        experiment.overrides += overrides
+        _check_changes(experiment, before)
+        make_importable(os.getcwd())
+        with chdir(experiment.working_dir if os.path.isdir(experiment.working_dir) else os.getcwd()):
+            if any(experiment.returns_of(seed) is None for seed in experiment.seeds):
+                if experiment.config_file is not None:
+                    run_for_its_effects(Path(experiment.config_file))
+                _check(experiment)
+            _run(experiment)
+
+
+def _run(experiment: Experiment) -> None:
+    cfg, path = experiment.overridden(), experiment.path
+    with _writing(path):
+        experiment.write()
+        (path / "results.json").unlink(missing_ok=True)
+    seeds = [seed for seed in experiment.seeds if experiment.returns_of(seed) is None]
+    jobs = min(experiment.jobs or runs_that_fit(cfg, usable_cores()), len(seeds))
+    if seeds:
+        print(f"Training {len(seeds)} of {len(experiment.seeds)} seeds, {jobs} at a time.", file=sys.stderr)
+    pool = Pool(experiment, seeds, jobs, cfg.log.progress)
+    startup.end()
+    pool.run()
+    if pool.signal is not None:
+        print(f"To go on with all seeds:\n  {_resume_command(path)}", file=sys.stderr)
+        raise Stopped.by(pool.signal)
+    results = results_of(experiment, pool.failures)
+    print(f"{in_words(results)}\nRun directory: {path}")
+    with _writing(path):
+        write_json(path / "results.json", results)
+    if pool.failures:
+        raise TrainingError(
+            f"{len(pool.failures)} of {len(experiment.seeds)} seeds failed, for the reasons above. "
+            f"To try those again: {_resume_command(path)}"
+        )
+
+
+def _check(experiment: Experiment) -> None:
+    """What `rlpipe check` does, so that a mistake is reported once and not by every seed."""
+    cfg = experiment.config_of(experiment.seeds[0])
+    buffers = [cfg.replay, *cfg.replay.members] if "replay" in cfg else []
+    if any(buffer.storage.get("path") for buffer in buffers):
+        raise ConfigError("replay.storage.path: all seeds would write to the same place. Leave it out.")
+    if cfg.log.wandb is not None and (cfg.log.wandb.get("id") or "WANDB_RUN_ID" in os.environ):
+        raise ConfigError("log.wandb.id: each seed needs a run of its own. Leave it out, and WANDB_RUN_ID too.")
+    with composed(cfg) as task:
+        task.check()
+
+
+def _check_changes(experiment: Experiment, before: Any) -> None:
+    cfg = experiment.overridden()
+    if cfg.run_dir != before.run_dir:
+        raise ConfigError("run_dir: a set goes on in its own folder. Copy or move that, and resume it there.")
+    if "max_env_step" in changed_keys(as_stored(before), cfg):
+        saved = [
+            each for seed in experiment.seeds for each in list_checkpoints(experiment.run_dir(seed) / "checkpoints")
+        ]
+        if cfg.max_env_step < (steps := max((int(each.name.rpartition("_")[2]) for each in saved), default=0)):
+            raise ConfigError(f"max_env_step: a seed has taken {steps:,} steps already. Give it that many or more.")
+
+
+def _refuse_if_used(path: Path) -> None:
+    if (path / "experiment.json").exists() or (path / "config.json").exists():
+        raise ConfigError(
+            f"run_dir: {path} already holds a run. Choose another run_dir, leave it out for a new one, "
+            f"or go on with that run: {_resume_command(path)}"
+        )
+    if other := next(path.glob("seed_*/config.json"), None):
+        raise ConfigError(f"run_dir: {other.parent} already holds a run. Choose another run_dir, or leave it out.")
+
+
+@contextmanager
+def _claimed(path: Path) -> Iterator[None]:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        folder = os.open(path, os.O_RDONLY)
+    except OSError as error:
+        raise ConfigError(f"run_dir: can't write to {path}: {error.strerror}. Choose another run_dir.") from error
+    try:
+        with suppress(OSError):  # Where folders can't be locked, each seed's own lock still guards its files.
+            try:
+                fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ConfigError(f"run_dir: another process is writing to {path}. Stop it first.") from None
+        yield
+    finally:
+        os.close(folder)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise TrainingError(
+            f"Can't write to {path}: {error.strerror}. Make room or allow it, and try again."
+        ) from error
+
+
+def _resume_command(path: Path) -> str:
+    return f"rlpipe resume {shlex.quote(str(path))}"

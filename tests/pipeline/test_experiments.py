@@ -1,0 +1,175 @@
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from statistics import fmean
+
+import pytest
+from click.testing import CliRunner
+
+from pipeline import load_config, load_policy
+from pipeline.cli.main import main
+from pipeline.experiments.cores import runs_that_fit
+from pipeline.experiments.record import parse_seeds
+from pipeline.experiments.results import in_words
+from pipeline.experiments.statistics import bootstrap_interval, interquartile_mean
+from pipeline.trained import score_run
+from pipeline.training import train
+from tests.helpers import ROOT, config, metrics, same_tensors
+
+PROJECT = """
+import os, time
+from pathlib import Path
+from middleware import recipes
+from pipeline import TrainingError, declare, task
+
+def recipe(cfg):
+    @declare()
+    def trouble(ctx):
+        if cfg.seed == 1 and Path("trouble").exists():
+            raise TrainingError("on fire")
+        if cfg.seed == 0 and ctx.total_step == 1 and Path("trouble").exists():
+            Path("pid").write_text(str(os.getpid()))
+            while Path("trouble").exists():
+                time.sleep(0.01)
+
+    task.use(trouble)
+    recipes.on_policy(cfg)
+"""
+BRIEF = ["cartpole_ppo", "max_env_step=1024", "eval.every=0", "eval.episodes=3", "policy.learn.epochs=2"]
+
+
+def rlpipe(*arguments):
+    return CliRunner().invoke(main, arguments)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+@pytest.mark.parametrize(
+    ("scores", "expected"),
+    [([7], 7), ([1, 2, 9], 4), ([100, 1, 3, 2], 2.5), ([0, 1, 2, 6, 100], 3), ([-50, 0, 1, 2, 3, 6, 10, 99], 3)],
+)
+def test_the_interquartile_mean(scores, expected):
+    assert interquartile_mean(scores) == expected
+
+
+def test_the_bootstrap_interval():
+    assert bootstrap_interval([5]) is None
+    # Three draws are all the lowest score once in 27 times, which is more than 2.5%.
+    assert bootstrap_interval([1, 2, 9]) == (1, 9)
+    # Of five draws, the number of 30s is binomial with p = 0.2: at least 3 in 5.8%, and at least 4 in 0.7%.
+    # With 3, the middle three are 0, 30, 30. A plain mean would end at 18.
+    assert bootstrap_interval([0, 0, 30, 0, 0]) == (0, 20)
+
+
+def test_the_report_is_honest_about_few_seeds():
+    one = {"scores": {"3": 5.0}, "failed": {}, "episodes": 2, "iqm": 5.0, "interval": None}
+    assert "One seed gives no interval" in in_words(one)
+    assert "too narrow" in in_words(one | {"scores": {"3": 4.0, "4": 6.0}, "interval": (4, 6)})
+    assert "too narrow" not in in_words(one | {"scores": dict.fromkeys("0123456789", 5.0), "interval": (5, 5)})
+
+
+def test_seeds_are_ranges_and_lists():
+    assert [parse_seeds(each) for each in ("0-4", "0,3,7", "9, 1-2")] == [[0, 1, 2, 3, 4], [0, 3, 7], [9, 1, 2]]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "runs"),
+    [
+        ({}, 8),
+        ({"threads": 3}, 2),
+        ({"threads": None}, 1),
+        ({"env.type": "parallel"}, 2),
+        ({"env.type": "parallel", "env.envs_per_worker": 2}, 4),
+        ({"env.type": "parallel", "env.num_envs": 64}, 1),
+        ({"env.type": "async"}, 1),
+        ({"env.type": "async", "env.backend": "threading"}, 8),
+    ],
+)
+def test_how_many_runs_fit_on_eight_cores(overrides, runs):
+    assert runs_that_fit(config("ppo", {"env.num_envs": 4} | overrides), 8) == runs
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--seeds", "4-0"], "Write 0-4"),
+        (["--seeds", "0,"], "Write 0-4"),
+        (["--seeds", "0-2,1"], "1 is given twice"),
+        (["--seeds", "0-99999999999"], "at most"),
+        (["--jobs", "2"], "Add --seeds"),
+        (["--seeds", "0-1", "seed=3"], "one of the two"),
+        (["--seeds", "0-1", "policy.gama=1"], "policy.gamma"),
+        (["--seeds", "0-1", "env.id=CartPol-v1"], "'CartPole-v1'"),
+        (["--seeds", "0-1", "log.wandb.id=mine"], "a run of its own"),
+        (["--seeds", "0-1", "replay.storage={type: memmap, path: rows}"], "the same place"),
+    ],
+)
+def test_bad_input_fails_once_before_anything_starts(arguments, message):
+    result = rlpipe("train", "cartpole_dqn", *arguments)
+    assert (result.exit_code, result.stderr.count("Error"), list(Path().iterdir())) == (2, 1, [])
+    assert message in result.stderr
+
+
+def test_a_set_outlives_a_failed_seed_and_a_stop_and_a_move():
+    Path("seeds_project.py").write_text(PROJECT)
+    Path("trouble").touch()
+    arguments = [*BRIEF, "recipe=seeds_project:recipe", "run_dir=set", "--seeds", "0-1", "--jobs", "1"]
+    command = [sys.executable, "-m", "pipeline", "train", *arguments]
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, env=os.environ | {"PYTHONPATH": str(ROOT)}
+    ) as ran:
+        try:
+            wait_until(lambda: Path("pid").exists() and Path("pid").read_text())
+            assert "another process" in rlpipe("resume", "set").stderr
+            ran.terminate()
+            next(line for line in ran.stderr if "finishes its iteration" in line)
+            time.sleep(0.1)
+            Path("trouble").unlink()
+            assert ("rlpipe resume" in ran.stderr.read(), ran.wait(60)) == (True, 128 + signal.SIGTERM)
+        finally:
+            ran.kill()
+    with pytest.raises(ProcessLookupError):
+        os.kill(int(Path("pid").read_text()), 0)
+    assert [each.name for each in Path("set").glob("seed_*/checkpoints/*")] == ["000001_step_512"]
+
+    shutil.move("set", "moved")
+    for refused in (["resume", "moved", "seed=3"], ["resume", "moved", "max_env_step=9"], ["eval", "moved"]):
+        assert rlpipe(*refused).exit_code == 2
+    for seeds in ([], ["--seeds", "5"]):
+        assert "already holds a run" in rlpipe("train", *BRIEF, "run_dir=moved", *seeds).stderr
+
+    Path("trouble").touch()
+    result = rlpipe("resume", "moved")
+    assert (result.exit_code, "seed 1: Error: on fire" in result.stderr) == (1, True)
+    results = json.loads(Path("moved/results.json").read_text())
+    assert (list(results["scores"]), results["failed"]) == (["0"], {"1": "exit code 1"})
+
+    Path("trouble").unlink()
+    result = rlpipe("resume", "moved")
+    assert (result.exit_code, "Training 1 of 2 seeds" in result.stderr) == (0, True)
+    scores = []
+    for seed in (0, 1):
+        train(alone := load_config(BRIEF[0], [*BRIEF[1:], f"seed={seed}"]))
+        assert same_tensors(load_policy(alone.run_dir).state_dict(), load_policy(f"moved/seed_{seed}").state_dict())
+        assert metrics(alone.run_dir) == metrics(f"moved/seed_{seed}")
+        scores.append(fmean(score_run(alone.run_dir, 3, 0)))
+        assert f"seed {seed}  {scores[-1]:.2f}" in result.stdout
+    assert json.loads(Path("moved/results.json").read_text()) == {
+        "format_version": 1,
+        "scores": {"0": scores[0], "1": scores[1]},
+        "failed": {},
+        "episodes": 3,
+        "iqm": pytest.approx(fmean(scores)),
+        "interval": sorted(scores),
+    }
+    assert rlpipe("resume", "moved").output == result.stdout
