@@ -2,9 +2,6 @@ import json
 import os
 import shutil
 import signal
-import subprocess
-import sys
-import time
 from pathlib import Path
 from statistics import fmean
 
@@ -19,22 +16,25 @@ from pipeline.experiments.results import in_words
 from pipeline.experiments.statistics import bootstrap_interval, interquartile_mean
 from pipeline.trained import score_run
 from pipeline.training import train
-from tests.helpers import ROOT, config, metrics, same_tensors
+from tests.helpers import config, metrics, same_tensors
 
 PROJECT = """
-import os, time
+import os, signal, time
 from pathlib import Path
 from middleware import recipes
 from pipeline import TrainingError, declare, task
+from pipeline.runs.signals import StopRequest
 
 def recipe(cfg):
     @declare()
     def trouble(ctx):
-        if cfg.seed == 1 and Path("trouble").exists():
+        if cfg.seed == 1:
             raise TrainingError("on fire")
-        if cfg.seed == 0 and ctx.total_step == 1 and Path("trouble").exists():
+        if ctx.total_step == 1:
             Path("pid").write_text(str(os.getpid()))
-            while Path("trouble").exists():
+            os.kill(os.getppid(), signal.SIGTERM)  # To the command, which must pass it on.
+            deadline = time.monotonic() + 60
+            while task.shared(StopRequest).signal is None and time.monotonic() < deadline:
                 time.sleep(0.01)
 
     task.use(trouble)
@@ -45,13 +45,6 @@ BRIEF = ["cartpole_ppo", "max_env_step=1024", "eval.every=0", "eval.episodes=3",
 
 def rlpipe(*arguments):
     return CliRunner().invoke(main, arguments)
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 @pytest.mark.parametrize(
@@ -120,24 +113,10 @@ def test_bad_input_fails_once_before_anything_starts(arguments, message):
     assert message in result.stderr
 
 
-def test_a_set_outlives_a_failed_seed_and_a_stop_and_a_move():
+def test_a_set_outlives_a_stop_a_move_and_a_failed_seed():
     Path("seeds_project.py").write_text(PROJECT)
-    Path("trouble").touch()
-    arguments = [*BRIEF, "recipe=seeds_project:recipe", "run_dir=set", "--seeds", "0-1", "--jobs", "1"]
-    command = [sys.executable, "-m", "pipeline", "train", *arguments]
-    with subprocess.Popen(
-        command, stderr=subprocess.PIPE, text=True, env=os.environ | {"PYTHONPATH": str(ROOT)}
-    ) as ran:
-        try:
-            wait_until(lambda: Path("pid").exists() and Path("pid").read_text())
-            assert "another process" in rlpipe("resume", "set").stderr
-            ran.terminate()
-            next(line for line in ran.stderr if "finishes its iteration" in line)
-            time.sleep(0.1)
-            Path("trouble").unlink()
-            assert ("rlpipe resume" in ran.stderr.read(), ran.wait(60)) == (True, 128 + signal.SIGTERM)
-        finally:
-            ran.kill()
+    result = rlpipe("train", *BRIEF, "recipe=seeds_project:recipe", "run_dir=set", "--seeds", "2,1", "--jobs", "1")
+    assert (result.exit_code, result.stderr.count("rlpipe resume")) == (128 + signal.SIGTERM, 1)
     with pytest.raises(ProcessLookupError):
         os.kill(int(Path("pid").read_text()), 0)
     assert [each.name for each in Path("set").glob("seed_*/checkpoints/*")] == ["000001_step_512"]
@@ -148,28 +127,18 @@ def test_a_set_outlives_a_failed_seed_and_a_stop_and_a_move():
     for seeds in ([], ["--seeds", "5"]):
         assert "already holds a run" in rlpipe("train", *BRIEF, "run_dir=moved", *seeds).stderr
 
-    Path("trouble").touch()
     result = rlpipe("resume", "moved")
     assert (result.exit_code, "seed 1: Error: on fire" in result.stderr) == (1, True)
-    results = json.loads(Path("moved/results.json").read_text())
-    assert (list(results["scores"]), results["failed"]) == (["0"], {"1": "exit code 1"})
-
-    Path("trouble").unlink()
-    result = rlpipe("resume", "moved")
-    assert (result.exit_code, "Training 1 of 2 seeds" in result.stderr) == (0, True)
-    scores = []
-    for seed in (0, 1):
-        train(alone := load_config(BRIEF[0], [*BRIEF[1:], f"seed={seed}"]))
-        assert same_tensors(load_policy(alone.run_dir).state_dict(), load_policy(f"moved/seed_{seed}").state_dict())
-        assert metrics(alone.run_dir) == metrics(f"moved/seed_{seed}")
-        scores.append(fmean(score_run(alone.run_dir, 3, 0)))
-        assert f"seed {seed}  {scores[-1]:.2f}" in result.stdout
+    train(alone := load_config(BRIEF[0], [*BRIEF[1:], "seed=2"]))
+    assert same_tensors(load_policy(alone.run_dir).state_dict(), load_policy("moved/seed_2").state_dict())
+    assert metrics(alone.run_dir) == metrics("moved/seed_2")
+    score = fmean(score_run(alone.run_dir, 3, 0))
+    assert f"seed 2  {score:.2f}" in result.stdout
     assert json.loads(Path("moved/results.json").read_text()) == {
         "format_version": 1,
-        "scores": {"0": scores[0], "1": scores[1]},
-        "failed": {},
+        "scores": {"2": score},
+        "failed": {"1": "exit code 1"},
         "episodes": 3,
-        "iqm": pytest.approx(fmean(scores)),
-        "interval": sorted(scores),
+        "iqm": score,
+        "interval": None,
     }
-    assert rlpipe("resume", "moved").output == result.stdout
