@@ -2,10 +2,8 @@
 
 import ast
 import os
-import runpy
 import secrets
 import time
-import traceback
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -13,11 +11,11 @@ from typing import Any
 
 from easydict import EasyDict
 
+from pipeline.config.files import config_in
 from pipeline.config.launcher import Loaded, launcher
 from pipeline.config.overrides import Overrides, apply_overrides
 from pipeline.config.validation import nearest, validate
 from pipeline.errors import ConfigError
-from pipeline.imports import make_importable
 
 
 def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Overrides = ()) -> Any:
@@ -35,7 +33,7 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: O
         launcher.loaded.append(Loaded(number, None, _copy(cfg), cfg))
         return cfg
     path = None if isinstance(source, Mapping) else _find(os.fspath(source))
-    raw = _copy(source if path is None else _execute(path))
+    raw = _copy(source if path is None else config_in(path))
     apply_overrides(raw, _copy(overrides))
     apply_overrides(raw, launcher.overrides)
     cfg = checked(raw, None if path is None else path.stem)
@@ -75,7 +73,7 @@ def run_for_its_effects(path: Path) -> None:
     """A config file may register envs, or lie beside modules that it names."""
     if path.is_file():
         with suppress(ConfigError):
-            _execute(path)
+            config_in(path)
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -105,25 +103,6 @@ def _find(source: str) -> Path:
         f"There is no config file or shipped config named {source!r}. Did you mean {near!r}? "
         "`rlpipe list` shows the shipped ones."
     )
-
-
-def _execute(path: Path) -> Mapping[str, Any]:
-    make_importable(path.resolve().parent)
-    try:
-        namespace = runpy.run_path(str(path))
-    except SyntaxError as error:
-        raise ConfigError(f"{error.filename or path}, line {error.lineno}: {error.msg}.") from error
-    except Exception as error:
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
-        where = f"{path}, line {lines[-1]}" if lines else path
-        raise ConfigError(f"{where}: {type(error).__name__}: {error}") from error
-    config = namespace.get("config")
-    if not isinstance(config, Mapping):
-        raise ConfigError(
-            f"{path} must define `config` as a dict, such as "
-            'config = dict(env=dict(id="CartPole-v1"), policy=dict(type="ppo")).'
-        )
-    return config
 
 
 def _copy(value: Any) -> Any:

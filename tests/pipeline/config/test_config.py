@@ -7,8 +7,6 @@ from pipeline import ConfigError, load_config
 from pipeline.config.loading import shipped_configs
 from pipeline.config.validation import validate
 
-MINIMAL = 'config = dict(env=dict(id="CartPole-v1"), policy=dict(type="dqn"))\n'
-
 
 @pytest.mark.parametrize(
     ("override", "expected"),
@@ -103,34 +101,6 @@ def test_the_source_dict_is_left_alone():
     source = {"env": {"id": "CartPole-v1"}, "policy": {"type": "ppo"}}
     load_config(source, ["env.num_envs=3"])
     assert source["env"] == {"id": "CartPole-v1"}
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        MINIMAL.encode(),
-        b"\xef\xbb\xbf" + MINIMAL.encode().replace(b"\n", b"\r\n"),
-        f"from easydict import EasyDict\n{MINIMAL}config = EasyDict(config)".encode(),
-    ],
-)
-def test_a_config_file(content):
-    path = Path("my café.py")
-    path.write_bytes(content)
-    assert load_config(path).policy.type == "dqn"
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ("\nconfig = dict(]", "mine.py, line 2"),
-        ("\n\nconfig = oops", "line 3: NameError"),
-        ("cfg = {}", "define `config`"),
-    ],
-)
-def test_a_broken_config_file(content, message):
-    Path("mine.py").write_text(content)
-    with pytest.raises(ConfigError, match=message):
-        load_config("mine.py")
 
 
 def test_an_unknown_config_name():
