@@ -1,4 +1,4 @@
-"""The keys and defaults of each algorithm. docs/configs.md explains them."""
+"""The keys and defaults of each algorithm. A key that several have is described once, where it first appears."""
 
 from __future__ import annotations
 
@@ -31,6 +31,7 @@ class PPOEnv(Env):
 class PPOModel(Model):
     activation: Literal["tanh", "relu"] = "tanh"
     log_std_init: Real = 0.0
+    """the first log standard deviation of Box actions"""
 
 
 class PPOCollect(Collect):
@@ -39,17 +40,26 @@ class PPOCollect(Collect):
 
 class PPOLearn(Section):
     lr: Scheduled = 3e-4
+    """the learning rate"""
     batch_size: Size = 64
+    """steps in an update. Off-policy with memory, it counts sequences, and is 32 unless set"""
     epochs: Size = 10
+    """passes over each iteration's steps"""
     clip_ratio: Scheduled = 0.2
+    """how far the probability ratio may move from 1"""
     value_weight: Weight = 0.5
+    """of the critic's loss"""
     entropy_weight: Weight = 0.0
+    """of the entropy bonus"""
     normalize_advantage: bool = True
+    """within each minibatch"""
     max_grad_norm: Positive | None = 0.5
+    """clips the gradient"""
 
 
 class _PPO(Policy):
     gae_lambda: Fraction = 0.95
+    """GAE's lambda; in V-trace, it scales the second ratio"""
     model: PPOModel = Field(default_factory=PPOModel)
     collect: PPOCollect = Field(default_factory=PPOCollect)
     learn: PPOLearn = Field(default_factory=PPOLearn)
@@ -82,7 +92,9 @@ class IMPALALearn(Section):
 class IMPALA(OnlinePolicy):
     gae_lambda: Fraction = 0.95
     max_rho: Positive = 1.0
+    """clips V-trace's first importance ratio"""
     max_c: Positive = 1.0
+    """clips the second"""
     model: PPOModel = Field(default_factory=PPOModel)
     collect: IMPALACollect = Field(default_factory=IMPALACollect)
     learn: IMPALALearn = Field(default_factory=IMPALALearn)
@@ -121,6 +133,7 @@ class Team(_PPO):
     modules: Annotated[
         Annotated[Literal["shared", "separate"], Tag("<name>")] | Annotated[dict[str, str], Tag("<mapping>")], _BY_NAME
     ] = "shared"
+    """which [agents](multi-agent.md) share a module; a dict leads from each agent to a module's name"""
 
 
 class TeamConfig(Config):
@@ -132,10 +145,12 @@ class TeamConfig(Config):
 class ReplayModel(Model):
     max_seq_len: Size = 16
     burn_in: Count = 4
+    """with memory: steps without a gradient before each sequence"""
 
 
 class OffPolicy(OnlinePolicy):
     nstep: Size = 1
+    """steps in a TD target"""
 
     @model_validator(mode="after")
     def _sequences_need_smaller_batches(self) -> Self:
@@ -148,6 +163,7 @@ class OffPolicy(OnlinePolicy):
 class OffPolicyConfig(OnlineConfig):
     replay: Replay = Field(default_factory=Replay)
     hindsight: Hindsight | None = None
+    """`{}` turns [hindsight](algorithms.md#hindsight) on"""
 
     @model_validator(mode="after")
     def _goals_are_one_agents(self) -> Self:
@@ -158,7 +174,9 @@ class OffPolicyConfig(OnlineConfig):
 
 class DQNModel(ReplayModel):
     dueling: bool = False
+    """separate heads for the value and the advantages"""
     noisy: bool = False
+    """noisy nets; with them, set `policy.eps=0`"""
 
 
 class DQNCollect(Collect):
@@ -169,14 +187,18 @@ class DQNLearn(Section):
     lr: Scheduled = 1e-3
     batch_size: Size = 64
     update_per_collect: Size = 1
+    """updates an iteration"""
     target_update_every: Size = 100
+    """updates between copies to the target network"""
     max_grad_norm: Positive | None = 10.0
 
 
 class DQN(OffPolicy):
     random_collect_size: Count = 1_000
     double: bool = True
+    """double Q-learning"""
     eps: ScheduledEps = Field(default_factory=EpsSchedule)
+    """the chance of a random action. A schedule's fields have these defaults"""
     model: DQNModel = Field(default_factory=DQNModel)
     collect: DQNCollect = Field(default_factory=DQNCollect)
     learn: DQNLearn = Field(default_factory=DQNLearn)
@@ -188,8 +210,11 @@ class DQNConfig(OffPolicyConfig):
 
 class C51(DQN):
     atoms: Annotated[Size, Field(ge=2)] = 101
+    """c51's fixed returns, or qrdqn's quantiles"""
     v_min: Real = -100.0
+    """the lowest atom"""
     v_max: Real = 100.0
+    """the highest atom. The two must span the discounted returns"""
 
     @model_validator(mode="after")
     def _has_a_range(self) -> Self:
@@ -222,12 +247,16 @@ class Learn(Section):
 
 class CriticLearn(Learn):
     tau: Rate = 0.005
+    """how far an update moves the target networks"""
 
 
 class SoftLearn(CriticLearn):
     alpha: Weight = 1.0
+    """the first temperature; 0 turns the entropy bonus off"""
     auto_alpha: bool = True
+    """whether the temperature is learned"""
     target_entropy: Real | None = None
+    """`None` is minus the number of action dimensions; in discrete_sac, it follows `entropy_share`"""
 
 
 class SACLearn(SoftLearn):
@@ -251,6 +280,7 @@ class DiscreteSACLearn(SACLearn):
     tau: Rate = 0.02
     alpha: Weight = 0.05
     entropy_share: Fraction = 0.5
+    """without a `target_entropy`, it aims for this share of the most that the allowed actions can have"""
 
 
 class DiscreteSAC(OffPolicy):
@@ -272,6 +302,7 @@ class DDPGLearn(CriticLearn):
 class DDPG(OffPolicy):
     random_collect_size: Count = 1_000
     noise: Weight = 0.1
+    """the standard deviation of exploration, on actions in [-1, 1]"""
     model: SACModel = Field(default_factory=SACModel)
     collect: Collect = Field(default_factory=Collect)
     learn: DDPGLearn = Field(default_factory=DDPGLearn)
@@ -283,8 +314,11 @@ class DDPGConfig(OffPolicyConfig):
 
 class TD3Learn(DDPGLearn):
     actor_every: Size = 2
+    """updates of the critics for each of the actor and the targets"""
     target_noise: Weight = 0.2
+    """the standard deviation of the noise on the target's actions"""
     target_noise_clip: Weight = 0.5
+    """the limit of that noise"""
 
 
 class TD3(DDPG):
@@ -308,6 +342,7 @@ class Offline(Policy):
 class OfflineConfig(Config):
     recipe: ImportPath = "middleware.recipes:offline"
     dataset: PathText | None = None
+    """[what to learn from](offline.md), in place of replay and collection; each update counts as an env step"""
 
 
 class BCModel(OfflineModel):
@@ -325,8 +360,11 @@ class BCConfig(OfflineConfig):
 
 class IQLLearn(CriticLearn):
     expectile: Annotated[Positive, Field(lt=1)] = 0.7
+    """of the action values, which the state value is fitted to"""
     beta: Weight = 3.0
+    """an action's weight is the exponential of this times its advantage"""
     max_weight: Positive = 100.0
+    """the limit of that weight"""
 
 
 class IQL(Offline):
@@ -339,7 +377,9 @@ class IQLConfig(OfflineConfig):
 
 class CQLLearn(SoftLearn):
     penalty_weight: Weight = 1.0
+    """of the conservative penalty"""
     penalty_samples: Size = 4
+    """actions drawn for it, each from the actor and from a uniform"""
 
 
 class CQL(Offline):

@@ -89,7 +89,9 @@ class Named(Section):
     """A class or function, and what to call it with. The name alone will do."""
 
     name: ImportPath
+    """the class or function; it alone will do in place of the dict"""
     kwargs: Kwargs = {}
+    """its keyword arguments"""
 
     @model_validator(mode="before")
     @classmethod

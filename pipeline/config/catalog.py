@@ -1,0 +1,76 @@
+"""Lists the schema's keys, each with its description and with who has it."""
+
+import ast
+import inspect
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cache
+from itertools import pairwise
+from typing import Any, Literal, get_args
+
+from pydantic.fields import FieldInfo
+
+from pipeline.config.algorithms import SCHEMAS
+from pipeline.config.fields import Section
+from pipeline.config.replay import KINDS, Member
+
+
+@dataclass
+class Key:
+    name: str
+    description: str = ""
+    # By algorithm; or for an option of a replay part, by that part's type.
+    fields: dict[str, FieldInfo] = field(default_factory=dict)
+
+
+def all_keys() -> list[Key]:
+    keys: dict[str, Key] = {}
+    for algorithm, schema in SCHEMAS.items():
+        for name, owner, info, description in _walk(schema, "", algorithm):
+            key = keys.setdefault(name, Key(name))
+            key.fields[owner] = info
+            if description and key.description not in ("", description):
+                raise ValueError(f"{name} has two descriptions: keep one, which covers {owner} too.")
+            key.description = key.description or description
+    return list(keys.values())
+
+
+def is_section(annotation: Any) -> bool:
+    return isinstance(annotation, type) and issubclass(annotation, Section)
+
+
+def _walk(section: type[Section], prefix: str, owner: str) -> Iterator[tuple[str, str, FieldInfo, str]]:
+    for name, info in section.model_fields.items():
+        key, described = prefix + name, _descriptions(section).get(name, "")
+        if section is Member and name not in Member.__annotations__:  # The others are those of `replay` itself.
+            continue
+        if prefix == "replay." and name in KINDS:
+            kinds = KINDS[name]
+            yield f"{key}.type", owner, _choice_of(list(kinds)), described
+            for kind, options in kinds.items():
+                yield from (each for each in _walk(options, f"{key}.", kind) if each[0] != f"{key}.type")
+        elif is_section(annotation := info.annotation):
+            yield from _walk(annotation, f"{key}.", owner)  # type: ignore[arg-type]
+        else:
+            yield key, owner, info, described
+            for child in filter(is_section, get_args(annotation)):  # An optional section, or a list of them.
+                yield from _walk(child, f"{key}.", owner)
+
+
+def _choice_of(choices: list[str]) -> FieldInfo:
+    literal: Any = Literal
+    return FieldInfo.from_annotated_attribute(literal[tuple(choices)], choices[0])
+
+
+@cache
+def _descriptions(section: type[Section]) -> dict[str, str]:
+    """The string under each field. Read here, because pydantic would parse the source at every start."""
+    found: dict[str, str] = {}
+    for base in filter(is_section, section.__bases__):
+        found |= _descriptions(base)
+    definition: Any = ast.parse(inspect.getsource(section)).body[0]
+    for pair in pairwise(definition.body):
+        match pair:
+            case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
+                found[name] = " ".join(text.split())
+    return found

@@ -1,0 +1,41 @@
+from pipeline.config.algorithms import SCHEMAS
+from pipeline.config.catalog import all_keys
+from pipeline.config.fields import Schedule
+from pipeline.config.reference import page
+from pipeline.config.validation import valid_keys
+from tests.helpers import ROOT, python
+
+
+def test_the_page_is_what_its_command_prints():
+    printed = python("-m", "pipeline.config.reference").stdout
+    stored = (ROOT / "docs" / "keys.md").read_text(encoding="utf-8")
+    assert stored == printed, "Run: python -m pipeline.config.reference > docs/keys.md"
+
+
+def test_every_key_has_a_description():
+    assert [key.name for key in all_keys() if not key.description] == []
+
+
+def test_every_key_that_is_accepted_is_listed():
+    keys = {key for schema in SCHEMAS.values() for key in valid_keys(schema)}
+    keys -= {key.replace("replay.", "replay.members.") for key in keys}  # A member has the buffer's own keys.
+    schedules = {key.removesuffix(".fraction") for key in keys if key.endswith(".fraction")}
+    keys -= {f"{key}.{part}" for key in schedules for part in Schedule.model_fields}
+    leaves = {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
+    assert leaves - {key.name for key in all_keys()} == set()
+
+
+def test_a_row_gives_the_range_and_whose_default_is_which():
+    text = page()
+    for row in [
+        "| `policy.gamma` | float in [0, 1] | 0.99 |",
+        "| `threads` | int in [1, 1024], `None` | 1 |",
+        "| `cluster.timeout` | float >= 3 | 20 |",
+        "| `env.num_envs` | int >= 1 | on-policy: 8<br>else 1 |",
+        "| `policy.learn.expectile` | float in (0, 1) | iql: 0.7 |",
+        "| `policy.atoms` | c51: int >= 2<br>qrdqn: int >= 1 | c51: 101<br>qrdqn: 32 |",
+        "| `policy.eps` | float in [0, 1], schedule | dqn, c51, qrdqn: 1 to 0.05 over 10% |",
+        "| `replay.sampler.eps` | float > 0 | prioritized, prioritized_slice: 1e-8 |",
+        "| `replay.unit.length` | int >= 1 | sequence: required |",
+    ]:
+        assert row in text
