@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shlex
 import signal
 import sys
 import time
@@ -65,6 +66,12 @@ class _Rank:
         return submitit.helpers.DelayedSubmission(self)
 
 
+def python_command() -> str:
+    """submitit adds `-m`, with which a user's pipeline.py or middleware.py would hide ours, unless `-P` is given."""
+    is_in_checkout = Path(__file__).resolve().parents[2] == Path.cwd()  # Which may not be installed.
+    return shlex.join([sys.executable] if is_in_checkout else [sys.executable, "-P"])
+
+
 def submit(job: Job, settings: Any, lead: Callable[[Job, Backend], Any]) -> Any:
     """Waits for the job. Ctrl-C stops waiting, and leaves it running."""
     parameters, size = dict(settings.slurm), job.plan.size
@@ -74,7 +81,10 @@ def submit(job: Job, settings: Any, lead: Callable[[Job, Backend], Any]) -> Any:
     if size % nodes:
         raise ConfigError(f"cluster.slurm.nodes: {size} ranks can't be spread evenly over {nodes} machines.")
     try:
-        executor = submitit.AutoExecutor(folder, cluster=kind, slurm_max_num_timeout=100)
+        python = python_command()
+        executor = submitit.AutoExecutor(
+            folder, cluster=kind, slurm_max_num_timeout=100, slurm_python=python, local_python=python
+        )
         executor.update_parameters(**{"name": "rlpipe", "timeout_min": 240, **parameters}, tasks_per_node=size // nodes)
     except (RuntimeError, ValueError, NameError, AssertionError) as error:
         raise ConfigError(
