@@ -78,5 +78,7 @@ WORKLOADS = {
     "sac-pendulum": _SAC,
     "sac-pendulum-2": replace(_SAC, threads=2, targets={"SB3": None, "SBX": None}),
     "ppo-atari": replace(_PPO, env_id="ALE/Pong-v5", hidden_sizes=(), warm_up=1_024, steps=2_048, targets={"SB3": 1.3}),
-    "own-model": replace(_PPO, targets={"SB3": 2.5}, overrides={"policy.model.network": "benchmarks.own_model:Network"}),
+    "own-model": replace(
+        _PPO, targets={"SB3": 2.5}, overrides={"policy.model.network": "benchmarks.own_model:Network"}
+    ),
 }  # fmt: skip

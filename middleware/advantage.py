@@ -12,6 +12,7 @@ from middleware.statistics import connectors_of, update_statistics
 from pipeline import Batch, OnlineRLContext, Role, UsageError, declare
 from pipeline.acting import require_methods
 from pipeline.batch import stretch_ends, to_arrays
+from pipeline.profiling import counts_as
 from pipeline.returns import gae, vtrace
 from pipeline.wiring import Middleware
 
@@ -74,6 +75,7 @@ class gae_estimator(Middleware):
         adv = gae(reward, value, next_value, terminated, last, self._gamma, self._lambda)
         return adv, adv + value
 
+    @counts_as("inference")
     def _value(self, obs: Any, state: Any) -> np.ndarray:
         with torch.no_grad():
             value = self._policy.value(obs) if state is None else self._policy.value(obs, state)

@@ -9,6 +9,7 @@ from pipeline.acting import require_methods
 from pipeline.chain import Step, direct, run_through
 from pipeline.context import LearningContext
 from pipeline.policies.stock import StockPolicy
+from pipeline.profiling import counts_as
 from pipeline.replay.base import Replay
 from pipeline.wiring import Middleware
 
@@ -39,7 +40,7 @@ class _Trainer(Middleware):
         if self._set_step is not None:
             # Where the collection began, or a schedule that decays to 0 would waste the last one.
             self._set_step(self._env_steps[0])
-        ctx.train_output = output = self._policy.learn(ctx.train_data)
+        ctx.train_output = output = self._learn(ctx.train_data)
         updates = len(output) if isinstance(output, list) else 1
         ctx.train_iter += updates
         ctx.clock.mark()
@@ -47,6 +48,10 @@ class _Trainer(Middleware):
             ctx.after_update()
         if updates:
             self._has_updated = True
+
+    @counts_as("update")
+    def _learn(self, data: Any) -> Any:
+        return self._policy.learn(data)
 
     def state_dict(self) -> dict[str, Any]:
         return {"env_steps": self._env_steps, "has_updated": self._has_updated}

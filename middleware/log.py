@@ -9,6 +9,7 @@ from typing import Any
 from middleware.observer import Observer
 from pipeline import OnlineRLContext, Role, UsageError, current_task, declare
 from pipeline.config.loading import completed
+from pipeline.profiling import profile
 from pipeline.runs.directory import Mirror, OpenRuns, RunDirectory, counters_of, open_run
 from pipeline.runs.files import finite_or_none
 from pipeline.runs.tensorboard_events import TensorBoardEvents
@@ -22,7 +23,7 @@ class online_logger(Observer):
 
     A line has the counters, the mean return and length of the episodes since the line before, the
     mean metrics of the latest iteration that trained, and the latest of each entry of `ctx.metrics`.
-    `cfg.log.tensorboard` and `cfg.log.wandb` send the same lines there.
+    `cfg.log.tensorboard` and `cfg.log.wandb` send the same lines there, and `cfg.profile` times the task.
     Without a config, it writes to the run directory of the task's `CkptSaver`.
     """
 
@@ -43,6 +44,8 @@ class online_logger(Observer):
     def on_start(self, ctx: OnlineRLContext) -> None:
         if self._cfg is not None:
             self._run()
+            if self._cfg.get("profile"):
+                profile(current_task())
 
     def on_iteration_end(self, ctx: OnlineRLContext) -> None:
         if returns := getattr(ctx, "episode_returns", None):

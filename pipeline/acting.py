@@ -13,6 +13,7 @@ from pipeline.envs.infos import some_has
 from pipeline.envs.manager import Ready
 from pipeline.envs.masks import flat_mask
 from pipeline.errors import UsageError
+from pipeline.profiling import counts_as
 from pipeline.trees import Columns, Tree
 
 
@@ -43,6 +44,7 @@ class Actor:
             route = self._on_arrays(self._method, True) if self._has_masks else self._on_arrays(self._method)
             self._decide = route or self._through_tensors
 
+    @counts_as("inference")
     def act(self, ready: Ready, kwargs: Mapping[str, Any]) -> Columns:
         is_due = self._should_look or (self._mask_key and some_has(self._env.latest_infos, self._mask_key))
         if is_due and (mask := self._info_masks(ready)) is not None:

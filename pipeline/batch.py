@@ -15,10 +15,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from pipeline import startup
 from pipeline.errors import UsageError
 from pipeline.trees import Tree, leaves
 
-with warnings.catch_warnings():
+with warnings.catch_warnings(), startup.without("jax"):  # That would take as long as torch.
     warnings.filterwarnings("ignore", r"`torch\.utils\._pytree\._register_pytree_node` is deprecated", FutureWarning)
     from treevalue import TreeValue
     from treevalue.tree.common import TreeStorage

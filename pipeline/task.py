@@ -7,7 +7,7 @@ import math
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -83,6 +83,7 @@ class Task:
         self._used: list[tuple[Step, Lock]] = []
         self._kept: list[tuple[Step, Lock]] = []  # Those of them that run on this node.
         self._wrappers: list[Callable[[Step], Step]] = []
+        self._stopwatch_of: Callable[[Any], AbstractContextManager[Any]] | None = None
         self._steps: list[Step] = []
         self._waiting: Stack = []
         self._members: dict[int, Step] = {}
@@ -165,6 +166,11 @@ class Task:
         self._wrappers.append(wrapper)
         self._steps[:] = [self._decorated(fn, lock) for fn, lock in self._kept]
         return self
+
+    def measure(self, stopwatch_of: Callable[[Any], AbstractContextManager[Any]]) -> None:
+        """From now on, hold `stopwatch_of(middleware)` during each half and each hook of a middleware."""
+        self._stopwatch_of = stopwatch_of
+        self._steps[:] = [self._decorated(fn, lock) for fn, lock in self._kept]
 
     def wrap(self, fn: Step, lock: Lock = False) -> Callable[[Any], Callable[[], None]]:
         """Make a middleware callable from another one. The call runs its first half, and returns
@@ -259,7 +265,10 @@ class Task:
         else:
             unwind(self._waiting)
         for hook in self._iteration_hooks:
-            hook(self.ctx)
+            if self._stopwatch_of is None:
+                hook(self.ctx)
+            else:
+                self._call_measured(getattr(hook, "__self__", hook), hook)
         if self._events.errors:
             self._events.raise_listener_error()
 
@@ -360,12 +369,17 @@ class Task:
     def _call_hooks(self, hook: str, member_ids: list[int]) -> None:
         for key in member_ids:
             if callable(method := getattr(self._members[key], hook, None)):
-                method(self.ctx)
+                self._call_measured(self._members[key], method)
+
+    def _call_measured(self, owner: Any, hook: Step) -> None:
+        with nullcontext() if self._stopwatch_of is None else self._stopwatch_of(owner):
+            hook(self.ctx)
 
     def _decorated(self, fn: Step, lock: Lock) -> Step:
+        stopwatch: Lock = self._stopwatch_of is not None and self._stopwatch_of(fn)
         for wrapper in self._wrappers:
             fn = wrapper(fn)
-        return direct(self._locked(fn, lock))
+        return direct(self._locked(self._locked(fn, lock), stopwatch))
 
     def _locked(self, fn: Step, lock: Lock) -> Step:
         if lock is False:

@@ -8,6 +8,7 @@ from typing import Any
 from pipeline.context import OfflineRLContext, OnlineRLContext
 from pipeline.errors import ConfigError
 from pipeline.imports import import_object
+from pipeline.profiling import profile
 from pipeline.runs.directory import summary_of
 from pipeline.runs.origin import StartedByRecipe
 from pipeline.seeding import derive_seed, seeded_globals
@@ -30,6 +31,8 @@ def composed(cfg: Any) -> Iterator[Task]:
         recipe(cfg)
         if not task.middleware:
             raise ConfigError(f"recipe: {cfg.recipe} added no middleware. It must call task.use(...).")
+        if cfg.get("profile"):
+            profile(task)
         yield task
 
 

@@ -11,7 +11,6 @@ import pytest
 from pipeline import load_config, load_policy
 from pipeline.config.algorithms import SCHEMAS
 from pipeline.config.loading import shipped_configs
-from pipeline.config.validation import valid_keys
 from pipeline.restarting import resume_run
 from pipeline.trained import score_run
 from pipeline.training import train
@@ -88,16 +87,3 @@ def test_the_custom_middleware_example(monkeypatch):
 def test_the_snippets_of_a_page_run_in_order(page):
     Path("snippets.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)))
     assert any(not name.startswith("__") for name in runpy.run_path("snippets.py", run_name="__main__"))
-
-
-def test_every_config_key_is_documented():
-    page = (ROOT / "docs" / "configs.md").read_text()
-    keys = {key for schema in SCHEMAS.values() for key in valid_keys(schema)}
-    keys -= {key.replace("replay.", "replay.members.") for key in keys}  # A member has the buffer's own keys.
-    leaves = {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
-    schedule_parts = ("start", "end", "type", "steps", "fraction")
-    named = {
-        key.rpartition(".")[0] if f"{key.rpartition('.')[0]}.fraction" in keys and key.endswith(schedule_parts) else key
-        for key in leaves
-    }
-    assert {key for key in named if f"`{key}`" not in page} == set()

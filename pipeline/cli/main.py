@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from pipeline import TrainingError, UsageError, __version__, startup
+from pipeline.cli.outputs import COMMANDS
 
 
 class _Commands(click.Group):
@@ -38,6 +39,10 @@ def main() -> None:
     CONFIG is a shipped name (see `rlpipe list`) or the path of a .py file. Overrides are
     dotted.key=value, such as policy.learn.lr=3e-4.
     """
+
+
+for _command in COMMANDS:
+    main.add_command(_command)
 
 
 @main.command()

@@ -36,7 +36,7 @@ class Memmap(Kind):
 
 class OnDevice(Kind):
     device: Device | Literal["auto"] = "auto"
-    """where the rows lie; `"auto"` follows the first write"""
+    """where the rows lie; `"auto"` is the config's `device`"""
 
 
 class Tensors(Kind):

@@ -228,7 +228,7 @@ class Config(Section):
     device: Device = "cpu"
     """the policy's: `"cpu"`; or `"cuda"` or `"cuda:N"`, which have not been run on a GPU"""
     threads: Annotated[Size, Field(le=1024)] | None = 1
-    """of torch and BLAS; `None` leaves them alone. The fused path uses one"""
+    """of torch, BLAS and the fused path, [at most one a core](performance.md#threads); `None` leaves them alone"""
     fused: bool = True
     """allows the CPU fast path"""
     profile: bool = False

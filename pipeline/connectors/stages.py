@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from pipeline import trees
-from pipeline.batch import Batch, to_dict
+from pipeline.batch import Batch, to_device, to_dict
 from pipeline.envs.spaces import Space
 from pipeline.errors import UsageError
 from pipeline.trees import Columns, Tree
@@ -93,7 +93,7 @@ def on_a_copy(function: Callable[[Batch], Any], columns: Columns) -> Columns:
 
 def like(constant: np.ndarray, values: Any) -> Any:
     """The constant, as something that can be combined with these values."""
-    return constant if type(values) is np.ndarray else torch.as_tensor(constant, device=values.device)
+    return constant if type(values) is np.ndarray else to_device(torch.as_tensor(constant), values.device)
 
 
 def cast(values: Any, dtype: Any) -> Any:

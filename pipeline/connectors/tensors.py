@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pipeline.batch import Batch, to_dict
+from pipeline.batch import Batch, to_device, to_dict
 from pipeline.connectors.stages import ColumnStage
 from pipeline.errors import UsageError
 from pipeline.trees import Columns
@@ -19,7 +19,8 @@ class NumpyToTensor(ColumnStage):
 
     A tensor shares its array's memory unless it must move, or torch can't use that memory. `infos`,
     None, and arrays of strings or objects pass through. A batch whose keys are all among `modules`
-    holds a batch for each. `device` defaults to the policy's. `pin_memory` applies to copies to a GPU.
+    holds a batch for each. `device` defaults to the policy's. Copies to that, or with `pin_memory` to any GPU,
+    go through pinned memory.
     """
 
     kind = "numpy_to_tensor"
@@ -62,8 +63,7 @@ class NumpyToTensor(ColumnStage):
             )
             value = torch.from_numpy(array if is_usable else array.copy())
         if isinstance(value, torch.Tensor):
-            is_pinned = self.pin_memory and self.target.type == "cuda" and value.is_cpu
-            return (value.pin_memory() if is_pinned else value).to(self.target, non_blocking=is_pinned)
+            return to_device(value, self.target) if self.pin_memory or self.device is None else value.to(self.target)
         if isinstance(value, Batch):
             return Batch(self._converted(to_dict(value)))
         if isinstance(value, Mapping):

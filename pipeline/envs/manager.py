@@ -13,6 +13,7 @@ from pipeline.envs import remote
 from pipeline.envs.faults import Fault, Limits
 from pipeline.envs.spaces import Space
 from pipeline.errors import UsageError, log
+from pipeline.profiling import counts_as
 from pipeline.seeding import derive_seed
 from pipeline.task import current_task
 from pipeline.trees import Tree
@@ -131,6 +132,7 @@ class EnvManager(ABC):
             raise UsageError(f"Got {len(seeds)} seeds for {self.env_num} envs. Pass one int, or one for each env.")
         self._seeds, self._seeds_are_new = [int(each) for each in seeds], True
 
+    @counts_as("env")
     def launch(self) -> None:
         """Build and reset the envs, unless they run already. The current task will close them."""
         if self._ready is not None:
@@ -149,6 +151,7 @@ class EnvManager(ABC):
         if self._launches > 1:
             self._announce_cut(range(self.env_num))
 
+    @counts_as("env")
     def reset(self) -> None:
         """Start a new episode in every env. Those that were under way are cut."""
         if self._ready is None:
@@ -157,6 +160,7 @@ class EnvManager(ABC):
             self._ready = self._reset(self._take_seeds())
             self._announce_cut(range(self.env_num))
 
+    @counts_as("env")
     def step(self, actions: Tree) -> Timestep:
         """Send one row of `actions` to each ready env. The result has a row for each env that answered."""
         timestep, self._ready = self._step(self._ready or self.ready, actions)

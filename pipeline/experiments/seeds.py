@@ -13,7 +13,7 @@ from pipeline import startup
 from pipeline.config.launcher import launcher
 from pipeline.config.loading import load_config, run_for_its_effects
 from pipeline.errors import ConfigError, TrainingError
-from pipeline.experiments.cores import runs_that_fit, usable_cores
+from pipeline.experiments.cores import runs_that_fit
 from pipeline.experiments.pool import Pool
 from pipeline.experiments.record import Experiment, parse_seeds
 from pipeline.experiments.results import in_words, results_of
@@ -22,6 +22,7 @@ from pipeline.runs.checkpoints import list_checkpoints
 from pipeline.runs.files import as_stored, write_json
 from pipeline.runs.resuming import changed_keys
 from pipeline.runs.signals import Stopped
+from pipeline.threads import usable_cores
 from pipeline.training import composed
 
 

@@ -10,16 +10,25 @@ from pipeline.fused.adam import FusedAdam
 from pipeline.fused.guard import per_row
 from pipeline.fused.layers import FusedMLP, f32
 from pipeline.fused.pairs import run_all
+from pipeline.jit import kernel
 from pipeline.models.networks import Critics
 from pipeline.models.optim import FlatAdam, check_finite, gather_parameters
 from pipeline.trees import Columns
 
 
+@kernel("void(f4[::1], f4[::1], f4)")
+def follow(target: np.ndarray, online: np.ndarray, tau: np.float32) -> None:
+    """Not torch's `lerp_`, whose idle threads would spin on the core that our second one needs."""
+    for i in range(len(target)):
+        target[i] += tau * (online[i] - target[i])
+
+
 class FusedCritics:
     def __init__(self, online: Critics, target: Critics, optimizer: FlatAdam, threads: int) -> None:
-        self._weights, self._target_weights = optimizer.weights, gather_parameters(list(target.parameters()))
+        target_weights = gather_parameters(list(target.parameters()))
+        self._weights, self._target_weights = optimizer.weights.numpy(), target_weights.numpy()
         self._members = [FusedMLP(member, optimizer.weights, optimizer.gradient) for member in online.members]
-        self._targets = [FusedMLP(member, self._target_weights) for member in target.members]
+        self._targets = [FusedMLP(member, target_weights) for member in target.members]
         self._adam, self._threads = FusedAdam(optimizer), threads
 
     def side_by_side(self, jobs: Sequence[Callable[[], Any]], rows: int) -> list[Any]:
@@ -60,7 +69,7 @@ class FusedCritics:
         return np.minimum(q, other_q), slope * (1 - to_other) + other_slope * to_other
 
     def sync_targets(self, tau: float) -> None:
-        self._target_weights.lerp_(self._weights, tau)
+        follow(self._target_weights, self._weights, tau)
 
 
 def row_shares(rows: Columns, weight: np.ndarray | None) -> np.ndarray:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.fused.adam import FusedAdam
-from pipeline.fused.critics import FusedCritics, row_shares
+from pipeline.fused.critics import FusedCritics, follow, row_shares
 from pipeline.fused.guard import Guard
 from pipeline.fused.layers import FusedMLP
 from pipeline.models.optim import check_finite, gather_parameters
@@ -16,9 +16,10 @@ from pipeline.trees import Columns
 class FusedTD3(Guard):
     def __init__(self, policy: Any) -> None:
         optimizer, model, target = policy.actor_optimizer, policy.model, policy.target_model
-        self._weights, self._target_weights = optimizer.weights, gather_parameters(list(target.actor.parameters()))
+        target_weights = gather_parameters(list(target.actor.parameters()))
+        self._weights, self._target_weights = optimizer.weights.numpy(), target_weights.numpy()
         self._actor = FusedMLP(model.actor, optimizer.weights, optimizer.gradient)
-        self._target_actor = FusedMLP(target.actor, self._target_weights)
+        self._target_actor = FusedMLP(target.actor, target_weights)
         self._critics = FusedCritics(model.critic, target.critic, policy.critic_optimizer, policy.threads)
         self._adam = FusedAdam(optimizer)
         super().__init__(policy, ["actor_optimizer", "critic_optimizer"], ["target_model"])
@@ -43,5 +44,5 @@ class FusedTD3(Guard):
             self._actor.backward()
             self._adam.clip_and_step(settings.learn.max_grad_norm)
             self._critics.sync_targets(settings.learn.tau)
-            self._target_weights.lerp_(self._weights, settings.learn.tau)
+            follow(self._target_weights, self._weights, settings.learn.tau)
         return metrics, errors

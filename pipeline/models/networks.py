@@ -1,7 +1,7 @@
 """The stock networks. Their parameter names are part of the checkpoint format."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -102,9 +102,36 @@ class Critics(nn.Module):
         self.members = nn.ModuleList(
             mlp(inputs, settings.hidden_sizes, outputs, settings.activation) for _ in range(members)
         )
+        self._as_built = list(self.members.modules())
 
     def forward(self, obs: Tensor, action: Tensor | None = None) -> tuple[Tensor, ...]:
-        if action is None:
-            return tuple(member(obs) for member in self.members)
-        joined = torch.cat([obs, action], dim=1)
-        return tuple(member(joined).squeeze(-1) for member in self.members)
+        inputs = obs if action is None else torch.cat([obs, action], dim=1)
+        # On a CPU, stacking the weights costs what the saved calls gain.
+        is_batched = not inputs.is_cpu and inputs.ndim == 2 and self._are_twins()
+        outputs = self._batched(inputs) if is_batched else tuple(member(inputs) for member in self.members)
+        return outputs if action is None else tuple(output.squeeze(-1) for output in outputs)
+
+    def _batched(self, inputs: Tensor) -> tuple[Tensor, ...]:
+        """One product a layer for all members."""
+        values = inputs.expand(len(self.members), -1, -1)
+        for layers in self._depths():
+            if type(layers[0]) is nn.Linear:
+                weights, biases = (
+                    torch.stack([getattr(layer, name) for layer in layers]) for name in ("weight", "bias")
+                )
+                values = torch.baddbmm(biases[:, None], values, weights.mT)
+            else:
+                values = layers[0](values)
+        return values.unbind()
+
+    def _are_twins(self) -> bool:
+        """Whether there are several members, as they were built, and without a hook or a `forward` of the user's."""
+        modules = list(self.members.modules())
+        for each in modules:
+            hooks = each._forward_hooks, each._forward_pre_hooks, each._backward_hooks, each._backward_pre_hooks
+            if any(hooks) or "forward" in vars(each):
+                return False
+        return len(self.members) > 1 and modules == self._as_built
+
+    def _depths(self) -> Iterator[tuple[nn.Module, ...]]:
+        return zip(*(member.children() for member in self.members), strict=True)

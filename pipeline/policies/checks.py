@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from gymnasium import spaces
 
-from pipeline.batch import to_arrays
+from pipeline.batch import Batch, to_dict
 from pipeline.connectors import Connectors
 from pipeline.connectors.actions import bounded_dimensions
 from pipeline.connectors.packing import choices_and_dimensions
@@ -51,8 +51,9 @@ def check_flat(space: Any) -> None:
 
 
 def check_connected(obs: Any, space: Space, rows: int) -> None:
+    seen = to_dict(obs) if isinstance(obs, Batch) else obs
     got, declared = (
-        {path: leaf.shape for path, leaf in leaves(tree, "obs")} for tree in (to_arrays(obs), allocate(space, rows))
+        {path: tuple(leaf.shape) for path, leaf in leaves(tree, "obs")} for tree in (seen, allocate(space, rows))
     )
     if got != declared:
         raise ConfigError(

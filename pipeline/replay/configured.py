@@ -32,6 +32,9 @@ def replay_from_config(buffer_class: type[ReplayBuffer], cfg: Any, spaces: tuple
     unit, link = _unit(settings.unit, cfg.policy), current_task().router.link
     if link is not None and link.plan.backend == "process" and cfg.cluster.replay == "direct":
         settings.shared = True
+    for each in (settings, *settings.members):
+        if each.storage.type == "device" and each.storage.device == "auto" and cfg.device != "cpu":
+            each.storage.device = cfg.device  # Collected rows come from the host, so it can't follow them.
     read = partial(_dataset, spaces, cfg.policy.get("reward_clip"))
     if not settings.members:
         return _buffer(buffer_class, settings, read(settings.load), unit, batch_size, cfg.seed)

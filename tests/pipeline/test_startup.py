@@ -1,7 +1,8 @@
 import gc
+from pathlib import Path
 
 from pipeline import declare, startup
-from tests.helpers import run
+from tests.helpers import python, run
 
 
 def test_garbage_is_collected_as_usual_once_the_task_runs():
@@ -10,3 +11,9 @@ def test_garbage_is_collected_as_usual_once_the_task_runs():
     assert gc.get_threshold() != usual
     run(declare()(lambda ctx: seen.append(gc.get_threshold())))
     assert seen == [usual]
+
+
+def test_a_command_does_not_load_jax_for_treevalue_but_may_import_it_later():
+    Path("jax.py").write_text("print('loaded')\nraise ImportError")
+    script = "from pipeline import startup; startup.begin(); import pipeline.batch; print('started'); import jax"
+    assert python("-c", script).stdout.split() == ["started", "loaded"]

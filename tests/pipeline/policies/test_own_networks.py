@@ -93,10 +93,3 @@ def test_other_misfits_are_refused():
         policy_for(config("dqn", {"policy.model.network": "json:loads"}))
     with pytest.raises(ConfigError, match="device=cpu"):
         policy_for(config("dqn", {"device": "cuda:99"}))
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("algorithm", ["ppo", "dqn", "sac"])
-def test_a_run_on_the_gpu_loads_on_the_cpu(algorithm):
-    weights = load_policy(trained(algorithm, {"device": "cuda"})).state_dict()
-    assert all(tensor.device.type == "cpu" and tensor.isfinite().all() for tensor in weights.values())

@@ -1,0 +1,112 @@
+"""Where a task's time goes. Nothing is timed, and nothing costs more, until `profile` is called."""
+
+import sys
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from time import perf_counter
+from typing import Any, Literal, TypeVar, cast, get_args
+
+from pipeline.task import Task
+from pipeline.wiring import name_of
+
+Activity = Literal["env", "inference", "update"]
+F = TypeVar("F", bound=Callable[..., Any])
+_methods: list[tuple[type, str, Activity]] = []
+
+
+def counts_as(activity: Activity) -> Callable[[F], F]:
+    """Marks a method, which stays as it is except during a profile."""
+
+    class Marked:
+        def __init__(self, method: F) -> None:
+            self._method = method
+
+        def __set_name__(self, owner: type, name: str) -> None:
+            setattr(owner, name, self._method)
+            _methods.append((owner, name, activity))
+
+    return cast(Any, Marked)  # type: ignore[no-any-return]
+
+
+class _OnThisThread(threading.local):
+    row: "_Row | None" = None
+    is_in_activity = False
+
+
+_now = _OnThisThread()
+
+
+class _Row:
+    """A middleware's seconds, which run while it is entered."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.total = name, 0.0
+        self.by_activity: dict[Activity, float] = defaultdict(float)
+
+    def __enter__(self) -> None:
+        _now.row, self._began = self, perf_counter()
+
+    def __exit__(self, *exc_info: Any) -> None:
+        self.total += perf_counter() - self._began
+        _now.row = None
+
+
+def _counted(method: Callable[..., Any], activity: Activity) -> Callable[..., Any]:
+    def timed(*args: Any, **kwargs: Any) -> Any:
+        if (row := _now.row) is None or _now.is_in_activity:
+            return method(*args, **kwargs)
+        _now.is_in_activity, began = True, perf_counter()
+        try:
+            return method(*args, **kwargs)
+        finally:
+            row.by_activity[activity] += perf_counter() - began
+            _now.is_in_activity = False
+
+    return timed
+
+
+class _Profile:
+    def __init__(self) -> None:
+        self.rows: dict[int, _Row] = {}
+        self.began: float | None = None
+
+    def row_of(self, middleware: Any) -> _Row:
+        return self.rows.setdefault(id(middleware), _Row(name_of(middleware)))
+
+    def print(self, title: str, listed: list[Any]) -> None:
+        assert self.began is not None
+        whole, activities = perf_counter() - self.began, get_args(Activity)
+        # A part of another middleware has a row for its hooks alone.
+        rows = [row for key, row in self.rows.items() if row.total >= 0.001 or key in map(id, listed)]
+        total = _Row("all")
+        if not any(row.total for row in rows):
+            return
+        rows.append(rest := _Row("the loop itself"))
+        rest.total = max(0.0, whole - sum(row.total for row in rows))
+        total.total = sum(row.total for row in rows)
+        total.by_activity = {each: sum(row.by_activity[each] for row in rows) for each in activities}
+        width = max(len(title), *(len(row.name) for row in rows))
+        lines = [title.ljust(width) + "".join(f"{each:>10}" for each in ("share", "total", *activities, "other"))]
+        for row in [*rows, total]:
+            parts = [row.by_activity[each] for each in activities]
+            cells = "".join(
+                f"{each:10.3f}" if each else f"{'-':>10}" for each in (row.total, *parts, row.total - sum(parts))
+            )
+            lines.append(f"{row.name:{width}}{row.total / whole:10.1%}{cells}")
+        print("\n".join(lines), file=sys.stderr)
+
+
+def profile(task: Task) -> None:
+    """Time this started task from now on, and print the table when its block ends. A second call does nothing."""
+    timings = task.shared(_Profile)
+    if timings.began is not None:
+        return
+    timings.began = perf_counter()
+    for owner, name, activity in _methods:
+        task.defer(partial(setattr, owner, name, method := vars(owner)[name]))
+        setattr(owner, name, _counted(method, activity))
+    task.measure(timings.row_of)
+    title = f"Seconds on node {task.router.node_id}" if task.router.is_active else "Seconds"
+    task.defer(lambda: timings.print(title, task.middleware))

@@ -1,0 +1,108 @@
+"""Every algorithm away from the CPU: on a GPU if there is one, and on torch's meta device, which holds no data."""
+
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+import torch
+from easydict import EasyDict
+from gymnasium import spaces
+
+from pipeline import Batch, load_policy
+from pipeline.config.algorithms import SCHEMAS
+from pipeline.datasets import save_dataset
+from pipeline.models.descent import Descent
+from pipeline.models.networks import Critics
+from pipeline.policies import make_policy
+from pipeline.replay import ReplayBuffer
+from tests.helpers import config, trained
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+OBS, BOX = spaces.Box(-9, 9, (3,), np.float32), spaces.Box(-2, 2, (1,), np.float32)
+DISCRETE = ("ppo", "a2c", "dqn", "c51", "qrdqn", "discrete_sac")
+SINGLE_AGENT = [(each, {}) for each in SCHEMAS if each not in ("ippo", "mappo")]
+
+
+def rows_for(algorithm):
+    rng = np.random.default_rng(0)
+    floats = {"obs": (3,), "next_obs": (3,), "reward": (), "action": (1,)}
+    if algorithm in ("ppo", "a2c", "impala"):
+        floats |= {"adv": (), "value_target": ()} | (
+            {"logit": (2,)} if algorithm in DISCRETE else {"mean": (1,), "log_std": (1,)}
+        )
+    rows = {name: rng.random((32, *shape), np.float32) for name, shape in floats.items()}
+    rows |= {"terminated": np.zeros(32, bool), "truncated": np.arange(32) == 31}
+    return Batch(rows | ({"action": rng.integers(2, size=32)} if algorithm in DISCRETE else {}))
+
+
+class Finished(Exception):
+    pass
+
+
+@contextmanager
+def syncs_forbidden(device):
+    if device == "cuda":
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        if device == "cuda":
+            torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize(
+    "device", ["meta", pytest.param("cuda", marks=[needs_gpu, pytest.mark.filterwarnings("ignore")])]
+)
+@pytest.mark.parametrize(("algorithm", "overrides"), [*SINGLE_AGENT, ("dqn", {"policy.model.noisy": True})], ids=str)
+def test_an_update_stays_on_the_device_and_reads_nothing_back_until_its_end(algorithm, overrides, device, monkeypatch):
+    """On the meta device, reading a value or mixing in a tensor of the host's raises."""
+
+    def stop(descent, metrics):
+        raise Finished(metrics)
+
+    cfg = config(algorithm, overrides)
+    cfg.device = device
+    policy = make_policy(cfg, OBS, spaces.Discrete(2) if algorithm in DISCRETE else BOX)
+    monkeypatch.setattr(Descent, "finish", stop)
+    policy._updates = 1  # So that TD3 moves its actor too.
+    with pytest.raises(Finished) as finished, syncs_forbidden(device):
+        policy.learn(rows_for(algorithm))
+    assert {value.device.type for update in finished.value.args[0] for value in update.values()} == {device}
+
+
+def test_twin_critics_give_the_same_in_one_product_until_they_are_changed():
+    critics, x = Critics(3, EasyDict(hidden_sizes=[7, 5], activation="tanh"), outputs=2), torch.randn(4, 3)
+    outputs = [torch.stack(each) for each in (critics(x), critics._batched(x))]
+    torch.testing.assert_close(*outputs)
+    torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), critics.parameters()) for each in outputs))
+    hook = critics.members[1][0].register_forward_hook(print)
+    assert not critics._are_twins()
+    hook.remove()
+    assert critics._are_twins()
+    critics.members[1][1] = torch.nn.ReLU()
+    assert not critics._are_twins()
+
+
+def test_a_device_storage_goes_to_the_configs_device():
+    cfg = config("dqn", {"replay.storage": "device"})
+    cfg.device = "meta"
+    buffer = ReplayBuffer.from_config(cfg)
+    assert buffer.storage.device == "meta"
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    ("algorithm", "overrides"),
+    [
+        *((each, {}) for each in SCHEMAS),
+        ("sac", {"replay.storage": "device"}),
+        ("dqn", {"policy.model.recurrent": "lstm"}),
+    ],
+    ids=str,
+)
+def test_a_run_on_the_gpu_loads_on_the_cpu(algorithm, overrides):
+    if algorithm in ("bc", "iql", "cql"):
+        save_dataset("rows.npz", rows_for(algorithm))
+        overrides = {"dataset": "rows.npz"}
+    weights = load_policy(trained(algorithm, overrides | {"device": "cuda"})).state_dict()
+    assert all(tensor.device.type == "cpu" and tensor.isfinite().all() for tensor in weights.values())
