@@ -11,6 +11,7 @@ import click
 import gymnasium as gym
 import numpy as np
 
+from benchmarks.tables import ratio_cells, row, start_table
 from benchmarks.uneven import UnevenEnv
 from middleware import StepCollector
 from pipeline import OnlineRLContext, Task, load_config
@@ -40,8 +41,8 @@ def bare_loop_rate(steps: int = 102_400) -> float:
         env.reset(seed=seed)
     actions = np.random.default_rng(0).integers(2, size=(steps // ENVS, ENVS))
     began = time.process_time()
-    for row in actions:
-        for env, action in zip(envs, row, strict=True):
+    for step in actions:
+        for env, action in zip(envs, step, strict=True):
             _, _, terminated, truncated, _ = env.step(action)
             if terminated or truncated:
                 env.reset()
@@ -100,19 +101,13 @@ COMPARISONS = {
 @click.option("--pairs", type=click.IntRange(min=1), default=5, show_default=True)
 def main(workloads: tuple[str, ...], pairs: int) -> None:
     """Env steps a second. Run it on an idle machine."""
-    click.echo(
-        "| workload | rlpipe | baseline | its rate | median ratio | range | target |\n|---|---|---|---|---|---|---|"
-    )
+    start_table("workload", "rlpipe", "baseline", "its rate", "ratio", "range", "target")
     for name in workloads or COMPARISONS:
         ours, baselines = COMPARISONS[name]
         rounds = [[ours(), *(rate() for rate, _ in baselines.values())] for _ in range(pairs)]
         own, *others = zip(*rounds, strict=True)
         for (label, (_, target)), theirs in zip(baselines.items(), others, strict=True):
-            ratios = [one / other for one, other in zip(own, theirs, strict=True)]
-            click.echo(
-                f"| {name} | {median(own):,.0f} | {label} | {median(theirs):,.0f} | {median(ratios):.2f}x "
-                f"| {min(ratios):.2f}-{max(ratios):.2f} | {target:g}x |"
-            )
+            row(name, f"{median(own):,.0f}", label, f"{median(theirs):,.0f}", *ratio_cells(own, theirs, target))
 
 
 if __name__ == "__main__":

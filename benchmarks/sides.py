@@ -42,15 +42,15 @@ def run_rlpipe(workload: Workload, seed: int) -> Measurement:
     return between(*marks)
 
 
-def make_env(workload: Workload) -> Any:
+def make_env(workload: Workload, **options: Any) -> Any:
     import gymnasium as gym
 
     if not workload.is_atari:
-        return gym.make(workload.env_id)
+        return gym.make(workload.env_id, **options)
     import ale_py
 
     gym.register_envs(ale_py)
-    game = gym.wrappers.AtariPreprocessing(gym.make(workload.env_id, frameskip=1))
+    game = gym.wrappers.AtariPreprocessing(gym.make(workload.env_id, frameskip=1, **options))
     return gym.wrappers.FrameStackObservation(game, 4)
 
 

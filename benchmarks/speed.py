@@ -1,4 +1,4 @@
-"""Runs each workload on rlpipe and Stable-Baselines3 in interleaved pairs, and prints the ratios."""
+"""Runs each workload on rlpipe and on its peers in turn, several times over, and prints the ratios."""
 
 import json
 import subprocess
@@ -9,34 +9,41 @@ from statistics import median
 
 import click
 
+from benchmarks import floor
+from benchmarks.tables import ratio_cells, row, start_table
 from benchmarks.workloads import WORKLOADS, Measurement
 from pipeline import OnlineRLContext, Task
 
 
-def measure(workload: str, side: str, seed: int) -> Measurement:
-    """In a process of its own, so that neither side inherits the other's threads or heap."""
-    command = [sys.executable, "-m", "benchmarks.workloads", workload, side, str(seed)]
+def measure(name: str, side: str, seed: int) -> Measurement:
+    """In a process of its own, so that no side inherits another's threads or heap."""
+    command = [sys.executable, "-m", "benchmarks.sides", name, side, str(seed)]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode:
-        raise click.ClickException(f"{workload} failed on {side}:\n{result.stderr}")
-    return Measurement(*json.loads(result.stdout.splitlines()[-1]))
+        raise click.ClickException(f"{name} failed on {side}:\n{result.stderr}")
+    found = Measurement(*json.loads(result.stdout.splitlines()[-1]))
+    if found.updates != found.env_steps * WORKLOADS[name].updates_per_step:
+        raise click.ClickException(f"{side} did other work than {name} asks for: {found}.")
+    return found
 
 
-def compare(workload: str, pairs: int) -> str:
-    ours, theirs = [], []
+def compare(name: str, pairs: int) -> None:
+    workload = WORKLOADS[name]
+    runs: dict[str, list[Measurement]] = {side: [] for side in ("rlpipe", *workload.targets)}
+    floors = []
     for seed in range(pairs):
-        one, other = measure(workload, "rlpipe", seed), measure(workload, "sb3", seed)
-        # rlpipe makes its first off-policy update when warm-up ends, and SB3 one collection later.
-        if one.env_steps != other.env_steps or not 0 <= one.updates - other.updates <= 1:
-            raise click.ClickException(f"The sides did different work: rlpipe {one}, SB3 {other}.")
-        ours.append(one.env_steps / one.cpu_seconds)
-        theirs.append(other.env_steps / other.cpu_seconds)
-        click.echo(f"{workload}, pair {seed + 1}: {ours[-1]:,.0f} against {theirs[-1]:,.0f} steps/s", err=True)
-    ratios = [one / other for one, other in zip(ours, theirs, strict=True)]
-    return (
-        f"| {workload} | {median(ours):,.0f} | {median(theirs):,.0f} | {median(ratios):.1f}x "
-        f"| {min(ratios):.1f}-{max(ratios):.1f} | {WORKLOADS[workload].target:g}x |"
-    )
+        floors.append(workload.threads == 1 and floor.rate(workload))
+        for side, found in runs.items():
+            found.append(measure(name, side, seed))
+    clock = "cpu_seconds" if workload.threads == 1 else "wall_seconds"
+    rates = {side: [each.env_steps / getattr(each, clock) for each in found] for side, found in runs.items()}
+    cells = {
+        side: (f"{median(rates[side]):,.0f}", f"{median(each.peak_megabytes for each in found):,.0f}")
+        for side, found in runs.items()
+    }
+    for peer, target in workload.targets.items():
+        best = f"{median(floors):,.0f}" if all(floors) else ""
+        row(name, best, *cells["rlpipe"], peer, *cells[peer], *ratio_cells(rates["rlpipe"], rates[peer], target))
 
 
 def plain(ctx: OnlineRLContext) -> None:
@@ -61,10 +68,10 @@ def loop_overhead(middleware: object, length: int = 8, iterations: int = 50_000)
 @click.argument("workloads", nargs=-1, type=click.Choice(list(WORKLOADS)))
 @click.option("--pairs", type=click.IntRange(min=1), default=5, show_default=True)
 def main(workloads: tuple[str, ...], pairs: int) -> None:
-    """Env steps per CPU second, on one thread. Run it on an idle machine."""
-    rows = [compare(workload, pairs) for workload in workloads or WORKLOADS]
-    click.echo("| workload | rlpipe | SB3 | median ratio | range | target |\n|---|---|---|---|---|---|")
-    click.echo("\n".join(rows))
+    """Env steps per CPU second; with two threads, per second of wall time. Run it on an idle machine."""
+    start_table("workload", "floor", "rlpipe", "MB", "peer", "its rate", "its MB", "ratio", "range", "target")
+    for name in workloads or WORKLOADS:
+        compare(name, pairs)
     for middleware in (plain, generator):
         overhead = median(loop_overhead(middleware) for _ in range(5))
         click.echo(f"Loop overhead, {middleware.__name__} middleware: {overhead:.2f} µs a call")

@@ -7,6 +7,8 @@ import numba
 import numba.extending
 from numba.core import codegen
 
+from pipeline import startup
+
 _OPTIONS: dict[str, Any] = {
     # Not "nnan" and "ninf", with which the checks for NaN would be compiled away.
     "fastmath": {"reassoc", "contract", "arcp", "nsz"},
@@ -21,10 +23,11 @@ def kernel(signature: str, nogil: bool = False) -> Callable[[Callable[..., Any]]
     """Compile for exactly this signature, at import, and cache the result on disk if there is a place."""
 
     def compile_kernel(function: Callable[..., Any]) -> Any:
-        try:
-            return numba.njit(signature, cache=True, nogil=nogil, **_OPTIONS)(function)
-        except (RuntimeError, OSError):  # No writable cache folder.
-            return numba.njit(signature, nogil=nogil, **_OPTIONS)(function)
+        with startup.without("scipy.linalg"):  # numba would load it, only to see whether there is a BLAS.
+            try:
+                return numba.njit(signature, cache=True, nogil=nogil, **_OPTIONS)(function)
+            except (RuntimeError, OSError):  # No writable cache folder.
+                return numba.njit(signature, nogil=nogil, **_OPTIONS)(function)
 
     return compile_kernel
 

@@ -410,7 +410,8 @@ def backward(
     `packed` for a layer's weights; and `live` for its outputs.
     """
     count = (len(out_gradient) + TILE - 1) // TILE
-    end, one, none, target = count * tile_size, np.intp(1), np.intp(0), 0
+    one, none = np.intp(1), np.intp(0)  # For a literal, numba would compile each helper once more.
+    end, target = count * tile_size, none
     for depth in range(len(layout)):
         target += layout[depth, INPUTS] * TILE
     for tile in range(count):
