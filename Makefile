@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench scores soak launched-scores further-scores install
+.PHONY: demo test lint bench launched-bench scores soak launched-scores further-scores install
 
 demo: install
 	$(BIN)/rlpipe train cartpole_ppo
@@ -18,18 +18,24 @@ lint: install
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.bench
+	$(BIN)/python -m compileall -q pipeline middleware
 	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.waiting
+	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.envs
 	$(BIN)/python -m benchmarks.replay
+
+launched-bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.distributed speed
 	$(BIN)/python -m benchmarks.distributed costs
 
+# For some rows only: make scores CONFIGS="hopper_ppo pendulum_sac"
 scores: install
-	$(BIN)/python -m benchmarks.scores
+	$(BIN)/python -m benchmarks.scores $(CONFIGS)
 
 further-scores: install
 	$(BIN)/python -m benchmarks.problems
-	$(BIN)/python -m benchmarks.scores further --seeds 3
+	$(BIN)/python -m benchmarks.scores further
 
 launched-scores: install
 	$(BIN)/python -m benchmarks.distributed scores

@@ -13,7 +13,7 @@ from statistics import median
 import click
 
 from benchmarks.clusters import HALF_CPUS, LOOPBACK, Host, torchrun, two_namespaces, two_raylets
-from benchmarks.scores import SCORING_SEED_OFFSET, rlpipe
+from benchmarks.scoring import SCORING_SEED_OFFSET, rlpipe
 
 CONFIGS, MUST_REACH = ("cartpole_ppo", "cartpole_dqn", "cartpole_impala"), 475
 QUIET = ["eval.every=0", "log.progress=false"]

@@ -1,60 +1,93 @@
-"""Trains shipped configs over several seeds, and scores the final weights, through the command line."""
+"""Scores shipped configs over their seeds, and writes the rows and curves of docs/results.md."""
 
-import json
-import subprocess
-import sys
-import tempfile
+import re
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
 import click
 
-MUST_REACH = {"cartpole_ppo": 495, "cartpole_dqn": 495, "pendulum_sac": -160, "cartpole_impala": 475}
-_ON_CARTPOLE = ("a2c", "c51", "qrdqn", "rainbow", "discrete_sac", "recurrent_ppo", "r2d2")
-FURTHER = {
-    **{f"cartpole_{name}": 475 for name in _ON_CARTPOLE},
-    **{f"pendulum_{name}": -200 for name in ("td3", "ddpg", "bc", "cql")},
-    "spread_ippo": -20,
-}
-SCORING_SEED_OFFSET = 1_000
+from benchmarks.goals import FURTHER, GOALS, PUBLISHED
+from benchmarks.scoring import Scored, folder_for, stop_running, train_and_score
+from pipeline import UsageError, load_config
+from pipeline.pictures.plotting import plot_runs
+
+ROOT = Path(__file__).parents[1]
+GROUPS = {"published": PUBLISHED, "further": FURTHER}
 
 
-def rlpipe(*arguments: str) -> str:
-    result = subprocess.run([sys.executable, "-m", "pipeline", *arguments], capture_output=True, text=True, check=False)
-    if result.returncode:
-        raise click.ClickException(f"rlpipe {' '.join(arguments)} failed:\n{result.stderr}")
-    return result.stdout
+def table_row(config: str, overrides: tuple[str, ...], runs: list[Scored]) -> str:
+    goal, scores = GOALS[config], [run.score for run in runs]
+    digits = 2 if abs(goal.score) < 25 else 1 if abs(goal.score) < 1000 else 0
+    cells = [
+        config,
+        f"{load_config(config, overrides).max_env_step:,}",
+        ", ".join(f"{score:.{digits}f}" for score in scores),
+        f"**{median(scores):.{digits}f}**",
+        f"{goal.score:g}" + (", missed" if median(scores) < goal.score else ""),
+        *([] if goal.published is None else [f"{goal.published:g}"]),
+        f"{median(run.seconds for run in runs):.0f}",
+    ]
+    return f"| {' | '.join(cells)} |"
 
 
-def train_and_score(config: str, seed: int, overrides: tuple[str, ...]) -> tuple[float, float]:
-    with tempfile.TemporaryDirectory() as folder:
-        rlpipe("train", config, f"seed={seed}", f"run_dir={folder}", "eval.every=0", *overrides)
-        scored = rlpipe("eval", folder, "--episodes", "100", "--seed", str(SCORING_SEED_OFFSET + seed), "--json")
-        seconds = json.loads((Path(folder) / "summary.json").read_text())["train_seconds"]
-    return json.loads(scored)["mean_return"], seconds
+def publish(page: Path, config: str, row: str, runs: list[Scored]) -> None:
+    """Replace this config's row, and leave the rest of the page as it is."""
+    text, found = re.subn(rf"^\| {config} \|.*$", row, page.read_text(encoding="utf-8"), flags=re.MULTILINE)
+    if found != 1:
+        raise click.ClickException(f"{page} must have one row that starts with '| {config} |'. Add it.")
+    page.write_text(text, encoding="utf-8")
+    if config in PUBLISHED:
+        plot_runs([run.run_dir for run in runs], str(page.with_name("curves") / f"{config}.png"))
 
 
 @click.command()
-@click.argument("configs", nargs=-1, type=click.Choice([*MUST_REACH, *FURTHER, "further"]))
-@click.option("--first-seed", default=0, show_default=True, help="Tune on other seeds than 0-4, which are reported.")
-@click.option("--seeds", type=click.IntRange(min=1), default=5, show_default=True)
+@click.argument("configs", nargs=-1, type=click.Choice([*GROUPS, *GOALS]))
+@click.option(
+    "--runs", "root", type=click.Path(path_type=Path), default=ROOT / "runs/scores", help="Where the runs stay."
+)
+@click.option("--page", type=click.Path(path_type=Path, exists=True), default=ROOT / "docs/results.md")
 @click.option("--jobs", type=click.IntRange(min=1), default=2, show_default=True)
+@click.option("--first-seed", default=0, help="Tune on other seeds than those from 0, which are reported.")
+@click.option("--seeds", type=click.IntRange(min=1), help="How many, if not the row's own number.")
 @click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE", help="An override for every run.")
-def main(configs: tuple[str, ...], first_seed: int, seeds: int, jobs: int, overrides: tuple[str, ...]) -> None:
-    """Greedy return over 100 episodes, for each seed. Exits with 1 if a median falls short."""
-    click.echo("| config | each seed | median | must reach | training, s |\n|---|---|---|---|---|")
-    short, goals = [], MUST_REACH | FURTHER
-    names = [name for each in configs or MUST_REACH for name in (FURTHER if each == "further" else [each])]
-    with ThreadPoolExecutor(jobs) as pool:
-        own_seeds = range(first_seed, first_seed + seeds)
-        queued = [[pool.submit(train_and_score, config, seed, overrides) for seed in own_seeds] for config in names]
-        for config, runs in zip(names, queued, strict=True):
-            scores, seconds = zip(*(run.result() for run in runs), strict=True)
-            each = ", ".join(f"{score:.1f}" for score in scores)
-            click.echo(f"| {config} | {each} | {median(scores):.1f} | {goals[config]} | {median(seconds):.0f} |")
-            if median(scores) < goals[config]:
-                short.append(config)
+def main(
+    configs: tuple[str, ...],
+    root: Path,
+    page: Path,
+    jobs: int,
+    first_seed: int,
+    seeds: int | None,
+    overrides: tuple[str, ...],
+) -> None:
+    """Run it again to go on after a stop. The last three options only print. Exits with 1 if a median falls short."""
+    names = list(dict.fromkeys(name for each in configs or ["published"] for name in GROUPS.get(each, [each])))
+    try:
+        folders = {name: folder_for(root, name, overrides) for name in names}
+    except UsageError as error:
+        raise click.UsageError(str(error)) from None
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    pool, short = ThreadPoolExecutor(jobs), []
+    try:
+        queued = {
+            name: [
+                pool.submit(train_and_score, folders[name], name, first_seed + number, overrides)
+                for number in range(seeds or GOALS[name].seeds)
+            ]
+            for name in names
+        }
+        for name, futures in queued.items():
+            runs = [future.result() for future in futures]
+            click.echo(row := table_row(name, overrides, runs))
+            if not (first_seed or seeds or overrides):
+                publish(page, name, row, runs)
+            if median(run.score for run in runs) < GOALS[name].score:
+                short.append(name)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+        stop_running()
+        pool.shutdown()
     if short:
         raise click.ClickException(f"Short of the score: {', '.join(short)}.")
 
