@@ -76,13 +76,37 @@ def test_the_tuning_example_prunes_and_names_the_best_trial(monkeypatch, capsys)
     assert capsys.readouterr().out.startswith(f"Best evaluation: {best:.1f}, in trial")
 
 
+def test_the_quick_start_learns_what_it_says(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    snippets = re.findall(r"```python\n(.*?)```", (ROOT / "docs/quick-start.md").read_text(), re.DOTALL)
+    for name, text in zip(["reach.py", "reach_ppo.py"], snippets, strict=True):
+        Path(name).write_text(text)
+    assert train(load_config("reach_ppo.py", ["eval.episodes=50"]))["eval_value"] == pytest.approx(-5, abs=1.5)
+
+
+def test_links_between_the_pages_lead_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)$", page.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+
+    broken = []
+    for page in PAGES:
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append((page.name, file, anchor))
+    assert broken == []
+
+
 def test_the_custom_middleware_example(monkeypatch):
     run_example("custom_middleware", ["max_env_step=1024"], monkeypatch)
     assert all(line["learn_seconds"] > 0 for line in metrics("by hand"))
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+    "page",
+    [page for page in PAGES if "```python" in page.read_text() and page.stem != "quick-start"],
+    ids=lambda page: page.name,
 )
 def test_the_snippets_of_a_page_run_in_order(page):
     Path("snippets.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)))
