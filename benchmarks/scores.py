@@ -26,9 +26,9 @@ def table_row(config: str, overrides: tuple[str, ...], runs: list[Scored]) -> st
         ", ".join(f"{score:.{digits}f}" for score in scores),
         f"**{median(scores):.{digits}f}**",
         f"{goal.score:g}" + (", missed" if median(scores) < goal.score else ""),
-        *([] if goal.published is None else [f"{goal.published:g}"]),
-        f"{median(run.seconds for run in runs):.0f}",
     ]
+    if goal.published is not None:
+        cells += [f"{goal.published:g}", f"{median(run.seconds for run in runs):.0f}"]
     return f"| {' | '.join(cells)} |"
 
 

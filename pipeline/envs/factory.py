@@ -161,6 +161,11 @@ class _EnvRecipe:
         try:
             yield
         except (gym.error.DependencyNotInstalled, ImportError) as error:
+            for extra in ("box2d", "mujoco"):
+                if f"gymnasium.envs.{extra}" in str(self.spec.entry_point) and extra in str(error).lower():
+                    raise ConfigError(
+                        f"env.id: {self.spec.id} needs an extra: pip install 'rlpipe[{extra}]'"
+                    ) from error
             raise ConfigError(f"env.id: {self.spec.id} needs a package that is missing: {error}") from error
         except TypeError as error:
             if "argument" not in str(error):
