@@ -67,6 +67,10 @@ def main(
         folders = {name: folder_for(root, name, overrides) for name in names}
     except UsageError as error:
         raise click.UsageError(str(error)) from None
+    if earlier := [name for name in names if folders[name].exists()]:
+        click.echo(
+            f"Going on from the runs of {', '.join(earlier)} in {root}. Delete those that older code made.", err=True
+        )
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     pool, short = ThreadPoolExecutor(jobs), []
     try:

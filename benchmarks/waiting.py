@@ -30,7 +30,7 @@ def timed(command: list[object], folder: str, variables: dict[str, str]) -> tupl
 
 def checked(side: str, seconds: float, steps: int, score: float) -> Result:
     if score < SOLVED:
-        raise click.ClickException(f"{side} ended at a return of {score}, so it has no time to a solution.")
+        click.echo(f"A seed of {side} ended unsolved, at a return of {score}. Its time is that to the end.")
     return seconds, steps
 
 

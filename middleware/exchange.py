@@ -19,7 +19,6 @@ class ContextExchanger(Middleware):
     def __init__(self, fields: Sequence[str] = ()) -> None:
         self.fields = [fields] if isinstance(fields, str) else list(fields)
         self._side: Any = None
-        self._incarnations = 0
         # It stands in for the collector in a script that leaves that out on the learner.
         writes = ["trajectories", "trajectory_end_idx", "episodes", *self.fields]
         declare(role=Role.ALL, writes=writes if current_task().router.is_active else [])(self)

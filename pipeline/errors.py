@@ -5,6 +5,11 @@ import logging
 log = logging.getLogger("rlpipe")  # For what is probably a mistake, but may be meant.
 
 
+def error_text(error: BaseException) -> str:
+    """What a command prints in place of a traceback."""
+    return "\n".join([f"Error: {error}", *getattr(error, "__notes__", [])])
+
+
 class UsageError(ValueError):
     """Bad input. The command line prints it without a traceback and exits with 2."""
 

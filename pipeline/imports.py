@@ -1,4 +1,4 @@
-"""Finds what a config names as "module:name"."""
+"""Reaches code outside rlpipe: what a config names as "module:name", users' scripts, and extras."""
 
 import difflib
 import importlib

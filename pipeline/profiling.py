@@ -1,9 +1,9 @@
 """Where a task's time goes. Nothing is timed, and nothing costs more, until `profile` is called."""
 
 import sys
-import threading
 from collections import defaultdict
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial
 from time import perf_counter
 from typing import Any, Literal, TypeVar, cast, get_args
@@ -30,12 +30,8 @@ def counts_as(activity: Activity) -> Callable[[F], F]:
     return cast(Any, Marked)  # type: ignore[no-any-return]
 
 
-class _OnThisThread(threading.local):
-    row: "_Row | None" = None
-    is_in_activity = False
-
-
-_now = _OnThisThread()
+# The threads of `task.parallel` inherit it. It is None during an activity, so that one within it is not counted twice.
+_row: ContextVar["_Row | None"] = ContextVar("rlpipe_profile", default=None)
 
 
 class _Row:
@@ -46,23 +42,25 @@ class _Row:
         self.by_activity: dict[Activity, float] = defaultdict(float)
 
     def __enter__(self) -> None:
-        _now.row, self._began = self, perf_counter()
+        _row.set(self)
+        self._began = perf_counter()
 
     def __exit__(self, *exc_info: Any) -> None:
         self.total += perf_counter() - self._began
-        _now.row = None
+        _row.set(None)
 
 
 def _counted(method: Callable[..., Any], activity: Activity) -> Callable[..., Any]:
     def timed(*args: Any, **kwargs: Any) -> Any:
-        if (row := _now.row) is None or _now.is_in_activity:
+        if (row := _row.get()) is None:
             return method(*args, **kwargs)
-        _now.is_in_activity, began = True, perf_counter()
+        _row.set(None)
+        began = perf_counter()
         try:
             return method(*args, **kwargs)
         finally:
             row.by_activity[activity] += perf_counter() - began
-            _now.is_in_activity = False
+            _row.set(row)
 
     return timed
 
@@ -92,7 +90,8 @@ class _Profile:
         for row in [*rows, total]:
             parts = [row.by_activity[each] for each in activities]
             cells = "".join(
-                f"{each:10.3f}" if each else f"{'-':>10}" for each in (row.total, *parts, row.total - sum(parts))
+                f"{each:10.3f}" if each else f"{'-':>10}"
+                for each in (row.total, *parts, max(0, row.total - sum(parts)))
             )
             lines.append(f"{row.name:{width}}{row.total / whole:10.1%}{cells}")
         print("\n".join(lines), file=sys.stderr)

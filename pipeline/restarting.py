@@ -13,6 +13,7 @@ from pipeline.cluster.program import Program
 from pipeline.config.launcher import launcher
 from pipeline.config.loading import checked, run_for_its_effects
 from pipeline.config.overrides import apply_overrides
+from pipeline.config.replay import buffers_of
 from pipeline.config.validation import with_defaults
 from pipeline.errors import ConfigError, UsageError, log
 from pipeline.imports import make_importable, run_script
@@ -76,7 +77,7 @@ def _overridden(config: dict[str, Any], overrides: Sequence[str], request: Reque
     values = dict(flattened(cfg))
     request.overridden = {key: values[key] for key in changed_keys(config, cfg) if key in values}
     began_in = Path(origin.working_dir or "", config["run_dir"]).resolve()
-    for buffer in [cfg.replay, *cfg.replay.members] if "replay" in cfg else []:
+    for buffer in buffers_of(cfg):
         file = Path(origin.working_dir or "", buffer.storage.get("path") or "/").resolve()
         if file.is_relative_to(began_in):  # It has moved with the run.
             buffer.storage.path = str(request.path / file.relative_to(began_in))

@@ -3,7 +3,6 @@
 import copy
 import inspect
 import os
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +10,13 @@ import numpy as np
 import torch
 from easydict import EasyDict
 
-from pipeline import startup, trees
+from pipeline import trees
 from pipeline.acting import Actor
 from pipeline.batch import to_tensors
 from pipeline.config.validation import with_defaults
 from pipeline.connectors import Connectors, NormalizeRewards
 from pipeline.connectors.configured import connectors_from
 from pipeline.connectors.history import History
-from pipeline.envs.factory import make_env_manager
 from pipeline.envs.manager import Ready
 from pipeline.envs.masks import check_allows_some, choice_sizes, flat_mask
 from pipeline.envs.spaces import (
@@ -32,7 +30,6 @@ from pipeline.envs.spaces import (
     write_row,
 )
 from pipeline.errors import ConfigError, UsageError
-from pipeline.evaluation import evaluate
 from pipeline.policies.base import Policy
 from pipeline.policies.registry import make_policy
 from pipeline.policies.stock import StockPolicy
@@ -40,7 +37,6 @@ from pipeline.runs.checkpoints import newest_whole
 from pipeline.runs.directory import check_is_run
 from pipeline.runs.encoding import encode
 from pipeline.runs.files import read_json
-from pipeline.seeding import derive_seed
 from pipeline.trained_team import TrainedTeam
 
 _ONLY_ENV = np.zeros(1, int)
@@ -188,17 +184,6 @@ def load_policy(
 def load_policy_state(run_dir: str | os.PathLike[str], *, best: bool = False) -> Any:
     """What the policy's `state_dict` returned at that checkpoint."""
     return _components(Path(run_dir).expanduser(), best)["policy"]
-
-
-def score_run(run_dir: str | os.PathLike[str], episodes: int, seed: int, *, best: bool = False) -> list[float]:
-    """The greedy returns of that checkpoint, on the env that the run's config names."""
-    policy = load_policy(run_dir, best=best).policy
-    startup.end()
-    policy.cfg.eval.episodes = episodes
-    if policy.cfg.eval.num_envs is None and policy.cfg.env.type in ("serial", "vector"):
-        policy.cfg.eval.num_envs = 10
-    with closing(make_env_manager(policy.cfg, evaluation=True)) as env:
-        return evaluate(policy, env, episodes, derive_seed(seed, "scoring"))
 
 
 def _add_reward_scale(connectors: Connectors, description: dict[str, Any]) -> None:

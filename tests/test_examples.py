@@ -12,7 +12,7 @@ from pipeline import load_config, load_policy
 from pipeline.config.algorithms import SCHEMAS
 from pipeline.config.loading import shipped_configs
 from pipeline.restarting import resume_run
-from pipeline.trained import score_run
+from pipeline.scoring import score_run
 from pipeline.training import train
 from tests.helpers import ROOT, metrics, python, same_tensors
 

@@ -34,7 +34,7 @@ def test_it_writes_a_row_and_a_curve_goes_on_and_skips_what_is_finished(monkeypa
     assert f"| {score:.1f} | **{score:.1f}** | 495, missed | 500 |" in row
     assert Path("curves/cartpole_ppo.png").read_bytes().startswith(b"\x89PNG")
 
-    assert (run().output, commands) == (first.output, ["train", "eval"])
+    assert (run().stdout, commands) == (first.stdout, ["train", "eval"])
     (run_dir / "summary.json").unlink()  # As after a stop.
     assert (run().exit_code, commands[2:]) == (1, ["resume"])
     assert scoring.folder_for(Path("runs"), "cartpole_ppo", ["policy.gamma=0.9"]) != run_dir.parent

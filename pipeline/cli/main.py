@@ -10,6 +10,7 @@ import click
 
 from pipeline import TrainingError, UsageError, __version__, startup
 from pipeline.cli.outputs import COMMANDS
+from pipeline.errors import error_text
 
 
 class _Commands(click.Group):
@@ -20,7 +21,7 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except (UsageError, TrainingError) as error:
-            click.echo("\n".join([f"Error: {error}", *getattr(error, "__notes__", [])]), err=True)
+            click.echo(error_text(error), err=True)
             ctx.exit(2 if isinstance(error, UsageError) else 1)
         except SystemExit as stop:  # After a signal, which may also be a KeyboardInterrupt.
             raise SystemExit(stop.code) from None
@@ -121,7 +122,7 @@ def _report(summary: dict[str, Any] | None) -> None:
 @click.option("--best", is_flag=True, help="Score the checkpoint with the best evaluation during training.")
 def evaluate(run_dir: str, episodes: int, seed: int, as_json: bool, best: bool) -> None:
     """Score a run's newest checkpoint, acting greedily."""
-    from pipeline.trained import score_run
+    from pipeline.scoring import score_run
 
     returns = score_run(run_dir, episodes, seed, best=best)
     if as_json:

@@ -240,3 +240,8 @@ class Replay(Buffer):
     """what [a drawn row becomes](replay.md#units); `"transition"` follows `policy.nstep`"""
     members: list[Member] = []
     """[further buffers](replay.md#ensembles), each a dict of the other replay keys but the unit"""
+
+
+def buffers_of(cfg: Any) -> list[Any]:
+    """The settings of each buffer that a loaded config has."""
+    return [cfg.replay, *cfg.replay.members] if "replay" in cfg else []

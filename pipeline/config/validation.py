@@ -20,6 +20,7 @@ _SYNONYMS = {
     "lr": ["learning_rate"],
     "gamma": ["discount", "discount_factor"],
     "epochs": ["n_epochs", "epoch_per_collect"],
+    "update_per_collect": ["epochs", "gradient_steps"],
     "n_sample": ["n_steps", "frames_per_batch"],
     "num_envs": ["n_envs", "collector_env_num"],
     "max_env_step": ["total_timesteps", "total_frames"],
@@ -126,6 +127,8 @@ def _explain(problem: Mapping[str, Any], algorithm: str) -> str:
         return f"{got}, but {_ONLY_NONE[key].format(algorithm)}."
     if kind in ("list_type", "dict_type") and isinstance(value, str) and value.startswith(("[", "{")):
         return f"{got}, which can't be read. Inside brackets, quote strings that are not one plain word: 'gpu-a100'."
+    if kind == "dict_type" and key == "log.wandb":
+        return f"{got}, but expected the arguments of wandb.init. Turn it on with 'log.wandb={{}}', and off with none."
     if kind == "list_type":
         return f"{got}, but expected a list, such as [64,64]."
     if kind == "bool_parsing":

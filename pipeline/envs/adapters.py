@@ -69,7 +69,7 @@ class FallbackLimit(gym.Wrapper[Any, Any, Any, Any]):
         if self._steps >= self._limit and not (terminated or truncated):
             warnings.warn(
                 f"An evaluation episode was cut at {self._limit} steps, as the env has no time limit. "
-                "Set eval.max_episode_steps to change that.",
+                "Give it one with env.max_episode_steps, or set eval.max_episode_steps.",
                 stacklevel=1,
             )
             truncated = True

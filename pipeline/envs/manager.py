@@ -276,10 +276,9 @@ class EnvManager(ABC):
             return
         if fault.usage_error is not None or self.restarts[env_id] >= self._max_restarts:
             self.close()  # Some envs have moved on and others have not. If the error is handled, all start anew.
-            advice = f"It has used up env.max_restarts={self._max_restarts}."
-            raise fault.error(
-                env_id, advice if self._max_restarts else "Set env.max_restarts to go on after faults."
-            ) from None
+            advice = "Mend the env; or if this is rare, set env.max_restarts to go on after faults."
+            used_up = f"It has used up env.max_restarts={self._max_restarts}."
+            raise fault.error(env_id, used_up if self._max_restarts else advice) from None
         self.restarts[env_id] += 1
         log.warning(
             "%s. Rebuilding it (restart %d of %d).", fault.headline(env_id), self.restarts[env_id], self._max_restarts

@@ -182,7 +182,8 @@ def _checked_copier(space: Any, field: str) -> Callable[[Any], Tree]:
             try:
                 return {name: copier(member[key]) for key, name, copier in parts}
             except (LookupError, TypeError):
-                raise BadData(f"{field} does not have the parts {[key for key, _, _ in parts]}") from None
+                found = f"the keys {list(member)}" if isinstance(member, dict) else f"a {type(member).__name__}"
+                raise BadData(f"{field} does not have the parts {[key for key, _, _ in parts]}; got {found}") from None
 
         return copy_tree
 

@@ -12,7 +12,8 @@ from typing import Any
 from pipeline import startup
 from pipeline.config.launcher import launcher
 from pipeline.config.loading import load_config, run_for_its_effects
-from pipeline.errors import ConfigError, TrainingError
+from pipeline.config.replay import buffers_of
+from pipeline.errors import ConfigError, TrainingError, log
 from pipeline.experiments.cores import runs_that_fit
 from pipeline.experiments.pool import Pool
 from pipeline.experiments.record import Experiment, parse_seeds
@@ -30,6 +31,8 @@ def train_seeds(source: str, overrides: Sequence[str], seeds: str, jobs: int | N
     chosen = parse_seeds(seeds)
     if any(each.partition("=")[0].strip() == "seed" for each in overrides):
         raise ConfigError("seed: --seeds gives each run its seed. Leave out one of the two.")
+    if len(chosen) == 1 and chosen[0] > 1:
+        log.warning("--seeds %d is that one seed. For %d seeds, write 0-%d.", chosen[0], chosen[0], chosen[0] - 1)
     cfg = load_config(source, overrides)
     path = Path(cfg.run_dir).resolve()
     experiment = Experiment(path, chosen, as_stored(cfg), launcher.loaded[-1].file, os.getcwd(), jobs)
@@ -84,8 +87,7 @@ def _run(experiment: Experiment) -> None:
 def _check(experiment: Experiment) -> None:
     """What `rlpipe check` does, so that a mistake is reported once and not by every seed."""
     cfg = experiment.config_of(experiment.seeds[0])
-    buffers = [cfg.replay, *cfg.replay.members] if "replay" in cfg else []
-    if any(buffer.storage.get("path") for buffer in buffers):
+    if any(buffer.storage.get("path") for buffer in buffers_of(cfg)):
         raise ConfigError("replay.storage.path: all seeds would write to the same place. Leave it out.")
     if cfg.log.wandb is not None and (cfg.log.wandb.get("id") or "WANDB_RUN_ID" in os.environ):
         raise ConfigError("log.wandb.id: each seed needs a run of its own. Leave it out, and WANDB_RUN_ID too.")

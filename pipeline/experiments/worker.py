@@ -9,6 +9,7 @@ from pipeline import TrainingError, UsageError, startup
 from pipeline.config.launcher import Loaded, launcher
 from pipeline.config.loading import run_for_its_effects
 from pipeline.envs.backends.worker import die_with_parent
+from pipeline.errors import error_text
 from pipeline.experiments.record import Experiment
 from pipeline.runs.display import Status
 from pipeline.runs.supervision import supervisor
@@ -22,7 +23,7 @@ def _report(status: Status) -> None:
 
 def _train_and_score(experiment: Experiment, seed: int) -> None:
     from pipeline.restarting import resume_run
-    from pipeline.trained import score_run
+    from pipeline.scoring import score_run
     from pipeline.training import train
 
     cfg, launcher.is_cli = experiment.config_of(seed), True
@@ -47,7 +48,7 @@ def _main(lifeline: int, path: Path, seed: int) -> None:
     try:
         _train_and_score(Experiment.read(path), seed)
     except (UsageError, TrainingError) as error:
-        sys.exit("\n".join([f"Error: {error}", *getattr(error, "__notes__", [])]))
+        sys.exit(error_text(error))
 
 
 if __name__ == "__main__":

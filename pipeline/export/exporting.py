@@ -14,6 +14,7 @@ from pipeline.export.graph import Graph
 from pipeline.export.subject import subject_of
 from pipeline.imports import import_extra
 from pipeline.runs.outputs import replacing, writing
+from pipeline.scoring import find_users_code
 from pipeline.trained import load_policy
 
 
@@ -37,6 +38,7 @@ def export_onnx(
     for package in ("onnx", "onnxruntime", "onnxscript"):
         import_extra(package, "onnx", "Exporting to ONNX")
     with replacing(file) as partial:
+        find_users_code(run_dir)
         try:
             trained = load_policy(run_dir, model, connectors=connectors, best=best)
         except UsageError as error:

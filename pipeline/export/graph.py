@@ -141,5 +141,5 @@ def _blaming(part: str, rows: int) -> Iterator[None]:
     if was_free and is_concrete_int(rows):
         raise UsageError(
             f"{part} can't be exported, because it fixes the batch size. Write x.shape[0] in place of len(x), "
-            "and do not loop over rows."
+            "where x is a tensor and not a whole Batch, and do not loop over rows."
         )

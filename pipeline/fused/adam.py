@@ -34,15 +34,19 @@ def _adam(
 class FusedAdam:
     def __init__(self, optimizer: FlatAdam) -> None:
         self._optimizer = optimizer
-        self._buffers = [
-            buffer.numpy() for buffer in (optimizer.weights, optimizer.gradient, optimizer.mean, optimizer.variance)
-        ]
+        self._addresses: tuple[int, ...] = ()
 
     def clip_and_step(self, max_norm: float | None) -> float:
         """Step along the gradient that lies in the optimizer's buffer, and return its norm before clipping."""
+        optimizer = self._optimizer
+        # Sharing a state dict with another process moves the moments.
+        if (addresses := (optimizer.mean.data_ptr(), optimizer.variance.data_ptr())) != self._addresses:
+            buffers = optimizer.weights, optimizer.gradient, optimizer.mean, optimizer.variance
+            self._addresses, self._buffers = addresses, [buffer.numpy() for buffer in buffers]
+        optimizer.show_gradient()
         weights, gradient, mean, variance = self._buffers
         norm = check_finite("gradient", math.sqrt(_squared_norm(gradient)))
         scale = 1.0 if max_norm is None else min(1.0, max_norm / (norm + 1e-6))
-        step_size, correction = self._optimizer.begin_step()
-        _adam(weights, gradient, mean, variance, scale, step_size, correction, self._optimizer.eps, *BETAS)
+        step_size, correction = optimizer.begin_step()
+        _adam(weights, gradient, mean, variance, scale, step_size, correction, optimizer.eps, *BETAS)
         return norm

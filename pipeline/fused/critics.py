@@ -24,12 +24,12 @@ def follow(target: np.ndarray, online: np.ndarray, tau: np.float32) -> None:
 
 
 class FusedCritics:
-    def __init__(self, online: Critics, target: Critics, optimizer: FlatAdam, threads: int) -> None:
+    def __init__(self, online: Critics, target: Critics, optimizer: FlatAdam, gamma: float, threads: int) -> None:
         target_weights = gather_parameters(list(target.parameters()))
         self._weights, self._target_weights = optimizer.weights.numpy(), target_weights.numpy()
         self._members = [FusedMLP(member, optimizer.weights, optimizer.gradient) for member in online.members]
         self._targets = [FusedMLP(member, target_weights) for member in target.members]
-        self._adam, self._threads = FusedAdam(optimizer), threads
+        self._adam, self._gamma, self._threads = FusedAdam(optimizer), gamma, threads
 
     def side_by_side(self, jobs: Sequence[Callable[[], Any]], rows: int) -> list[Any]:
         """For jobs that cost about as much as a member's pass."""
@@ -44,7 +44,7 @@ class FusedCritics:
         """
         count = len(share)
         reward, terminated = per_row(count, (rows["reward"], rows["terminated"]), (f32, np.bool_))
-        discount = per_row(count, [rows["discount"]], [f32])[0] if "discount" in rows else settings.gamma
+        discount = per_row(count, [rows["discount"]], [f32])[0] if "discount" in rows else self._gamma
         now, then = _joined(rows["obs"], rows["action"]), _joined(rows["next_obs"], next_action)
         passes = [partial(_both_forward, *pair, now, then) for pair in zip(self._members, self._targets, strict=True)]
         q, next_q = np.array(self.side_by_side(passes, count))[..., 0].swapaxes(0, 1)
@@ -54,7 +54,7 @@ class FusedCritics:
         for member, pull in zip(self._members, pulls, strict=True):
             np.multiply(pull, 2 * scale, out=member.out_gradient[:, 0])
         self.side_by_side([member.backward for member in self._members], count)
-        self._adam.clip_and_step(settings.learn.max_grad_norm)
+        self._adam.clip_and_step(settings.max_grad_norm)
         return {"critic_loss": loss, "q_value": float(q.mean())}, errors
 
     def lowest(self, obs: np.ndarray, action: np.ndarray, members: int | None = None) -> tuple[np.ndarray, np.ndarray]:

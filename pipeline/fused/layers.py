@@ -47,7 +47,7 @@ class FusedMLP:
     def predict(self, x: np.ndarray) -> np.ndarray:
         """[rows, outputs], in a new array."""
         out = np.empty((len(x), self._outputs), f32)
-        kernels.predict(self._weights, self._layout, np.ascontiguousarray(x, f32), self._one_tile, out)
+        kernels.predict(self._weights, self._layout, _as_input(x), self._one_tile, out)
         return out
 
     def forward(self, x: np.ndarray) -> np.ndarray:
@@ -58,7 +58,7 @@ class FusedMLP:
                 self._tiles = _aligned(tiles * self._tile_size)
                 self._scratch = _aligned(max(self._tile_size, tiles * TILE * TILE))
         kept = self._tile_size if len(self._gradient) else 0
-        kernels.forward(self._weights, self._layout, np.ascontiguousarray(x, f32), self._tiles, kept, self._out)
+        kernels.forward(self._weights, self._layout, _as_input(x), self._tiles, kept, self._out)
         return self._out
 
     def backward(self) -> None:
@@ -73,6 +73,10 @@ class FusedMLP:
     def _backward(self, gradient: np.ndarray, of_inputs: np.ndarray) -> None:
         room = self._tiles, self._tile_size, self._scratch, self._packed, self._live
         kernels.backward(self._weights, gradient, self._layout, self.out_gradient, of_inputs, *room)
+
+
+def _as_input(x: np.ndarray) -> np.ndarray:
+    return x if x.dtype is f32 and x.flags.carray else np.array(x, f32, order="C")
 
 
 def _aligned(size: int) -> np.ndarray:

@@ -150,14 +150,13 @@ class FusedPPO(Guard):
         return self._critic.predict(obs)[:, 0]
 
     def updater(self, rows: Columns, limit: float, settings: Any) -> Callable[[np.ndarray], dict[str, float]]:
-        """A function that makes one step on the rows that it is given. `limit` is PPO's clip ratio, or IMPALA's rho.
-
-        Computing `logp` has already checked the range of Discrete actions.
-        """
+        """A function that makes one step on the picked rows. `limit` is PPO's clip ratio, or IMPALA's rho."""
         count, actor, critic = len(rows["obs"]), self._actor, self._critic
         logp, adv, target = per_row(count, _loss_columns(rows), [f32] * 3)
         if self._log_std is None:
             (action,) = per_row(count, [rows["action"]], [np.int64])
+            if count and not 0 <= action.min() <= action.max() < actor.out_gradient.shape[1]:
+                raise IndexError("The batch has an action that is not in the action space.")
         else:
             action = np.asarray(rows["action"], f32).reshape(count, len(self._log_std))
         value_weight, entropy_weight, max_norm = settings.value_weight, settings.entropy_weight, settings.max_grad_norm

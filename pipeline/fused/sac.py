@@ -8,7 +8,7 @@ import numpy as np
 
 from pipeline.fused.adam import FusedAdam
 from pipeline.fused.critics import FusedCritics, row_shares
-from pipeline.fused.guard import Guard
+from pipeline.fused.guard import Guard, NetworkSnapshot
 from pipeline.fused.layers import FusedMLP
 from pipeline.models.distributions import LOG_SQRT_2PI, LOG_STD_RANGE
 from pipeline.models.optim import check_finite
@@ -20,11 +20,21 @@ class FusedSAC(Guard):
         optimizer, layers = policy.actor_optimizer, policy.model.actor.layers
         self._actor = FusedMLP(layers, optimizer.weights, optimizer.gradient)
         self._next_actor = FusedMLP(layers, optimizer.weights)
-        self._critics = FusedCritics(policy.model.critic, policy.target_critic, policy.critic_optimizer, policy.threads)
+        self._critics = FusedCritics(
+            policy.model.critic, policy.target_critic, policy.critic_optimizer, policy.cfg.policy.gamma, policy.threads
+        )
         self._adam, self._alpha_adam = FusedAdam(optimizer), FusedAdam(policy.alpha_optimizer)
+        self._temperature = NetworkSnapshot(policy._temperature)
         self._log_alpha = policy.alpha_optimizer.weights.numpy()
         self._alpha_gradient = policy.alpha_optimizer.gradient.numpy()
         super().__init__(policy, ["actor_optimizer", "critic_optimizer", "alpha_optimizer"], ["target_critic"])
+
+    def can_learn(self, policy: Any) -> bool:
+        return (
+            super().can_learn(policy)
+            and self._temperature.matches(policy._temperature)
+            and self._temperature.trains_plainly()
+        )
 
     def actor_outputs(self, obs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return _mean_and_log_std(self._actor.predict(obs))
@@ -47,13 +57,13 @@ class FusedSAC(Guard):
         is_free = output[:, dimensions:] == _mean_and_log_std(output)[1]
         gradient[:, dimensions:] = is_free * (by_mean * spread - alpha * share[:, None])
         self._actor.backward()
-        self._adam.clip_and_step(settings.learn.max_grad_norm)
+        self._adam.clip_and_step(settings.max_grad_norm)
 
         entropy = -float((share * logp).sum()) / max(float(share.sum()), 1e-30)
         if entropy_goal is not None:
             self._alpha_gradient[0] = entropy - entropy_goal
             self._alpha_adam.clip_and_step(None)
-        self._critics.sync_targets(settings.learn.tau)
+        self._critics.sync_targets(settings.tau)
         return metrics | {"actor_loss": actor_loss, "entropy": entropy, "alpha": alpha}, errors
 
 

@@ -20,7 +20,9 @@ class FusedTD3(Guard):
         self._weights, self._target_weights = optimizer.weights.numpy(), target_weights.numpy()
         self._actor = FusedMLP(model.actor, optimizer.weights, optimizer.gradient)
         self._target_actor = FusedMLP(target.actor, target_weights)
-        self._critics = FusedCritics(model.critic, target.critic, policy.critic_optimizer, policy.threads)
+        self._critics = FusedCritics(
+            model.critic, target.critic, policy.critic_optimizer, policy.cfg.policy.gamma, policy.threads
+        )
         self._adam = FusedAdam(optimizer)
         super().__init__(policy, ["actor_optimizer", "critic_optimizer"], ["target_model"])
 
@@ -42,7 +44,7 @@ class FusedTD3(Guard):
             metrics["actor_loss"] = check_finite("loss", -float((share * q).sum()))
             self._actor.out_gradient[:] = share[:, None] * slope * (action * action - 1)
             self._actor.backward()
-            self._adam.clip_and_step(settings.learn.max_grad_norm)
-            self._critics.sync_targets(settings.learn.tau)
-            follow(self._target_weights, self._weights, settings.learn.tau)
+            self._adam.clip_and_step(settings.max_grad_norm)
+            self._critics.sync_targets(settings.tau)
+            follow(self._target_weights, self._weights, settings.tau)
         return metrics, errors

@@ -10,6 +10,22 @@ from torch import Tensor, nn
 from pipeline.models.optim import FlatAdam, Optimizer, check_finite
 
 
+def kept(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """For `finish` after further steps: without their graphs, and copied if they may be a parameter's memory."""
+    return {
+        name: value
+        if not isinstance(value, Tensor)
+        else value.detach().clone()
+        if _is_borrowed(value)
+        else value.detach()
+        for name, value in metrics.items()
+    }
+
+
+def _is_borrowed(value: Tensor) -> bool:
+    return value.untyped_storage().nbytes() > value.nbytes
+
+
 class Descent:
     """The steps of one call to `learn`.
 
@@ -46,12 +62,25 @@ class Descent:
         """The metrics as floats. Raises if a step was skipped."""
         if self._has_failed is None:
             return []
+        flag = self._has_failed.reshape(())
+
+        def is_like_flag(value: Any) -> bool:
+            return type(value) is Tensor and value.dtype is flag.dtype and value.device == flag.device
+
         with torch.no_grad():
-            scalars = [value.reshape(()) if value.ndim else value for each in metrics for value in each.values()]
-            values = iter(torch.stack([self._has_failed.reshape(()), *scalars]).tolist())
+            scalars = [
+                value.reshape(()) if value.ndim else value
+                for each in metrics
+                for value in each.values()
+                if is_like_flag(value)
+            ]
+            values = iter(torch.stack([flag, *scalars]).tolist())
         if next(values):
             self._raise()
-        return [{name: next(values) for name in each} for each in metrics]
+        return [
+            {name: next(values) if is_like_flag(value) else value.item() for name, value in each.items()}
+            for each in metrics
+        ]
 
     def _note(self, optimizer: Optimizer, loss: Tensor, norm: Tensor) -> Tensor:
         """1 if this step or an earlier one failed, and else 0."""

@@ -65,6 +65,12 @@ class FlatAdam:
         norm: Tensor = torch.linalg.vector_norm(self.gradient)
         return norm
 
+    def show_gradient(self) -> None:
+        """The other way round: let each `.grad` be its part of `gradient`, for those who look."""
+        if self.parameters[0].grad is not self._gradient_views[0]:
+            for parameter, view in zip(self.parameters, self._gradient_views, strict=True):
+                parameter.grad = view
+
     def step(self, norm: Tensor, max_norm: float | None, is_skipped: Tensor) -> None:
         """Clip `gradient`, which has this `norm`, and step along it, in one kernel; unless `is_skipped` is 1."""
         # Momentum must not move a frozen parameter.

@@ -4,6 +4,7 @@ import ctypes.util
 import gc
 import os
 import sys
+import traceback
 import warnings
 from typing import Any
 
@@ -58,6 +59,8 @@ class Filmed(gym.Wrapper[Any, Any, Any, Any]):
                 problem = f"returned {_described(frame)}"
             except Exception as error:
                 problem = f"raised {type(error).__name__}: {error}".removesuffix(": ").rstrip(".")
+                place = traceback.extract_tb(error.__traceback__)[-1]
+                problem += f" ({place.filename}, line {place.lineno})"
                 if isinstance(error, ImportError | gym.error.DependencyNotInstalled) and not self._is_mujoco:
                     advice = "Install what it names. pip install 'rlpipe[viz]' has pygame."
             if isinstance(frame, np.ndarray) and frame.dtype == np.uint8 and frame.size:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pipeline import trees
+from pipeline.errors import log
 from pipeline.pictures.records import Record
 
 # These say where, how fast and how long a run goes and what it records, but not what it learns.
@@ -26,13 +27,23 @@ def grouped(records: Sequence[Record]) -> dict[str, dict[str, list[Record]]]:
         groups = panels[str(settings.pop("env.id", "unnamed env"))]
         if (runs := next((runs for other, runs in groups if other == settings), None)) is None:
             groups.append((settings, runs := []))
-        runs.append(record)
+        _add(record, runs)
     labelled: dict[str, dict[str, list[Record]]] = {env: {} for env in panels}
     for env, groups in panels.items():
         for settings, runs in groups:
             label = _label(settings, [other for other, _ in groups])
             labelled[env][f"{label} [{len(labelled[env]) + 1}]" if label in labelled[env] else label] = runs
     return labelled
+
+
+def _add(record: Record, runs: list[Record]) -> None:
+    """A repeat of a run is no further evidence, so only the longer of the two stays."""
+    for at, other in enumerate(runs):
+        if "seed" in record.config and record.config["seed"] == other.config.get("seed"):
+            shorter, runs[at] = sorted([record, other], key=lambda each: len(each.lines))
+            log.warning("%s repeats %s, with the same seed, so it is left out.", shorter.path, runs[at].path)
+            return
+    runs.append(record)
 
 
 def _settings(record: Record) -> Settings:

@@ -16,7 +16,7 @@ from pipeline.imports import import_object
 from pipeline.pictures.filming import Filmed
 from pipeline.pictures.video import FORMATS, Video
 from pipeline.runs.outputs import replacing
-from pipeline.seeding import derive_seed
+from pipeline.scoring import find_users_code, first_env_seed
 from pipeline.trained import load_policy
 
 _HEADLESS = {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy", "PYGAME_HIDE_SUPPORT_PROMPT": "1"}
@@ -32,12 +32,11 @@ def film_run(
     for name, value in _HEADLESS.items():
         os.environ.setdefault(name, value)
     with replacing(file) as partial, closing(Video(partial)) as video:
+        find_users_code(run_dir)
         policy = load_policy(run_dir, best=best).policy
         startup.end()
         with closing(_filmed_env(policy.cfg, video)) as env:
-            # The seeds that `rlpipe eval` gives its envs, so that these are the episodes that it scores.
-            first = derive_seed(seed, "scoring")
-            returns = [evaluate(policy, env, 1, first + episode)[0] for episode in range(episodes)]
+            returns = [evaluate(policy, env, 1, first_env_seed(seed) + episode)[0] for episode in range(episodes)]
         video.finish()
     return returns, video.seconds
 

@@ -83,7 +83,7 @@ def _figure(panels: Panels, metric: str) -> Any:
 def _draw(axes: Any, curve: Curve, color: Any) -> Any:
     """Dotted where some of the runs are missing."""
     is_whole, is_short = curve.runs == curve.runs.max(), len(curve.steps) < 10
-    axes.fill_between(curve.steps, curve.low, curve.high, color=color, alpha=0.2, linewidth=0)
+    axes.fill_between(curve.steps, curve.low, curve.high, curve.runs > 1, color=color, alpha=0.2, linewidth=0)
     if is_short:
         axes.vlines(curve.steps, curve.low, curve.high, color=color, alpha=0.4)
     if not is_whole.all():

@@ -95,6 +95,8 @@ class Policy(StockPolicy):
         self._act_rng = make_rng(cfg.seed, "act")
         self._learn_rng = make_rng(cfg.seed, "learn")
         self._dropout_state = torch.Generator().manual_seed(derive_seed(cfg.seed, "dropout")).get_state()
+        if self.device.type == "cuda":  # Dropout there draws on the device's generator, which checkpoints hold.
+            torch.cuda.manual_seed_all(derive_seed(cfg.seed, "dropout"))
         self._fused: Any = None
         self._configure(cfg.policy)
 
@@ -146,11 +148,11 @@ class Policy(StockPolicy):
 
     def collect(self, obs: Any, **kwargs: Any) -> Batch:
         """An exploring `action` for each row (with `greedy=True`, the best), and further columns to record."""
-        return Batch(self._decide(self._explore, self._actor(), to_arrays(obs), **kwargs))
+        return Batch(self._decide(self._explore, self._actor_for(obs := to_arrays(obs)), obs, **kwargs))
 
     def greedy(self, obs: Any, mask: np.ndarray | None = None, state: Any = None) -> Batch:
         """The best `action` for each row that `mask` allows. Draws no random numbers."""
-        return Batch(self._decide(self._exploit, self._actor(), to_arrays(obs), mask, state))
+        return Batch(self._decide(self._exploit, self._actor_for(obs := to_arrays(obs)), obs, mask, state))
 
     def on_arrays(self, method: str, with_masks: bool = False) -> Callable[..., Columns] | None:
         """`collect` or `greedy` from arrays to arrays, for the network as it is now. None if it was overridden."""
@@ -281,6 +283,11 @@ class Policy(StockPolicy):
         fused: ActorFunction = self._fused.actor_outputs
         to_model = self.connectors.env_to_model
         return (lambda obs: fused(to_model.array("obs", obs))) if to_model.busy else fused
+
+    def _actor_for(self, obs: Tree) -> ActorFunction:
+        """Torch's layers take any number of leading axes, and the fused ones only rows."""
+        shape = self.connectors.recorded_space.shape
+        return self._actor() if type(obs) is dict or shape is None or obs.ndim == len(shape) + 1 else self._torch_actor
 
     def _torch_actor(self, obs: Tree) -> Sequence[np.ndarray]:
         outputs_of = self._compiled_actor or self._actor_outputs

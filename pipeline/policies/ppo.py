@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from pipeline.batch import Batch, stretch_ends, to_arrays, to_dict
 from pipeline.connectors import ConnectorPipeline, StartStates, TimeAxis
 from pipeline.errors import UsageError
-from pipeline.models.descent import Descent
+from pipeline.models.descent import Descent, kept
 from pipeline.models.networks import ActorCritic
 from pipeline.models.optim import Optimizer
 from pipeline.policies.base import DUMMY_ROWS, ActorFunction, Policy
@@ -204,7 +204,7 @@ class PPOPolicy(Policy):
         rows = items.map(lambda column: column.index_select(0, index))
         loss, metrics = self.loss(real_steps(rows) if self.has_memory else rows, clip_ratio)
         grad_norm = descent.step(self.optimizer, loss, self._settings.max_grad_norm)
-        return {name: value.detach() for name, value in {"loss": loss, **metrics, "grad_norm": grad_norm}.items()}
+        return kept({"loss": loss, **metrics, "grad_norm": grad_norm})
 
 
 _LEARNED_FROM = ("obs", "action", "adv", "value_target")

@@ -84,7 +84,7 @@ class SACPolicy(Policy):
         if self.fused:
             noise = self._learn_rng.standard_normal((2, len(sample.rows), self._action_size), np.float32)
             goal = self._entropy_goal(None) if self._learns_alpha else None
-            metrics = sample.through(self._fused.update, noise, goal, self.cfg.policy)
+            metrics = sample.through(self._fused.update, noise, goal, self._settings)
         else:
             metrics = self._autograd_update(sample)
         self._updates += 1

@@ -79,7 +79,7 @@ class TD3Policy(Policy):
         noise = self._target_noise(len(sample.rows.reward))
         moves_actor = (self._updates + 1) % self._settings.get("actor_every", 1) == 0
         if self.fused:
-            metrics = sample.through(self._fused.update, noise, moves_actor, self.cfg.policy)
+            metrics = sample.through(self._fused.update, noise, moves_actor, self._settings)
         else:
             metrics = self._autograd_update(sample, noise, moves_actor)
         self._updates += 1

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from pipeline import trees
-from pipeline.batch import Batch, to_arrays, to_dict
+from pipeline.batch import Batch, to_arrays, to_device, to_dict
 from pipeline.errors import UsageError
 from pipeline.replay.memory import Memory, chunks, gigabytes
 from pipeline.replay.rows import is_record
@@ -40,13 +40,13 @@ class _TorchStorage(Storage):
         self.example, self._accepted_layouts = self.example | example, []
 
     def write(self, slots: Slots, rows: Columns) -> None:
-        index = slots if isinstance(slots, slice) else torch.from_numpy(slots).to(self._device)
+        index = slots if isinstance(slots, slice) else to_device(slots, self._device)
         values = dict(trees.leaves(rows))
         for path, tensor in trees.leaves(self._columns):
-            tensor[index] = torch.from_numpy(np.require(values[path], requirements=["C", "W"])).to(tensor)
+            tensor[index] = to_device(values[path], self._device).to(tensor.dtype)
 
     def read(self, slots: np.ndarray, names: Collection[str] | None = None) -> Columns:
-        index = torch.from_numpy(slots).to(self._device)
+        index = to_device(slots, self._device)
         wanted = {name: column for name, column in self._columns.items() if names is None or name in names}
         return dict(trees.map_leaves(lambda tensor: tensor[index], wanted))
 

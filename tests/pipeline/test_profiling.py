@@ -6,6 +6,7 @@ import pytest
 from middleware import StepCollector, online_logger, trainer
 from pipeline import OnlineRLContext, declare, load_policy, task
 from pipeline.envs import EnvManager, SerialEnvManager
+from pipeline.profiling import profile
 from tests.helpers import Scripted, config, same_tensors, trained
 
 
@@ -64,6 +65,15 @@ def test_each_second_is_booked_once_and_where_it_was_spent(capsys):
     assert sum(row[0] for row in rows.values()) == pytest.approx(whole, abs=0.01)
     assert whole <= elapsed + 0.001
     assert EnvManager.step is step
+
+
+def test_the_threads_of_parallel_book_to_its_row(capsys):
+    cfg = config("ppo")
+    with task.start(ctx=OnlineRLContext()):
+        task.use(around).use(task.parallel(trainer(cfg, SlowPolicy())))
+        profile(task)
+        task.run(1)
+    assert table(capsys.readouterr().err)["parallel"][3] >= 0.03
 
 
 def test_a_profiled_recipe_prints_one_table_and_learns_the_same(capsys):

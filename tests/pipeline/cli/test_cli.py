@@ -134,3 +134,14 @@ def test_a_terminal_gets_a_bar_and_ctrl_c_exits_with_130():
     assert b"/1,000,000,000" in shown
     assert b"\x1b[?25h" in shown, "the cursor is shown again"
     assert b"Traceback" not in shown
+
+
+def test_eval_finds_an_env_that_the_config_file_registered_from_a_module_beside_it():
+    Path("my project").mkdir()
+    Path("my project/cart.py").write_text("from gymnasium.envs.classic_control import CartPoleEnv as Cart")
+    Path("my project/mine.py").write_text(
+        "import gymnasium\ngymnasium.register('Cart-v0', 'cart:Cart', max_episode_steps=3)\n"
+        "config = dict(max_env_step=64, env=dict(id='Cart-v0'), policy=dict(type='a2c'), eval=dict(every=0))"
+    )
+    assert python("-m", "pipeline", "train", "my project/mine.py", "run_dir=run").returncode == 0
+    assert json.loads(python("-m", "pipeline", "eval", "run", "--json").stdout)["mean_return"] == 3

@@ -295,6 +295,32 @@ def test_a_malformed_batch_never_reaches_unchecked_memory(edit, message):
         build("dqn").learn(random_batch(0, **edit))
 
 
+def test_ppo_checks_actions_against_its_network_and_not_against_the_recorded_logits():
+    with pytest.raises(IndexError, match="action space"):
+        build("ppo").learn(random_batch(0, logit=np.zeros((50, 5), np.float32), action=np.full(50, 3)))
+
+
+def test_a_temperature_given_new_memory_is_heeded():
+    policy = build("sac box")
+    policy._temperature["log_alpha"].data = torch.tensor([-3.0])
+    assert policy.learn(batch_for("box", 0))["alpha"] == pytest.approx(np.exp(-3))
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_read_only_arrays_shared_moments_and_grad_work_as_on_autograd(algorithm):
+    policies, obs = (build(algorithm), build(algorithm, {"fused": False})), np.ones((2, 5), np.float32)
+    obs.flags.writeable = False
+    for policy in policies:
+        for step in range(2):
+            policy.learn(batch_for(algorithm, step))
+            getattr(policy, policy._optimizer_names[0]).mean.share_memory_()
+    assert policies[0].fused
+    close(*([each.grad for each in policy.model.parameters()] for policy in policies), atol=1e-4, rtol=1e-3)
+    close(*map(learned, policies), atol=1e-4, rtol=1e-3)
+    for given_obs in (obs, obs[0]) if algorithm in ("ppo box", "td3 box") else (obs,):
+        close(*(policy.greedy(given_obs).action for policy in policies), atol=1e-4, rtol=1e-4)
+
+
 def test_removing_the_package_changes_nothing_but_speed(tmp_path):
     for package in ("pipeline", "middleware"):
         shutil.copytree(ROOT / package, package, ignore=shutil.ignore_patterns("fused", "__pycache__"))

@@ -36,7 +36,7 @@ def test_seeds_form_a_group_and_labels_say_what_differs():
 
 def test_unequal_torn_and_null_records(caplog):
     logged("runs/long", [0, None, 20, 30])
-    logged("runs/torn", [10, 20], tail='{"env_step": 300, "episode_ret')
+    logged("runs/torn", [10, 20], {"seed": 1}, tail='{"env_step": 300, "episode_ret')
     logged("runs/empty", [None])
     curve = plot_runs(["runs"], "curves.png")["CartPole-v1"]["ppo (2 runs)"]
     assert (curve.steps.tolist(), curve.runs.tolist()) == ([100, 200, 300, 400], [2, 2, 1, 1])
@@ -45,6 +45,14 @@ def test_unequal_torn_and_null_records(caplog):
     assert caplog.messages == ["runs/empty has logged no episode_return, so it is left out."]
     with Image.open("curves.png") as image:
         assert (np.asarray(image.convert("RGB")) == (31, 119, 180)).all(axis=2).sum() > 100
+
+
+def test_a_repeated_seed_counts_once(caplog):
+    logged("runs/a", [1])
+    logged("runs/b", [1, 2])
+    logged("runs/c", [5], {"seed": 1})
+    assert [run.path.name for run in grouped(read_records(["runs"]))["CartPole-v1"]["ppo"]] == ["b", "c"]
+    assert caplog.messages == ["runs/a repeats runs/b, with the same seed, so it is left out."]
 
 
 def test_the_band_is_that_of_the_mean_and_long_series_are_averaged():

@@ -91,6 +91,7 @@ def test_a_device_storage_goes_to_the_configs_device():
 
 
 @needs_gpu
+@pytest.mark.filterwarnings("ignore:RNN module weights")
 @pytest.mark.parametrize(
     ("algorithm", "overrides"),
     [

@@ -133,3 +133,20 @@ def test_lr_and_clip_ratio_follow_the_env_step():
         steps=3,
     )
     np.testing.assert_allclose(seen[::4], [(0.01, 0.4), (0.0075, 0.2), (0.005, 0)])
+
+
+def test_a_custom_loss_may_report_numpy_scalars_integers_and_parameters():
+    class Mine(PPOPolicy):
+        def loss(self, rows, clip_ratio):
+            extra = {"numpy": np.float64(0.5), "count": torch.tensor(2**40 + 1), "log_std": self.model.log_std[0]}
+            return self.model.log_std.sum(), extra
+
+    box = spaces.Box(-1, 1, (1,))
+    policy = Mine(config("ppo", {"policy.learn.lr": 0.1}), box, box)
+    rows = {name: torch.zeros(4, 1) for name in ("obs", "action")} | {
+        "adv": torch.ones(4),
+        "value_target": torch.ones(4),
+    }
+    first, second = policy.learn(Batch(rows))
+    assert (first["numpy"], first["count"]) == (0.5, 2**40 + 1)
+    assert (first["log_std"], second["log_std"]) == pytest.approx((0, -0.1), abs=1e-4)
