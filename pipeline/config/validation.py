@@ -20,7 +20,6 @@ _SYNONYMS = {
     "lr": ["learning_rate"],
     "gamma": ["discount", "discount_factor"],
     "epochs": ["n_epochs", "epoch_per_collect"],
-    "update_per_collect": ["epochs", "gradient_steps"],
     "n_sample": ["n_steps", "frames_per_batch"],
     "num_envs": ["n_envs", "collector_env_num"],
     "max_env_step": ["total_timesteps", "total_frames"],
@@ -29,7 +28,7 @@ _SYNONYMS = {
     "clip_ratio": ["clip_range"],
     "entropy_weight": ["ent_coef"],
     "value_weight": ["vf_coef"],
-    "update_per_collect": ["gradient_steps"],
+    "update_per_collect": ["epochs", "gradient_steps"],
     "random_collect_size": ["learning_starts", "init_random_frames"],
     "eps": ["epsilon"],
 }

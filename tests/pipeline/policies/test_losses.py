@@ -149,4 +149,4 @@ def test_a_custom_loss_may_report_numpy_scalars_integers_and_parameters():
     }
     first, second = policy.learn(Batch(rows))
     assert (first["numpy"], first["count"]) == (0.5, 2**40 + 1)
-    assert (first["log_std"], second["log_std"]) == pytest.approx((0, -0.1), abs=1e-4)
+    assert (first["log_std"], second["log_std"]) == pytest.approx((-0.1, -0.2), abs=1e-4)  # After each step.
