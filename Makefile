@@ -9,7 +9,7 @@ demo: install
 
 test: install
 	$(BIN)/python -m compileall -q pipeline middleware  # The tests start hundreds of processes.
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 3 --dist worksteal  # On two cores, the third fills the time that tests of timeouts wait.
 
 lint: install
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@
 
 config = dict(
     max_env_step=10_000_000,
+    threads=2,
     env=dict(id="ALE/Pong-v5", kwargs=dict(frameskip=1), wrappers=["pipeline.envs.atari:preprocess"]),
     policy=dict(
         type="dqn",

@@ -9,6 +9,7 @@ from pipeline.envs.manager import ManagerOptions, Ready, Timestep
 from pipeline.envs.pool import EnvPool
 from pipeline.envs.service import EnvFactory
 from pipeline.envs.spaces import conform
+from pipeline.threads import usable_cores
 from pipeline.trees import Tree
 
 
@@ -27,9 +28,7 @@ class ParallelEnvManager(EnvPool):
         super().__init__(env_fns, **options)
         cpus = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
         if envs_per_worker is None:
-            workers = (
-                len(worker_affinity) if isinstance(worker_affinity, Sequence) else len(cpus) or os.cpu_count() or 1
-            )
+            workers = len(worker_affinity) if isinstance(worker_affinity, Sequence) else usable_cores()
             envs_per_worker = -(-self.env_num // max(1, workers))
         if worker_affinity is None and -(-self.env_num // max(1, envs_per_worker)) == len(cpus):
             # The scheduler tends to wake two of them on one core while this process still runs on the other.

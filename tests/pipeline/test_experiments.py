@@ -16,7 +16,7 @@ from pipeline.experiments.results import in_words
 from pipeline.experiments.statistics import bootstrap_interval, interquartile_mean
 from pipeline.scoring import score_run
 from pipeline.training import train
-from tests.helpers import config, metrics, same_tensors
+from tests.helpers import ROOT, config, metrics, same_tensors
 
 PROJECT = """
 import os, signal, time
@@ -142,3 +142,9 @@ def test_a_set_outlives_a_stop_a_move_and_a_failed_seed():
         "iqm": score,
         "interval": None,
     }
+
+
+def test_a_set_of_format_1_opens_with_its_scores():
+    shutil.copytree(ROOT / "tests/stored/seeds_format_1", "seeds")
+    result = CliRunner().invoke(main, ["resume", "seeds"])
+    assert (result.exit_code, "seed 0  11.50" in result.stdout, "Training" in result.output) == (0, True, False)
