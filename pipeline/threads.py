@@ -4,7 +4,6 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from pipeline.router import Role
 from pipeline.task import current_task
 
 
@@ -18,8 +17,7 @@ def usable_cores() -> int:
 
 
 def allowed_threads(wanted: int) -> int:
-    """`cfg.threads`, but no more than the cores. Under `launch`, only a learner has use for a second."""
+    """`cfg.threads`, but no more than the cores. Nodes of one role that share this machine also share those."""
     router = current_task().router
-    if router.is_active and Role.LEARNER not in router.roles:
-        return 1
-    return min(wanted, usable_cores())
+    is_shared = router.link is not None and router.link.plan.backend == "process"
+    return min(wanted, max(1, usable_cores() // (router.peers if is_shared else 1)))

@@ -1,7 +1,10 @@
+from types import SimpleNamespace
+
+import pytest
 import torch
 
-from pipeline import Role, Task
-from pipeline.router import Router
+from pipeline.cluster.plan import Plan
+from pipeline.router import Router, this_process
 from pipeline.threads import allowed_threads, usable_cores
 from tests.helpers import config, policy_for
 
@@ -13,9 +16,8 @@ def test_no_more_threads_than_cores():
         torch.set_num_threads(1)
 
 
-def test_under_launch_only_a_learner_gets_several():
-    for role, expected in ((Role.COLLECTOR, 1), (Role.EVALUATOR, 1), (Role.LEARNER, usable_cores())):
-        node = Task()
-        node.router = Router(is_active=True, roles=frozenset([role]))
-        with node.start():
-            assert allowed_threads(1024) == expected
+@pytest.mark.parametrize(("backend", "sharing"), [("process", 2), ("ray", 1)])
+def test_collectors_on_one_machine_share_its_cores(backend, sharing, monkeypatch):
+    link = SimpleNamespace(plan=Plan(collectors=2, backend=backend))
+    monkeypatch.setattr(this_process, "router", Router(is_active=True, peers=2, link=link))
+    assert allowed_threads(1024) == max(1, usable_cores() // sharing)
