@@ -6,7 +6,7 @@ config = dict(
     policy=dict(
         type="dqn",
         nstep=3,
-        eps=dict(start=1.0, end=0.05, fraction=0.12),
+        eps=dict(type="exp", start=1.0, end=0.03, fraction=0.8),
         model=dict(hidden_sizes=[128, 128], dueling=True),
         collect=dict(n_sample=4),
         learn=dict(lr=dict(start=1e-3, end=0), batch_size=128, update_per_collect=4, target_update_every=250),
