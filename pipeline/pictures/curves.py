@@ -41,7 +41,8 @@ def curve_of(series: Sequence[np.ndarray]) -> Curve:
 def _thinned(series: np.ndarray) -> np.ndarray:
     if len(series) <= MOST_POINTS:
         return series
-    return np.array([part.mean(axis=0) for part in np.array_split(series, MOST_POINTS)])
+    size = -(-len(series) // MOST_POINTS)  # The same everywhere, or one end would look smoother than the other.
+    return np.array([series[start : start + size].mean(axis=0) for start in range(0, len(series), size)])
 
 
 def _reaches(own: np.ndarray, steps: np.ndarray) -> np.ndarray:
