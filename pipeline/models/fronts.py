@@ -12,6 +12,7 @@ from pipeline.batch import map_tensors
 
 _NATURE = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Filters, kernel and stride (Mnih et al., 2015).
 _SMALLEST_FOR_NATURE = 36
+_IMAGES_AT_ONCE = 256
 
 
 @dataclass
@@ -44,6 +45,12 @@ class ImageEncoder(nn.Module):
                 nn.init.zeros_(layer.bias)  # type: ignore[arg-type]
 
     def forward(self, image: Tensor) -> Tensor:
+        if torch.is_grad_enabled() or torch.compiler.is_compiling() or len(image) <= _IMAGES_AT_ONCE:
+            return self._encoded(image)
+        # A whole rollout comes at once for its values, and its activations take many times its own memory.
+        return torch.cat([self._encoded(piece) for piece in image.split(_IMAGES_AT_ONCE)])
+
+    def _encoded(self, image: Tensor) -> Tensor:
         # Convolutions are quicker with the channels last, and bytes are quicker to reorder than floats.
         features: Tensor = self.layers(
             image.contiguous(memory_format=torch.channels_last).to(torch.float32, copy=True).mul_(self.scale)
