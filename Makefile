@@ -2,14 +2,17 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench launched-bench scores soak launched-scores further-scores install
+.PHONY: demo test long-test lint bench launched-bench scores soak launched-scores further-scores install
 
 demo: install
 	$(BIN)/rlpipe train cartpole_ppo
 
 test: install
 	$(BIN)/python -m compileall -q pipeline middleware  # The tests start hundreds of processes.
-	$(BIN)/pytest -q -n 3 --dist worksteal  # On two cores, the third fills the time that tests of timeouts wait.
+	$(BIN)/pytest -q -m "not long" -n 3 --dist worksteal  # On two cores, the third fills the time that tests of timeouts wait.
+
+long-test: install
+	$(BIN)/pytest -q -m long -n 2
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 """Settings under which each algorithm learns a tiny env quickly."""
 
 import gymnasium as gym
+import pytest
 
 from pipeline import load_policy
 from tests.helpers import trained
@@ -9,6 +10,7 @@ ON_POLICY = ["ppo", "a2c", "impala"]
 DISCRETE = ["dqn", "c51", "qrdqn", "discrete_sac"]
 CONTINUOUS = ["sac", "td3", "ddpg"]
 OFFLINE = ["bc", "iql", "cql"]
+_CLOSE_RELATIVES = {"a2c", "impala", "c51", "qrdqn", "discrete_sac", "ddpg", "cql"}
 
 _STEPS = {"policy.collect.n_sample": 32, "policy.learn.lr": {"start": 1e-2, "end": 0}, "policy.model.log_std_init": -1}
 _REPLAY = {"env.num_envs": 4, "policy.collect.n_sample": 4, "policy.learn.batch_size": 32}
@@ -26,6 +28,11 @@ _SETTINGS = {
     **dict.fromkeys(["td3", "ddpg"], _CRITICS | {"policy.noise": 0.5, "policy.learn.lr": 1e-3}),
     **{each: {"policy.learn.batch_size": 32, "policy.model.hidden_sizes": [64, 64]} for each in OFFLINE},
 }
+
+
+def cell(algorithm, *rest):
+    """One case of a large matrix. Those of an algorithm whose close relative stays in `make test` are `long`."""
+    return pytest.param(algorithm, *rest, marks=[pytest.mark.long] if algorithm in _CLOSE_RELATIVES else [])
 
 
 def learned(algorithm, env_id, kwargs, steps, overrides=None):

@@ -15,7 +15,7 @@ from pipeline.datasets import load_dataset, save_dataset
 from pipeline.envs import make_env_manager
 from pipeline.replay import ReplayBuffer
 from tests.helpers import ROOT, Scripted, config, counters, policy_for, run, trained
-from tests.learning import OFFLINE, learned, play
+from tests.learning import OFFLINE, cell, learned, play
 from tests.pipeline.policies.test_cells import ECHO, LEGAL, assert_echoes
 from tests.puzzles import ACTIONS, OBSERVATIONS, Echo
 
@@ -153,7 +153,7 @@ def test_case_1(algorithm, end, value, tolerance):
 
 @pytest.mark.parametrize(
     ("algorithm", "obs", "action"),
-    [*((each, obs, "Box") for each in OFFLINE for obs in OBSERVATIONS), *(("bc", "Box", each) for each in ACTIONS)],
+    [cell(each, obs, "Box") for each in OFFLINE for obs in OBSERVATIONS] + [("bc", "Box", each) for each in ACTIONS],
 )
 def test_each_cell_learns_from_data(algorithm, obs, action):
     """BC from the best actions. The others from those and twice as many that are the other bit's best."""

@@ -8,7 +8,7 @@ from pipeline import ConfigError, UsageError
 from pipeline.models.fronts import ImageEncoder
 from pipeline.policies import make_policy
 from tests.helpers import config
-from tests.learning import CONTINUOUS, DISCRETE, OFFLINE, ON_POLICY, learned, play, returns
+from tests.learning import CONTINUOUS, DISCRETE, OFFLINE, ON_POLICY, cell, learned, play, returns
 from tests.puzzles import ACTIONS, OBSERVATIONS, Echo, numbers
 
 ECHO, LEGAL = "tests.puzzles:Echo-v0", "tests.puzzles:Legal-v0"
@@ -34,7 +34,7 @@ def assert_echoes(policy, **kwargs):
 
 
 @pytest.mark.parametrize("obs", OBSERVATIONS)
-@pytest.mark.parametrize("algorithm", ONLINE)
+@pytest.mark.parametrize("algorithm", [cell(each) for each in ONLINE])
 def test_each_observation_space(algorithm, obs):
     kwargs = dict(obs=obs, action=EASIEST[algorithm])
     policy = learned(algorithm, ECHO, kwargs, 700, {"policy.learn.lr": 3e-3})
@@ -45,8 +45,8 @@ def test_each_observation_space(algorithm, obs):
 
 @pytest.mark.parametrize(
     ("algorithm", "action"),
-    [(each, action) for each in ONLINE for action in TAKES[each][1:] if "bounds" not in action]
-    + [("td3", "Box"), ("ddpg", "Box")],
+    [cell(each, action) for each in ONLINE for action in TAKES[each][1:] if "bounds" not in action]
+    + [cell("td3", "Box"), cell("ddpg", "Box")],
 )
 def test_each_further_action_space(algorithm, action):
     policy = learned(algorithm, ECHO, dict(action=action), 4800 if algorithm in ON_POLICY else 2400)
@@ -63,7 +63,7 @@ def test_masks(algorithm, choices, where):
 
 
 @pytest.mark.parametrize("kind", ["gru", "lstm"])
-@pytest.mark.parametrize("algorithm", ONLINE)
+@pytest.mark.parametrize("algorithm", [cell(each) for each in ONLINE])
 def test_memory(algorithm, kind):
     kwargs = dict(action=EASIEST[algorithm], delay=1)
     memory = {"policy.model.recurrent": kind, "policy.model.memory_size": 16, "policy.model.max_seq_len": 2}
