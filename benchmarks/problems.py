@@ -8,8 +8,8 @@ from benchmarks.scoring import SCORING_SEED_OFFSET
 from pipeline import load_config
 from pipeline.datasets.pendulum import mixed
 from pipeline.envs import make_env_manager
-from pipeline.evaluation import evaluate
 from pipeline.policies.uniform import RandomPolicy
+from pipeline.trained.evaluation import evaluate
 
 
 def random_play(config: str, episodes: int = 1000) -> float:

@@ -10,11 +10,11 @@ import torch
 from middleware.reshape import collected
 from middleware.statistics import connectors_of, update_statistics
 from pipeline import Batch, OnlineRLContext, Role, UsageError, declare
-from pipeline.acting import require_methods
-from pipeline.batch import stretch_ends, to_arrays
-from pipeline.profiling import counts_as
-from pipeline.returns import gae, vtrace
-from pipeline.wiring import Middleware
+from pipeline.data.batch import stretch_ends, to_arrays
+from pipeline.data.returns import gae, vtrace
+from pipeline.kernel.wiring import Middleware
+from pipeline.policies.acting import require_methods
+from pipeline.system.profiling import counts_as
 
 _COLLECTED, _NEEDS_COLLECTOR = ("trajectories", "episodes"), "Add a StepCollector or an EpisodeCollector before it."
 _ROUNDING = 1e-4  # By which an importance ratio misses 1 when the weights are the same.

@@ -9,19 +9,20 @@ import numpy as np
 from middleware.collect import _StepCollector, _Stepper
 from middleware.exchange import ModelExchanger
 from middleware.weights import Weights, load_weights, weights_of
-from pipeline import Batch, ConfigError, OnlineRLContext, Role, UsageError, declare, trees
-from pipeline.batch import to_arrays
-from pipeline.chain import Step
+from pipeline import Batch, ConfigError, OnlineRLContext, Role, UsageError, declare
 from pipeline.connectors.agents import steps_of
+from pipeline.data import trees
+from pipeline.data.batch import to_arrays
+from pipeline.data.schedules import Every
+from pipeline.data.trees import Columns
 from pipeline.envs import EnvManager
 from pipeline.envs.agents import LEARNER, OPPONENT, SEATS
+from pipeline.kernel.chain import Step
+from pipeline.kernel.wiring import Middleware
 from pipeline.policies.base import Policy
 from pipeline.policies.checks import check_remembers_nothing
 from pipeline.policies.uniform import RandomPolicy
-from pipeline.schedules import Every
-from pipeline.seeding import derive_seed
-from pipeline.trees import Columns
-from pipeline.wiring import Middleware
+from pipeline.system.seeding import derive_seed
 
 
 @declare(role=Role.LEARNER, reads=["env_step"])

@@ -8,12 +8,12 @@ import numpy as np
 
 from middleware.compact import with_next_obs
 from pipeline import Batch, ConfigError, OnlineRLContext, Role, UsageError, declare
-from pipeline.context import LearningContext
-from pipeline.errors import log
+from pipeline.data.schedules import Every
+from pipeline.kernel.context import LearningContext
+from pipeline.kernel.errors import log
+from pipeline.kernel.wiring import Middleware
 from pipeline.replay.base import Replay
 from pipeline.replay.rows import LazyRows, as_columns
-from pipeline.schedules import Every
-from pipeline.wiring import Middleware
 
 
 class _OnBuffer(Middleware):

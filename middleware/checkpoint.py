@@ -14,9 +14,10 @@ from middleware.evaluate import EvaluationListeners
 from middleware.observer import Observer
 from middleware.schedule import termination_checker
 from pipeline import ConfigError, Role, TrainingError, UsageError, current_task, declare
-from pipeline.acting import require_methods
-from pipeline.context import LearningContext
-from pipeline.errors import log
+from pipeline.data.schedules import Every
+from pipeline.kernel.context import LearningContext
+from pipeline.kernel.errors import log
+from pipeline.policies.acting import require_methods
 from pipeline.policies.stock import StockPolicy
 from pipeline.runs.checkpoints import Checkpoint, newest_whole, prune_checkpoints, save_checkpoint, set_aside_after
 from pipeline.runs.directory import RunDirectory, counters_of, open_run
@@ -25,8 +26,7 @@ from pipeline.runs.files import DamagedError
 from pipeline.runs.signals import Stopped, StopRequest
 from pipeline.runs.snapshot import Snapshots
 from pipeline.runs.supervision import supervisor
-from pipeline.schedules import Every
-from pipeline.trained import check_same_spaces, describe_policy
+from pipeline.trained.loading import check_same_spaces, describe_policy
 
 
 class _Savers(list["CkptSaver"]):

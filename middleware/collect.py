@@ -10,13 +10,13 @@ from typing import Any
 from middleware.rollout import inferencer, rolloutor
 from middleware.transitions import TransitionList
 from pipeline import Batch, OnlineRLContext, Role, UsageError, current_task, declare
-from pipeline.acting import PolicyFactory
-from pipeline.batch import with_same_columns
-from pipeline.chain import Step, direct, run_through
+from pipeline.data.batch import with_same_columns
 from pipeline.envs import EnvManager
+from pipeline.kernel.chain import Step, direct, run_through
+from pipeline.kernel.wiring import Middleware
+from pipeline.policies.acting import PolicyFactory
 from pipeline.policies.uniform import RandomPolicy
-from pipeline.seeding import derive_seed
-from pipeline.wiring import Middleware
+from pipeline.system.seeding import derive_seed
 
 
 class _Stepper:

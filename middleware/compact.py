@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from pipeline import Batch, OnlineRLContext, Role, declare
-from pipeline.batch import column_names, map_tensors, stretch_ends, to_arrays
-from pipeline.trees import leaves
+from pipeline.data.batch import column_names, map_tensors, stretch_ends, to_arrays
+from pipeline.data.trees import leaves
 
 
 @declare(

@@ -6,12 +6,12 @@ from statistics import fmean
 from typing import Any
 
 from pipeline import Role, current_task, declare
-from pipeline.context import LearningContext
+from pipeline.data.schedules import Every
 from pipeline.envs import EnvManager
-from pipeline.evaluation import evaluate
-from pipeline.schedules import Every
-from pipeline.seeding import derive_seed
-from pipeline.wiring import Middleware
+from pipeline.kernel.context import LearningContext
+from pipeline.kernel.wiring import Middleware
+from pipeline.system.seeding import derive_seed
+from pipeline.trained.evaluation import evaluate
 
 
 class EvaluationListeners(list[Callable[[LearningContext, Any], None]]):

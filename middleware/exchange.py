@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from pipeline import Role, Task, UsageError, current_task, declare
-from pipeline.context import LearningContext
-from pipeline.wiring import Middleware, walk
+from pipeline.kernel.context import LearningContext
+from pipeline.kernel.wiring import Middleware, walk
 
 
 class ContextExchanger(Middleware):

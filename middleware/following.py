@@ -13,9 +13,9 @@ from middleware.merging import Piece, merge
 from middleware.weights import Weights, load_weights, unpacked
 from pipeline import OnlineRLContext, Role, current_task
 from pipeline.cluster.node import Uplink
-from pipeline.router import RunOver
+from pipeline.kernel.router import RunOver
 from pipeline.runs.snapshot import Snapshots
-from pipeline.seeding import derive_seed
+from pipeline.system.seeding import derive_seed
 
 
 class Follower:

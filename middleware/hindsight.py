@@ -6,14 +6,15 @@ import numpy as np
 from gymnasium import spaces
 
 from middleware.compact import with_next_obs
-from pipeline import Batch, ConfigError, OnlineRLContext, Role, UsageError, declare, trees
-from pipeline.batch import to_arrays
+from pipeline import Batch, ConfigError, OnlineRLContext, Role, UsageError, declare
+from pipeline.data import trees
+from pipeline.data.batch import to_arrays
+from pipeline.data.spaces import allocate
+from pipeline.data.trees import Columns
 from pipeline.envs import EnvManager, VectorEnvManager
 from pipeline.envs.faults import EnvError
-from pipeline.envs.spaces import allocate
-from pipeline.seeding import make_rng
-from pipeline.trees import Columns
-from pipeline.wiring import Middleware
+from pipeline.kernel.wiring import Middleware
+from pipeline.system.seeding import make_rng
 
 _GOALS = ("achieved_goal", "desired_goal")
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from middleware.buffer import data_pusher, offpolicy_data_fetcher
 from pipeline import Role, Task, WiringError
-from pipeline.acting import resolve_policy
 from pipeline.cluster.chief import COUNTERS
-from pipeline.wiring import Declaration, role_of, summarize, walk
+from pipeline.kernel.wiring import Declaration, role_of, summarize, walk
+from pipeline.policies.acting import resolve_policy
 
 # These belong to one step of one node, or travel in a way of their own.
 _NOT_AS_FIELDS = {

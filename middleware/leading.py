@@ -13,7 +13,7 @@ from middleware.weights import Weights, packed, weights_of
 from pipeline import ConfigError, OnlineRLContext, Role, TrainingError, UsageError, current_task
 from pipeline.cluster.chief import Chief
 from pipeline.cluster.groups import Learners, host_store
-from pipeline.errors import log
+from pipeline.kernel.errors import log
 from pipeline.policies.stock import StockPolicy
 from pipeline.runs.directory import OpenRuns
 from pipeline.runs.signals import StopRequest

@@ -5,13 +5,13 @@ from typing import Any
 from middleware.buffer import offpolicy_data_fetcher
 from middleware.statistics import connectors_of, update_statistics
 from pipeline import ConfigError, Role, TrainingError, current_task, declare
-from pipeline.acting import require_methods
-from pipeline.chain import Step, direct, run_through
-from pipeline.context import LearningContext
+from pipeline.kernel.chain import Step, direct, run_through
+from pipeline.kernel.context import LearningContext
+from pipeline.kernel.wiring import Middleware
+from pipeline.policies.acting import require_methods
 from pipeline.policies.stock import StockPolicy
-from pipeline.profiling import counts_as
 from pipeline.replay.base import Replay
-from pipeline.wiring import Middleware
+from pipeline.system.profiling import counts_as
 
 
 @declare(

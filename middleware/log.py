@@ -9,12 +9,12 @@ from typing import Any
 from middleware.observer import Observer
 from pipeline import OnlineRLContext, Role, UsageError, current_task, declare
 from pipeline.config.loading import completed
-from pipeline.profiling import profile
+from pipeline.data.schedules import Every
 from pipeline.runs.directory import Mirror, OpenRuns, RunDirectory, counters_of, open_run
 from pipeline.runs.files import finite_or_none
 from pipeline.runs.tensorboard_events import TensorBoardEvents
 from pipeline.runs.wandb_run import WandbRun
-from pipeline.schedules import Every
+from pipeline.system.profiling import profile
 
 
 @declare(role=Role.LEARNER, reads=["env_step"])

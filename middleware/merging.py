@@ -9,8 +9,8 @@ import torch
 
 from middleware.compact import with_next_obs
 from pipeline import Batch, OnlineRLContext, Role, declare
-from pipeline.batch import check_end_idx, to_arrays, with_same_columns
 from pipeline.connectors.episodes import padded
+from pipeline.data.batch import check_end_idx, to_arrays, with_same_columns
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """The base of middleware that look at finished iterations."""
 
 from pipeline import Context, current_task
-from pipeline.wiring import Middleware
+from pipeline.kernel.wiring import Middleware
 
 
 class Observer(Middleware):

@@ -8,23 +8,14 @@ import torch
 
 from middleware.observer import Observer
 from middleware.reshape import collected
-from pipeline import (
-    Batch,
-    ConfigError,
-    OfflineRLContext,
-    OnlineRLContext,
-    Role,
-    UsageError,
-    current_task,
-    declare,
-    trees,
-)
-from pipeline.batch import column_names, to_arrays, with_same_columns
+from pipeline import Batch, ConfigError, OfflineRLContext, OnlineRLContext, Role, UsageError, current_task, declare
+from pipeline.data import trees
+from pipeline.data.batch import column_names, to_arrays, with_same_columns
+from pipeline.data.spaces import Space
 from pipeline.datasets import load_dataset, save_dataset
 from pipeline.datasets.npz import FILE_NAMES, checked_path
-from pipeline.envs.spaces import Space
-from pipeline.seeding import make_rng
-from pipeline.wiring import Middleware
+from pipeline.kernel.wiring import Middleware
+from pipeline.system.seeding import make_rng
 
 
 @declare(role=Role.LEARNER, writes=["train_data", "train_epoch", "trained_env_step", "env_step"])

@@ -10,10 +10,10 @@ import torch
 
 from middleware.compact import with_next_obs
 from pipeline import Batch, OnlineRLContext, Role, UsageError, declare
-from pipeline.batch import column_names, stretch_ends, with_same_columns
 from pipeline.connectors.episodes import padded
+from pipeline.data.batch import column_names, stretch_ends, with_same_columns
 from pipeline.envs import EnvManager
-from pipeline.wiring import Middleware
+from pipeline.kernel.wiring import Middleware
 
 _COLLECTED = ("trajectories", "episodes")
 _NEEDS_COLLECTOR = "Add a collector before it."

@@ -9,16 +9,16 @@ import numpy as np
 
 from middleware.transitions import InFlight, TransitionList
 from pipeline import Batch, OnlineRLContext, Role, UsageError, current_task, declare
-from pipeline.acting import Actor, info_mask_key, require_methods, resolve_policy
-from pipeline.batch import to_arrays, to_tensors
 from pipeline.connectors.history import seen_by
+from pipeline.data.batch import to_arrays, to_tensors
+from pipeline.data.masks import flat_mask
+from pipeline.data.trees import Columns
 from pipeline.envs import EnvManager, Timestep
 from pipeline.envs.infos import entry_of, info_columns
 from pipeline.envs.manager import Ready
-from pipeline.envs.masks import flat_mask
-from pipeline.seeding import derive_seed
-from pipeline.trees import Columns
-from pipeline.wiring import Middleware
+from pipeline.kernel.wiring import Middleware
+from pipeline.policies.acting import Actor, info_mask_key, require_methods, resolve_policy
+from pipeline.system.seeding import derive_seed
 
 _NODE_SHIFT, _INCARNATION_SHIFT = 40, 52  # Episode ids count up from the node's own start.
 _ENV_COLUMNS = frozenset(["obs", "reward", "next_obs", "terminated", "truncated", "done", "env_data_id"])

@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 from pipeline import ConfigError, OnlineRLContext, Role, current_task, declare
-from pipeline.context import LearningContext
-from pipeline.schedules import make_schedule
-from pipeline.wiring import Middleware
+from pipeline.data.schedules import make_schedule
+from pipeline.kernel.context import LearningContext
+from pipeline.kernel.wiring import Middleware
 
 
 @declare(role=Role.COLLECTOR, reads=["env_step"], writes=["collect_kwargs"])

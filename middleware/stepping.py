@@ -3,9 +3,9 @@
 import numpy as np
 
 from pipeline import OnlineRLContext, Role, UsageError, declare
+from pipeline.data.trees import row_count
 from pipeline.envs import EnvManager
-from pipeline.trees import row_count
-from pipeline.wiring import Middleware
+from pipeline.kernel.wiring import Middleware
 
 _IN_BETWEEN = "Pass it to the collector: between=[...]."
 

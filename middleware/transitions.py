@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from pipeline import trees
-from pipeline.batch import Batch
-from pipeline.errors import UsageError
-from pipeline.trees import Columns, Tree
+from pipeline.data import trees
+from pipeline.data.batch import Batch
+from pipeline.data.trees import Columns, Tree
+from pipeline.kernel.errors import UsageError
 
 
 class TransitionList:

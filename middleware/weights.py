@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from pipeline import UsageError, trees
+from pipeline import UsageError
 from pipeline.connectors import Connectors
+from pipeline.data import trees
 from pipeline.policies.stock import StockPolicy
 from pipeline.runs.encoding import decode, encode
 

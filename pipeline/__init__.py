@@ -6,17 +6,17 @@ Only the kernel is imported here, so that the command line and env workers start
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from pipeline.context import Context, OfflineRLContext, OnlineRLContext
-from pipeline.errors import ConfigError, TrainingError, UsageError, WiringError
-from pipeline.router import Role
-from pipeline.task import Task, current_task, task
-from pipeline.wiring import declare
+from pipeline.kernel.context import Context, OfflineRLContext, OnlineRLContext
+from pipeline.kernel.errors import ConfigError, TrainingError, UsageError, WiringError
+from pipeline.kernel.router import Role
+from pipeline.kernel.task import Task, current_task, task
+from pipeline.kernel.wiring import declare
 
 if TYPE_CHECKING:
-    from pipeline.batch import Batch
     from pipeline.config import load_config
+    from pipeline.data.batch import Batch
     from pipeline.runs.resuming import resume
-    from pipeline.trained import load_policy, load_policy_state
+    from pipeline.trained.loading import load_policy, load_policy_state
 
 __version__ = "0.1.0"
 
@@ -41,10 +41,10 @@ __all__ = [
 ]
 
 _LAZY = {
-    "Batch": "pipeline.batch",
+    "Batch": "pipeline.data.batch",
     "load_config": "pipeline.config",
-    "load_policy": "pipeline.trained",
-    "load_policy_state": "pipeline.trained",
+    "load_policy": "pipeline.trained.loading",
+    "load_policy_state": "pipeline.trained.loading",
     "resume": "pipeline.runs.resuming",
 }
 

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from pipeline.context import OfflineRLContext, OnlineRLContext
-from pipeline.errors import ConfigError
-from pipeline.imports import import_object
-from pipeline.profiling import profile
+from pipeline.kernel.context import OfflineRLContext, OnlineRLContext
+from pipeline.kernel.errors import ConfigError
+from pipeline.kernel.task import Task, task
 from pipeline.runs.directory import summary_of
 from pipeline.runs.origin import StartedByRecipe
-from pipeline.seeding import derive_seed, seeded_globals
-from pipeline.task import Task, task
+from pipeline.system.imports import import_object
+from pipeline.system.profiling import profile
+from pipeline.system.seeding import derive_seed, seeded_globals
 
 
 @contextmanager

@@ -11,8 +11,8 @@ import pytest
 from pipeline import load_config, load_policy
 from pipeline.config.algorithms import SCHEMAS
 from pipeline.config.loading import shipped_configs
-from pipeline.restarting import resume_run
-from pipeline.scoring import score_run
+from pipeline.runs.resume.restart import resume_run
+from pipeline.trained.scoring import score_run
 from pipeline.training import train
 from tests.helpers import ROOT, metrics, python, same_tensors
 

@@ -32,7 +32,7 @@ from pipeline import (
     load_policy,
     task,
 )
-from pipeline.batch import to_arrays
+from pipeline.data.batch import to_arrays
 from pipeline.envs import make_env_manager
 from pipeline.policies import DQNPolicy
 from pipeline.replay import ReplayBuffer

@@ -8,9 +8,10 @@ from typing import Any
 
 import click
 
-from pipeline import TrainingError, UsageError, __version__, startup
+from pipeline import TrainingError, UsageError, __version__
 from pipeline.cli.outputs import COMMANDS
-from pipeline.errors import error_text
+from pipeline.kernel import startup
+from pipeline.kernel.errors import error_text
 
 
 class _Commands(click.Group):
@@ -80,7 +81,7 @@ def resume(run_dir: str, overrides: tuple[str, ...], address: str | None) -> Non
             raise UsageError(f"--address: {run_dir} is a set of seeds, which runs on this machine. Leave it out.")
         resume_seeds(run_dir, overrides)
         return
-    from pipeline import launching
+    from pipeline.cluster import launch as launching
 
     _report(launching.resume(run_dir, overrides, address))
 
@@ -97,7 +98,7 @@ def resume(run_dir: str, overrides: tuple[str, ...], address: str | None) -> Non
 @click.option("--address", help="A Ray cluster's, or for torch without torchrun, rank 0's HOST:PORT.")
 def launch(source: str, overrides: tuple[str, ...], **plan: Any) -> None:
     """Train on several nodes, split by role. A script gets everything from its first own option on."""
-    from pipeline import launching
+    from pipeline.cluster import launch as launching
     from pipeline.cluster.plan import Job, Plan
 
     first_own = next((at for at, each in enumerate(overrides) if each.startswith("-")), len(overrides))
@@ -122,7 +123,7 @@ def _report(summary: dict[str, Any] | None) -> None:
 @click.option("--best", is_flag=True, help="Score the checkpoint with the best evaluation during training.")
 def evaluate(run_dir: str, episodes: int, seed: int, as_json: bool, best: bool) -> None:
     """Score a run's newest checkpoint, acting greedily."""
-    from pipeline.scoring import score_run
+    from pipeline.trained.scoring import score_run
 
     returns = score_run(run_dir, episodes, seed, best=best)
     if as_json:
@@ -140,7 +141,7 @@ def evaluate(run_dir: str, episodes: int, seed: int, as_json: bool, best: bool) 
 def check(config: str, overrides: tuple[str, ...]) -> None:
     """Validate a config, and print its pipeline."""
     from pipeline import load_config, training
-    from pipeline.wiring import summarize
+    from pipeline.kernel.wiring import summarize
 
     with training.composed(load_config(config, overrides)) as task:
         task.check()

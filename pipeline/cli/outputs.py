@@ -2,7 +2,7 @@
 
 import click
 
-from pipeline import startup
+from pipeline.kernel import startup
 
 _best = click.option("--best", is_flag=True, help="Take the checkpoint with the best evaluation during training.")
 

@@ -12,9 +12,9 @@ from pipeline.cluster.link import Link
 from pipeline.cluster.plan import Backend, Connection, Plan
 from pipeline.cluster.program import Program
 from pipeline.config.launcher import launcher
-from pipeline.errors import TrainingError, UsageError
-from pipeline.events import Payload
-from pipeline.router import Role
+from pipeline.kernel.errors import TrainingError, UsageError
+from pipeline.kernel.events import Payload
+from pipeline.kernel.router import Role
 
 COUNTERS = ("env_step", "env_episode", "train_iter", "last_eval_value")
 _SECONDS_TO_START = 90.0

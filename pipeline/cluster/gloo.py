@@ -14,8 +14,8 @@ from pipeline.cluster.groups import address_towards, dist, gloo_group, host_stor
 from pipeline.cluster.node import serve
 from pipeline.cluster.plan import Backend, Plan
 from pipeline.cluster.processes import Child
-from pipeline.errors import UsageError
-from pipeline.router import Role
+from pipeline.kernel.errors import UsageError
+from pipeline.kernel.router import Role
 
 _FOREVER = timedelta(days=365)  # Node 0 watches the others' pulse instead.
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed
 from torch import Tensor
 
-from pipeline.errors import TrainingError
+from pipeline.kernel.errors import TrainingError
 
 dist: Any = torch.distributed  # Its stubs lack most of what is used here.
 _JOINING = timedelta(seconds=120)

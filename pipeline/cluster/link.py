@@ -7,9 +7,9 @@ from typing import Any
 import cloudpickle
 
 from pipeline.cluster.plan import Plan
-from pipeline.errors import UsageError
-from pipeline.events import Payload
-from pipeline.imports import import_object
+from pipeline.kernel.errors import UsageError
+from pipeline.kernel.events import Payload
+from pipeline.system.imports import import_object
 
 
 class Link:

@@ -9,13 +9,13 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
 
-from pipeline import startup
 from pipeline.cluster.link import Link
 from pipeline.cluster.plan import Connection, Plan
 from pipeline.envs.watch import EnvCallWatch
-from pipeline.errors import UsageError
-from pipeline.events import Payload
-from pipeline.router import this_process
+from pipeline.kernel import startup
+from pipeline.kernel.errors import UsageError
+from pipeline.kernel.events import Payload
+from pipeline.kernel.router import this_process
 
 
 class Uplink(Link):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
-from pipeline.errors import TrainingError, UsageError
+from pipeline.kernel.errors import TrainingError, UsageError
 
 
 @dataclass

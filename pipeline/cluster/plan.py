@@ -4,8 +4,8 @@ import os
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from pipeline.errors import UsageError
-from pipeline.router import Role, Router
+from pipeline.kernel.errors import UsageError
+from pipeline.kernel.router import Role, Router
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from pipeline.cluster.node import serve
 from pipeline.cluster.plan import Backend
 from pipeline.envs.backends.memory import anonymous_file
 from pipeline.envs.backends.worker import die_with_parent
-from pipeline.errors import UsageError
-from pipeline.router import Role
+from pipeline.kernel.errors import UsageError
+from pipeline.kernel.router import Role
 
 _INLINE_BYTES = 4096
 

@@ -14,9 +14,9 @@ from easydict import EasyDict
 from pipeline.config.launcher import launcher
 from pipeline.config.loading import checked, run_for_its_effects
 from pipeline.config.overrides import apply_overrides
-from pipeline.errors import ConfigError
-from pipeline.imports import import_object, make_importable, run_script
-from pipeline.trees import leaves
+from pipeline.data.trees import leaves
+from pipeline.kernel.errors import ConfigError
+from pipeline.system.imports import import_object, make_importable, run_script
 
 _PER_COLLECTOR = ("env.", "device", "threads", "fused", "custom.", "policy.collect.", "policy.eps")
 _MOST_CODE_BYTES = 50 << 20

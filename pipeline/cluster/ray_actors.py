@@ -17,8 +17,8 @@ from pipeline.cluster.node import serve
 from pipeline.cluster.outcome import Outcome
 from pipeline.cluster.plan import Backend, Job
 from pipeline.cluster.remote_replay import RemoteReplay
-from pipeline.errors import TrainingError, UsageError
-from pipeline.router import Role, this_process
+from pipeline.kernel.errors import TrainingError, UsageError
+from pipeline.kernel.router import Role, this_process
 
 _SECONDS_FOR_RESOURCES = 10
 # Without these, a local Ray reports usage and asks the network for its address.

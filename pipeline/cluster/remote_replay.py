@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.batch import Batch, column_names, to_arrays
+from pipeline.data.batch import Batch, column_names, to_arrays
 
 
 class RemoteReplay:

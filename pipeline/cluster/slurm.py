@@ -17,8 +17,8 @@ from pipeline.cluster.gloo import GlooBackend, serve_as_rank
 from pipeline.cluster.groups import host_store, reach_store
 from pipeline.cluster.outcome import Outcome
 from pipeline.cluster.plan import Backend, Job
-from pipeline.errors import ConfigError, TrainingError
-from pipeline.router import this_process
+from pipeline.kernel.errors import ConfigError, TrainingError
+from pipeline.kernel.router import this_process
 
 
 class _Requeueable(GlooBackend):

@@ -10,8 +10,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from pipeline.errors import ConfigError, log
-from pipeline.imports import make_importable
+from pipeline.kernel.errors import ConfigError, log
+from pipeline.system.imports import make_importable
 
 # Python refuses these, but PowerShell's `>` writes UTF-16. UTF-32's mark begins with UTF-16's, so it comes first.
 _WIDE = {"utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)}

@@ -15,7 +15,7 @@ from pipeline.config.files import config_in
 from pipeline.config.launcher import Loaded, launcher
 from pipeline.config.overrides import Overrides, apply_overrides
 from pipeline.config.validation import nearest, validate
-from pipeline.errors import ConfigError
+from pipeline.kernel.errors import ConfigError
 
 
 def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Overrides = ()) -> Any:

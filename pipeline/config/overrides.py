@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from pipeline.config.replay import KINDS
-from pipeline.errors import ConfigError
+from pipeline.kernel.errors import ConfigError
 
 Overrides = Iterable[str] | Mapping[str, Any]
 

@@ -13,7 +13,7 @@ from pipeline.config.algorithms import SCHEMAS
 from pipeline.config.fields import Schedule, Section
 from pipeline.config.replay import KINDS
 from pipeline.config.schema import Config
-from pipeline.errors import ConfigError
+from pipeline.kernel.errors import ConfigError
 
 # What other libraries call our keys.
 _SYNONYMS = {

@@ -7,8 +7,8 @@ import numpy as np
 from gymnasium import spaces
 
 from pipeline.connectors.stages import ColumnStage, cast, like
-from pipeline.envs.spaces import Space
-from pipeline.trees import Columns
+from pipeline.data.spaces import Space
+from pipeline.data.trees import Columns
 
 
 class ActionStage(ColumnStage):

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from pipeline import trees
-from pipeline.batch import Batch, check_end_idx, to_arrays
 from pipeline.connectors.stages import Connector
-from pipeline.trees import Columns, Tree
+from pipeline.data import trees
+from pipeline.data.batch import Batch, check_end_idx, to_arrays
+from pipeline.data.trees import Columns, Tree
 
 
 def steps_of(agent: str, joint: Columns) -> Columns:

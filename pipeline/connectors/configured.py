@@ -7,8 +7,8 @@ from pipeline.config.validation import nearest
 from pipeline.connectors import actions, episodes, mirror, normalization, observations, packing, remembering, tensors
 from pipeline.connectors.routes import ROUTES, Connectors
 from pipeline.connectors.stages import Connector, Function
-from pipeline.errors import ConfigError
-from pipeline.imports import import_object
+from pipeline.kernel.errors import ConfigError
+from pipeline.system.imports import import_object
 
 _STOCK = {
     str(each.kind): each

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from pipeline import trees
-from pipeline.batch import Batch, column_names, stretch_ends, to_arrays, to_dict, with_same_columns
 from pipeline.connectors.stages import ColumnStage, Connector
-from pipeline.errors import UsageError
-from pipeline.trees import Columns
+from pipeline.data import trees
+from pipeline.data.batch import Batch, column_names, stretch_ends, to_arrays, to_dict, with_same_columns
+from pipeline.data.trees import Columns
+from pipeline.kernel.errors import UsageError
 
 _OBSERVATIONS = ("obs", "next_obs")
 PIECE_END = "_piece_end"  # The column by which `TimeAxis` knows where the listed episodes were joined.

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from pipeline import trees
-from pipeline.batch import to_arrays
 from pipeline.connectors.remembering import RememberingStage
 from pipeline.connectors.stages import Connector
+from pipeline.data import trees
+from pipeline.data.batch import to_arrays
+from pipeline.data.trees import Tree
 from pipeline.envs.manager import EnvManager, Ready, Timestep
-from pipeline.trees import Tree
 
 
 class History:

@@ -7,7 +7,7 @@ import torch
 from gymnasium import spaces
 
 from pipeline.connectors.stages import cast
-from pipeline.envs.spaces import Space
+from pipeline.data.spaces import Space
 
 
 def is_image(space: Space) -> bool:

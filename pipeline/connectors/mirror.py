@@ -7,7 +7,7 @@ from pipeline.connectors.actions import ActionStage
 from pipeline.connectors.episodes import TimeAxis
 from pipeline.connectors.stages import ColumnStage, Connector, on_a_copy
 from pipeline.connectors.tensors import NumpyToTensor
-from pipeline.trees import Columns
+from pipeline.data.trees import Columns
 
 
 @dataclass(eq=False)

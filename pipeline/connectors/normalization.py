@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from pipeline import trees
-from pipeline.batch import Batch, check_end_idx, stretch_ends, to_arrays, to_dict
 from pipeline.connectors.observations import map_spaces
 from pipeline.connectors.stages import ColumnStage, ObservationStage, cast, like
-from pipeline.envs.spaces import Space, allocate
-from pipeline.errors import TrainingError, UsageError
-from pipeline.trees import Columns, Tree
+from pipeline.data import trees
+from pipeline.data.batch import Batch, check_end_idx, stretch_ends, to_arrays, to_dict
+from pipeline.data.spaces import Space, allocate
+from pipeline.data.trees import Columns, Tree
+from pipeline.kernel.errors import TrainingError, UsageError
 
 
 class Moments:

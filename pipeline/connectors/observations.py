@@ -9,11 +9,11 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from pipeline import trees
 from pipeline.connectors.images import channels_first, channels_first_space, is_image
 from pipeline.connectors.stages import ObservationStage, cast
-from pipeline.envs.spaces import Space, allocate, children, is_composite, leaf_spaces
-from pipeline.trees import Tree
+from pipeline.data import trees
+from pipeline.data.spaces import Space, allocate, children, is_composite, leaf_spaces
+from pipeline.data.trees import Tree
 
 
 @dataclass(eq=False)

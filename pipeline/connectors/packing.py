@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from pipeline import trees
-from pipeline.batch import to_arrays, to_dict
 from pipeline.connectors.actions import ActionStage, RescaleActions
 from pipeline.connectors.stages import cast, like
-from pipeline.envs.masks import DISCRETE_SPACES, choice_sizes
-from pipeline.envs.spaces import Space, allocate, leaf_spaces
-from pipeline.trees import Tree
+from pipeline.data import trees
+from pipeline.data.batch import to_arrays, to_dict
+from pipeline.data.masks import DISCRETE_SPACES, choice_sizes
+from pipeline.data.spaces import Space, allocate, leaf_spaces
+from pipeline.data.trees import Tree
 
 
 class PackedActions(spaces.Box):

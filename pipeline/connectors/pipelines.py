@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.batch import Batch, column_names, to_arrays, to_dict
 from pipeline.connectors.episodes import EpisodeStage, Pieces, TimeAxis
 from pipeline.connectors.stages import Connector, Function
 from pipeline.connectors.tensors import NumpyToTensor
-from pipeline.envs.spaces import Space
-from pipeline.errors import UsageError
-from pipeline.trees import Columns, Tree
+from pipeline.data.batch import Batch, column_names, to_arrays, to_dict
+from pipeline.data.spaces import Space
+from pipeline.data.trees import Columns, Tree
+from pipeline.kernel.errors import UsageError
 
 Selector = type | str | Connector
 

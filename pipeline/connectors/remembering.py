@@ -7,12 +7,12 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
-from pipeline import trees
 from pipeline.connectors.observations import map_spaces, unbounded
 from pipeline.connectors.stages import ColumnStage
-from pipeline.envs.spaces import Space
-from pipeline.errors import UsageError
-from pipeline.trees import Columns, Tree
+from pipeline.data import trees
+from pipeline.data.spaces import Space
+from pipeline.data.trees import Columns, Tree
+from pipeline.kernel.errors import UsageError
 
 
 class RememberingStage(ColumnStage):

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from pipeline.batch import Batch, to_dict
 from pipeline.connectors.actions import ActionStage, ClipActions, RescaleActions, ShiftActions
 from pipeline.connectors.episodes import BatchItems, ColumnsFromEpisodes, EpisodeStage, ObservationsFromEpisodes
 from pipeline.connectors.mirror import AsWhenActing
@@ -18,8 +17,9 @@ from pipeline.connectors.pipelines import ConnectorPipeline
 from pipeline.connectors.remembering import RememberingStage
 from pipeline.connectors.stages import Connector, ObservationStage
 from pipeline.connectors.tensors import NumpyToTensor
-from pipeline.envs.spaces import Space, same_layout
-from pipeline.errors import ConfigError, UsageError
+from pipeline.data.batch import Batch, to_dict
+from pipeline.data.spaces import Space, same_layout
+from pipeline.kernel.errors import ConfigError, UsageError
 
 ROUTES = ("env_to_model", "model_to_env", "learner")
 _HOMES: dict[type, str] = {

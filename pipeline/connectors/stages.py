@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from pipeline import trees
-from pipeline.batch import Batch, to_device, to_dict
-from pipeline.envs.spaces import Space
-from pipeline.errors import UsageError
-from pipeline.trees import Columns, Tree
+from pipeline.data import trees
+from pipeline.data.batch import Batch, to_device, to_dict
+from pipeline.data.spaces import Space
+from pipeline.data.trees import Columns, Tree
+from pipeline.kernel.errors import UsageError
 
 
 class Connector:

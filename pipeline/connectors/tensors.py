@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from pipeline.batch import Batch, to_device, to_dict
 from pipeline.connectors.stages import ColumnStage
-from pipeline.errors import UsageError
-from pipeline.trees import Columns
+from pipeline.data.batch import Batch, to_device, to_dict
+from pipeline.data.trees import Columns
+from pipeline.kernel.errors import UsageError
 
 
 @dataclass(eq=False)

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Discrete
 
-from pipeline import trees
-from pipeline.batch import Batch, to_arrays
+from pipeline.data import trees
+from pipeline.data.batch import Batch, to_arrays
+from pipeline.data.masks import DISCRETE_SPACES, choice_sizes, flat_mask
+from pipeline.data.spaces import Space, allocate, leaf_spaces
+from pipeline.data.trees import Columns, Tree
 from pipeline.datasets import minari
 from pipeline.datasets.npz import FILE_NAMES, read_npz
-from pipeline.envs.masks import DISCRETE_SPACES, choice_sizes, flat_mask
-from pipeline.envs.spaces import Space, allocate, leaf_spaces
-from pipeline.errors import ConfigError, UsageError, log
-from pipeline.imports import import_object
-from pipeline.trees import Columns, Tree
+from pipeline.kernel.errors import ConfigError, UsageError, log
+from pipeline.system.imports import import_object
 
 _REQUIRED = ("observations", "actions", "rewards", "terminals")
 _MINARI = "minari:"

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from pipeline import trees
-from pipeline.errors import UsageError
-from pipeline.trees import Columns, Tree
+from pipeline.data import trees
+from pipeline.data.trees import Columns, Tree
+from pipeline.kernel.errors import UsageError
 
 
 def opened(source: str) -> Any:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.batch import Batch, stretch_ends, to_arrays
-from pipeline.errors import UsageError
-from pipeline.trees import Columns, Tree
+from pipeline.data.batch import Batch, stretch_ends, to_arrays
+from pipeline.data.trees import Columns, Tree
+from pipeline.kernel.errors import UsageError
 
 FORMAT_VERSION, _VERSION_KEY = 1, "rlpipe_format"
 FILE_NAMES = {

@@ -9,7 +9,7 @@ from typing import Any, SupportsFloat
 import gymnasium as gym
 import numpy as np
 
-from pipeline.errors import ConfigError
+from pipeline.kernel.errors import ConfigError
 
 AnyEnv = gym.Env[Any, Any]
 StepResult = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]

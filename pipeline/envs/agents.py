@@ -11,12 +11,12 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
+from pipeline.data.masks import MaskPlace, check_allows_some, choice_sizes, flat_mask, sample_allowed
+from pipeline.data.spaces import example_rows, split_rows
 from pipeline.envs.adapters import StepResult
 from pipeline.envs.infos import entry_of
-from pipeline.envs.masks import MaskPlace, check_allows_some, choice_sizes, flat_mask, sample_allowed
-from pipeline.envs.spaces import example_rows, split_rows
-from pipeline.errors import ConfigError, UsageError
-from pipeline.imports import import_module
+from pipeline.kernel.errors import ConfigError, UsageError
+from pipeline.system.imports import import_module
 
 SEATS = LEARNER, OPPONENT = "learner", "opponent"
 _NAMING = (

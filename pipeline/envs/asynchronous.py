@@ -8,17 +8,16 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from pipeline import trees
-from pipeline.envs import stacking
+from pipeline.data import stacking, trees
+from pipeline.data.spaces import Space, allocate, conform, is_supported, same_layout, split_rows
+from pipeline.data.trees import Tree
 from pipeline.envs.backends.base import Backend
 from pipeline.envs.backends.processes import Affinity, ProcessBackend, WorkerPlan
 from pipeline.envs.backends.threads import ThreadBackend
 from pipeline.envs.manager import EnvManager, ManagerOptions, Ready, Timestep
 from pipeline.envs.pool import EnvPool
 from pipeline.envs.service import EnvFactory
-from pipeline.envs.spaces import Space, allocate, conform, is_supported, same_layout, split_rows
-from pipeline.errors import ConfigError, UsageError
-from pipeline.trees import Tree
+from pipeline.kernel.errors import ConfigError, UsageError
 
 _CHOICES = {
     "backend": ("multiprocessing", "threading", "asyncio"),

@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 
 from pipeline.envs.adapters import AnyEnv
-from pipeline.errors import ConfigError
+from pipeline.kernel.errors import ConfigError
 
 __all__ = ["preprocess"]
 

@@ -28,9 +28,9 @@ from pipeline.envs.members import VectorMember, die_with_parent_on_linux
 from pipeline.envs.parallel import ParallelEnvManager
 from pipeline.envs.serial import SerialEnvManager
 from pipeline.envs.vector import VectorEnvManager
-from pipeline.errors import ConfigError
-from pipeline.imports import import_module, import_object
-from pipeline.seeding import derive_seed
+from pipeline.kernel.errors import ConfigError
+from pipeline.system.imports import import_module, import_object
+from pipeline.system.seeding import derive_seed
 
 T = TypeVar("T")
 

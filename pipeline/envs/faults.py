@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Self
 
-from pipeline.errors import TrainingError, UsageError
+from pipeline.kernel.errors import TrainingError, UsageError
 
 IMPORT, INIT_FN, CONSTRUCTOR, RESET, STEP, CALL, CLOSE = PHASES = (
     "import", "init_fn", "constructor", "reset", "step", "call", "close",

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.errors import UsageError
-from pipeline.trees import Columns
+from pipeline.data.trees import Columns
+from pipeline.kernel.errors import UsageError
 
 SEALED = "sealed_info"
 

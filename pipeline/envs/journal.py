@@ -13,7 +13,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.wrappers.utils import RunningMeanStd
 
-from pipeline.envs.spaces import allocate, leaf_spaces, split_rows, write_row
+from pipeline.data.spaces import allocate, leaf_spaces, split_rows, write_row
 
 MOST_STEPS = 100_000  # An episode that never ends must not fill the memory.
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)

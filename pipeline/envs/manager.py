@@ -9,14 +9,14 @@ from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
+from pipeline.data.spaces import Space
+from pipeline.data.trees import Tree
 from pipeline.envs import remote
 from pipeline.envs.faults import Fault, Limits
-from pipeline.envs.spaces import Space
-from pipeline.errors import UsageError, log
-from pipeline.profiling import counts_as
-from pipeline.seeding import derive_seed
-from pipeline.task import current_task
-from pipeline.trees import Tree
+from pipeline.kernel.errors import UsageError, log
+from pipeline.kernel.task import current_task
+from pipeline.system.profiling import counts_as
+from pipeline.system.seeding import derive_seed
 
 
 class Episode(NamedTuple):

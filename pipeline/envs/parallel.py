@@ -4,13 +4,13 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
+from pipeline.data.spaces import conform
+from pipeline.data.trees import Tree
 from pipeline.envs.backends.processes import Affinity, ProcessBackend, WorkerPlan
 from pipeline.envs.manager import ManagerOptions, Ready, Timestep
 from pipeline.envs.pool import EnvPool
 from pipeline.envs.service import EnvFactory
-from pipeline.envs.spaces import conform
-from pipeline.threads import usable_cores
-from pipeline.trees import Tree
+from pipeline.system.threads import usable_cores
 
 
 class ParallelEnvManager(EnvPool):

@@ -8,16 +8,16 @@ from typing import Any, Unpack
 
 import numpy as np
 
+from pipeline.data.spaces import Space, allocate, check_supported, conform, same_layout, split_rows
+from pipeline.data.stacking import stack_dense
+from pipeline.data.trees import Tree, assign, map_leaves, take
 from pipeline.envs import remote
 from pipeline.envs.backends.base import Backend
 from pipeline.envs.faults import CALL, STEP, EnvError, Fault
 from pipeline.envs.manager import EnvManager, Episode, ManagerOptions, Ready, Timestep
 from pipeline.envs.runner import Outcome, Replayed
 from pipeline.envs.service import EnvFactory, OnRunner
-from pipeline.envs.spaces import Space, allocate, check_supported, conform, same_layout, split_rows
-from pipeline.envs.stacking import stack_dense
-from pipeline.errors import UsageError, log
-from pipeline.trees import Tree, assign, map_leaves, take
+from pipeline.kernel.errors import UsageError, log
 
 FLOAT32 = np.dtype(np.float32)
 _ALREADY_REVIVED = Fault(STEP, "it has been rebuilt", innocent=True)

@@ -5,7 +5,7 @@ from typing import Any
 import gymnasium as gym
 
 from pipeline.envs.adapters import settled
-from pipeline.errors import UsageError
+from pipeline.kernel.errors import UsageError
 
 
 def get_attribute(name: str, env: Any) -> Any:

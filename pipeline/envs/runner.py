@@ -9,11 +9,11 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from pipeline.data.spaces import children, is_composite, is_supported
+from pipeline.data.trees import Tree, equal
 from pipeline.envs.faults import RESET, STEP, BadData, Fault, Overdue
 from pipeline.envs.infos import entry_of
 from pipeline.envs.journal import MOST_STEPS, Journal
-from pipeline.envs.spaces import children, is_composite, is_supported
-from pipeline.trees import Tree, equal
 
 # obs, reward, terminated, truncated, info, and for a step that ends an episode, an Ending.
 Outcome = tuple[Tree, float, bool, bool, Any, Any]

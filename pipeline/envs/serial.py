@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Discrete
 
+from pipeline.data.spaces import conform, split_rows
+from pipeline.data.trees import Tree
 from pipeline.envs.backends.inline import InlineBackend
 from pipeline.envs.faults import STEP, Fault
 from pipeline.envs.manager import Ready, Timestep
 from pipeline.envs.pool import FLOAT32, EnvPool
 from pipeline.envs.runner import ENV_ERRORS
-from pipeline.envs.spaces import conform, split_rows
-from pipeline.trees import Tree
 
 
 class SerialEnvManager(EnvPool):

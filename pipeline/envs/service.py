@@ -10,7 +10,7 @@ import gymnasium as gym
 from pipeline.envs.adapters import adapt_coroutines
 from pipeline.envs.faults import CALL, CLOSE, CONSTRUCTOR, RESET, STEP, Fault
 from pipeline.envs.runner import ENV_ERRORS, EnvRunner
-from pipeline.errors import UsageError
+from pipeline.kernel.errors import UsageError
 
 EnvFactory = Callable[[], gym.Env[Any, Any]]
 Replies = list[tuple[int, Any]]

@@ -8,16 +8,16 @@ from typing import Any, Unpack
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
-from pipeline import trees
+from pipeline.data import trees
+from pipeline.data.spaces import allocate, check_supported, children, conform, example_rows, from_tree, write_row
+from pipeline.data.trees import Tree
 from pipeline.envs import remote
 from pipeline.envs.faults import CALL, CLOSE, CONSTRUCTOR, RESET, STEP, Alarm, BadData, Fault, Limits
 from pipeline.envs.infos import VectorInfos
 from pipeline.envs.manager import EnvManager, Episode, ManagerOptions, Ready, Timestep
 from pipeline.envs.members import VectorMember, failed_member
 from pipeline.envs.runner import ENV_ERRORS, LARGEST_FLOAT32, describe_nonfinite, located, whole_numbers
-from pipeline.envs.spaces import allocate, check_supported, children, conform, example_rows, from_tree, write_row
-from pipeline.errors import UsageError
-from pipeline.trees import Tree
+from pipeline.kernel.errors import UsageError
 
 
 class _BadRow(BadData):

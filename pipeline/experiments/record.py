@@ -10,7 +10,7 @@ from typing import Any, Self
 from pipeline.config.loading import checked
 from pipeline.config.overrides import apply_overrides
 from pipeline.config.validation import with_defaults
-from pipeline.errors import UsageError
+from pipeline.kernel.errors import UsageError
 from pipeline.runs.files import DamagedError, read_json, write_json
 
 _MOST_SEEDS = 1000

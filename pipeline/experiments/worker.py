@@ -5,12 +5,13 @@ import os
 import sys
 from pathlib import Path
 
-from pipeline import TrainingError, UsageError, startup
+from pipeline import TrainingError, UsageError
 from pipeline.config.launcher import Loaded, launcher
 from pipeline.config.loading import run_for_its_effects
 from pipeline.envs.backends.worker import die_with_parent
-from pipeline.errors import error_text
 from pipeline.experiments.record import Experiment
+from pipeline.kernel import startup
+from pipeline.kernel.errors import error_text
 from pipeline.runs.display import Status
 from pipeline.runs.supervision import supervisor
 
@@ -22,8 +23,8 @@ def _report(status: Status) -> None:
 
 
 def _train_and_score(experiment: Experiment, seed: int) -> None:
-    from pipeline.restarting import resume_run
-    from pipeline.scoring import score_run
+    from pipeline.runs.resume.restart import resume_run
+    from pipeline.trained.scoring import score_run
     from pipeline.training import train
 
     cfg, launcher.is_cli = experiment.config_of(seed), True

@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from pipeline import trees
 from pipeline.connectors import NormalizeObservations
-from pipeline.envs.masks import MaskPlace, empty_choices, flat_mask
-from pipeline.envs.spaces import allocate, leaf_spaces, split_rows, write_row
+from pipeline.data import trees
+from pipeline.data.masks import MaskPlace, empty_choices, flat_mask
+from pipeline.data.spaces import allocate, leaf_spaces, split_rows, write_row
+from pipeline.data.trees import Columns, Tree
 from pipeline.export.conversion import refusal
 from pipeline.export.graph import Graph, Named, first_line, named
 from pipeline.export.subject import Subject
-from pipeline.imports import import_extra
-from pipeline.trees import Columns, Tree
+from pipeline.system.imports import import_extra
 
 BATCH_SIZES = (1, 7, 24)
 STEPS = 5

@@ -13,8 +13,8 @@ import torch
 
 from pipeline import __version__
 from pipeline.connectors.packing import choices_and_dimensions
-from pipeline.errors import UsageError
 from pipeline.export.graph import Graph, first_line
+from pipeline.kernel.errors import UsageError
 
 OPSET = 18
 

@@ -6,17 +6,17 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from pipeline import trees
 from pipeline.connectors import FrameStack
 from pipeline.connectors.packing import PackedActions, choices_and_dimensions
-from pipeline.envs.masks import MaskPlace, choice_sizes
-from pipeline.envs.spaces import Space, children, is_composite
+from pipeline.data import trees
+from pipeline.data.masks import MaskPlace, choice_sizes
+from pipeline.data.spaces import Space, children, is_composite
+from pipeline.data.trees import Tree
 from pipeline.models.distributions import masked
 from pipeline.models.fronts import Features, front_of
 from pipeline.policies.base import Policy
 from pipeline.policies.dqn import DQNPolicy
 from pipeline.policies.sac import SACPolicy
-from pipeline.trees import Tree
 
 
 def best_action(policy: Policy, seen: Any, mask: Tensor | None) -> Tensor:

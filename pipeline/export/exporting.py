@@ -5,17 +5,17 @@ from pathlib import Path
 
 from torch import nn
 
-from pipeline import startup
 from pipeline.connectors import Connectors
-from pipeline.errors import UsageError
 from pipeline.export.checking import check_acts_alike, sampled_episodes
 from pipeline.export.conversion import to_onnx
 from pipeline.export.graph import Graph
 from pipeline.export.subject import subject_of
-from pipeline.imports import import_extra
+from pipeline.kernel import startup
+from pipeline.kernel.errors import UsageError
 from pipeline.runs.outputs import replacing, writing
-from pipeline.scoring import find_users_code
-from pipeline.trained import load_policy
+from pipeline.system.imports import import_extra
+from pipeline.trained.loading import load_policy
+from pipeline.trained.scoring import find_users_code
 
 
 def export_onnx(

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
-from pipeline import trees
-from pipeline.batch import Batch
 from pipeline.connectors import Connector, NormalizeObservations
 from pipeline.connectors.remembering import RememberingStage
 from pipeline.connectors.stages import cast
-from pipeline.envs.spaces import allocate, example_rows
-from pipeline.errors import UsageError
+from pipeline.data import trees
+from pipeline.data.batch import Batch
+from pipeline.data.spaces import allocate, example_rows
+from pipeline.data.trees import Tree
 from pipeline.export import deciding, history
 from pipeline.export.subject import Subject
-from pipeline.trees import Tree
+from pipeline.kernel.errors import UsageError
 
 Named = dict[str, Any]
 

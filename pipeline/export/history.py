@@ -7,14 +7,14 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from pipeline import trees
-from pipeline.batch import to_arrays
 from pipeline.connectors import FrameStack, PreviousActionReward
 from pipeline.connectors.remembering import RememberingStage
-from pipeline.envs.spaces import allocate, example_rows
-from pipeline.errors import UsageError
+from pipeline.data import trees
+from pipeline.data.batch import to_arrays
+from pipeline.data.spaces import allocate, example_rows
+from pipeline.data.trees import Columns, Tree
+from pipeline.kernel.errors import UsageError
 from pipeline.policies.base import Policy
-from pipeline.trees import Columns, Tree
 
 
 def initial(policy: Policy, rows: int) -> Columns:

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from pipeline.connectors.packing import choices_and_dimensions
+from pipeline.data.spaces import Space
 from pipeline.envs.factory import make_env_manager
 from pipeline.envs.infos import entry_of
-from pipeline.envs.spaces import Space
-from pipeline.errors import UsageError, log
+from pipeline.kernel.errors import UsageError, log
 from pipeline.policies.base import Policy
-from pipeline.trained_team import TrainedTeam
+from pipeline.trained.team import TrainedTeam
 
 
 @dataclass

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from pipeline.jit import kernel
 from pipeline.models.optim import BETAS, FlatAdam, check_finite
+from pipeline.system.jit import kernel
 
 f32 = np.float32
 

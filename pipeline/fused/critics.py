@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.data.trees import Columns
 from pipeline.fused.adam import FusedAdam
 from pipeline.fused.guard import per_row
 from pipeline.fused.layers import FusedMLP, f32
 from pipeline.fused.pairs import run_all
-from pipeline.jit import kernel
 from pipeline.models.networks import Critics
 from pipeline.models.optim import FlatAdam, check_finite, gather_parameters
-from pipeline.trees import Columns
+from pipeline.system.jit import kernel
 
 
 @kernel("void(f4[::1], f4[::1], f4)")

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.data.trees import Columns
 from pipeline.fused.adam import FusedAdam
 from pipeline.fused.guard import Guard, per_row
 from pipeline.fused.layers import FusedMLP
-from pipeline.jit import helper, kernel
 from pipeline.models.optim import check_finite, gather_parameters
-from pipeline.trees import Columns
+from pipeline.system.jit import helper, kernel
 
 _LOSS_DTYPES = tuple(map(np.dtype, (np.int64, np.float32, np.bool_, np.float32)))
 _NONE = np.empty(0, np.float32)

@@ -17,7 +17,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import models, register_model
 
-from pipeline.jit import cpu_has, helper, intrinsic, kernel
+from pipeline.system.jit import cpu_has, helper, intrinsic, kernel
 
 INPUTS, OUTPUTS, WEIGHT_AT, BIAS_AT, ACTIVATION = range(5)
 IDENTITY, TANH, RELU = range(3)

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.data.trees import Columns
 from pipeline.fused.adam import FusedAdam
 from pipeline.fused.critics import FusedCritics, row_shares
 from pipeline.fused.guard import Guard, NetworkSnapshot
 from pipeline.fused.layers import FusedMLP
 from pipeline.models.distributions import LOG_SQRT_2PI, LOG_STD_RANGE
 from pipeline.models.optim import check_finite
-from pipeline.trees import Columns
 
 
 class FusedSAC(Guard):

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.data.trees import Columns
 from pipeline.fused.adam import FusedAdam
 from pipeline.fused.critics import FusedCritics, follow, row_shares
 from pipeline.fused.guard import Guard
 from pipeline.fused.layers import FusedMLP
 from pipeline.models.optim import check_finite, gather_parameters
-from pipeline.trees import Columns
 
 
 class FusedTD3(Guard):

@@ -8,7 +8,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from pipeline.batch import map_tensors
+from pipeline.data.batch import map_tensors
 
 _NATURE = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Filters, kernel and stride (Mnih et al., 2015).
 _SMALLEST_FOR_NATURE = 36

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pipeline.batch import to_device
+from pipeline.data.batch import to_device
 
 
 class NoisyLinear(nn.Linear):

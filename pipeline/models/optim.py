@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipeline.errors import TrainingError, UsageError
+from pipeline.kernel.errors import TrainingError, UsageError
 
 BETAS = (0.9, 0.999)
 _FLUSH_EVERY = 256  # Too few steps for what a flush leaves to decay below 1e-38.

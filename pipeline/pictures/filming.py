@@ -13,7 +13,7 @@ import numpy as np
 
 from pipeline.envs.adapters import AnyEnv, StepResult
 from pipeline.envs.agents import JointEnv
-from pipeline.errors import UsageError
+from pipeline.kernel.errors import UsageError
 from pipeline.pictures.video import Video
 
 _USUAL_FPS = 30

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from pipeline import trees
-from pipeline.errors import log
+from pipeline.data import trees
+from pipeline.kernel.errors import log
 from pipeline.pictures.records import Record
 
 # These say where, how fast and how long a run goes and what it records, but not what it learns.

@@ -7,17 +7,17 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from pipeline import startup
 from pipeline.envs.factory import make_env_manager
 from pipeline.envs.manager import EnvManager
-from pipeline.errors import ConfigError, UsageError
-from pipeline.evaluation import evaluate
-from pipeline.imports import import_object
+from pipeline.kernel import startup
+from pipeline.kernel.errors import ConfigError, UsageError
 from pipeline.pictures.filming import Filmed
 from pipeline.pictures.video import FORMATS, Video
 from pipeline.runs.outputs import replacing
-from pipeline.scoring import find_users_code, first_env_seed
-from pipeline.trained import load_policy
+from pipeline.system.imports import import_object
+from pipeline.trained.evaluation import evaluate
+from pipeline.trained.loading import load_policy
+from pipeline.trained.scoring import find_users_code, first_env_seed
 
 _HEADLESS = {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy", "PYGAME_HIDE_SUPPORT_PROMPT": "1"}
 _OF_WORKERS = ("envs_per_worker", "worker_affinity", "backend", "exchange", "stack", "min_get", "max_get")

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from pipeline.config.validation import nearest
-from pipeline.errors import UsageError, log
-from pipeline.imports import import_extra
+from pipeline.kernel.errors import UsageError, log
 from pipeline.pictures.curves import Curve, curve_of
 from pipeline.pictures.grouping import grouped
 from pipeline.pictures.records import Record, read_records
 from pipeline.runs.outputs import replacing, writing
+from pipeline.system.imports import import_extra
 
 FORMATS = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 _STYLE = {"text.parse_math": False, "svg.fonttype": "none", "axes.spines.top": False, "axes.spines.right": False}

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.config.validation import with_defaults
-from pipeline.errors import UsageError, log
+from pipeline.kernel.errors import UsageError, log
 from pipeline.runs.files import read_json
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.errors import UsageError
-from pipeline.imports import import_extra
+from pipeline.kernel.errors import UsageError
+from pipeline.system.imports import import_extra
 
 FORMATS = (".gif", ".mp4")
 _FASTEST_GIF = 50  # Viewers slow down a GIF whose frames last under 0.02 s.

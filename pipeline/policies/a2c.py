@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from pipeline.batch import Batch
+from pipeline.data.batch import Batch
 from pipeline.policies.ppo import PPOPolicy
 
 

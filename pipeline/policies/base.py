@@ -17,11 +17,13 @@ from gymnasium.spaces import flatdim
 from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
 
-from pipeline.batch import Batch, map_tensors, to_arrays, to_device
 from pipeline.config.loading import completed
 from pipeline.connectors import Connectors, TimeAxis
-from pipeline.envs.spaces import Space, check_supported, example_rows
-from pipeline.errors import ConfigError, TrainingError, log
+from pipeline.data.batch import Batch, map_tensors, to_arrays, to_device
+from pipeline.data.schedules import make_schedule
+from pipeline.data.spaces import Space, check_supported, example_rows
+from pipeline.data.trees import Columns, Tree
+from pipeline.kernel.errors import ConfigError, TrainingError, log
 from pipeline.models.descent import Descent
 from pipeline.models.fronts import Features, Memory, front_of
 from pipeline.models.optim import FlatAdam
@@ -29,10 +31,8 @@ from pipeline.policies import building, checks
 from pipeline.policies.masking import masks_for
 from pipeline.policies.stock import StockPolicy
 from pipeline.policies.targets import Replayed, as_single_steps
-from pipeline.schedules import make_schedule
-from pipeline.seeding import derive_seed, make_rng, seeded_globals
-from pipeline.threads import allowed_threads
-from pipeline.trees import Columns, Tree
+from pipeline.system.seeding import derive_seed, make_rng, seeded_globals
+from pipeline.system.threads import allowed_threads
 
 ActorFunction = Callable[[Tree], Sequence[np.ndarray]]
 DUMMY_ROWS = 5

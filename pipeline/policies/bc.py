@@ -5,15 +5,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from pipeline.batch import Batch
-from pipeline.errors import UsageError
+from pipeline.data.batch import Batch
+from pipeline.data.trees import Columns, Tree
+from pipeline.kernel.errors import UsageError
 from pipeline.models.networks import Actor
 from pipeline.models.optim import Optimizer
 from pipeline.policies.base import DUMMY_ROWS, ActorFunction, Policy
 from pipeline.policies.checks import expect_tuple
 from pipeline.policies.stochastic import ActionDistribution
 from pipeline.policies.targets import optional, weighted_mean
-from pipeline.trees import Columns, Tree
 
 
 class BCPolicy(Policy):

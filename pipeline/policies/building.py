@@ -9,11 +9,11 @@ from torch import nn
 from pipeline.connectors import Connectors, Float32, NumpyToTensor
 from pipeline.connectors.configured import connectors_from
 from pipeline.connectors.routes import ROUTES
-from pipeline.envs.spaces import Space
-from pipeline.errors import ConfigError
-from pipeline.imports import import_object
+from pipeline.data.spaces import Space
+from pipeline.kernel.errors import ConfigError
 from pipeline.models.fronts import Encoder, Memory, behind
 from pipeline.policies import checks
+from pipeline.system.imports import import_object
 
 
 def chosen_connectors(settings: Any, given: Connectors | None) -> Connectors:

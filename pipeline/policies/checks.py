@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from gymnasium import spaces
 
-from pipeline.batch import Batch, to_dict
 from pipeline.connectors import Connectors
 from pipeline.connectors.actions import bounded_dimensions
 from pipeline.connectors.packing import choices_and_dimensions
-from pipeline.envs.spaces import Space, allocate
-from pipeline.errors import ConfigError
-from pipeline.trees import leaves
+from pipeline.data.batch import Batch, to_dict
+from pipeline.data.spaces import Space, allocate
+from pipeline.data.trees import leaves
+from pipeline.kernel.errors import ConfigError
 
 _ALGORITHMS_FOR = {
     "Discrete": ["ppo", "dqn", "a2c", "impala", "c51", "qrdqn", "discrete_sac", "bc"],

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline.batch import Batch, map_tensors
+from pipeline.data.batch import Batch, map_tensors
 from pipeline.models.fronts import Features, front_of
 from pipeline.policies.critics import stacked
 from pipeline.policies.sac import SACPolicy

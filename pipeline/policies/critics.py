@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pipeline.errors import ConfigError
+from pipeline.kernel.errors import ConfigError
 from pipeline.policies.checks import expect_shape, expect_tuple
 
 

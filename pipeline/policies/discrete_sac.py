@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pipeline.batch import Batch
+from pipeline.data.batch import Batch
+from pipeline.data.trees import Columns, Tree
 from pipeline.models.distributions import RULED_OUT, Categorical, masked
 from pipeline.models.networks import Critics, mlp
 from pipeline.policies.base import DUMMY_ROWS, ActorFunction
 from pipeline.policies.checks import expect_shape
 from pipeline.policies.critics import check_q_values
 from pipeline.policies.sac import SACPolicy
-from pipeline.trees import Columns, Tree
 
 
 class DiscreteSACPolicy(SACPolicy):

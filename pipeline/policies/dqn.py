@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pipeline.batch import Batch, to_arrays
-from pipeline.errors import log
+from pipeline.data.batch import Batch, to_arrays
+from pipeline.data.trees import Columns, Tree
+from pipeline.kernel.errors import log
 from pipeline.models.distributions import masked
 from pipeline.models.networks import QNetwork
 from pipeline.models.noisy import noise
@@ -17,8 +18,7 @@ from pipeline.models.target import make_target, sync_target
 from pipeline.policies.base import DUMMY_ROWS, ActorFunction, Policy
 from pipeline.policies.checks import expect_shape
 from pipeline.policies.targets import is_plain_sample, optional, row_weights, td_target, weighted_mean
-from pipeline.seeding import UniformStream
-from pipeline.trees import Columns, Tree
+from pipeline.system.seeding import UniformStream
 
 
 class DQNPolicy(Policy):

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline.batch import Batch, to_dict
+from pipeline.data.batch import Batch, to_dict
 from pipeline.policies.a2c import A2CPolicy
 
 

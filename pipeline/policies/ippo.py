@@ -8,16 +8,16 @@ import numpy as np
 from gymnasium import spaces
 from torch import nn
 
-from pipeline import trees
-from pipeline.batch import Batch, to_arrays
 from pipeline.config.loading import completed
 from pipeline.connectors import AgentToModuleMapping
-from pipeline.envs.spaces import Space
-from pipeline.errors import ConfigError, UsageError
+from pipeline.data import trees
+from pipeline.data.batch import Batch, to_arrays
+from pipeline.data.spaces import Space
+from pipeline.data.trees import Columns
+from pipeline.kernel.errors import ConfigError, UsageError
 from pipeline.policies.checks import check_remembers_nothing
 from pipeline.policies.ppo import PPOPolicy
 from pipeline.policies.stock import StockPolicy
-from pipeline.trees import Columns
 
 # Adds `adv` and `value_target` to rows that end where the indices say, by this policy's critic.
 Estimate = Callable[[PPOPolicy, Batch, Sequence[int]], Batch]

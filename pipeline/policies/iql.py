@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pipeline.batch import Batch
+from pipeline.data.batch import Batch
+from pipeline.data.trees import Columns, Tree
 from pipeline.models.distributions import Gaussian
 from pipeline.models.networks import Critics, GaussianActor, mlp
 from pipeline.models.optim import Optimizer
@@ -15,7 +16,6 @@ from pipeline.policies.base import DUMMY_ROWS, ActorFunction, Policy
 from pipeline.policies.checks import expect_shape
 from pipeline.policies.critics import check_gaussian_pair, parameters_of, stacked
 from pipeline.policies.targets import td_target, weighted_mean
-from pipeline.trees import Columns, Tree
 
 _LOG_STD_RANGE = (-5.0, 2.0)
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from pipeline import trees
-from pipeline.batch import Batch, to_arrays
+from pipeline.data import trees
+from pipeline.data.batch import Batch, to_arrays
+from pipeline.data.trees import Columns, Tree
 from pipeline.policies.ippo import Estimate, IPPOPolicy
-from pipeline.trees import Columns, Tree
 
 
 class MAPPOPolicy(IPPOPolicy):

@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from pipeline import trees
-from pipeline.batch import Batch, column_names, to_arrays, to_dict
 from pipeline.connectors import Connectors, FrameStack
 from pipeline.connectors.packing import choices_and_dimensions
-from pipeline.envs.masks import MaskPlace, check_allows_some, choice_sizes, empty_choices, flat_mask
-from pipeline.envs.spaces import Space, allocate
-from pipeline.trees import Tree
+from pipeline.data import trees
+from pipeline.data.batch import Batch, column_names, to_arrays, to_dict
+from pipeline.data.masks import MaskPlace, check_allows_some, choice_sizes, empty_choices, flat_mask
+from pipeline.data.spaces import Space, allocate
+from pipeline.data.trees import Tree
 
 MASK_COLUMNS = {"action_mask": "obs", "next_action_mask": "next_obs"}
 

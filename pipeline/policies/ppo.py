@@ -9,9 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pipeline.batch import Batch, stretch_ends, to_arrays, to_dict
 from pipeline.connectors import ConnectorPipeline, StartStates, TimeAxis
-from pipeline.errors import UsageError
+from pipeline.data.batch import Batch, stretch_ends, to_arrays, to_dict
+from pipeline.data.schedules import make_schedule
+from pipeline.data.trees import Columns, Tree, leaves
+from pipeline.kernel.errors import UsageError
 from pipeline.models.descent import Descent, kept
 from pipeline.models.networks import ActorCritic
 from pipeline.models.optim import Optimizer
@@ -20,8 +22,6 @@ from pipeline.policies.checks import expect_shape, expect_tuple
 from pipeline.policies.sequences import real_steps
 from pipeline.policies.stochastic import ActionDistribution
 from pipeline.policies.targets import optional
-from pipeline.schedules import make_schedule
-from pipeline.trees import Columns, Tree, leaves
 
 
 class PPOPolicy(Policy):

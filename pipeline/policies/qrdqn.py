@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pipeline.batch import Batch
+from pipeline.data.batch import Batch
 from pipeline.policies.dqn import DQNPolicy
 from pipeline.policies.targets import td_target
 

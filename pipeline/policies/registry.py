@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from pipeline.connectors import Connectors
-from pipeline.envs.spaces import Space
+from pipeline.data.spaces import Space
 from pipeline.policies.a2c import A2CPolicy
 from pipeline.policies.bc import BCPolicy
 from pipeline.policies.c51 import C51Policy

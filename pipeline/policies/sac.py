@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pipeline.batch import Batch
+from pipeline.data.batch import Batch
+from pipeline.data.trees import Columns, Tree
 from pipeline.models.distributions import LOG_STD_RANGE, Gaussian, squashed_gaussian
 from pipeline.models.networks import Critics, GaussianActor
 from pipeline.models.optim import Optimizer
@@ -16,7 +17,6 @@ from pipeline.models.target import make_target, sync_target
 from pipeline.policies.base import DUMMY_ROWS, ActorFunction, Policy
 from pipeline.policies.critics import check_gaussian_pair, parameters_of, stacked
 from pipeline.policies.targets import Replayed, optional, td_target, weighted_mean
-from pipeline.trees import Columns, Tree
 
 
 class SACPolicy(Policy):

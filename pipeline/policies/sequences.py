@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipeline.batch import Batch, column_names, map_tensors
 from pipeline.connectors import StartStates
-from pipeline.errors import UsageError
+from pipeline.data.batch import Batch, column_names, map_tensors
+from pipeline.kernel.errors import UsageError
 
 _PRIORITY_OF_MAX = 0.9  # R2D2's mix of a sequence's largest and mean error.
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pipeline.connectors.packing import PackedActions, choices_and_dimensions
-from pipeline.envs.spaces import Space
+from pipeline.data.spaces import Space
 from pipeline.models.distributions import Categorical, Gaussian, Mixed, masked
 from pipeline.policies.checks import expect_shape
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from pipeline.envs.spaces import Space
+from pipeline.data.spaces import Space
 
 
 class StockPolicy(ABC):

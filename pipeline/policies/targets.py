@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline.batch import Batch, column_names, to_arrays
+from pipeline.data.batch import Batch, column_names, to_arrays
+from pipeline.data.trees import Columns
 from pipeline.policies.sequences import as_sequences, sequence_errors, unrolled
-from pipeline.trees import Columns
 
 _WEIGHING = frozenset(["priority_weight", "learning_mask"])
 _SPECIAL = _WEIGHING | {"action_mask", "next_action_mask"}

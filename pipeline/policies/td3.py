@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pipeline.batch import Batch
+from pipeline.data.batch import Batch
+from pipeline.data.trees import Columns, Tree
 from pipeline.models.networks import Critics, mlp
 from pipeline.models.optim import Optimizer
 from pipeline.models.target import make_target, sync_target
@@ -15,7 +16,6 @@ from pipeline.policies.base import DUMMY_ROWS, ActorFunction, Policy
 from pipeline.policies.checks import expect_shape
 from pipeline.policies.critics import check_q_values, parameters_of, stacked
 from pipeline.policies.targets import Replayed, td_target, weighted_mean
-from pipeline.trees import Columns, Tree
 
 
 class TD3Policy(Policy):

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from pipeline.acting import resolve_policy
-from pipeline.envs.masks import sample_allowed
-from pipeline.envs.spaces import Space, allocate, leaf_spaces, write_row
+from pipeline.data.masks import sample_allowed
+from pipeline.data.spaces import Space, allocate, leaf_spaces, write_row
+from pipeline.data.trees import row_count
+from pipeline.policies.acting import resolve_policy
 from pipeline.policies.masking import Masks
-from pipeline.trees import row_count
 
 
 class RandomPolicy:

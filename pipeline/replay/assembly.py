@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from pipeline.errors import ConfigError, UsageError
+from pipeline.kernel.errors import ConfigError, UsageError
 from pipeline.replay import lists, prioritized, samplers, slices, storages, tensors, units, writers
 from pipeline.replay.episodes import Episodes
 from pipeline.replay.parts import Part

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from pipeline import trees
-from pipeline.batch import Batch
-from pipeline.errors import UsageError
+from pipeline.data import trees
+from pipeline.data.batch import Batch
+from pipeline.data.trees import Columns
+from pipeline.kernel.errors import UsageError
 from pipeline.replay import saving
 from pipeline.replay.rows import as_columns
 from pipeline.replay.samplers import Draw
 from pipeline.replay.units import Unit
-from pipeline.trees import Columns
 
 
 class Replay(ABC):

@@ -10,9 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from pipeline import trees
-from pipeline.batch import Batch, check_end_idx, column_names, to_arrays
-from pipeline.errors import UsageError
+from pipeline.data import trees
+from pipeline.data.batch import Batch, check_end_idx, column_names, to_arrays
+from pipeline.kernel.errors import UsageError
+from pipeline.kernel.router import Role
+from pipeline.kernel.task import current_task
 from pipeline.replay import saving
 from pipeline.replay.assembly import ROLES, assemble, part_from
 from pipeline.replay.base import Replay
@@ -26,8 +28,6 @@ from pipeline.replay.storages import ArrayStorage, MemmapStorage
 from pipeline.replay.store import Store
 from pipeline.replay.transfer import transfer
 from pipeline.replay.units import Unit
-from pipeline.router import Role
-from pipeline.task import current_task
 
 
 class ReplayBuffer(Replay):

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import safetensors.torch
 
-from pipeline.batch import Batch
 from pipeline.config.loading import checked_section, completed
+from pipeline.data.batch import Batch
 from pipeline.datasets.loading import is_dataset, load_dataset
-from pipeline.errors import ConfigError, UsageError
-from pipeline.imports import import_object
+from pipeline.kernel.errors import ConfigError, UsageError
+from pipeline.kernel.task import current_task
 from pipeline.replay.assembly import part_from
 from pipeline.replay.base import Replay
 from pipeline.replay.buffer import ReplayBuffer
@@ -20,8 +20,8 @@ from pipeline.replay.ensemble import ReplayEnsemble
 from pipeline.replay.tensors import TensorStorage
 from pipeline.replay.transfer import transfer
 from pipeline.replay.units import NStep, Sequence
-from pipeline.seeding import derive_seed
-from pipeline.task import current_task
+from pipeline.system.imports import import_object
+from pipeline.system.seeding import derive_seed
 
 
 def replay_from_config(buffer_class: type[ReplayBuffer], cfg: Any, spaces: tuple[Any, Any]) -> Replay:

@@ -7,8 +7,8 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from pipeline.batch import Batch
-from pipeline.errors import UsageError, log
+from pipeline.data.batch import Batch
+from pipeline.kernel.errors import UsageError, log
 from pipeline.replay.rows import Rows, is_record, own_copy
 
 T = TypeVar("T")

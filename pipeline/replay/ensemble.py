@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from pipeline.batch import Batch, column_names, map_tensors, to_arrays
-from pipeline.errors import UsageError
+from pipeline.data.batch import Batch, column_names, map_tensors, to_arrays
+from pipeline.kernel.errors import UsageError
 from pipeline.replay import saving
 from pipeline.replay.base import Replay
 from pipeline.replay.buffer import ReplayBuffer
@@ -18,7 +18,7 @@ from pipeline.replay.prioritized import FEEDBACK, per_index, told_by
 from pipeline.replay.rows import LazyRows
 from pipeline.replay.samplers import Draw
 from pipeline.replay.units import Unit
-from pipeline.seeding import UniformStream
+from pipeline.system.seeding import UniformStream
 
 # What a member that does not tell these means.
 _IMPLIED = {"priority_weight": np.float32(1), "validity_mask": True, "learning_mask": True}

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pipeline.jit import helper, kernel
+from pipeline.system.jit import helper, kernel
 
 _LINKS = "i4[:, ::1], b1[::1], i8"  # gaps, ends, and the slot of the oldest row
 

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from pipeline import trees
-from pipeline.batch import Batch
-from pipeline.errors import UsageError
+from pipeline.data import trees
+from pipeline.data.batch import Batch
+from pipeline.data.trees import Columns
+from pipeline.kernel.errors import UsageError
 from pipeline.replay.memory import Memory
 from pipeline.replay.rows import LazyRows, as_columns, is_record, own_copy
 from pipeline.replay.storages import Slots, Storage
 from pipeline.replay.tensors import checked_device
-from pipeline.trees import Columns
 
 UNBOUNDED = 1 << 62
 

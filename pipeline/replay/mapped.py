@@ -18,7 +18,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from pipeline.errors import UsageError
+from pipeline.kernel.errors import UsageError
 from pipeline.replay.memory import Memory, gigabytes
 
 FORMAT_VERSION = 1

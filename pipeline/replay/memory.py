@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from pipeline.errors import UsageError
+from pipeline.kernel.errors import UsageError
 
 CHUNK_BYTES = 16 << 20
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from pipeline.errors import UsageError
+from pipeline.kernel.errors import UsageError
 
 
 @dataclasses.dataclass(eq=False)

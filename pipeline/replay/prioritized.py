@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.batch import Batch, column_names, to_arrays
-from pipeline.errors import TrainingError, UsageError
+from pipeline.data.batch import Batch, column_names, to_arrays
+from pipeline.data.schedules import make_schedule
+from pipeline.kernel.errors import TrainingError, UsageError
 from pipeline.replay.episodes import Episodes
 from pipeline.replay.memory import Memory
 from pipeline.replay.rows import Rows, column, is_record, reduced
 from pipeline.replay.samplers import Draw, Sampler
 from pipeline.replay.sum_tree import SumTree
-from pipeline.schedules import make_schedule
-from pipeline.seeding import UniformStream
+from pipeline.system.seeding import UniformStream
 
 FEEDBACK = ("index", "index_generation", "anchor_index", "anchor_index_generation", "validity_mask")
 

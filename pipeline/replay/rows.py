@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from pipeline import trees
-from pipeline.batch import Batch, column_as_it_is, to_arrays
-from pipeline.envs.stacking import stack_dense
-from pipeline.errors import UsageError
-from pipeline.trees import Columns
+from pipeline.data import trees
+from pipeline.data.batch import Batch, column_as_it_is, to_arrays
+from pipeline.data.stacking import stack_dense
+from pipeline.data.trees import Columns
+from pipeline.kernel.errors import UsageError
 
 Rows = Columns | list[Any]
 

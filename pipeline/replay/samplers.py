@@ -6,13 +6,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from pipeline.errors import UsageError
+from pipeline.data.trees import Columns
+from pipeline.kernel.errors import UsageError
 from pipeline.replay.episodes import Episodes
 from pipeline.replay.memory import Memory
 from pipeline.replay.parts import Part
 from pipeline.replay.sum_tree import SumTree
-from pipeline.seeding import UniformStream
-from pipeline.trees import Columns
+from pipeline.system.seeding import UniformStream
 
 
 @dataclass(slots=True)

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from pipeline.errors import UsageError
+from pipeline.kernel.errors import UsageError
 from pipeline.runs.components import read_components, read_manifest, write_components
 
 _KIND = "replay buffer"

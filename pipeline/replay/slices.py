@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.errors import UsageError
+from pipeline.data.trees import Columns
+from pipeline.kernel.errors import UsageError
 from pipeline.replay.episodes import Episodes
 from pipeline.replay.memory import Memory
 from pipeline.replay.prioritized import PrioritizedSampler
 from pipeline.replay.samplers import Draw, Epochs, Sampler
 from pipeline.replay.sum_tree import SumTree
-from pipeline.seeding import UniformStream
-from pipeline.trees import Columns
+from pipeline.system.seeding import UniformStream
 
 
 @dataclass(eq=False)

@@ -10,15 +10,15 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from pipeline import trees
-from pipeline.batch import Batch
-from pipeline.errors import UsageError
+from pipeline.data import trees
+from pipeline.data.batch import Batch
+from pipeline.data.trees import Columns
+from pipeline.kernel.errors import UsageError
 from pipeline.replay import frames
 from pipeline.replay.mapped import MappedMemory
 from pipeline.replay.memory import Memory
 from pipeline.replay.parts import Part
 from pipeline.replay.rows import Rows, as_columns, column
-from pipeline.trees import Columns
 
 Slots = slice | np.ndarray
 _NARROW_BYTES = 256

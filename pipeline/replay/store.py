@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.errors import UsageError
+from pipeline.kernel.errors import UsageError
 from pipeline.replay.assembly import Parts, differences
 from pipeline.replay.memory import Memory
 from pipeline.replay.prioritized import PrioritizedSampler
@@ -13,7 +13,7 @@ from pipeline.replay.rows import Rows, merged, select
 from pipeline.replay.samplers import Draw
 from pipeline.replay.tensors import TensorStorage
 from pipeline.replay.writers import RoundRobinWriter
-from pipeline.seeding import UniformStream
+from pipeline.system.seeding import UniformStream
 
 _CHANGING, _LOADING = 1, 2  # Of `Memory.is_writing`.
 _NO_SLOTS = np.zeros(0, np.int64)

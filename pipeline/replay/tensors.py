@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from pipeline import trees
-from pipeline.batch import Batch, to_arrays, to_device, to_dict
-from pipeline.errors import UsageError
+from pipeline.data import trees
+from pipeline.data.batch import Batch, to_arrays, to_device, to_dict
+from pipeline.data.trees import Columns
+from pipeline.kernel.errors import UsageError
 from pipeline.replay.memory import Memory, chunks, gigabytes
 from pipeline.replay.rows import is_record
 from pipeline.replay.storages import Slots, Storage
-from pipeline.trees import Columns
 
 
 @dataclass(eq=False)

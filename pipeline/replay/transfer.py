@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from pipeline import trees
-from pipeline.errors import UsageError
+from pipeline.data import trees
+from pipeline.kernel.errors import UsageError
 from pipeline.replay.episodes import Episodes
 from pipeline.replay.memory import Memory
 from pipeline.replay.rows import as_columns, column, is_record

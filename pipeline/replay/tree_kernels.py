@@ -6,7 +6,7 @@ node has four children, which lie side by side: that was quicker than 2, 8 or 16
 
 import numpy as np
 
-from pipeline.jit import helper, kernel
+from pipeline.system.jit import helper, kernel
 
 _BITS = 2
 FAN_OUT = 1 << _BITS

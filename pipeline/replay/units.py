@@ -5,13 +5,13 @@ from typing import ClassVar
 
 import numpy as np
 
-from pipeline.errors import UsageError
+from pipeline.data.returns import nstep_return
+from pipeline.kernel.errors import UsageError
 from pipeline.replay.episodes import Episodes
 from pipeline.replay.parts import Part
 from pipeline.replay.rows import Rows, merged
 from pipeline.replay.samplers import Draw
 from pipeline.replay.storages import Storage
-from pipeline.returns import nstep_return
 
 _FROM_LAST_ROW = ("next_obs", "terminated", "truncated", "done")
 

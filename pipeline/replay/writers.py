@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from pipeline.errors import UsageError
+from pipeline.kernel.errors import UsageError
 from pipeline.replay.memory import Memory
 from pipeline.replay.parts import Part
 from pipeline.replay.rows import Rows, column, reduced

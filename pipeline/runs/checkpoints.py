@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pipeline.errors import log
+from pipeline.kernel.errors import log
 from pipeline.runs.components import read_components, write_components
 from pipeline.runs.files import DamagedError
 

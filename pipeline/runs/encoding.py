@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from pipeline.batch import Batch, to_dict
-from pipeline.errors import UsageError
+from pipeline.data.batch import Batch, to_dict
+from pipeline.kernel.errors import UsageError
 
 _FACTORIES: dict[str, Any] = {each.__name__: each for each in (int, float, list, dict)}
 _BIT_GENERATORS: dict[str, Any] = {

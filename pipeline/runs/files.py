@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from pipeline.errors import UsageError
+from pipeline.kernel.errors import UsageError
 
 FORMAT_VERSION = 1
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pipeline.errors import ConfigError
+from pipeline.kernel.errors import ConfigError
 from pipeline.runs.files import as_stored, read_json
 from pipeline.runs.origin import Origin
 

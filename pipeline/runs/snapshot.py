@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from pipeline.errors import UsageError, log
+from pipeline.kernel.errors import UsageError, log
+from pipeline.kernel.task import Task
+from pipeline.kernel.wiring import name_of
 from pipeline.runs.encoding import encode
-from pipeline.task import Task
-from pipeline.wiring import name_of
 
 
 class Snapshots:

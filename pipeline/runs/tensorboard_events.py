@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pipeline.imports import import_extra
+from pipeline.system.imports import import_extra
 
 _OPENING_RECORDS, _FRAMING_BYTES = 2, 16
 

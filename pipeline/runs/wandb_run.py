@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.config.validation import nearest
-from pipeline.errors import ConfigError, log
-from pipeline.imports import import_extra
+from pipeline.kernel.errors import ConfigError, log
 from pipeline.runs.files import as_stored, read_json, write_json
-from pipeline.seeding import seeded_globals
+from pipeline.system.imports import import_extra
+from pipeline.system.seeding import seeded_globals
 
 
 class WandbRun:

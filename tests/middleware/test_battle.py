@@ -8,7 +8,7 @@ from middleware import BattleCollector, OpponentPool
 from pipeline import ConfigError, Role, declare
 from pipeline.envs import make_env_manager
 from pipeline.policies import make_policy
-from pipeline.scoring import score_run
+from pipeline.trained.scoring import score_run
 from tests.games import HighCard
 from tests.helpers import config, run, trained
 from tests.learning import learned

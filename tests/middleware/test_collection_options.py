@@ -22,7 +22,7 @@ from middleware import (
     with_next_obs,
 )
 from pipeline import Batch, UsageError, WiringError
-from pipeline.batch import to_arrays
+from pipeline.data.batch import to_arrays
 from pipeline.envs import SerialEnvManager, make_env_manager
 from pipeline.replay import ReplayBuffer
 from tests.helpers import Scripted, config, counters, policy_for, run

@@ -18,9 +18,9 @@ from tensorboard.compat.proto.event_pb2 import Event
 
 from pipeline import load_policy
 from pipeline.cli.main import main
-from pipeline.restarting import resume_run
 from pipeline.runs.checkpoints import list_checkpoints
 from pipeline.runs.display import Display, Status
+from pipeline.runs.resume.restart import resume_run
 from pipeline.runs.versions import package_versions
 from tests.helpers import ROOT, config, metrics, same_tensors, trained
 

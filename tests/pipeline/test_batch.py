@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from pipeline import Batch
-from pipeline.batch import TreeValue, to_arrays
+from pipeline.data.batch import TreeValue, to_arrays
 
 
 def sample():

@@ -6,7 +6,7 @@ import pytest
 from middleware import StepCollector, online_logger, trainer
 from pipeline import OnlineRLContext, declare, load_policy, task
 from pipeline.envs import EnvManager, SerialEnvManager
-from pipeline.profiling import profile
+from pipeline.system.profiling import profile
 from tests.helpers import Scripted, config, same_tensors, trained
 
 

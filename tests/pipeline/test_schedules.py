@@ -1,7 +1,7 @@
 import pytest
 
-from pipeline.schedules import Every, make_schedule
-from pipeline.seeding import UniformStream, derive_seed
+from pipeline.data.schedules import Every, make_schedule
+from pipeline.system.seeding import UniformStream, derive_seed
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from pipeline.cluster.plan import Plan
-from pipeline.router import Router, this_process
-from pipeline.threads import allowed_threads, usable_cores
+from pipeline.kernel.router import Router, this_process
+from pipeline.system.threads import allowed_threads, usable_cores
 from tests.helpers import config, policy_for
 
 

@@ -4,9 +4,9 @@ import time
 from abc import ABC, abstractmethod
 from typing import Any
 
+from pipeline.data.spaces import Space
 from pipeline.envs.faults import Fault, Limits
 from pipeline.envs.service import Replies
-from pipeline.envs.spaces import Space
 
 
 class Backend(ABC):

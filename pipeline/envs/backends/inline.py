@@ -5,7 +5,7 @@ from typing import Any
 from pipeline.envs.backends.base import Backend
 from pipeline.envs.faults import Alarm, Fault, Limits, Overdue
 from pipeline.envs.service import PHASE_OF, EnvService, Replies
-from pipeline.errors import UsageError
+from pipeline.kernel.errors import UsageError
 
 
 class InlineBackend(Backend):

@@ -10,10 +10,10 @@ import time
 
 import numpy as np
 
-from pipeline import trees
+from pipeline.data import trees
+from pipeline.data.spaces import Space, allocate
+from pipeline.data.trees import Tree
 from pipeline.envs.faults import PHASES
-from pipeline.envs.spaces import Space, allocate
-from pipeline.trees import Tree
 
 _ALIGNMENT = 64
 _IDLE = -1.0

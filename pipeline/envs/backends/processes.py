@@ -18,14 +18,14 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from pipeline import trees
+from pipeline.data import trees
+from pipeline.data.spaces import Space
 from pipeline.envs.backends.base import Backend, overdue, slice_of_wait
 from pipeline.envs.backends.channel import PLAIN, STEP_ALL, Channel, dumps
 from pipeline.envs.backends.memory import Activity, StepTables, anonymous_file
 from pipeline.envs.faults import CALL, CLOSE_SECONDS, CONSTRUCTOR, IMPORT, STEP, Fault, Limits
 from pipeline.envs.service import Replies
-from pipeline.envs.spaces import Space
-from pipeline.errors import ConfigError, UsageError
+from pipeline.kernel.errors import ConfigError, UsageError
 
 Affinity = Sequence[Collection[int]] | Callable[[int], Collection[int]]
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")

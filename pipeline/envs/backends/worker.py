@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from pipeline import trees
+from pipeline.data import trees
+from pipeline.data.spaces import split_rows
 from pipeline.envs.backends.channel import PLAIN, STEP_ALL, Channel, dumps
 from pipeline.envs.backends.memory import Activity, StepTables
 from pipeline.envs.faults import CALL, IMPORT, INIT_FN, STEP, Fault
 from pipeline.envs.runner import ENV_ERRORS
 from pipeline.envs.service import EnvService, Replies
-from pipeline.envs.spaces import split_rows
 
 _NUMPY_FLOATS = frozenset([np.float32, np.float64])
 

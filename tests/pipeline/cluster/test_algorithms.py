@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from pipeline import UsageError, launching, load_policy
+from pipeline import UsageError, load_policy
+from pipeline.cluster import launch as launching
 from pipeline.cluster.plan import Job, Plan
 from tests.helpers import metrics
 from tests.learning import returns

@@ -14,7 +14,7 @@ from middleware.layout import check_crossings
 from middleware.merging import Piece, merge
 from pipeline import OnlineRLContext, Role, WiringError, declare, load_policy, load_policy_state, task
 from pipeline.cluster.program import Program
-from pipeline.wiring import check_roles
+from pipeline.kernel.wiring import check_roles
 from tests.helpers import ROOT, Scripted, config, counters, metrics, run, same_tensors
 from tests.pipeline.cluster.launching import PROBE, Launcher, assert_episodes_are_unbroken, notes
 

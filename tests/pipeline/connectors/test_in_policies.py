@@ -20,10 +20,10 @@ from pipeline.connectors import (
     TimeAxis,
 )
 from pipeline.envs import AsyncEnvManager, SerialEnvManager, make_env_manager
-from pipeline.evaluation import evaluate
 from pipeline.policies import make_policy
 from pipeline.replay import ReplayBuffer
-from pipeline.scoring import score_run
+from pipeline.trained.evaluation import evaluate
+from pipeline.trained.scoring import score_run
 from tests.helpers import config, counters, policy_for, run, trained
 from tests.toys import Counter
 

@@ -8,7 +8,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline import Batch, TrainingError, UsageError
-from pipeline.batch import to_arrays
 from pipeline.connectors import (
     ColumnsFromEpisodes,
     ConnectorPipeline,
@@ -18,6 +17,7 @@ from pipeline.connectors import (
     NumpyToTensor,
     TimeAxis,
 )
+from pipeline.data.batch import to_arrays
 
 VECTOR, CHOICE = spaces.Box(-np.inf, np.inf, (1,), np.float32), spaces.Discrete(2)
 

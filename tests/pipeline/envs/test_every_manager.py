@@ -10,7 +10,7 @@ import torch
 
 from middleware import EpisodeCollector, PPOFStepCollector, StepCollector, reset_each_iteration, step_counter
 from pipeline import UsageError
-from pipeline.evaluation import evaluate
+from pipeline.trained.evaluation import evaluate
 from tests.helpers import Scripted, config, run
 from tests.managers import MANAGERS, lanes
 from tests.toys import Chatty, Counter, Match, Mutating, Sleepy

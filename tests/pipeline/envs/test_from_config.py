@@ -10,7 +10,7 @@ import torch
 from middleware import PPOFStepCollector, StepCollector
 from pipeline import ConfigError, UsageError
 from pipeline.envs import EnvError, SerialEnvManager, VectorEnvManager, make_env_manager
-from pipeline.evaluation import evaluate
+from pipeline.trained.evaluation import evaluate
 from tests.helpers import Scripted, config, metrics, run, trained
 from tests.managers import lanes
 from tests.toys import Chatty, Counter

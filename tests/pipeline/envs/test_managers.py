@@ -4,8 +4,8 @@ import pytest
 from gymnasium import spaces
 
 from pipeline import ConfigError, UsageError, task
+from pipeline.data import spaces as rows
 from pipeline.envs import SerialEnvManager, make_env_manager
-from pipeline.envs import spaces as rows
 from tests.helpers import config, counters
 from tests.toys import Counter
 

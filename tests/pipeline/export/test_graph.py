@@ -14,8 +14,8 @@ from pipeline.export.checking import actions_of_graph, actions_of_policy, check_
 from pipeline.export.conversion import to_onnx
 from pipeline.export.graph import Graph
 from pipeline.export.subject import subject_of
-from pipeline.trained import TrainedPolicy
-from pipeline.trained_team import TrainedTeam
+from pipeline.trained.loading import TrainedPolicy
+from pipeline.trained.team import TrainedTeam
 from tests.helpers import config, policy_for
 from tests.puzzles import ACTIONS, OBSERVATIONS
 

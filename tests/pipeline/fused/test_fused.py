@@ -14,11 +14,11 @@ from torch import nn
 from pipeline import Batch, TrainingError, load_policy
 from pipeline.fused import pairs
 from pipeline.fused.layers import FusedMLP
-from pipeline.jit import cpu_has
 from pipeline.models.networks import mlp
 from pipeline.models.optim import FlatAdam
 from pipeline.policies import SACPolicy, make_policy
-from pipeline.threads import usable_cores
+from pipeline.system.jit import cpu_has
+from pipeline.system.threads import usable_cores
 from tests.helpers import ROOT, config, python, same_tensors, trained
 
 OBS, ACTIONS, BOX = spaces.Box(-9, 9, (5,), np.float32), spaces.Discrete(3), spaces.Box(-2, 4, (2,), np.float32)

@@ -8,7 +8,7 @@ from PIL import Image, ImageSequence
 
 from middleware import CkptSaver
 from pipeline.pictures.playing import film_run
-from pipeline.scoring import score_run
+from pipeline.trained.scoring import score_run
 from tests.helpers import config, policy_for, run
 from tests.outputs import refusal, rlpipe
 

@@ -4,8 +4,8 @@ import torch
 
 from middleware import StepCollector, vtrace_estimator
 from pipeline import Batch
+from pipeline.data.returns import gae, vtrace
 from pipeline.envs import make_env_manager
-from pipeline.returns import gae, vtrace
 from tests.helpers import config, policy_for, run
 
 

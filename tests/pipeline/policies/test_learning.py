@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from pipeline import load_config
-from pipeline.scoring import score_run
+from pipeline.trained.scoring import score_run
 from pipeline.training import train
 from tests.learning import learned
 from tests.toys import Match

@@ -9,8 +9,8 @@ from middleware import StepCollector
 from pipeline import Batch, UsageError
 from pipeline.envs import make_env_manager
 from pipeline.policies import make_policy
-from pipeline.scoring import score_run
-from pipeline.trained import TrainedPolicy, load_policy
+from pipeline.trained.loading import TrainedPolicy, load_policy
+from pipeline.trained.scoring import score_run
 from tests.helpers import config, metrics, policy_for, run, trained
 from tests.learning import DISCRETE, ON_POLICY, play
 from tests.pipeline.policies.test_losses import OBS, Scale

@@ -6,7 +6,7 @@ import pytest
 from middleware import StepCollector, gae_estimator, multi_agent_gae_estimator
 from pipeline import ConfigError, UsageError, load_policy
 from pipeline.envs import make_env_manager
-from pipeline.scoring import score_run
+from pipeline.trained.scoring import score_run
 from tests.games import HighCard
 from tests.helpers import config, metrics, policy_for, run, trained
 

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from pipeline import UsageError, replay
-from pipeline.batch import to_arrays
+from pipeline.data.batch import to_arrays
 from pipeline.replay import MemmapStorage, PrioritizedSampler, ReplayBuffer, SliceSampler
 from tests.helpers import ROOT
 from tests.replay_model import Model, episodes, numbered, slices_in

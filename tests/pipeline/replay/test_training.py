@@ -6,7 +6,7 @@ import torch
 
 from middleware import OffPolicyLearner, StepCollector, data_pusher, offpolicy_data_fetcher, trainer
 from pipeline import Batch, ConfigError, UsageError, load_policy
-from pipeline.batch import to_arrays
+from pipeline.data.batch import to_arrays
 from pipeline.replay import ReplayBuffer
 from pipeline.training import train
 from tests.helpers import Scripted, config, counters, policy_for, run, same_tensors, trained

@@ -15,8 +15,8 @@ import middleware as mw
 from pipeline import Batch, ConfigError, OnlineRLContext, UsageError, declare, load_policy_state, resume, task
 from pipeline.envs import SerialEnvManager, make_env_manager
 from pipeline.replay import ReplayBuffer
-from pipeline.restarting import resume_run
 from pipeline.runs.checkpoints import list_checkpoints, load_checkpoint
+from pipeline.runs.resume.restart import resume_run
 from pipeline.training import train
 from tests.helpers import ROOT, Scripted, config, metrics, policy_for, run, trained
 from tests.resumable import assert_resumes_exactly, crashed, crashing_at, fault, outcome, resumable

@@ -16,8 +16,8 @@ import middleware as mw
 from pipeline import ConfigError, TrainingError, UsageError, declare, load_policy, load_policy_state
 from pipeline.envs import make_env_manager
 from pipeline.replay import ReplayBuffer
-from pipeline.restarting import resume_run
 from pipeline.runs.checkpoints import list_checkpoints
+from pipeline.runs.resume.restart import resume_run
 from pipeline.training import train
 from tests.helpers import ROOT, config, metrics, policy_for, python, run, same_tensors
 from tests.pipeline.envs.test_faults import wait_until
@@ -264,7 +264,7 @@ def test_a_stock_policy_loads_without_its_env_its_recipe_or_pickle():
     stored = Path(cfg.run_dir, "config.json")
     stored.write_text(stored.read_text().replace("tests.", "gone.").replace('"cpu"', '"cuda"'))
     script = (
-        "import sys, pipeline.trained\n"
+        "import sys, pipeline.trained.loading\n"
         "sys.addaudithook(lambda event, _: event == 'pickle.find_class' and sys.exit('unpickled'))\n"
         f"print(pipeline.load_policy({cfg.run_dir!r}).value([0, 0, 0])); assert 'ray' not in sys.modules"
     )

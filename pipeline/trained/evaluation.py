@@ -4,12 +4,12 @@ import copy
 import inspect
 from typing import Any
 
-from pipeline.acting import Actor
 from pipeline.connectors.history import seen_by
 from pipeline.envs.manager import EnvManager
-from pipeline.errors import UsageError
+from pipeline.kernel.errors import UsageError
+from pipeline.policies.acting import Actor
 from pipeline.policies.stock import StockPolicy
-from pipeline.seeding import seeded_globals
+from pipeline.system.seeding import seeded_globals
 
 
 def evaluate(policy: Any, env: EnvManager, episodes: int, seed: int) -> list[float]:

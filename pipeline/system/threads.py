@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from pipeline.task import current_task
+from pipeline.kernel.task import current_task
 
 
 def usable_cores() -> int:

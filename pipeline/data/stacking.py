@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.errors import UsageError
-from pipeline.trees import Tree
+from pipeline.data.trees import Tree
+from pipeline.kernel.errors import UsageError
 
 STACK_MODES = ("dense", "maybe_dense", "lazy")
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from pipeline.batch import to_tensors
-from pipeline.envs.spaces import example_rows, write_row
-from pipeline.errors import UsageError
+from pipeline.data.batch import to_tensors
+from pipeline.data.spaces import example_rows, write_row
+from pipeline.kernel.errors import UsageError
 from pipeline.policies.ippo import IPPOPolicy
 from pipeline.policies.mappo import MAPPOPolicy
 from pipeline.runs.encoding import encode

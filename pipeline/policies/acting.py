@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from pipeline import trees
-from pipeline.batch import map_tensors, to_arrays, to_tensors
+from pipeline.data import trees
+from pipeline.data.batch import map_tensors, to_arrays, to_tensors
+from pipeline.data.masks import flat_mask
+from pipeline.data.trees import Columns, Tree
 from pipeline.envs.infos import some_has
 from pipeline.envs.manager import Ready
-from pipeline.envs.masks import flat_mask
-from pipeline.errors import UsageError
-from pipeline.profiling import counts_as
-from pipeline.trees import Columns, Tree
+from pipeline.kernel.errors import UsageError
+from pipeline.system.profiling import counts_as
 
 
 class Actor:

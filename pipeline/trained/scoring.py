@@ -7,17 +7,17 @@ from pathlib import Path
 import gymnasium as gym
 import torch
 
-from pipeline import startup
 from pipeline.config.loading import run_for_its_effects
 from pipeline.envs.factory import make_env_manager
-from pipeline.evaluation import evaluate
-from pipeline.imports import make_importable
+from pipeline.kernel import startup
 from pipeline.runs.directory import check_is_run
 from pipeline.runs.files import read_json
 from pipeline.runs.origin import Origin
-from pipeline.seeding import derive_seed
-from pipeline.threads import allowed_threads
-from pipeline.trained import load_policy
+from pipeline.system.imports import make_importable
+from pipeline.system.seeding import derive_seed
+from pipeline.system.threads import allowed_threads
+from pipeline.trained.evaluation import evaluate
+from pipeline.trained.loading import load_policy
 
 
 def find_users_code(run_dir: str | os.PathLike[str]) -> None:

@@ -13,13 +13,24 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, Self, TypeVar
 
-from pipeline import startup
-from pipeline.chain import Locked, Nested, Parallel, Serial, Stack, Step, advance, advance_together, direct, unwind
-from pipeline.context import Context
-from pipeline.errors import UsageError
-from pipeline.events import EventBus, Payload
-from pipeline.router import Role, Router, RunOver, this_process
-from pipeline.wiring import check_roles, check_wiring, declare, name_of, role_of, walk
+from pipeline.kernel import startup
+from pipeline.kernel.chain import (
+    Locked,
+    Nested,
+    Parallel,
+    Serial,
+    Stack,
+    Step,
+    advance,
+    advance_together,
+    direct,
+    unwind,
+)
+from pipeline.kernel.context import Context
+from pipeline.kernel.errors import UsageError
+from pipeline.kernel.events import EventBus, Payload
+from pipeline.kernel.router import Role, Router, RunOver, this_process
+from pipeline.kernel.wiring import check_roles, check_wiring, declare, name_of, role_of, walk
 
 T = TypeVar("T")
 _HOOKS = ("on_start", "before_run", "on_iteration_end", "verify", "on_finish", "close", "state_dict", "holds")

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from pipeline.errors import ConfigError, UsageError
+from pipeline.kernel.errors import ConfigError, UsageError
 
 
 def make_importable(folder: str | Path) -> None:

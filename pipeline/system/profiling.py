@@ -8,8 +8,8 @@ from functools import partial
 from time import perf_counter
 from typing import Any, Literal, TypeVar, cast, get_args
 
-from pipeline.task import Task
-from pipeline.wiring import name_of
+from pipeline.kernel.task import Task
+from pipeline.kernel.wiring import name_of
 
 Activity = Literal["env", "inference", "update"]
 F = TypeVar("F", bound=Callable[..., Any])

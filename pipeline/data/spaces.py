@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from pipeline.errors import UsageError
-from pipeline.trees import Tree, layout
+from pipeline.data.trees import Tree, layout
+from pipeline.kernel.errors import UsageError
 
 Space = spaces.Space[Any]
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)

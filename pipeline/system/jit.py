@@ -7,7 +7,7 @@ import numba
 import numba.extending
 from numba.core import codegen
 
-from pipeline import startup
+from pipeline.kernel import startup
 
 _OPTIONS: dict[str, Any] = {
     # Not "nnan" and "ninf", with which the checks for NaN would be compiled away.

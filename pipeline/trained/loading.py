@@ -10,16 +10,14 @@ import numpy as np
 import torch
 from easydict import EasyDict
 
-from pipeline import trees
-from pipeline.acting import Actor
-from pipeline.batch import to_tensors
 from pipeline.config.validation import with_defaults
 from pipeline.connectors import Connectors, NormalizeRewards
 from pipeline.connectors.configured import connectors_from
 from pipeline.connectors.history import History
-from pipeline.envs.manager import Ready
-from pipeline.envs.masks import check_allows_some, choice_sizes, flat_mask
-from pipeline.envs.spaces import (
+from pipeline.data import trees
+from pipeline.data.batch import to_tensors
+from pipeline.data.masks import check_allows_some, choice_sizes, flat_mask
+from pipeline.data.spaces import (
     allocate,
     children,
     from_plain,
@@ -29,7 +27,9 @@ from pipeline.envs.spaces import (
     to_plain,
     write_row,
 )
-from pipeline.errors import ConfigError, UsageError
+from pipeline.envs.manager import Ready
+from pipeline.kernel.errors import ConfigError, UsageError
+from pipeline.policies.acting import Actor
 from pipeline.policies.base import Policy
 from pipeline.policies.registry import make_policy
 from pipeline.policies.stock import StockPolicy
@@ -37,7 +37,7 @@ from pipeline.runs.checkpoints import newest_whole
 from pipeline.runs.directory import check_is_run
 from pipeline.runs.encoding import encode
 from pipeline.runs.files import read_json
-from pipeline.trained_team import TrainedTeam
+from pipeline.trained.team import TrainedTeam
 
 _ONLY_ENV = np.zeros(1, int)
 

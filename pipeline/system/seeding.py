@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.task import current_task
+from pipeline.kernel.task import current_task
 
 
 def derive_seed(seed: int, name: str) -> int:

@@ -16,12 +16,12 @@ from pipeline.cluster.processes import ProcessBackend
 from pipeline.cluster.program import Program
 from pipeline.config.launcher import launcher
 from pipeline.config.loading import cluster_settings, load_config
-from pipeline.errors import ConfigError, TrainingError, UsageError
-from pipeline.imports import run_script
-from pipeline.restarting import resume_run
-from pipeline.router import Router, this_process
+from pipeline.kernel.errors import ConfigError, TrainingError, UsageError
+from pipeline.kernel.router import Router, this_process
 from pipeline.runs.files import read_json
 from pipeline.runs.origin import Origin
+from pipeline.runs.resume.restart import resume_run
+from pipeline.system.imports import run_script
 from pipeline.training import train
 
 _SUBMITTED = {"ray": ("ray", "pipeline.cluster.ray_actors"), "slurm": ("submitit", "pipeline.cluster.slurm")}

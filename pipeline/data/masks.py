@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from pipeline.envs.spaces import Space, children, is_composite, leaf_spaces
-from pipeline.errors import ConfigError, UsageError
+from pipeline.data.spaces import Space, children, is_composite, leaf_spaces
+from pipeline.kernel.errors import ConfigError, UsageError
 
 DISCRETE_SPACES = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 

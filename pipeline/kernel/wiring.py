@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-from pipeline.chain import Step
-from pipeline.context import Context
-from pipeline.errors import WiringError
-from pipeline.router import Role
+from pipeline.kernel.chain import Step
+from pipeline.kernel.context import Context
+from pipeline.kernel.errors import WiringError
+from pipeline.kernel.router import Role
 
 T = TypeVar("T")
 

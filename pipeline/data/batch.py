@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from pipeline import startup
-from pipeline.errors import UsageError
-from pipeline.trees import Tree, leaves
+from pipeline.data.trees import Tree, leaves
+from pipeline.kernel import startup
+from pipeline.kernel.errors import UsageError
 
 with warnings.catch_warnings(), startup.without("jax"):  # That would take as long as torch.
     warnings.filterwarnings("ignore", r"`torch\.utils\._pytree\._register_pytree_node` is deprecated", FutureWarning)

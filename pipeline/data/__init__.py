@@ -1,0 +1,1 @@
+"""Batches, array trees, spaces and masks, and pure functions over them."""

@@ -1,0 +1,1 @@
+"""Continues a run from its newest whole checkpoint. docs/resuming.md describes what users see."""

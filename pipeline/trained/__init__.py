@@ -1,0 +1,1 @@
+"""Loads a run's policy, and evaluates policies."""
