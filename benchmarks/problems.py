@@ -8,7 +8,7 @@ from benchmarks.scoring import SCORING_SEED_OFFSET
 from pipeline import load_config
 from pipeline.datasets.pendulum import mixed
 from pipeline.envs import make_env_manager
-from pipeline.policies.uniform import RandomPolicy
+from pipeline.policies.random_actions import RandomPolicy
 from pipeline.trained.evaluation import evaluate
 
 

@@ -11,7 +11,7 @@ import click
 from benchmarks.goals import FURTHER, GOALS, PUBLISHED
 from benchmarks.scoring import Scored, folder_for, stop_running, train_and_score
 from pipeline import UsageError, load_config
-from pipeline.pictures.plotting import plot_runs
+from pipeline.plots.plot import plot_runs
 
 ROOT = Path(__file__).parents[1]
 GROUPS = {"published": PUBLISHED, "further": FURTHER}

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import click
 
-from pipeline.runs.checkpoints import list_checkpoints, load_checkpoint
+from pipeline.runs.checkpoints.numbered import list_checkpoints, load_checkpoint
 
 COMMON = ["eval.every=0", "log.progress=false", "log.every=100", "env.wrappers=['benchmarks.tally:Tally']"]
 RUNS = {

@@ -10,18 +10,18 @@ from middleware.collect import _StepCollector, _Stepper
 from middleware.exchange import ModelExchanger
 from middleware.weights import Weights, load_weights, weights_of
 from pipeline import Batch, ConfigError, OnlineRLContext, Role, UsageError, declare
-from pipeline.connectors.agents import steps_of
+from pipeline.connectors.stages.multi_agent import steps_of
 from pipeline.data import trees
 from pipeline.data.batch import to_arrays
 from pipeline.data.schedules import Every
 from pipeline.data.trees import Columns
 from pipeline.envs import EnvManager
-from pipeline.envs.agents import LEARNER, OPPONENT, SEATS
+from pipeline.envs.multi_agent import LEARNER, OPPONENT, SEATS
 from pipeline.kernel.chain import Step
 from pipeline.kernel.wiring import Middleware
 from pipeline.policies.base import Policy
-from pipeline.policies.checks import check_remembers_nothing
-from pipeline.policies.uniform import RandomPolicy
+from pipeline.policies.common.checks import check_remembers_nothing
+from pipeline.policies.random_actions import RandomPolicy
 from pipeline.system.seeding import derive_seed
 
 

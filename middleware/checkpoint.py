@@ -19,12 +19,18 @@ from pipeline.kernel.context import LearningContext
 from pipeline.kernel.errors import log
 from pipeline.policies.acting import require_methods
 from pipeline.policies.stock import StockPolicy
-from pipeline.runs.checkpoints import Checkpoint, newest_whole, prune_checkpoints, save_checkpoint, set_aside_after
+from pipeline.runs.checkpoints.encoding import encode
+from pipeline.runs.checkpoints.numbered import (
+    Checkpoint,
+    newest_whole,
+    prune_checkpoints,
+    save_checkpoint,
+    set_aside_after,
+)
+from pipeline.runs.checkpoints.snapshot import Snapshots
 from pipeline.runs.directory import RunDirectory, counters_of, open_run
-from pipeline.runs.encoding import encode
-from pipeline.runs.files import DamagedError
-from pipeline.runs.signals import Stopped, StopRequest
-from pipeline.runs.snapshot import Snapshots
+from pipeline.runs.json_files import DamagedError
+from pipeline.runs.stop_signals import Stopped, StopRequest
 from pipeline.runs.supervision import supervisor
 from pipeline.trained.loading import check_same_spaces, describe_policy
 

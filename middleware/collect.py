@@ -15,7 +15,7 @@ from pipeline.envs import EnvManager
 from pipeline.kernel.chain import Step, direct, run_through
 from pipeline.kernel.wiring import Middleware
 from pipeline.policies.acting import PolicyFactory
-from pipeline.policies.uniform import RandomPolicy
+from pipeline.policies.random_actions import RandomPolicy
 from pipeline.system.seeding import derive_seed
 
 

@@ -14,7 +14,7 @@ from middleware.weights import Weights, load_weights, unpacked
 from pipeline import OnlineRLContext, Role, current_task
 from pipeline.cluster.node import Uplink
 from pipeline.kernel.router import RunOver
-from pipeline.runs.snapshot import Snapshots
+from pipeline.runs.checkpoints.snapshot import Snapshots
 from pipeline.system.seeding import derive_seed
 
 
@@ -70,7 +70,7 @@ class Follower:
             pusher.use_buffer(buffer)
 
     def _join_learners(self, ctx: OnlineRLContext, host: str, port: int, state: Any) -> None:
-        from pipeline.cluster.groups import Learners, reach_store
+        from pipeline.cluster.process_groups import Learners, reach_store
 
         router = current_task().router
         Snapshots(current_task(), None).adopt(ctx, unpacked(state))

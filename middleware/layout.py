@@ -5,7 +5,7 @@ from typing import Any
 
 from middleware.buffer import data_pusher, offpolicy_data_fetcher
 from pipeline import Role, Task, WiringError
-from pipeline.cluster.chief import COUNTERS
+from pipeline.cluster.links.leader import COUNTERS
 from pipeline.kernel.wiring import Declaration, role_of, summarize, walk
 from pipeline.policies.acting import resolve_policy
 

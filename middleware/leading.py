@@ -11,13 +11,13 @@ from middleware.merging import Piece, merge
 from middleware.scoring import RemoteScoring
 from middleware.weights import Weights, packed, weights_of
 from pipeline import ConfigError, OnlineRLContext, Role, TrainingError, UsageError, current_task
-from pipeline.cluster.chief import Chief
-from pipeline.cluster.groups import Learners, host_store
+from pipeline.cluster.links.leader import Chief
+from pipeline.cluster.process_groups import Learners, host_store
 from pipeline.kernel.errors import log
 from pipeline.policies.stock import StockPolicy
+from pipeline.runs.checkpoints.snapshot import Snapshots
 from pipeline.runs.directory import OpenRuns
-from pipeline.runs.signals import StopRequest
-from pipeline.runs.snapshot import Snapshots
+from pipeline.runs.stop_signals import StopRequest
 
 
 @dataclass

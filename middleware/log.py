@@ -11,9 +11,9 @@ from pipeline import OnlineRLContext, Role, UsageError, current_task, declare
 from pipeline.config.loading import completed
 from pipeline.data.schedules import Every
 from pipeline.runs.directory import Mirror, OpenRuns, RunDirectory, counters_of, open_run
-from pipeline.runs.files import finite_or_none
-from pipeline.runs.tensorboard_events import TensorBoardEvents
-from pipeline.runs.wandb_run import WandbRun
+from pipeline.runs.json_files import finite_or_none
+from pipeline.runs.loggers.tensorboard import TensorBoardEvents
+from pipeline.runs.loggers.wandb import WandbRun
 from pipeline.system.profiling import profile
 
 

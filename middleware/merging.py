@@ -9,7 +9,7 @@ import torch
 
 from middleware.compact import with_next_obs
 from pipeline import Batch, OnlineRLContext, Role, declare
-from pipeline.connectors.episodes import padded
+from pipeline.connectors.stages.episodes import padded
 from pipeline.data.batch import check_end_idx, to_arrays, with_same_columns
 
 

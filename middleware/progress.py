@@ -7,7 +7,7 @@ from statistics import fmean
 
 from middleware.observer import Observer
 from pipeline import OnlineRLContext, Role, declare
-from pipeline.runs.display import Display, Status
+from pipeline.runs.loggers.progress import Display, Status
 from pipeline.runs.supervision import supervisor
 
 _SECONDS_BETWEEN_REPORTS, _SECONDS_OF_RATE = 0.25, 60.0

@@ -10,7 +10,7 @@ import torch
 
 from middleware.compact import with_next_obs
 from pipeline import Batch, OnlineRLContext, Role, UsageError, declare
-from pipeline.connectors.episodes import padded
+from pipeline.connectors.stages.episodes import padded
 from pipeline.data.batch import column_names, stretch_ends, with_same_columns
 from pipeline.envs import EnvManager
 from pipeline.kernel.wiring import Middleware

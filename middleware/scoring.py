@@ -8,7 +8,7 @@ from middleware.evaluate import EvaluationListeners, interaction_evaluator
 from middleware.layout import Layout
 from middleware.weights import Weights, load_weights, weights_of
 from pipeline import OnlineRLContext, Role, current_task
-from pipeline.cluster.chief import Chief
+from pipeline.cluster.links.leader import Chief
 
 
 class _Version(NamedTuple):

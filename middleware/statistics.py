@@ -5,7 +5,7 @@ from typing import Any
 from middleware.reshape import collected
 from pipeline import Batch
 from pipeline.connectors import Connectors
-from pipeline.policies.targets import as_single_steps
+from pipeline.policies.common.td_targets import as_single_steps
 
 
 def connectors_of(policy: Any) -> Connectors | None:

@@ -10,7 +10,7 @@ from pipeline import UsageError
 from pipeline.connectors import Connectors
 from pipeline.data import trees
 from pipeline.policies.stock import StockPolicy
-from pipeline.runs.encoding import decode, encode
+from pipeline.runs.checkpoints.encoding import decode, encode
 
 Packed = tuple[Any, dict[str, np.ndarray]]
 Weights = list[dict[Any, Packed]]  # For each policy, its parts.

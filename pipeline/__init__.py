@@ -15,7 +15,7 @@ from pipeline.kernel.wiring import declare
 if TYPE_CHECKING:
     from pipeline.config import load_config
     from pipeline.data.batch import Batch
-    from pipeline.runs.resuming import resume
+    from pipeline.runs.resume.request import resume
     from pipeline.trained.loading import load_policy, load_policy_state
 
 __version__ = "0.1.0"
@@ -45,7 +45,7 @@ _LAZY = {
     "load_config": "pipeline.config",
     "load_policy": "pipeline.trained.loading",
     "load_policy_state": "pipeline.trained.loading",
-    "resume": "pipeline.runs.resuming",
+    "resume": "pipeline.runs.resume.request",
 }
 
 

@@ -14,11 +14,11 @@ import torch
 import middleware as mw
 from middleware import recipes
 from pipeline import current_task, declare, load_policy_state
-from pipeline.config.algorithms import SCHEMAS
+from pipeline.config.schema.algorithms import SCHEMAS
 from pipeline.envs import make_env_manager
 from pipeline.policies import make_policy
 from pipeline.replay import ReplayBuffer
-from pipeline.runs.encoding import encode
+from pipeline.runs.checkpoints.encoding import encode
 from pipeline.runs.resume.restart import resume_run
 from pipeline.system.imports import import_object
 from pipeline.training import train

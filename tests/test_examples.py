@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from pipeline import load_config, load_policy
-from pipeline.config.algorithms import SCHEMAS
 from pipeline.config.loading import shipped_configs
+from pipeline.config.schema.algorithms import SCHEMAS
 from pipeline.runs.resume.restart import resume_run
 from pipeline.trained.scoring import score_run
 from pipeline.training import train

@@ -16,7 +16,7 @@ def plot(run_dirs: tuple[str, ...], output: str, metric: str | None) -> None:
 
     A folder of run directories stands for all of them.
     """
-    from pipeline.pictures.plotting import plot_runs
+    from pipeline.plots.plot import plot_runs
 
     startup.end()
     for panel, curves in plot_runs(run_dirs, output, metric).items():
@@ -33,7 +33,7 @@ def plot(run_dirs: tuple[str, ...], output: str, metric: str | None) -> None:
 @_best
 def play(run_dir: str, video: str, episodes: int, seed: int, best: bool) -> None:
     """Film a run's newest checkpoint, acting greedily."""
-    from pipeline.pictures.playing import film_run
+    from pipeline.plots.play import film_run
 
     returns, seconds = film_run(run_dir, video, episodes, seed, best=best)
     click.echo(f"Returns: {', '.join(f'{each:.1f}' for each in returns)}\nWrote {video} ({seconds:.1f} s)")

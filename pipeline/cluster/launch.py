@@ -10,21 +10,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pipeline.cluster.chief import Chief
+from pipeline.cluster.backends.processes import ProcessBackend
+from pipeline.cluster.links.leader import Chief
 from pipeline.cluster.plan import Backend, Job, Plan
-from pipeline.cluster.processes import ProcessBackend
 from pipeline.cluster.program import Program
 from pipeline.config.launcher import launcher
 from pipeline.config.loading import cluster_settings, load_config
 from pipeline.kernel.errors import ConfigError, TrainingError, UsageError
 from pipeline.kernel.router import Router, this_process
-from pipeline.runs.files import read_json
+from pipeline.runs.json_files import read_json
 from pipeline.runs.origin import Origin
 from pipeline.runs.resume.restart import resume_run
 from pipeline.system.imports import run_script
 from pipeline.training import train
 
-_SUBMITTED = {"ray": ("ray", "pipeline.cluster.ray_actors"), "slurm": ("submitit", "pipeline.cluster.slurm")}
+_SUBMITTED = {
+    "ray": ("ray", "pipeline.cluster.backends.ray_actors"),
+    "slurm": ("submitit", "pipeline.cluster.backends.slurm"),
+}
 
 
 def launch(job: Job) -> dict[str, Any] | None:
@@ -41,16 +44,16 @@ def launch(job: Job) -> dict[str, Any] | None:
         return importlib.import_module(module).submit(job, settings, lead)  # type: ignore[no-any-return]
     if plan.backend == "process":
         return lead(job, ProcessBackend())
-    from pipeline.cluster import gloo
+    from pipeline.cluster.backends import torch_distributed
 
     if "RANK" not in os.environ:
         if plan.address is not None:
             raise UsageError("--address: start this command once for each node, with RANK set, or use torchrun.")
-        return lead(job, gloo.GlooBackend.on_this_machine(plan.size))
-    store, host, rank = gloo.meet_ranks(plan)
+        return lead(job, torch_distributed.GlooBackend.on_this_machine(plan.size))
+    store, host, rank = torch_distributed.meet_ranks(plan)
     if rank == 0:
-        return lead(job, gloo.GlooBackend(store, host, plan.size))
-    gloo.serve_as_rank(store, host, rank, plan.size)
+        return lead(job, torch_distributed.GlooBackend(store, host, plan.size))
+    torch_distributed.serve_as_rank(store, host, rank, plan.size)
     return None
 
 

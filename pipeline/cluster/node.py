@@ -9,9 +9,9 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
 
-from pipeline.cluster.link import Link
+from pipeline.cluster.links.base import Link
 from pipeline.cluster.plan import Connection, Plan
-from pipeline.envs.watch import EnvCallWatch
+from pipeline.envs.hang_watch import EnvCallWatch
 from pipeline.kernel import startup
 from pipeline.kernel.errors import UsageError
 from pipeline.kernel.events import Payload

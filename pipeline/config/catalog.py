@@ -10,9 +10,9 @@ from typing import Any, Literal, get_args
 
 from pydantic.fields import FieldInfo
 
-from pipeline.config.algorithms import SCHEMAS
-from pipeline.config.fields import Section
-from pipeline.config.replay import KINDS, Member
+from pipeline.config.schema.algorithms import SCHEMAS
+from pipeline.config.schema.fields import Section
+from pipeline.config.schema.replay import KINDS, Member
 
 
 @dataclass

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from pipeline.config.replay import KINDS
+from pipeline.config.schema.replay import KINDS
 from pipeline.kernel.errors import ConfigError
 
 Overrides = Iterable[str] | Mapping[str, Any]

@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from pipeline.config.algorithms import SCHEMAS, OfflineConfig, OffPolicyConfig
 from pipeline.config.catalog import Key, all_keys, is_section
-from pipeline.config.fields import Device, ImportPath, Named, PathText, Schedule
-from pipeline.config.replay import KINDS, Slices
+from pipeline.config.schema.algorithms import SCHEMAS, OfflineConfig, OffPolicyConfig
+from pipeline.config.schema.fields import Device, ImportPath, Named, PathText, Schedule
+from pipeline.config.schema.replay import KINDS, Slices
 
 _FAMILIES = {
     "on-policy": [name for name, schema in SCHEMAS.items() if not issubclass(schema, OffPolicyConfig | OfflineConfig)],

@@ -9,10 +9,10 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from pipeline.config.algorithms import SCHEMAS
-from pipeline.config.fields import Schedule, Section
-from pipeline.config.replay import KINDS
-from pipeline.config.schema import Config
+from pipeline.config.schema.algorithms import SCHEMAS
+from pipeline.config.schema.common import Config
+from pipeline.config.schema.fields import Schedule, Section
+from pipeline.config.schema.replay import KINDS
 from pipeline.kernel.errors import ConfigError
 
 # What other libraries call our keys.

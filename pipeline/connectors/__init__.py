@@ -1,23 +1,23 @@
 """Stages that convert whole columns between the env's form and the model's."""
 
-from pipeline.connectors.actions import ClipActions, RescaleActions, ShiftActions
-from pipeline.connectors.agents import AgentToModuleMapping
-from pipeline.connectors.episodes import (
+from pipeline.connectors.base import Connector
+from pipeline.connectors.pipelines import ConnectorPipeline
+from pipeline.connectors.policy_pipelines import Connectors
+from pipeline.connectors.stages.action_packing import UnpackActions
+from pipeline.connectors.stages.actions import ClipActions, RescaleActions, ShiftActions
+from pipeline.connectors.stages.as_when_acting import AsWhenActing
+from pipeline.connectors.stages.episodes import (
     BatchItems,
     ColumnsFromEpisodes,
     ObservationsFromEpisodes,
     StartStates,
     TimeAxis,
 )
-from pipeline.connectors.mirror import AsWhenActing
-from pipeline.connectors.normalization import NormalizeObservations, NormalizeRewards
-from pipeline.connectors.observations import Flatten, Float32
-from pipeline.connectors.packing import UnpackActions
-from pipeline.connectors.pipelines import ConnectorPipeline
-from pipeline.connectors.remembering import FrameStack, PreviousActionReward
-from pipeline.connectors.routes import Connectors
-from pipeline.connectors.stages import Connector
-from pipeline.connectors.tensors import NumpyToTensor
+from pipeline.connectors.stages.multi_agent import AgentToModuleMapping
+from pipeline.connectors.stages.normalization import NormalizeObservations, NormalizeRewards
+from pipeline.connectors.stages.observations import Flatten, Float32
+from pipeline.connectors.stages.past_steps import FrameStack, PreviousActionReward
+from pipeline.connectors.stages.tensors import NumpyToTensor
 
 __all__ = [
     "AgentToModuleMapping",

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.connectors.remembering import RememberingStage
-from pipeline.connectors.stages import Connector
+from pipeline.connectors.base import Connector
+from pipeline.connectors.stages.past_steps import RememberingStage
 from pipeline.data import trees
 from pipeline.data.batch import to_arrays
 from pipeline.data.trees import Tree

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.connectors.episodes import EpisodeStage, Pieces, TimeAxis
-from pipeline.connectors.stages import Connector, Function
-from pipeline.connectors.tensors import NumpyToTensor
+from pipeline.connectors.base import Connector, Function
+from pipeline.connectors.stages.episodes import EpisodeStage, Pieces, TimeAxis
+from pipeline.connectors.stages.tensors import NumpyToTensor
 from pipeline.data.batch import Batch, column_names, to_arrays, to_dict
 from pipeline.data.spaces import Space
 from pipeline.data.trees import Columns, Tree

@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from pipeline.envs.adapters import AnyEnv
+from pipeline.envs.wrappers import AnyEnv
 from pipeline.kernel.errors import ConfigError
 
 __all__ = ["preprocess"]

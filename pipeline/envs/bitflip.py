@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from pipeline.envs.adapters import StepResult
+from pipeline.envs.wrappers import StepResult
 
 
 class BitFlip(gym.Env[Any, Any]):

@@ -2,7 +2,7 @@
 
 import gymnasium as gym
 
-from pipeline.envs.adapters import AnyEnv
+from pipeline.envs.wrappers import AnyEnv
 
 
 def positions_only(env: AnyEnv) -> AnyEnv:

@@ -13,7 +13,14 @@ from typing import Any, TypeVar
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from pipeline.envs.adapters import (
+from pipeline.envs.manager import EnvManager
+from pipeline.envs.managers.asynchronous import AsyncEnvManager
+from pipeline.envs.managers.parallel import ParallelEnvManager
+from pipeline.envs.managers.serial import SerialEnvManager
+from pipeline.envs.managers.vector import VectorEnvManager
+from pipeline.envs.managers.vector_subenvs import VectorMember, die_with_parent_on_linux
+from pipeline.envs.multi_agent import agents_spec, joint_view
+from pipeline.envs.wrappers import (
     AnyEnv,
     EnvOnDevice,
     FallbackLimit,
@@ -21,13 +28,6 @@ from pipeline.envs.adapters import (
     adapt_coroutines,
     has_coroutines,
 )
-from pipeline.envs.agents import agents_spec, joint_view
-from pipeline.envs.asynchronous import AsyncEnvManager
-from pipeline.envs.manager import EnvManager
-from pipeline.envs.members import VectorMember, die_with_parent_on_linux
-from pipeline.envs.parallel import ParallelEnvManager
-from pipeline.envs.serial import SerialEnvManager
-from pipeline.envs.vector import VectorEnvManager
 from pipeline.kernel.errors import ConfigError
 from pipeline.system.imports import import_module, import_object
 from pipeline.system.seeding import derive_seed

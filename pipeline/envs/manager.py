@@ -11,8 +11,8 @@ import numpy as np
 
 from pipeline.data.spaces import Space
 from pipeline.data.trees import Tree
-from pipeline.envs import remote
 from pipeline.envs.faults import Fault, Limits
+from pipeline.envs.workers import attributes
 from pipeline.kernel.errors import UsageError, log
 from pipeline.kernel.task import current_task
 from pipeline.system.profiling import counts_as
@@ -169,15 +169,15 @@ class EnvManager(ABC):
 
     def call(self, name: str, /, *args: Any, env_ids: Sequence[int] | None = None, **kwargs: Any) -> list[Any]:
         """Call a method of each running env or of its wrappers, and return the results."""
-        return self._apply(partial(remote.call_method, name, args, kwargs), self._chosen(env_ids))
+        return self._apply(partial(attributes.call_method, name, args, kwargs), self._chosen(env_ids))
 
     def get_attr(self, name: str, env_ids: Sequence[int] | None = None) -> list[Any]:
-        return self._apply(partial(remote.get_attribute, name), self._chosen(env_ids))
+        return self._apply(partial(attributes.get_attribute, name), self._chosen(env_ids))
 
     def set_attr(self, name: str, value: Any, env_ids: Sequence[int] | None = None) -> None:
         """Set an attribute that the envs have. An env that is rebuilt after a fault gets it again."""
         chosen = self._chosen(env_ids)
-        self._apply(partial(remote.set_attribute, name, value), chosen)
+        self._apply(partial(attributes.set_attribute, name, value), chosen)
         self._attributes.update({(name, env_id): value for env_id in chosen})
 
     def on_cut(self, listener: Callable[[Sequence[int]], None]) -> None:

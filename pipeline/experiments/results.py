@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
 
-from pipeline.experiments.record import Experiment
+from pipeline.experiments.experiment import Experiment
 from pipeline.experiments.statistics import bootstrap_interval, interquartile_mean
 
 _FEW_SEEDS = 10

@@ -11,17 +11,17 @@ from typing import Any
 
 from pipeline.config.launcher import launcher
 from pipeline.config.loading import load_config, run_for_its_effects
-from pipeline.config.replay import buffers_of
-from pipeline.experiments.cores import runs_that_fit
-from pipeline.experiments.pool import Pool
-from pipeline.experiments.record import Experiment, parse_seeds
+from pipeline.config.schema.replay import buffers_of
+from pipeline.experiments.experiment import Experiment, parse_seeds
+from pipeline.experiments.parallelism import runs_that_fit
 from pipeline.experiments.results import in_words, results_of
+from pipeline.experiments.seed_processes import Pool
 from pipeline.kernel import startup
 from pipeline.kernel.errors import ConfigError, TrainingError, log
-from pipeline.runs.checkpoints import list_checkpoints
-from pipeline.runs.files import as_stored, write_json
-from pipeline.runs.resuming import changed_keys
-from pipeline.runs.signals import Stopped
+from pipeline.runs.checkpoints.numbered import list_checkpoints
+from pipeline.runs.json_files import as_stored, write_json
+from pipeline.runs.resume.request import changed_keys
+from pipeline.runs.stop_signals import Stopped
 from pipeline.system.imports import make_importable
 from pipeline.system.threads import usable_cores
 from pipeline.training import composed

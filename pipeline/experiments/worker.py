@@ -8,11 +8,11 @@ from pathlib import Path
 from pipeline import TrainingError, UsageError
 from pipeline.config.launcher import Loaded, launcher
 from pipeline.config.loading import run_for_its_effects
-from pipeline.envs.backends.worker import die_with_parent
-from pipeline.experiments.record import Experiment
+from pipeline.envs.workers.process_main import die_with_parent
+from pipeline.experiments.experiment import Experiment
 from pipeline.kernel import startup
 from pipeline.kernel.errors import error_text
-from pipeline.runs.display import Status
+from pipeline.runs.loggers.progress import Status
 from pipeline.runs.supervision import supervisor
 
 STATUS_MARK = "\x1estatus "  # Sets a status apart from whatever else the run prints.

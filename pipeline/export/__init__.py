@@ -1,5 +1,5 @@
 """A trained policy as one ONNX graph. docs/export.md names its inputs and outputs."""
 
-from pipeline.export.exporting import export_onnx
+from pipeline.export.onnx_file import export_onnx
 
 __all__ = ["export_onnx"]

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from pipeline import __version__
-from pipeline.connectors.packing import choices_and_dimensions
+from pipeline.connectors.stages.action_packing import choices_and_dimensions
 from pipeline.export.graph import Graph, first_line
 from pipeline.kernel.errors import UsageError
 

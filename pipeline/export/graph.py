@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 from pipeline.connectors import Connector, NormalizeObservations
-from pipeline.connectors.remembering import RememberingStage
-from pipeline.connectors.stages import cast
+from pipeline.connectors.base import cast
+from pipeline.connectors.stages.past_steps import RememberingStage
 from pipeline.data import trees
 from pipeline.data.batch import Batch
 from pipeline.data.spaces import allocate, example_rows
 from pipeline.data.trees import Tree
-from pipeline.export import deciding, history
-from pipeline.export.subject import Subject
+from pipeline.export import greedy, history
+from pipeline.export.source_policy import Subject
 from pipeline.kernel.errors import UsageError
 
 Named = dict[str, Any]
@@ -86,14 +86,14 @@ class Graph(nn.Module):
                 remembering += 1
             else:
                 obs = _through([stage], "obs", obs, rows)
-        mask = given["action_mask"] if subject.takes_mask else deciding.mask_in(policy, obs, rows)
+        mask = given["action_mask"] if subject.takes_mask else greedy.mask_in(policy, obs, rows)
         obs = _through(policy.connectors.env_to_model.busy, "obs", obs, rows)
 
         with _blaming(f"The network {type(self.model).__name__}", rows):
             seen = Batch(obs) if type(obs) is dict else obs
             if policy.has_memory:
-                seen, carried["state"] = deciding.remembered(policy, seen, given["state"])
-            action = deciding.best_action(policy, seen, mask)
+                seen, carried["state"] = greedy.remembered(policy, seen, given["state"])
+            action = greedy.best_action(policy, seen, mask)
         parts = named("action", _through(policy.connectors.model_to_env.busy, "action", action, rows))
         actions = [cast(parts[name], leaf.dtype) for name, leaf in self._actions.items()]
 

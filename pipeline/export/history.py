@@ -8,7 +8,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from pipeline.connectors import FrameStack, PreviousActionReward
-from pipeline.connectors.remembering import RememberingStage
+from pipeline.connectors.stages.past_steps import RememberingStage
 from pipeline.data import trees
 from pipeline.data.batch import to_arrays
 from pipeline.data.spaces import allocate, example_rows

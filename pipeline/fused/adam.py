@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from pipeline.models.optim import BETAS, FlatAdam, check_finite
+from pipeline.models.optimizers import BETAS, FlatAdam, check_finite
 from pipeline.system.jit import kernel
 
 f32 = np.float32

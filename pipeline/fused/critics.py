@@ -10,9 +10,9 @@ from pipeline.data.trees import Columns
 from pipeline.fused.adam import FusedAdam
 from pipeline.fused.guard import per_row
 from pipeline.fused.layers import FusedMLP, f32
-from pipeline.fused.pairs import run_all
+from pipeline.fused.parallel_passes import run_all
 from pipeline.models.networks import Critics
-from pipeline.models.optim import FlatAdam, check_finite, gather_parameters
+from pipeline.models.optimizers import FlatAdam, check_finite, gather_parameters
 from pipeline.system.jit import kernel
 
 

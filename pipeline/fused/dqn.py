@@ -9,7 +9,7 @@ from pipeline.data.trees import Columns
 from pipeline.fused.adam import FusedAdam
 from pipeline.fused.guard import Guard, per_row
 from pipeline.fused.layers import FusedMLP
-from pipeline.models.optim import check_finite, gather_parameters
+from pipeline.models.optimizers import check_finite, gather_parameters
 from pipeline.system.jit import helper, kernel
 
 _LOSS_DTYPES = tuple(map(np.dtype, (np.int64, np.float32, np.bool_, np.float32)))

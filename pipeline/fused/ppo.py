@@ -12,9 +12,9 @@ from pipeline.data.trees import Columns
 from pipeline.fused.adam import FusedAdam
 from pipeline.fused.guard import Guard, per_row
 from pipeline.fused.layers import FusedMLP, f32
-from pipeline.fused.pairs import run_all
+from pipeline.fused.parallel_passes import run_all
 from pipeline.models.distributions import LOG_SQRT_2PI
-from pipeline.models.optim import check_finite
+from pipeline.models.optimizers import check_finite
 from pipeline.system.jit import helper, kernel
 
 # How a row's advantage is weighed: by the clipped ratio, not at all, or by the ratio up to a limit.

@@ -12,7 +12,7 @@ from pipeline.fused.critics import FusedCritics, row_shares
 from pipeline.fused.guard import Guard, NetworkSnapshot
 from pipeline.fused.layers import FusedMLP
 from pipeline.models.distributions import LOG_SQRT_2PI, LOG_STD_RANGE
-from pipeline.models.optim import check_finite
+from pipeline.models.optimizers import check_finite
 
 
 class FusedSAC(Guard):

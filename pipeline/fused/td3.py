@@ -10,7 +10,7 @@ from pipeline.fused.adam import FusedAdam
 from pipeline.fused.critics import FusedCritics, follow, row_shares
 from pipeline.fused.guard import Guard
 from pipeline.fused.layers import FusedMLP
-from pipeline.models.optim import check_finite, gather_parameters
+from pipeline.models.optimizers import check_finite, gather_parameters
 
 
 class FusedTD3(Guard):

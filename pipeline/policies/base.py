@@ -24,13 +24,13 @@ from pipeline.data.schedules import make_schedule
 from pipeline.data.spaces import Space, check_supported, example_rows
 from pipeline.data.trees import Columns, Tree
 from pipeline.kernel.errors import ConfigError, TrainingError, log
-from pipeline.models.descent import Descent
-from pipeline.models.fronts import Features, Memory, front_of
-from pipeline.models.optim import FlatAdam
-from pipeline.policies import building, checks
-from pipeline.policies.masking import masks_for
+from pipeline.models.encoders import Features, Memory, front_of
+from pipeline.models.gradient_steps import Descent
+from pipeline.models.optimizers import FlatAdam
+from pipeline.policies.common import building, checks
+from pipeline.policies.common.masking import masks_for
+from pipeline.policies.common.td_targets import Replayed, as_single_steps
 from pipeline.policies.stock import StockPolicy
-from pipeline.policies.targets import Replayed, as_single_steps
 from pipeline.system.seeding import derive_seed, make_rng, seeded_globals
 from pipeline.system.threads import allowed_threads
 

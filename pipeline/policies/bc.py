@@ -9,11 +9,11 @@ from pipeline.data.batch import Batch
 from pipeline.data.trees import Columns, Tree
 from pipeline.kernel.errors import UsageError
 from pipeline.models.networks import Actor
-from pipeline.models.optim import Optimizer
+from pipeline.models.optimizers import Optimizer
 from pipeline.policies.base import DUMMY_ROWS, ActorFunction, Policy
-from pipeline.policies.checks import expect_tuple
-from pipeline.policies.stochastic import ActionDistribution
-from pipeline.policies.targets import optional, weighted_mean
+from pipeline.policies.common.action_distribution import ActionDistribution
+from pipeline.policies.common.checks import expect_tuple
+from pipeline.policies.common.td_targets import optional, weighted_mean
 
 
 class BCPolicy(Policy):

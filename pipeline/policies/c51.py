@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from pipeline.data.batch import Batch
+from pipeline.policies.common.td_targets import td_target
 from pipeline.policies.dqn import DQNPolicy
-from pipeline.policies.targets import td_target
 
 
 class C51Policy(DQNPolicy):

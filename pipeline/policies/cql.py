@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from pipeline.data.batch import Batch, map_tensors
-from pipeline.models.fronts import Features, front_of
-from pipeline.policies.critics import stacked
+from pipeline.models.encoders import Features, front_of
+from pipeline.policies.common.critics import stacked
+from pipeline.policies.common.td_targets import row_weights, weighted_mean
 from pipeline.policies.sac import SACPolicy
-from pipeline.policies.targets import row_weights, weighted_mean
 
 
 class CQLPolicy(SACPolicy):

@@ -12,8 +12,8 @@ from pipeline.data.trees import Columns, Tree
 from pipeline.models.distributions import RULED_OUT, Categorical, masked
 from pipeline.models.networks import Critics, mlp
 from pipeline.policies.base import DUMMY_ROWS, ActorFunction
-from pipeline.policies.checks import expect_shape
-from pipeline.policies.critics import check_q_values
+from pipeline.policies.common.checks import expect_shape
+from pipeline.policies.common.critics import check_q_values
 from pipeline.policies.sac import SACPolicy
 
 

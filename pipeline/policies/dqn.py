@@ -13,11 +13,11 @@ from pipeline.kernel.errors import log
 from pipeline.models.distributions import masked
 from pipeline.models.networks import QNetwork
 from pipeline.models.noisy import noise
-from pipeline.models.optim import Optimizer
-from pipeline.models.target import make_target, sync_target
+from pipeline.models.optimizers import Optimizer
+from pipeline.models.targets import make_target, sync_target
 from pipeline.policies.base import DUMMY_ROWS, ActorFunction, Policy
-from pipeline.policies.checks import expect_shape
-from pipeline.policies.targets import is_plain_sample, optional, row_weights, td_target, weighted_mean
+from pipeline.policies.common.checks import expect_shape
+from pipeline.policies.common.td_targets import is_plain_sample, optional, row_weights, td_target, weighted_mean
 from pipeline.system.seeding import UniformStream
 
 

@@ -15,7 +15,7 @@ from pipeline.data.batch import Batch, to_arrays
 from pipeline.data.spaces import Space
 from pipeline.data.trees import Columns
 from pipeline.kernel.errors import ConfigError, UsageError
-from pipeline.policies.checks import check_remembers_nothing
+from pipeline.policies.common.checks import check_remembers_nothing
 from pipeline.policies.ppo import PPOPolicy
 from pipeline.policies.stock import StockPolicy
 

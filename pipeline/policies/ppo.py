@@ -14,14 +14,14 @@ from pipeline.data.batch import Batch, stretch_ends, to_arrays, to_dict
 from pipeline.data.schedules import make_schedule
 from pipeline.data.trees import Columns, Tree, leaves
 from pipeline.kernel.errors import UsageError
-from pipeline.models.descent import Descent, kept
+from pipeline.models.gradient_steps import Descent, kept
 from pipeline.models.networks import ActorCritic
-from pipeline.models.optim import Optimizer
+from pipeline.models.optimizers import Optimizer
 from pipeline.policies.base import DUMMY_ROWS, ActorFunction, Policy
-from pipeline.policies.checks import expect_shape, expect_tuple
-from pipeline.policies.sequences import real_steps
-from pipeline.policies.stochastic import ActionDistribution
-from pipeline.policies.targets import optional
+from pipeline.policies.common.action_distribution import ActionDistribution
+from pipeline.policies.common.checks import expect_shape, expect_tuple
+from pipeline.policies.common.sequences import real_steps
+from pipeline.policies.common.td_targets import optional
 
 
 class PPOPolicy(Policy):

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from pipeline.data.batch import Batch
 from pipeline.data.trees import Columns, Tree
 from pipeline.models.networks import Critics, mlp
-from pipeline.models.optim import Optimizer
-from pipeline.models.target import make_target, sync_target
+from pipeline.models.optimizers import Optimizer
+from pipeline.models.targets import make_target, sync_target
 from pipeline.policies.base import DUMMY_ROWS, ActorFunction, Policy
-from pipeline.policies.checks import expect_shape
-from pipeline.policies.critics import check_q_values, parameters_of, stacked
-from pipeline.policies.targets import Replayed, td_target, weighted_mean
+from pipeline.policies.common.checks import expect_shape
+from pipeline.policies.common.critics import check_q_values, parameters_of, stacked
+from pipeline.policies.common.td_targets import Replayed, td_target, weighted_mean
 
 
 class TD3Policy(Policy):

@@ -1,20 +1,20 @@
 """Replay: a storage holds rows, a writer picks their slots, a sampler picks anchors, a unit expands them."""
 
 from pipeline.replay.buffer import ReplayBuffer
-from pipeline.replay.delivery import mark_slice_ends
 from pipeline.replay.ensemble import ReplayEnsemble
 from pipeline.replay.episodes import Episodes
-from pipeline.replay.lists import LazyStackStorage, ListStorage
-from pipeline.replay.prioritized import PrioritizedSampler
-from pipeline.replay.samplers import ConsumingSampler, SamplerWithoutReplacement, UniformSampler
-from pipeline.replay.slices import (
+from pipeline.replay.postprocessing import mark_slice_ends
+from pipeline.replay.samplers.prioritized import PrioritizedSampler
+from pipeline.replay.samplers.slices import (
     PrioritizedSliceSampler,
     SliceSampler,
     SliceSamplerWithoutReplacement,
     StreamingSliceSampler,
 )
-from pipeline.replay.storages import ArrayStorage, MemmapStorage
-from pipeline.replay.tensors import DeviceStorage, TensorStorage
+from pipeline.replay.samplers.uniform import ConsumingSampler, SamplerWithoutReplacement, UniformSampler
+from pipeline.replay.storages.arrays import ArrayStorage, MemmapStorage
+from pipeline.replay.storages.lists import LazyStackStorage, ListStorage
+from pipeline.replay.storages.tensors import DeviceStorage, TensorStorage
 from pipeline.replay.units import NStep, Sequence, Transition
 from pipeline.replay.writers import ImmutableWriter, MaxValueWriter, RoundRobinWriter
 

@@ -5,16 +5,18 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from pipeline.kernel.errors import ConfigError, UsageError
-from pipeline.replay import lists, prioritized, samplers, slices, storages, tensors, units, writers
+from pipeline.replay import units, writers
+from pipeline.replay.component import Part
 from pipeline.replay.episodes import Episodes
-from pipeline.replay.parts import Part
+from pipeline.replay.samplers import prioritized, slices, uniform
+from pipeline.replay.storages import arrays, lists, tensors
 
 P = TypeVar("P", bound=Part)
 
 _CLASSES: dict[str, list[type[Part]]] = {  # The first is the default.
     "storage": [
-        storages.ArrayStorage,
-        storages.MemmapStorage,
+        arrays.ArrayStorage,
+        arrays.MemmapStorage,
         tensors.DeviceStorage,
         tensors.TensorStorage,
         lists.ListStorage,
@@ -22,9 +24,9 @@ _CLASSES: dict[str, list[type[Part]]] = {  # The first is the default.
     ],
     "writer": [writers.RoundRobinWriter, writers.MaxValueWriter, writers.ImmutableWriter],
     "sampler": [
-        samplers.UniformSampler,
-        samplers.SamplerWithoutReplacement,
-        samplers.ConsumingSampler,
+        uniform.UniformSampler,
+        uniform.SamplerWithoutReplacement,
+        uniform.ConsumingSampler,
         prioritized.PrioritizedSampler,
         slices.SliceSampler,
         slices.SliceSamplerWithoutReplacement,
@@ -47,9 +49,9 @@ def part_from(role: str, settings: Mapping[str, Any]) -> Any:
 @dataclass
 class Parts:
     capacity: int
-    storage: storages.Storage
+    storage: arrays.Storage
     writer: writers.Writer
-    sampler: samplers.Sampler
+    sampler: uniform.Sampler
     unit: units.Unit
     episodes: Episodes
 
@@ -86,7 +88,7 @@ def assemble(size: int | None, given: Mapping[str, Any], *, shared: bool, prefet
     chosen = {role: _own(role, given.get(role)) for role in ROLES}
     parts = Parts(_capacity(size, chosen["storage"]), **chosen)
     storage, writer, sampler, unit = parts.storage, parts.writer, parts.sampler, parts.unit
-    is_consuming = isinstance(sampler, samplers.ConsumingSampler)
+    is_consuming = isinstance(sampler, uniform.ConsumingSampler)
     is_ordered = isinstance(writer, writers.RoundRobinWriter)
     follower = f"replay.sampler={sampler.kind}" if sampler.follows_episodes else f"replay.unit={unit.kind}"
     follower += " (policy.nstep)" if not sampler.follows_episodes and unit.kind == "nstep" else ""
@@ -143,7 +145,7 @@ def _own(role: str, given: Any) -> Any:
     return part.unused_copy()
 
 
-def _capacity(size: Any, storage: storages.Storage) -> int:
+def _capacity(size: Any, storage: arrays.Storage) -> int:
     if isinstance(storage, tensors.TensorStorage):
         if size not in (None, len(storage.data)):
             raise UsageError(f"The size is {size}, but the TensorStorage has {len(storage.data)} rows. Leave it out.")

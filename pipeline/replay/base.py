@@ -14,7 +14,7 @@ from pipeline.data.trees import Columns
 from pipeline.kernel.errors import UsageError
 from pipeline.replay import saving
 from pipeline.replay.rows import as_columns
-from pipeline.replay.samplers import Draw
+from pipeline.replay.samplers.uniform import Draw
 from pipeline.replay.units import Unit
 
 

@@ -18,15 +18,15 @@ from pipeline.kernel.task import current_task
 from pipeline.replay import saving
 from pipeline.replay.assembly import ROLES, assemble, part_from
 from pipeline.replay.base import Replay
-from pipeline.replay.delivery import Delivery, Prefetcher, Transform
-from pipeline.replay.mapped import MappedMemory
-from pipeline.replay.memory import Memory
-from pipeline.replay.prioritized import checked_slots
+from pipeline.replay.copying import transfer
+from pipeline.replay.engine.arena import Memory
+from pipeline.replay.engine.mapped_arena import MappedMemory
+from pipeline.replay.postprocessing import Delivery, Prefetcher, Transform
+from pipeline.replay.ring import Store
 from pipeline.replay.rows import as_columns, column, merged, select
-from pipeline.replay.samplers import Draw
-from pipeline.replay.storages import ArrayStorage, MemmapStorage
-from pipeline.replay.store import Store
-from pipeline.replay.transfer import transfer
+from pipeline.replay.samplers.prioritized import checked_slots
+from pipeline.replay.samplers.uniform import Draw
+from pipeline.replay.storages.arrays import ArrayStorage, MemmapStorage
 from pipeline.replay.units import Unit
 
 
@@ -69,7 +69,7 @@ class ReplayBuffer(Replay):
 
         Datasets that it loads are fitted to the spaces, if those are given.
         """
-        from pipeline.replay.configured import replay_from_config
+        from pipeline.replay.from_config import replay_from_config
 
         return replay_from_config(cls, cfg, (observation_space, action_space))
 

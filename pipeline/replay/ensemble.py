@@ -14,9 +14,9 @@ from pipeline.kernel.errors import UsageError
 from pipeline.replay import saving
 from pipeline.replay.base import Replay
 from pipeline.replay.buffer import ReplayBuffer
-from pipeline.replay.prioritized import FEEDBACK, per_index, told_by
 from pipeline.replay.rows import LazyRows
-from pipeline.replay.samplers import Draw
+from pipeline.replay.samplers.prioritized import FEEDBACK, per_index, told_by
+from pipeline.replay.samplers.uniform import Draw
 from pipeline.replay.units import Unit
 from pipeline.system.seeding import UniformStream
 

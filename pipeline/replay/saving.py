@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.kernel.errors import UsageError
-from pipeline.runs.components import read_components, read_manifest, write_components
+from pipeline.runs.checkpoints.state_files import read_components, read_manifest, write_components
 
 _KIND = "replay buffer"
 

@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from pipeline.kernel.errors import UsageError
-from pipeline.replay.memory import Memory
-from pipeline.replay.parts import Part
+from pipeline.replay.component import Part
+from pipeline.replay.engine.arena import Memory
 from pipeline.replay.rows import Rows, column, reduced
-from pipeline.replay.storages import Slots
+from pipeline.replay.storages.arrays import Slots
 
 REDUCTIONS = ("sum", "mean", "median", "min", "max")
 
@@ -161,7 +161,7 @@ class MaxValueWriter(_UnorderedWriter):
 
     def attach(self, memory: Memory) -> None:
         super().attach(memory)
-        self._kernels: Any = importlib.import_module("pipeline.replay.tree_kernels")
+        self._kernels: Any = importlib.import_module("pipeline.replay.engine.tree_kernels")
         self._scores = memory.per_slot("writer.scores", np.float64)
         self._heap = memory.per_slot("writer.heap", np.int64)
 

@@ -13,10 +13,10 @@ from typing import Any, Protocol
 from pipeline.kernel.context import LearningContext
 from pipeline.kernel.errors import ConfigError, TrainingError, UsageError, log
 from pipeline.kernel.task import current_task
-from pipeline.runs.files import as_stored, finite_or_none, read_json, write_json
+from pipeline.runs.json_files import as_stored, finite_or_none, read_json, write_json
+from pipeline.runs.loggers.tensorboard import trim_events
 from pipeline.runs.origin import Origin
-from pipeline.runs.resuming import Request, changed_keys, flattened, requests
-from pipeline.runs.tensorboard_events import trim_events
+from pipeline.runs.resume.request import Request, changed_keys, flattened, requests
 from pipeline.runs.versions import package_versions
 
 _SECONDS_FOR_THE_LOCK = 1.0  # What a killed run forked holds it for a moment longer.

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from pipeline.config.launcher import launcher
 from pipeline.kernel.task import current_task
-from pipeline.runs.files import read_json, write_json
+from pipeline.runs.json_files import read_json, write_json
 from pipeline.runs.versions import package_versions
 
 _runs_in_this_process = count()

@@ -12,7 +12,7 @@ from easydict import EasyDict
 
 from pipeline.config.validation import with_defaults
 from pipeline.connectors import Connectors, NormalizeRewards
-from pipeline.connectors.configured import connectors_from
+from pipeline.connectors.from_config import connectors_from
 from pipeline.connectors.history import History
 from pipeline.data import trees
 from pipeline.data.batch import to_tensors
@@ -33,10 +33,10 @@ from pipeline.policies.acting import Actor
 from pipeline.policies.base import Policy
 from pipeline.policies.registry import make_policy
 from pipeline.policies.stock import StockPolicy
-from pipeline.runs.checkpoints import newest_whole
+from pipeline.runs.checkpoints.encoding import encode
+from pipeline.runs.checkpoints.numbered import newest_whole
 from pipeline.runs.directory import check_is_run
-from pipeline.runs.encoding import encode
-from pipeline.runs.files import read_json
+from pipeline.runs.json_files import read_json
 from pipeline.trained.team import TrainedTeam
 
 _ONLY_ENV = np.zeros(1, int)

@@ -11,7 +11,7 @@ from pipeline.config.loading import run_for_its_effects
 from pipeline.envs.factory import make_env_manager
 from pipeline.kernel import startup
 from pipeline.runs.directory import check_is_run
-from pipeline.runs.files import read_json
+from pipeline.runs.json_files import read_json
 from pipeline.runs.origin import Origin
 from pipeline.system.imports import make_importable
 from pipeline.system.seeding import derive_seed

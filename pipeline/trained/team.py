@@ -11,7 +11,7 @@ from pipeline.data.spaces import example_rows, write_row
 from pipeline.kernel.errors import UsageError
 from pipeline.policies.ippo import IPPOPolicy
 from pipeline.policies.mappo import MAPPOPolicy
-from pipeline.runs.encoding import encode
+from pipeline.runs.checkpoints.encoding import encode
 
 
 class TrainedTeam:

@@ -18,8 +18,8 @@ from tensorboard.compat.proto.event_pb2 import Event
 
 from pipeline import load_policy
 from pipeline.cli.main import main
-from pipeline.runs.checkpoints import list_checkpoints
-from pipeline.runs.display import Display, Status
+from pipeline.runs.checkpoints.numbered import list_checkpoints
+from pipeline.runs.loggers.progress import Display, Status
 from pipeline.runs.resume.restart import resume_run
 from pipeline.runs.versions import package_versions
 from tests.helpers import ROOT, config, metrics, same_tensors, trained
@@ -171,7 +171,7 @@ def test_each_bar_takes_one_row_of_a_terminal(columns, monkeypatch, capsys):
 
 
 def test_plain_lines_have_the_time_left_and_no_escape_codes(monkeypatch, capsys):
-    monkeypatch.setattr("pipeline.runs.display._SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.setattr("pipeline.runs.loggers.progress._SECONDS_BETWEEN_LINES", 0)
     trained("ppo", {"log.progress": True, "eval.every": 500, "eval.episodes": 1})
     first = capsys.readouterr().err.splitlines()[0]
     assert re.fullmatch(r"256/512  [\d,.]+ steps/s  \d+:\d\d left  return [\d.]+  eval [\d.]+", first)

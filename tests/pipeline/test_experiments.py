@@ -10,8 +10,8 @@ from click.testing import CliRunner
 
 from pipeline import load_config, load_policy
 from pipeline.cli.main import main
-from pipeline.experiments.cores import runs_that_fit
-from pipeline.experiments.record import parse_seeds
+from pipeline.experiments.experiment import parse_seeds
+from pipeline.experiments.parallelism import runs_that_fit
 from pipeline.experiments.results import in_words
 from pipeline.experiments.statistics import bootstrap_interval, interquartile_mean
 from pipeline.trained.scoring import score_run
@@ -23,7 +23,7 @@ import os, signal, time
 from pathlib import Path
 from middleware import recipes
 from pipeline import TrainingError, declare, task
-from pipeline.runs.signals import StopRequest
+from pipeline.runs.stop_signals import StopRequest
 
 def recipe(cfg):
     @declare()

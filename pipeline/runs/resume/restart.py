@@ -13,13 +13,13 @@ from pipeline.cluster.program import Program
 from pipeline.config.launcher import launcher
 from pipeline.config.loading import checked, run_for_its_effects
 from pipeline.config.overrides import apply_overrides
-from pipeline.config.replay import buffers_of
+from pipeline.config.schema.replay import buffers_of
 from pipeline.config.validation import with_defaults
 from pipeline.kernel.errors import ConfigError, UsageError, log
 from pipeline.runs.directory import check_is_run
-from pipeline.runs.files import as_stored, read_json
+from pipeline.runs.json_files import as_stored, read_json
 from pipeline.runs.origin import Origin
-from pipeline.runs.resuming import Request, changed_keys, flattened, requests
+from pipeline.runs.resume.request import Request, changed_keys, flattened, requests
 from pipeline.system.imports import make_importable, run_script
 from pipeline.training import train
 

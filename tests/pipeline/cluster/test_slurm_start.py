@@ -2,7 +2,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from pipeline.cluster.slurm import python_command
+from pipeline.cluster.backends.slurm import python_command
 from tests.helpers import ROOT
 
 

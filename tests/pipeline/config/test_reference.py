@@ -1,7 +1,7 @@
-from pipeline.config.algorithms import SCHEMAS
 from pipeline.config.catalog import all_keys
-from pipeline.config.fields import Schedule
 from pipeline.config.reference import page
+from pipeline.config.schema.algorithms import SCHEMAS
+from pipeline.config.schema.fields import Schedule
 from pipeline.config.validation import valid_keys
 from tests.helpers import ROOT, python
 

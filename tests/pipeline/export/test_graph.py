@@ -10,10 +10,10 @@ import pytest
 import torch
 
 from pipeline import UsageError
-from pipeline.export.checking import actions_of_graph, actions_of_policy, check_acts_alike, sampled_episodes
 from pipeline.export.conversion import to_onnx
 from pipeline.export.graph import Graph
-from pipeline.export.subject import subject_of
+from pipeline.export.source_policy import subject_of
+from pipeline.export.verification import actions_of_graph, actions_of_policy, check_acts_alike, sampled_episodes
 from pipeline.trained.loading import TrainedPolicy
 from pipeline.trained.team import TrainedTeam
 from tests.helpers import config, policy_for

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 from pipeline import Batch, TrainingError, load_policy
-from pipeline.fused import pairs
+from pipeline.fused import parallel_passes
 from pipeline.fused.layers import FusedMLP
 from pipeline.models.networks import mlp
-from pipeline.models.optim import FlatAdam
+from pipeline.models.optimizers import FlatAdam
 from pipeline.policies import SACPolicy, make_policy
 from pipeline.system.jit import cpu_has
 from pipeline.system.threads import usable_cores
@@ -155,10 +155,10 @@ def test_sac_passes_no_gradient_to_a_log_std_beyond_its_bounds():
 def test_a_second_thread_changes_no_bit(algorithm):
     results, wide = [], {"policy.model.hidden_sizes": [256, 256], "policy.learn.batch_size": 256}
     for threads in (2, 1):
-        pairs._helper.cache_clear()
+        parallel_passes._helper.cache_clear()
         policy = build(algorithm, wide | {"threads": threads})
         metrics = [policy.learn(batch_for(algorithm, step, rows=256)) for step in range(4)]
-        assert pairs._helper.cache_info().currsize == threads - 1
+        assert parallel_passes._helper.cache_info().currsize == threads - 1
         results.append([metrics, learned(policy)])
     close(*results, atol=0, rtol=0)
 

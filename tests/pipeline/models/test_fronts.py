@@ -2,7 +2,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from pipeline.models.fronts import ImageEncoder
+from pipeline.models.encoders import ImageEncoder
 
 
 def test_a_rollout_of_images_is_encoded_in_pieces_with_the_same_result():

@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 from pipeline import TrainingError
-from pipeline.models.descent import Descent
-from pipeline.models.optim import FlatAdam
-from pipeline.models.target import make_target, sync_target
+from pipeline.models.gradient_steps import Descent
+from pipeline.models.optimizers import FlatAdam
+from pipeline.models.targets import make_target, sync_target
 
 
 def descend(optimizer, loss, max_norm):

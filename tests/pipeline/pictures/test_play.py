@@ -7,7 +7,7 @@ import pytest
 from PIL import Image, ImageSequence
 
 from middleware import CkptSaver
-from pipeline.pictures.playing import film_run
+from pipeline.plots.play import film_run
 from pipeline.trained.scoring import score_run
 from tests.helpers import config, policy_for, run
 from tests.outputs import refusal, rlpipe

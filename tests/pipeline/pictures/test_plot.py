@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from pipeline.pictures.curves import curve_of
-from pipeline.pictures.grouping import grouped
-from pipeline.pictures.plotting import plot_runs
-from pipeline.pictures.records import read_records
-from pipeline.runs.files import write_json
+from pipeline.plots.curves import curve_of
+from pipeline.plots.grouping import grouped
+from pipeline.plots.logged_runs import read_records
+from pipeline.plots.plot import plot_runs
+from pipeline.runs.json_files import write_json
 from tests.helpers import ROOT, config, python
 from tests.outputs import refusal, rlpipe
 

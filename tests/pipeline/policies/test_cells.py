@@ -5,7 +5,7 @@ import pytest
 from gymnasium import spaces
 
 from pipeline import ConfigError, UsageError
-from pipeline.models.fronts import ImageEncoder
+from pipeline.models.encoders import ImageEncoder
 from pipeline.policies import make_policy
 from tests.helpers import config
 from tests.learning import CONTINUOUS, DISCRETE, OFFLINE, ON_POLICY, cell, learned, play, returns

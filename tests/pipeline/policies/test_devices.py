@@ -9,9 +9,9 @@ from easydict import EasyDict
 from gymnasium import spaces
 
 from pipeline import Batch, load_policy
-from pipeline.config.algorithms import SCHEMAS
+from pipeline.config.schema.algorithms import SCHEMAS
 from pipeline.datasets import save_dataset
-from pipeline.models.descent import Descent
+from pipeline.models.gradient_steps import Descent
 from pipeline.models.networks import Critics
 from pipeline.policies import make_policy
 from pipeline.replay import ReplayBuffer

@@ -7,7 +7,7 @@ import torch
 from middleware import StepCollector, gae_estimator
 from pipeline import Batch, ConfigError, UsageError
 from pipeline.envs import make_env_manager
-from pipeline.policies.sequences import as_sequences, sequence_errors, unrolled
+from pipeline.policies.common.sequences import as_sequences, sequence_errors, unrolled
 from pipeline.replay import ReplayBuffer
 from tests.helpers import config, policy_for, run
 from tests.learning import learned, returns

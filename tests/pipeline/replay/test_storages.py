@@ -21,7 +21,7 @@ from pipeline.replay import (
     SliceSampler,
     TensorStorage,
 )
-from pipeline.replay.memory import available_memory
+from pipeline.replay.engine.arena import available_memory
 from tests.helpers import config, run
 from tests.replay_model import episodes, numbered, slices_in
 from tests.toys import Movie
@@ -114,7 +114,7 @@ def test_a_mapped_buffer_may_be_larger_than_memory_but_not_than_the_disk(monkeyp
     with pytest.raises(UsageError, match="larger disk"):
         ReplayBuffer(10**10, storage=MemmapStorage("huge")).extend(row)
     assert available_memory() > 0
-    monkeypatch.setattr("pipeline.replay.memory.available_memory", lambda: 10**6)
+    monkeypatch.setattr("pipeline.replay.engine.arena.available_memory", lambda: 10**6)
     with pytest.raises(UsageError, match="do not fit in memory"):
         ReplayBuffer(100).extend(row)
     buffer = ReplayBuffer(100, storage=MemmapStorage())

@@ -15,7 +15,7 @@ import middleware as mw
 from pipeline import Batch, ConfigError, OnlineRLContext, UsageError, declare, load_policy_state, resume, task
 from pipeline.envs import SerialEnvManager, make_env_manager
 from pipeline.replay import ReplayBuffer
-from pipeline.runs.checkpoints import list_checkpoints, load_checkpoint
+from pipeline.runs.checkpoints.numbered import list_checkpoints, load_checkpoint
 from pipeline.runs.resume.restart import resume_run
 from pipeline.training import train
 from tests.helpers import ROOT, Scripted, config, metrics, policy_for, run, trained
@@ -185,7 +185,7 @@ def test_an_env_that_cannot_be_restored_starts_anew_and_says_so(overrides, recip
 
 
 def test_an_episode_too_long_to_keep_is_cut(monkeypatch, caplog):
-    monkeypatch.setattr("pipeline.envs.runner.MOST_STEPS", 0)
+    monkeypatch.setattr("pipeline.envs.workers.runner.MOST_STEPS", 0)
     resume_run(crashed(resumable("ppo"), 100))
     assert "start new episodes" in caplog.text
 

@@ -11,7 +11,7 @@ import torch
 
 from middleware import CkptSaver, StepCollector, online_logger
 from pipeline import ConfigError, UsageError, load_policy, load_policy_state
-from pipeline.runs.checkpoints import list_checkpoints, load_checkpoint, save_checkpoint
+from pipeline.runs.checkpoints.numbered import list_checkpoints, load_checkpoint, save_checkpoint
 from pipeline.training import train
 from tests.helpers import ROOT, Scripted, config, counters, metrics, policy_for, run, same_tensors, trained
 

@@ -16,7 +16,7 @@ import middleware as mw
 from pipeline import ConfigError, TrainingError, UsageError, declare, load_policy, load_policy_state
 from pipeline.envs import make_env_manager
 from pipeline.replay import ReplayBuffer
-from pipeline.runs.checkpoints import list_checkpoints
+from pipeline.runs.checkpoints.numbered import list_checkpoints
 from pipeline.runs.resume.restart import resume_run
 from pipeline.training import train
 from tests.helpers import ROOT, config, metrics, policy_for, python, run, same_tensors

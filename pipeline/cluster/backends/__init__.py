@@ -1,0 +1,1 @@
+"""The ways to start nodes and connect them: processes, torch.distributed, Ray and SLURM."""

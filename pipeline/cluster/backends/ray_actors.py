@@ -1,0 +1,220 @@
+"""The `ray` backend: every node is an actor. The first owns the others, so they end with it."""
+
+import os
+import pickle
+import secrets
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+from pipeline.cluster.backends.outcome import Outcome
+from pipeline.cluster.backends.remote_replay import RemoteReplay
+from pipeline.cluster.node import serve
+from pipeline.cluster.plan import Backend, Job
+from pipeline.kernel.errors import TrainingError, UsageError
+from pipeline.kernel.router import Role, this_process
+
+_SECONDS_FOR_RESOURCES = 10
+# Without these, a local Ray reports usage and asks the network for its address.
+_STAY_LOCAL = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled://",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+}
+
+
+class _Node:
+    """Messages are pickled by us, because arrays that Ray unpacks are read-only."""
+
+    def __init__(self) -> None:
+        self._inward, self._outward = SimpleQueue[bytes](), SimpleQueue[bytes]()
+
+    def serve(self) -> None:
+        serve(self)
+
+    def put(self, content: bytes) -> None:
+        self._inward.put(content)
+
+    def take(self) -> bytes:
+        return self._outward.get()
+
+    def send(self, message: Any) -> None:
+        self._outward.put(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+
+    def recv(self) -> Any:
+        return pickle.loads(self._inward.get())
+
+    def close(self) -> None:
+        pass
+
+
+class _ActorConnection:
+    def __init__(self, actor: Any) -> None:
+        self._actor = actor
+        actor.serve.remote()
+
+    def send(self, message: Any) -> None:
+        _get(self._actor.put.remote(pickle.dumps(message, pickle.HIGHEST_PROTOCOL)))
+
+    def recv(self) -> Any:
+        return pickle.loads(_get(self._actor.take.remote()))
+
+    def close(self) -> None:
+        _ray().kill(self._actor)
+
+
+class _Holder:
+    def __init__(self, content: bytes) -> None:
+        self._buffer = pickle.loads(content)
+
+    def call(self, request: bytes) -> bytes:
+        name, arguments = pickle.loads(request)
+        try:
+            return pickle.dumps((getattr(self._buffer, name)(*arguments), None), pickle.HIGHEST_PROTOCOL)
+        except (UsageError, TrainingError) as error:
+            return pickle.dumps((None, error))
+
+
+class _HolderCall:
+    def __init__(self, actor: Any) -> None:
+        self._actor = actor
+
+    def __call__(self, name: str, *arguments: Any) -> Any:
+        try:
+            result, error = pickle.loads(_get(self._actor.call.remote(pickle.dumps((name, arguments)))))
+        except EOFError as lost:
+            raise TrainingError(f"The replay actor is lost: {lost.__cause__}") from None
+        if error is not None:
+            raise error
+        return result
+
+
+class RayBackend(Backend):
+    ships_code = True
+
+    def __init__(self) -> None:
+        self.host = _ray().util.get_node_ip_address()
+
+    def connect(self, node: int, role: Role, settings: Any) -> _ActorConnection:
+        options = _resources(settings, role) | {"max_concurrency": 4, "scheduling_strategy": "SPREAD"}
+        return _ActorConnection(_ray().remote(_Node).options(**options).remote())
+
+    def share_buffer(self, buffer: Any) -> RemoteReplay:
+        if getattr(buffer, "outlives_process", False) or getattr(buffer, "is_shared", False):
+            raise UsageError("cluster.replay: a replay actor may run on any machine. Drop replay.shared and its path.")
+        actor = _ray().remote(_Holder).options(num_cpus=0).remote(pickle.dumps(buffer))
+        return RemoteReplay(buffer, _HolderCall(actor))
+
+
+class _Leader:
+    def run(self, lead: Callable[[Job, Backend], Any], job: Job, search_path: list[str], home: str) -> Outcome:
+        os.chdir(job.working_dir)
+        os.environ["HOME"] = home
+        sys.path += [each for each in search_path if each not in sys.path]
+        return Outcome.of(lambda: lead(job, RayBackend()))
+
+    def stop(self, number: int) -> bool:
+        """Whether the run will save and end by itself."""
+        link = this_process.router.link
+        if link is None or link.signal is not None or not link.can_save:
+            return False
+        link.signal = number
+        return True
+
+
+def submit(job: Job, settings: Any, lead: Callable[[Job, Backend], Any]) -> Any:
+    needs = [(job.plan.role_of(node), _resources(settings, job.plan.role_of(node))) for node in range(job.plan.size)]
+    with _cluster(job.plan.address, sum(each["num_cpus"] for _, each in needs)) as ray:
+        _check_resources(needs)
+        # On this machine, where the script and the run directory are.
+        here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
+            ray.get_runtime_context().get_node_id(), False
+        )
+        leader = ray.remote(_Leader).options(**needs[0][1], max_concurrency=2, scheduling_strategy=here).remote()
+        running = leader.run.remote(lead, job, [os.path.abspath(each) for each in sys.path], str(Path.home()))
+        arrived: list[int] = []
+        with ExitStack() as stack:
+            stack.callback(ray.kill, leader)
+            for number in (signal.SIGINT, signal.SIGTERM):
+                stack.callback(signal.signal, number, signal.signal(number, lambda got, frame: arrived.append(got)))
+            try:
+                while not ray.wait([running], timeout=0.1)[0]:
+                    if arrived and not ray.get(leader.stop.remote(latest := arrived.pop()), timeout=10):
+                        raise SystemExit(128 + latest)
+                outcome: Outcome = ray.get(running)
+            except ray.exceptions.RayError as error:
+                raise TrainingError(f"The learner (node 0) was lost, or could not start: {error}") from None
+        time.sleep(0.3)  # For the actors' last lines of output.
+    return outcome.result()
+
+
+@contextmanager
+def _cluster(address: str | None, cpus: float) -> Iterator[Any]:
+    with ExitStack() as stack:
+        if address is None:
+            os.environ.update(_STAY_LOCAL | {"RAY_AUTH_MODE": "token"})
+            os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+            # That file keeps it from asking cloud metadata services which cloud this is.
+            home, real_home = stack.enter_context(tempfile.TemporaryDirectory()), str(Path.home())
+            Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+            os.environ["HOME"] = home
+            try:
+                _ray().init("local", include_dashboard=False, num_cpus=-int(-cpus // 1), logging_level="ERROR")
+            finally:
+                os.environ["HOME"] = real_home
+        else:
+            try:
+                _ray().init(address, logging_level="ERROR")
+            except Exception as error:
+                raise UsageError(f"--address: can't join a Ray cluster at {address}: {error}") from None
+        stack.callback(_ray().shutdown)
+        yield _ray()
+
+
+def _check_resources(needs: list[tuple[Role, dict[str, float]]]) -> None:
+    """Ray would wait for them without end."""
+    deadline = time.monotonic() + _SECONDS_FOR_RESOURCES
+    for name, option in (("CPU", "num_cpus"), ("GPU", "num_gpus")):
+        total = sum(each[option] for _, each in needs)
+        while total > (free := _ray().available_resources().get(name, 0)):
+            if time.monotonic() > deadline or total > _ray().cluster_resources().get(name, 0):
+                roles = {role: [each[option] for own, each in needs if own is role] for role, _ in needs}
+                asked = ", ".join(
+                    f"{len(each)} x {each[0]:g} for the {role.value} role" for role, each in roles.items()
+                )
+                raise UsageError(
+                    f"cluster.{name.lower()}s: the run needs {total:g} {name}s ({asked}), but the cluster has "
+                    f"{free:g} free. Add machines, launch fewer nodes, or ask for less."
+                )
+            time.sleep(0.2)
+        largest = max(node["Resources"].get(name, 0) for node in _ray().nodes() if node["Alive"])
+        for role, each in needs:
+            if each[option] > largest:
+                raise UsageError(
+                    f"cluster.{name.lower()}s.{role.value}: no machine has {each[option]:g} {name}s, only {largest:g}."
+                )
+
+
+def _resources(settings: Any, role: Role) -> dict[str, Any]:
+    return {"num_cpus": settings.cpus[role.value], "num_gpus": settings.gpus[role.value]}
+
+
+def _get(reference: Any) -> Any:
+    try:
+        return _ray().get(reference)
+    except _ray().exceptions.RayError as error:
+        raise EOFError from error
+
+
+def _ray() -> Any:
+    """Imported late, because it reads its switches from the environment as it loads."""
+    import ray
+    import ray.util.scheduling_strategies
+
+    return ray

@@ -1,0 +1,1 @@
+"""The two ends of the connection between the leader and each follower."""

@@ -1,0 +1,1 @@
+"""Every config key, with its type, range, default and description."""

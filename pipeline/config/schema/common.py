@@ -1,0 +1,274 @@
+"""The config keys that all algorithms have, with their types, ranges and defaults.
+
+The string under a key is its description in docs/keys.md: after a change, see `pipeline.config.reference`.
+"""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, Tag, model_validator
+
+from pipeline.config.schema.fields import (
+    BY_SHAPE,
+    Count,
+    Device,
+    Fraction,
+    ImportPath,
+    Kwargs,
+    Named,
+    PathText,
+    Positive,
+    Real,
+    Schedule,
+    Section,
+    Size,
+    Weight,
+)
+
+
+class EpsSchedule(Schedule):
+    start: Fraction = 1.0
+    end: Fraction = 0.05
+    fraction: Positive = 0.1
+
+
+Scheduled = Annotated[Annotated[Positive, Tag("<number>")] | Annotated[Schedule, Tag("<schedule>")], BY_SHAPE]
+ScheduledEps = Annotated[Annotated[Fraction, Tag("<number>")] | Annotated[EpsSchedule, Tag("<schedule>")], BY_SHAPE]
+
+
+class Env(Section):
+    id: Annotated[str, Field(min_length=1)]
+    """as for `gymnasium.make`, so `"my_module:MyEnv-v0"` works"""
+    kwargs: Kwargs = {}
+    """JSON values for all envs"""
+    per_env_kwargs: list[Kwargs] = []
+    """a dict for each env, which wins over `env.kwargs`"""
+    wrappers: list[Named] = []
+    """innermost first"""
+    max_episode_steps: Size | None = None
+    """the time limit; `None` is the env's own"""
+    device: Device | None = None
+    """for an env that takes and returns torch tensors"""
+    info_keys: list[str] = []
+    """keys of `info` to record"""
+    num_envs: Size = 1
+    """for each collector"""
+    type: Literal["serial", "parallel", "async", "vector"] = "serial"
+    """the env manager"""
+    step_timeout: Positive | None = None
+    """seconds for a step, a reset or a call"""
+    start_timeout: Positive | None = None
+    """seconds for a constructor; `None` is `env.step_timeout`, but at least 5"""
+    max_restarts: Count = 0
+    """how often each env is rebuilt after a fault"""
+    # None leaves these to the manager, and lets one that has no use for them refuse any other value.
+    envs_per_worker: Size | None = None
+    """worker processes only. `None` is a worker for each core with `parallel`, and 1 with `async`"""
+    worker_affinity: list[list[Count]] | None = None
+    """the CPUs of each worker, on Linux; by hand, also a function of its index. Not applied to evaluation. With
+    `parallel`, `None` is one core each, if workers and cores are as many"""
+    init_fn: ImportPath | None = None
+    """called in each worker before its envs are built"""
+    backend: Literal["multiprocessing", "threading", "asyncio"] | None = None
+    """`async` only: where envs run; `None` is `"multiprocessing"`"""
+    exchange: Literal["auto", "shm", "queue"] | None = None
+    """`async` only: how observations leave a process; `None` is `"auto"`"""
+    stack: Literal["dense", "maybe_dense", "lazy"] | None = None
+    """`async` only: how observations are batched; `None` is `"dense"`"""
+    min_get: Size | None = None
+    """`async` only: results that a step waits for; `None` is 1"""
+    max_get: Size | None = None
+    """`async` only: results that a step takes at most; `None` is all"""
+
+
+class Eval(Section):
+    every: Count = 10_000
+    """env steps; 0 turns evaluation off"""
+    episodes: Size = 10
+    """in each evaluation"""
+    stop_value: Real | None = None
+    """stop when an evaluation reaches it"""
+    num_envs: Size | None = None
+    """`None` is `env.num_envs`; with `env.per_env_kwargs`, one env for each entry"""
+    max_episode_steps: Size = 27_000
+    """cuts an evaluation episode, with a warning, if the env has no time limit"""
+
+
+class Checkpoint(Section):
+    every: Count = 100_000
+    """env steps; a run that ends well, or is stopped by a signal, also writes one"""
+    keep: Size = 3
+    """how many of the newest stay"""
+    replay: bool = True
+    """`False` leaves the buffer out, and a resumed run starts it anew"""
+
+
+class Log(Section):
+    every: Size = 1_000
+    """env steps between lines of `metrics.jsonl`"""
+    progress: bool = True
+    """shows the progress bar"""
+    tensorboard: bool = False
+    """writes [TensorBoard](watching.md) events in the run directory"""
+    wandb: Kwargs | None = None
+    """the arguments of [`wandb.init`](watching.md); `{}` turns it on"""
+
+
+class Resources(Section):
+    learner: Weight = 0
+    """for each learner's Ray actor"""
+    collector: Weight = 0
+    """for each collector's Ray actor"""
+    evaluator: Weight = 0
+    """for each evaluator's Ray actor"""
+
+
+class Cpus(Resources):
+    learner: Weight = 1
+    collector: Weight = 1
+    evaluator: Weight = 1
+
+
+class Cluster(Section):
+    mode: Literal["sync", "async"] = "sync"
+    """whether collectors wait for new weights"""
+    max_lag: Size = 2
+    """in `async` mode, how many iterations old a batch's weights may be"""
+    preemptive_threshold: Fraction | None = None
+    """in `sync` mode, once this fraction of the collectors has finished, the rest stop"""
+    collectors: list[Kwargs] = []
+    """a dict of overrides for each"""
+    replay: Literal["learner", "direct"] = "learner"
+    """with `"direct"`, collectors write straight to replay"""
+    timeout: Annotated[Positive, Field(ge=3)] = 20.0
+    """seconds of silence, after which a node counts as lost"""
+    max_restarts: Count = 10
+    """replacements of nodes in the whole run"""
+    cpus: Cpus = Field(default_factory=Cpus)
+    gpus: Resources = Field(default_factory=Resources)
+    slurm: Kwargs = {}
+    """submitit's parameters, and `executor`"""
+
+
+class Model(Section):
+    hidden_sizes: list[Size] = [64, 64]
+    """the widths of the stock network's layers"""
+    activation: Literal["tanh", "relu"] = "relu"
+    """between those layers"""
+    cnn: bool = True
+    """puts [images](algorithms.md#observations) through a CNN"""
+    recurrent: Literal["gru", "lstm"] | None = None
+    """the layer for [memory](algorithms.md#memory)"""
+    memory_size: Size = 64
+    """that layer's width"""
+    max_seq_len: Size = 32
+    """with memory: steps in a sequence that is learned from"""
+    network: ImportPath | None = None
+    """[your own network](policies.md#your-own-network)"""
+    kwargs: Kwargs = {}
+    """its keyword arguments"""
+
+    @model_validator(mode="after")
+    def _kwargs_have_a_taker(self) -> Self:
+        if self.kwargs and self.network is None:
+            raise ValueError('kwargs go to a network of your own: set policy.model.network to "module:Class"')
+        return self
+
+
+class Collect(Section):
+    n_sample: Size = 1
+    """steps an iteration, over all envs"""
+    unroll_len: Size = 1
+    """multiplies `n_sample`"""
+    n_episode: Size = 8
+    """episodes an iteration, for `EpisodeCollector`"""
+    compile: bool = False
+    """act through `torch.compile`"""
+
+
+def _stage(given: Any) -> Any:
+    stage = given if isinstance(given, dict) else {"type": given}
+    if not isinstance(stage.get("type"), str):
+        raise ValueError('a stage is its type, or a dict with "type" and its options')
+    return stage
+
+
+Stages = list[Annotated[Kwargs, BeforeValidator(_stage)]]
+
+
+class Connectors(Section):
+    env_to_model: Stages = []
+    """[stages](connectors.md) for observations: each a type, or a dict of `type` and its options"""
+    model_to_env: Stages = []
+    """stages for actions"""
+    learner: Stages = []
+    """stages for what is learned from"""
+    defaults: Annotated[bool, Tag("<flag>")] | Annotated[list[str], Tag("<names>")] = True
+    """keeps the default stages; a list names the pipelines that keep them"""
+
+
+class Policy(Section):
+    type: str
+    """an [algorithm](algorithms.md)"""
+    connectors: Connectors = Field(default_factory=Connectors)
+    gamma: Fraction = 0.99
+    """the discount"""
+    random_collect_size: Count = 0
+    """steps of random warm-up"""
+    action_mask: Annotated[str, Field(min_length=1)] | None = "action_mask"
+    """the [mask's](algorithms.md#masks) name; `None` for no masks"""
+
+
+class Config(Section):
+    seed: Count = 0
+    """from which every random stream is derived"""
+    run_dir: PathText | None = None
+    """`None` is a new one under `runs/`. Refused if it already holds a run"""
+    device: Device = "cpu"
+    """the policy's: `"cpu"`; or `"cuda"` or `"cuda:N"`, which have not been run on a GPU"""
+    threads: Annotated[Size, Field(le=1024)] | None = 1
+    """of torch, BLAS and the fused path, [at most one a core](performance.md#threads); `None` leaves them alone"""
+    fused: bool = True
+    """allows the CPU fast path"""
+    profile: bool = False
+    """prints at the end [where the time went](performance.md#profiling), middleware by middleware"""
+    max_env_step: Size = 100_000
+    """the run ends with the iteration that reaches it"""
+    recipe: ImportPath = "middleware.recipes:off_policy"
+    """the function that composes the task"""
+    env: Env
+    eval: Eval = Field(default_factory=Eval)
+    checkpoint: Checkpoint = Field(default_factory=Checkpoint)
+    log: Log = Field(default_factory=Log)
+    cluster: Cluster = Field(default_factory=Cluster)
+    custom: Kwargs = {}
+    """free-form settings for your own recipe or middleware"""
+
+
+class SelfPlay(Section):
+    pool_size: Size = 10
+    """past versions that are kept as opponents"""
+    every: Size = 10_000
+    """env steps between those versions"""
+    latest_share: Fraction = 0.2
+    """the chance that an episode's opponent is the present policy"""
+
+
+class Hindsight(Section):
+    goals: Size = 8
+    """relabelled copies of each episode"""
+    max_len: Size | None = None
+    """the most steps in a copy"""
+
+
+class OnlinePolicy(Policy):
+    reward_clip: Positive | None = None
+    """a limit on the size of the rewards that are learned from"""
+
+
+class OnlineConfig(Config):
+    """For a single agent that collects."""
+
+    self_play: SelfPlay | None = None
+    """`{}` turns [self-play](multi-agent.md#self-play) on"""

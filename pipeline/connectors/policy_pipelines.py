@@ -1,0 +1,208 @@
+"""A policy's three pipelines, kept in agreement with each other and with the spaces."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from pipeline.connectors.base import Connector, ObservationStage
+from pipeline.connectors.pipelines import ConnectorPipeline
+from pipeline.connectors.stages.action_packing import UnpackActions, needs_packing
+from pipeline.connectors.stages.actions import ActionStage, ClipActions, RescaleActions, ShiftActions
+from pipeline.connectors.stages.as_when_acting import AsWhenActing
+from pipeline.connectors.stages.episodes import BatchItems, ColumnsFromEpisodes, EpisodeStage, ObservationsFromEpisodes
+from pipeline.connectors.stages.normalization import NormalizeRewards
+from pipeline.connectors.stages.observations import Flatten, Float32
+from pipeline.connectors.stages.past_steps import RememberingStage
+from pipeline.connectors.stages.tensors import NumpyToTensor
+from pipeline.data.batch import Batch, to_dict
+from pipeline.data.spaces import Space, same_layout
+from pipeline.kernel.errors import ConfigError, UsageError
+
+ROUTES = ("env_to_model", "model_to_env", "learner")
+_HOMES: dict[type, str] = {
+    ObservationStage: "env_to_model",
+    RememberingStage: "env_to_model",
+    ActionStage: "model_to_env",
+    NormalizeRewards: "learner",
+    AsWhenActing: "learner",
+}
+
+
+class Connectors:
+    """Each list's stages run before the default ones. `defaults` is a flag, or names the pipelines that get them.
+
+    After `bind`, `observation_space` and `action_space` are the model's, and `recorded_space` is that of the
+    observations that collectors store and the policy's methods take.
+    """
+
+    def __init__(
+        self,
+        env_to_model: Iterable[Any] = (),
+        model_to_env: Iterable[Any] = (),
+        learner: Iterable[Any] = (),
+        *,
+        defaults: bool | Collection[str] = True,
+    ) -> None:
+        with_defaults = (ROUTES if defaults else ()) if isinstance(defaults, bool) else defaults
+        if isinstance(defaults, str) or not set(with_defaults) <= set(ROUTES):
+            raise UsageError(f"Connectors: defaults is True, False or a list of some of {ROUTES}, not {defaults!r}.")
+        self._default_flatten = Flatten()
+        self.env_to_model = ConnectorPipeline(env_to_model)
+        self.model_to_env = ConnectorPipeline(model_to_env)
+        self.learner = ConnectorPipeline(learner)
+        if not any(isinstance(stage, AsWhenActing) for stage in self.learner.stages):
+            self.learner.append(AsWhenActing())
+        if "env_to_model" in with_defaults:
+            self.env_to_model.prepend(ConnectorPipeline([ObservationsFromEpisodes(newest=True), BatchItems()]))
+            self.env_to_model.append(ConnectorPipeline([self._default_flatten, Float32(), NumpyToTensor()]))
+        if "model_to_env" in with_defaults:
+            self.model_to_env.append(ConnectorPipeline([ShiftActions(), RescaleActions(), ClipActions()]))
+        if "learner" in with_defaults:
+            self.learner.prepend(ConnectorPipeline([ObservationsFromEpisodes(), ColumnsFromEpisodes(), BatchItems()]))
+            self.learner.append(NumpyToTensor())
+        self.at_collection: list[Connector] = []
+        self.has_statistics = False
+        self._env_spaces: tuple[Space, Space] | None = None
+        self._refused: tuple[type[Connector], ...] = ()
+
+    def bind(
+        self,
+        observation_space: Space,
+        action_space: Space,
+        *,
+        device: torch.device | str = "cpu",
+        gamma: float = 0.99,
+        flatten: bool = True,
+        keep_images: bool = False,
+        pack_actions: bool = False,
+        refuse: tuple[type[Connector], ...] = (),
+    ) -> "Connectors":
+        """Fit the stages to an env's spaces. From then on, an edit that would change the model's is refused.
+
+        Without `flatten`, the default `Flatten` is left out; `keep_images` is its option. `pack_actions` adds
+        `UnpackActions` if the model would need it. `refuse` lists stages that the policy can't use.
+        """
+        if self._env_spaces is not None:
+            raise UsageError("These connectors belong to a policy already, with its statistics. Make new ones.")
+        if not flatten and self._default_flatten in self.env_to_model.stages:
+            self.env_to_model.remove(self._default_flatten)
+        self._device, self._gamma, self._refused = torch.device(device), gamma, refuse
+        self._default_flatten.keep_images = keep_images
+        self.observation_space, self.action_space = self._chain(observation_space, action_space)
+        if pack_actions and needs_packing(self.action_space):
+            self.model_to_env.prepend(UnpackActions())
+            self.observation_space, self.action_space = self._chain(observation_space, action_space)
+        self._env_spaces, self._bound_at_collection = (observation_space, action_space), self.at_collection
+        for route in ROUTES:
+            getattr(self, route).on_edit = self._after_edit
+        return self
+
+    @property
+    def reward_scale(self) -> float:
+        """The factor between the rewards that the learner sees and the env's."""
+        return float(math.prod(getattr(stage, "reward_scale", 1.0) for stage in self.learner.busy))
+
+    def update(self, batch: Batch, end_idx: Sequence[int] | None = None) -> None:
+        """Let the running statistics see newly collected rows. The stock learners do, once an iteration."""
+        for route, columns in ((self.env_to_model, {"obs": to_dict(batch)["obs"]}), (self.learner, to_dict(batch))):
+            waiting = [stage for stage in route.busy if hasattr(stage, "update")]
+            for stage in route.busy:
+                if waiting and stage is waiting[0]:
+                    waiting.pop(0).update(Batch(columns), end_idx)
+                if waiting:
+                    columns = stage.apply(columns)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {key: stage.state_dict() for key, stage in self._stateful().items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state.keys() != self._stateful().keys():
+            raise UsageError(
+                f"policy.connectors: the stored state is that of {sorted(state) or 'no stages'}, but the stages "
+                f"with a state are {sorted(self._stateful()) or 'none'}. Use the stages that it was trained with."
+            )
+        for key, stage in self._stateful().items():
+            stage.load_state_dict(state[key])
+
+    def describe(self) -> dict[str, list[dict[str, Any] | None]]:
+        """Each pipeline's stages as a config would list them; None for one that only code can build."""
+        return {route: [stage.describe() for stage in getattr(self, route).stages] for route in ROUTES}
+
+    def _stateful(self) -> dict[str, Any]:
+        found, seen = {}, Counter[str]()
+        for route in ROUTES:
+            for stage in getattr(self, route).stages:
+                if hasattr(stage, "state_dict"):
+                    seen[key := f"{route}.{stage.name}"] += 1
+                    found[key if seen[key] == 1 else f"{key}.{seen[key]}"] = stage
+        return found
+
+    def _after_edit(self) -> None:
+        assert self._env_spaces is not None
+        observation_space, action_space = self._chain(*self._env_spaces)
+        if not (
+            same_layout(observation_space, self.observation_space)
+            and same_layout(action_space, self.action_space)
+            and getattr(action_space, "n", None) == getattr(self.action_space, "n", None)
+            and self.at_collection == self._bound_at_collection
+        ):
+            raise UsageError(
+                f"After this edit the model would get {observation_space} and act in {action_space}, but it was "
+                f"built for {self.observation_space} and {self.action_space}, or the recorded observations would "
+                "change. Edit the Connectors first, and then pass them to the policy as connectors=."
+            )
+
+    def _chain(self, observation_space: Space, action_space: Space) -> tuple[Space, Space]:
+        self._check_places()
+        to_model, env_actions = self.env_to_model.stages, action_space
+        early = max((at + 1 for at, stage in enumerate(to_model) if isinstance(stage, RememberingStage)), default=0)
+        self.recorded_space = observation_space
+        for index, stage in enumerate(to_model):
+            observation_space, _ = stage.adapt(observation_space, env_actions)
+            if index < early:
+                self.recorded_space = observation_space
+                if hasattr(stage, "update"):
+                    raise ConfigError(
+                        f"policy.connectors.env_to_model: {to_model[early - 1].name} would store what {stage.name} "
+                        f"made with statistics that go stale. Put {stage.name} after it."
+                    )
+        for stage in reversed(self.model_to_env.stages):
+            toward_env, (_, action_space) = action_space, stage.adapt(observation_space, action_space)
+            if action_space != toward_env and not (isinstance(stage, ActionStage) or hasattr(stage, "inverse")):
+                raise ConfigError(
+                    f"policy.connectors.model_to_env: {stage.name} changes the action space, so the learner needs "
+                    "its inverse(batch) to take stored actions back."
+                )
+        self.at_collection = [each for each in to_model[:early] if not (each.is_idle or isinstance(each, EpisodeStage))]
+        for stage in (*to_model, *self.learner.stages):
+            if isinstance(stage, NumpyToTensor) and stage.device is None:
+                stage.target = self._device
+            if isinstance(stage, NormalizeRewards):
+                stage.default_gamma = self._gamma
+        self.env_to_model.plan(early)
+        self.model_to_env.plan()
+        spaces = self.recorded_space, env_actions
+        for stage in self.learner.stages:
+            if isinstance(stage, AsWhenActing):
+                stage.follow(self.env_to_model.busy, self.model_to_env.busy)
+                spaces = observation_space, action_space
+            else:
+                spaces = stage.adapt(*spaces)
+        self.learner.plan()
+        self.has_statistics = any(hasattr(stage, "update") for stage in (*to_model, *self.learner.stages))
+        return observation_space, action_space
+
+    def _check_places(self) -> None:
+        for route in ROUTES:
+            for stage in getattr(self, route).stages:
+                home = next((home for kind, home in _HOMES.items() if isinstance(stage, kind)), route)
+                if home != route:
+                    raise ConfigError(f"policy.connectors.{route}: {stage.name} belongs in {home}. Move it there.")
+                if isinstance(stage, self._refused):
+                    raise ConfigError(
+                        f"policy.connectors.{route}: this policy learns from single steps, so it can't use "
+                        f"{stage.name}. That is for a policy class of your own; for memory, set policy.model.recurrent."
+                    )

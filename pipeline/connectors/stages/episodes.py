@@ -1,0 +1,145 @@
+"""Stages that make one batch of a list of episodes. A batch that is already whole passes the first three untouched."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+
+from pipeline.connectors.base import ColumnStage, Connector
+from pipeline.data import trees
+from pipeline.data.batch import Batch, column_names, stretch_ends, to_arrays, to_dict, with_same_columns
+from pipeline.data.trees import Columns
+from pipeline.kernel.errors import UsageError
+
+_OBSERVATIONS = ("obs", "next_obs")
+PIECE_END = "_piece_end"  # The column by which `TimeAxis` knows where the listed episodes were joined.
+
+
+@dataclass
+class Pieces:
+    """A batch in the making: the episodes, and for each the columns that have been taken from it."""
+
+    episodes: Sequence[Batch]
+    marks_ends: bool = False
+    taken: list[dict[str, Any]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if not self.episodes or not all(isinstance(each, Batch) for each in self.episodes):
+            raise UsageError("A connector pipeline takes a Batch, or a list of episodes that are each a Batch.")
+        self.episodes = with_same_columns([Batch(each) for each in self.episodes])
+        self.taken = [{} for _ in self.episodes]
+
+    def take(self, names: Iterable[str]) -> None:
+        for name in names:
+            for episode, taken in zip(self.episodes, self.taken, strict=True):
+                taken.setdefault(name, episode[name])
+
+
+class EpisodeStage(Connector):
+    def __call__(self, batch: Any) -> Any:
+        data = Pieces(batch) if isinstance(batch, list) else batch
+        return self.gather(data) if isinstance(data, Pieces) else data
+
+    def gather(self, pieces: Pieces) -> Pieces | Batch:
+        raise NotImplementedError
+
+
+@dataclass(eq=False)
+class ObservationsFromEpisodes(EpisodeStage):
+    """Takes `obs` and `next_obs`. With `newest`, for acting: only the observation that each episode has reached."""
+
+    kind = "observations_from_episodes"
+    newest: bool = False
+
+    def gather(self, pieces: Pieces) -> Pieces:
+        if not self.newest:
+            pieces.take(name for name in _OBSERVATIONS if name in pieces.episodes[0])
+            return pieces
+        for episode, taken in zip(pieces.episodes, pieces.taken, strict=True):
+            taken.setdefault("obs", episode.next_obs[-1:])
+        return pieces
+
+
+@dataclass(eq=False)
+class ColumnsFromEpisodes(EpisodeStage):
+    """Takes every column but the observations, or only those with these `names`."""
+
+    kind = "columns_from_episodes"
+    names: Sequence[str] | None = None
+
+    def gather(self, pieces: Pieces) -> Pieces:
+        present = [name for name in column_names(pieces.episodes[0]) if name not in _OBSERVATIONS]
+        if missing := set(self.names or ()) - set(present):
+            raise UsageError(f"ColumnsFromEpisodes: the episodes have no {sorted(missing)}, but {present}.")
+        pieces.take(present if self.names is None else self.names)
+        return pieces
+
+
+@dataclass(eq=False)
+class BatchItems(EpisodeStage):
+    """Joins what was taken from the episodes end to end."""
+
+    kind = "batch_items"
+
+    def gather(self, pieces: Pieces) -> Batch:
+        parts = [Batch(taken) for taken in pieces.taken]
+        for part in parts if pieces.marks_ends else ():
+            part[PIECE_END] = torch.arange(len(part)) == len(part) - 1
+        return Batch.cat(parts)
+
+
+@dataclass(eq=False)
+class TimeAxis(ColumnStage):
+    """Cuts each episode into rows of `max_seq_len` steps, by default the longest's, and pads the last with zeros.
+
+    Adds `seq_lens` and `loss_mask`. For acting, where a batch has no end flags, each row gets a time axis of 1.
+    """
+
+    kind = "time_axis"
+    max_seq_len: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.max_seq_len is not None and (not isinstance(self.max_seq_len, int) or self.max_seq_len < 1):
+            raise UsageError(f"TimeAxis: max_seq_len is a whole number above 0, but got {self.max_seq_len!r}.")
+
+    def apply(self, columns: Columns) -> Columns:
+        batch = Batch({name: column for name, column in columns.items() if name != PIECE_END})
+        is_last = to_arrays(columns[PIECE_END]) if PIECE_END in columns else None
+        if "terminated" in columns and "truncated" in columns:
+            is_last = stretch_ends(batch, None) | (False if is_last is None else is_last)
+        if is_last is None:
+            return to_dict(batch.map(lambda leaf: leaf[:, None]))
+        ends = [0, *(np.flatnonzero(is_last) + 1).tolist()]
+        limit = self.max_seq_len or int(np.diff(ends).max())
+        lengths = [min(limit, stop - at) for start, stop in pairwise(ends) for at in range(start, stop, limit)]
+        result, mask = padded(batch, lengths, limit)
+        return to_dict(result) | {"seq_lens": mask.sum(1), "loss_mask": mask}
+
+
+@dataclass(eq=False)
+class StartStates(ColumnStage):
+    """After `TimeAxis`: replaces the recorded `state` by `state_in`, the one before each row's first step."""
+
+    kind = "start_states"
+
+    def apply(self, columns: Columns) -> Columns:
+        if "state" not in columns:
+            return columns
+        rest = {name: column for name, column in columns.items() if name != "state"}
+        return rest | {"state_in": trees.map_leaves(lambda leaf: leaf[:, 0], columns["state"])}
+
+
+def padded(batch: Batch, lengths: Sequence[int], width: int) -> tuple[Batch, torch.Tensor]:
+    """Consecutive runs of these lengths as [runs, width, ...], zero-padded; and the mask of the real steps."""
+    mask = torch.arange(width) < torch.tensor(lengths)[:, None]
+
+    def pad(column: torch.Tensor) -> torch.Tensor:
+        result = column.new_zeros((*mask.shape, *column.shape[1:]))
+        result[mask] = column
+        return result
+
+    result = batch.map(pad)
+    return result, mask.to(next(trees.leaves(to_dict(result)))[1].device)

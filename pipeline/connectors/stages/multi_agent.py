@@ -1,0 +1,61 @@
+"""From the joint steps of several agents to the rows of each model."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from pipeline.connectors.base import Connector
+from pipeline.data import trees
+from pipeline.data.batch import Batch, check_end_idx, to_arrays
+from pipeline.data.trees import Columns, Tree
+
+
+def steps_of(agent: str, joint: Columns) -> Columns:
+    """A row of single-agent columns for each joint step, whether the agent was active in it or not."""
+    before, after = joint["obs"][agent], joint["next_obs"][agent]
+    done = ~after["active"] | joint["terminated"] | joint["truncated"]
+    rows = {"obs": before["obs"], "action": joint["action"][agent], "reward": after["reward"], "next_obs": after["obs"]}
+    rows |= {"terminated": after["terminated"], "truncated": done & ~after["terminated"], "done": done}
+    rows |= {name: joint[name] for name in ("env_data_id", "collect_train_iter") if name in joint}
+    if "action_mask" in before:
+        rows |= {"action_mask": before["action_mask"], "next_action_mask": after["action_mask"]}
+    if agent in joint.get("state", ()):
+        rows["state"] = joint["state"][agent]
+    return rows | dict(joint.get("outputs", {}).get(agent, {}))
+
+
+class AgentToModuleMapping(Connector):
+    """Regroups joint steps by module, so that the agents who share one share a forward pass.
+
+    `modules` names each agent's. A module of several agents observes a Dict of the `agent`'s number and its `obs`.
+    """
+
+    def __init__(self, modules: Mapping[str, str]) -> None:
+        self.modules = dict(modules)
+        self.agents = {name: [agent for agent in modules if modules[agent] == name] for name in modules.values()}
+
+    def __call__(self, batch: Batch) -> dict[str, Batch]:
+        return {module: self.rows_of(module, batch)[0] for module in self.agents}
+
+    def observed(self, agent: str, obs: Tree) -> Tree:
+        """The agent's observations as its module takes them."""
+        peers = self.agents[self.modules[agent]]
+        return {"agent": np.full(trees.row_count(obs), peers.index(agent)), "obs": obs} if len(peers) > 1 else obs
+
+    def rows_of(self, module: str, batch: Batch, end_idx: Sequence[int] | None = None) -> tuple[Batch, list[int]]:
+        """The steps in which its agents were active, agent by agent and env by env; and where each of those ends.
+
+        `joint_row` says where in `batch` a row comes from.
+        """
+        joint, parts, lengths = to_arrays(batch), [], list[Any]()
+        lane_ends = np.asarray(check_end_idx(end_idx, len(batch)))
+        for number, agent in enumerate(self.agents[module]):
+            active = np.flatnonzero(joint["obs"][agent]["active"])
+            rows = trees.take(steps_of(agent, joint), active) | {"joint_row": active}
+            rows |= {name: self.observed(agent, rows[name]) for name in ("obs", "next_obs")}
+            if "env_data_id" in rows:  # Two agents' episodes are not one.
+                rows["env_data_id"] ^= number << 32
+            parts.append(Batch(rows))
+            lengths += np.diff(np.searchsorted(active, lane_ends, side="right"), prepend=0).tolist()
+        return Batch.cat(parts), (np.cumsum(lengths) - 1).tolist()

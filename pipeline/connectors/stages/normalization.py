@@ -1,0 +1,156 @@
+"""Stages with running statistics. These change in `update` alone, so acting and evaluating leave them as they are."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from pipeline.connectors.base import ColumnStage, ObservationStage, cast, like
+from pipeline.connectors.stages.observations import map_spaces
+from pipeline.data import trees
+from pipeline.data.batch import Batch, check_end_idx, stretch_ends, to_arrays, to_dict
+from pipeline.data.spaces import Space, allocate
+from pipeline.data.trees import Columns, Tree
+from pipeline.kernel.errors import TrainingError, UsageError
+
+
+class Moments:
+    """The mean and variance of all rows so far (Chan et al., 1979)."""
+
+    def __init__(self, shape: Sequence[int]) -> None:
+        self.count, self.mean, self.variance = 0, np.zeros(shape), np.ones(shape)
+
+    def update(self, rows: np.ndarray) -> None:
+        share = len(rows) / (self.count + len(rows))
+        with np.errstate(all="ignore"):
+            shift = rows.mean(axis=0, dtype=np.float64) - self.mean
+            within = (1 - share) * self.variance + share * rows.var(axis=0, dtype=np.float64)
+            variance = np.asarray(within + share * (1 - share) * shift**2)
+        if not np.isfinite(variance).all():
+            raise TrainingError("An observation or a reward is not finite, so the running statistics were not updated.")
+        self.count, self.mean, self.variance = self.count + len(rows), np.asarray(self.mean + share * shift), variance
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"count": self.count, "mean": self.mean, "variance": self.variance}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.count, self.mean, self.variance = state["count"], np.array(state["mean"]), np.array(state["variance"])
+
+
+@dataclass(eq=False)
+class NormalizeObservations(ObservationStage):
+    """`(obs - mean) / std`, clipped, for the floating-point parts of an observation, or for these `parts`."""
+
+    kind = "normalize_observations"
+    parts: Sequence[str] | None = None
+    clip: float = 10.0
+
+    def __post_init__(self) -> None:
+        if not self.clip > 0:
+            raise UsageError(f"NormalizeObservations: clip must be above 0, but got {self.clip}.")
+        self.parts = [str(self.parts)] if isinstance(self.parts, str | int) else self.parts
+        self.moments: dict[str, Moments] = {}
+        self._known: dict[object, Moments] = {}  # So that they outlast an edit of the pipeline, even a refused one.
+
+    def adapt(self, observation_space: Space, action_space: Space) -> tuple[Space, Space]:
+        self.input_space, parts = observation_space, dict(trees.leaves(allocate(observation_space, 0)))
+        chosen = [path for path, leaf in parts.items() if leaf.dtype.kind == "f"] if self.parts is None else self.parts
+        if not chosen or not parts.keys() >= set(chosen):
+            raise UsageError(
+                f"NormalizeObservations finds {'no floats' if self.parts is None else f'not all of {self.parts}'} in "
+                f"{observation_space}. Give it parts from {list(parts)}, or put Flatten before it."
+            )
+        shapes = {path: parts[path].shape[1:] for path in chosen}
+        self.moments = {path: self._known.setdefault((path, shape), Moments(shape)) for path, shape in shapes.items()}
+        # In float64 for observations that have it: they may vary by less than a float32 can tell.
+        self._dtypes = {path: np.float64 if parts[path].dtype == np.float64 else np.float32 for path in chosen}
+        self._derive()
+
+        def normalized(path: str, space: Space) -> Space:
+            return spaces.Box(-self.clip, self.clip, space.shape, np.float32) if path in self.moments else space
+
+        return map_spaces(observation_space, normalized), action_space
+
+    def update(self, batch: Batch, end_idx: Sequence[int] | None = None) -> None:
+        parts = dict(trees.leaves(to_arrays(batch)["obs"]))
+        for path, moments in self.moments.items():
+            moments.update(parts[path])
+        self._derive()
+
+    def convert(self, obs: Tree) -> Tree:
+        return trees.map_with_paths(self._normalized, obs)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {path or "obs": moments.state_dict() for path, moments in self.moments.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for path, moments in self.moments.items():
+            moments.load_state_dict(state[path or "obs"])
+        self._derive()
+
+    def _derive(self) -> None:
+        self._terms = {
+            path: [np.array(term, self._dtypes[path]) for term in (each.mean, 1 / np.sqrt(each.variance + 1e-8))]
+            for path, each in self.moments.items()
+        }
+
+    def _normalized(self, path: str, leaf: Any) -> Any:
+        if path not in self._terms:
+            return leaf
+        mean, scale = self._terms[path]
+        return cast(((leaf - like(mean, leaf)) * like(scale, leaf)).clip(-self.clip, self.clip), np.float32)
+
+
+@dataclass(eq=False)
+class NormalizeRewards(ColumnStage):
+    """Divides rewards by the standard deviation of the discounted return so far. `gamma` defaults to the policy's.
+
+    It is a plain factor, with no shift and no clipping: the best policy stays the same, and
+    `policy.value` can undo it. `adv` and `value_target` are scaled alike.
+    """
+
+    kind = "normalize_rewards"
+    gamma: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.gamma is not None and not 0 <= self.gamma <= 1:
+            raise UsageError(f"NormalizeRewards: gamma lies between 0 and 1, but got {self.gamma}.")
+        self.default_gamma = 0.99
+        self.moments = Moments(())
+        self._open: dict[int, tuple[int, float]] = {}  # Env to its unfinished episode's id and return.
+
+    @property
+    def reward_scale(self) -> float:
+        # The mean bounds it where the return hardly varies.
+        return 1 / (max(math.sqrt(self.moments.variance), abs(float(self.moments.mean)) / 10) or 1.0)
+
+    def update(self, batch: Batch, end_idx: Sequence[int] | None = None) -> None:
+        batch = batch if "truncated" in batch else Batch(to_dict(batch) | {"truncated": batch.terminated})
+        columns, gamma = to_arrays(batch), self.default_gamma if self.gamma is None else self.gamma
+        returns, start = columns["reward"].tolist(), 0
+        lane_ends = check_end_idx(end_idx, len(returns))
+        ids = columns.get("env_data_id", np.zeros(len(returns), int))
+        for last in np.flatnonzero(stretch_ends(batch, end_idx)).tolist():
+            env = int(np.searchsorted(lane_ends, start))
+            episode, running = self._open.pop(env, (None, 0.0))
+            running = running if episode == ids[start] else 0.0
+            for row in range(start, last + 1):
+                running = returns[row] = returns[row] + gamma * running
+            if not (columns["terminated"][last] or columns["truncated"][last]):
+                self._open[env] = int(ids[last]), running
+            start = last + 1
+        self.moments.update(np.array(returns))
+
+    def apply(self, columns: Columns) -> Columns:
+        scale = self.reward_scale
+        return columns | {name: columns[name] * scale for name in ("reward", "adv", "value_target") if name in columns}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"returns": self.moments.state_dict(), "open": dict(self._open)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.moments.load_state_dict(state["returns"])
+        self._open = dict(state["open"])

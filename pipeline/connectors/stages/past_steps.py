@@ -1,0 +1,101 @@
+"""Stages that add an episode's past to its observations."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector.utils import batch_space
+
+from pipeline.connectors.base import ColumnStage
+from pipeline.connectors.stages.observations import map_spaces, unbounded
+from pipeline.data import trees
+from pipeline.data.spaces import Space
+from pipeline.data.trees import Columns, Tree
+from pipeline.kernel.errors import UsageError
+
+
+class RememberingStage(ColumnStage):
+    """Holds nothing itself: its last output for an env is all its memory, which a `History` keeps."""
+
+    needs_reward = False
+
+    def first(self, obs: Tree) -> Tree:
+        raise NotImplementedError
+
+    def following(self, before: Tree, obs: Tree, action: Tree, reward: np.ndarray) -> Tree:
+        raise NotImplementedError
+
+    def apply(self, columns: Columns) -> Columns:
+        raise UsageError(f"{self.name} follows episodes, so it works only among a policy's env_to_model stages.")
+
+
+@dataclass(eq=False)
+class FrameStack(RememberingStage):
+    """The last `frames` observations on a new first axis, oldest first. An episode's first one fills the stack."""
+
+    kind = "frame_stack"
+    frames: int = 4
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.frames, int) or self.frames < 1:
+            raise UsageError(f"FrameStack: frames is a whole number above 0, but got {self.frames!r}.")
+
+    def adapt(self, observation_space: Space, action_space: Space) -> tuple[Space, Space]:
+        return map_spaces(observation_space, self._stacked), action_space
+
+    def first(self, obs: Tree) -> Tree:
+        return trees.map_leaves(lambda leaf: leaf[:, None].repeat(self.frames, axis=1), obs)
+
+    def following(self, before: Tree, obs: Tree, action: Tree, reward: np.ndarray) -> Tree:
+        stacks = dict(trees.leaves(before))
+        return trees.map_with_paths(lambda path, leaf: _pushed(stacks[path], leaf), obs)
+
+    def _stacked(self, path: str, space: Any) -> Space:
+        if isinstance(space, spaces.MultiDiscrete):  # Gymnasium would make a Box of it, which is not one-hot.
+            sizes, starts = (np.stack([each] * self.frames) for each in (space.nvec, space.start))
+            return spaces.MultiDiscrete(sizes, space.dtype.type, start=starts)
+        return batch_space(space, self.frames)
+
+
+@dataclass(eq=False)
+class PreviousActionReward(RememberingStage):
+    """Makes a Dict of `obs`, and the latest `actions` and `rewards` as `prev_action` and `prev_reward`.
+
+    They are in the env's units, oldest first, and zero before the episode's start. Discrete actions are one-hot.
+    """
+
+    kind = "previous_action_reward"
+    actions: int = 1
+    rewards: int = 1
+
+    def __post_init__(self) -> None:
+        if not all(isinstance(each, int) and each >= 0 for each in (self.actions, self.rewards)):
+            raise UsageError(f"PreviousActionReward takes whole numbers of steps, but got {self}.")
+        self.needs_reward = self.rewards > 0
+
+    def adapt(self, observation_space: Space, action_space: Any) -> tuple[Space, Space]:
+        if self.actions and not isinstance(action_space, spaces.Discrete | spaces.Box):
+            raise UsageError(f"PreviousActionReward takes Discrete or Box actions, not {action_space}.")
+        self._choices = None
+        if isinstance(action_space, spaces.Discrete):
+            self._choices = action_space.start + np.arange(action_space.n)
+        shapes = {"prev_action": (self.actions, spaces.flatdim(action_space)), "prev_reward": (self.rewards,)}
+        self._shapes = {name: shape for name, shape in shapes.items() if shape[0]}
+        added = {name: unbounded(shape) for name, shape in self._shapes.items()}
+        return spaces.Dict({"obs": observation_space, **added}), action_space
+
+    def first(self, obs: Tree) -> Tree:
+        rows = trees.row_count(obs)
+        return {"obs": obs, **{name: np.zeros((rows, *shape), np.float32) for name, shape in self._shapes.items()}}
+
+    def following(self, before: Tree, obs: Tree, action: Tree, reward: np.ndarray) -> Tree:
+        newest = {"prev_reward": reward}
+        if self.actions:
+            flat = action.reshape(len(action), -1)
+            newest["prev_action"] = flat if self._choices is None else flat == self._choices
+        return {"obs": obs, **{name: _pushed(before[name], newest[name]) for name in self._shapes}}
+
+
+def _pushed(stack: np.ndarray, newest: np.ndarray) -> np.ndarray:
+    return np.concatenate([stack[:, 1:], newest[:, None]], axis=1, dtype=stack.dtype)

@@ -1,0 +1,1 @@
+"""The env managers: serial, parallel, async and vector."""

@@ -1,0 +1,86 @@
+"""experiment.json, which says what a set of seeds is to do, and each seed's score.json."""
+
+import copy
+import re
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any, Self
+
+from pipeline.config.loading import checked
+from pipeline.config.overrides import apply_overrides
+from pipeline.config.validation import with_defaults
+from pipeline.kernel.errors import UsageError
+from pipeline.runs.json_files import DamagedError, read_json, write_json
+
+_MOST_SEEDS = 1000
+
+
+def parse_seeds(text: str) -> list[int]:
+    """From ranges that include both ends, and single seeds: "0-4" or "0,3,7"."""
+    seeds: list[int] = []
+    for part in text.split(","):
+        match = re.fullmatch(r"\s*([0-9]{1,18})(?:-([0-9]{1,18}))?\s*", part)
+        if match is None or int(match[2] or match[1]) < int(match[1]):
+            raise UsageError(f"--seeds: {part!r} is neither a seed nor a rising range. Write 0-4, or 0,3,7.")
+        first, last = int(match[1]), int(match[2] or match[1])
+        if len(seeds) + last - first >= _MOST_SEEDS:
+            raise UsageError(f"--seeds: a set has {_MOST_SEEDS:,} seeds at most. Ask for fewer.")
+        seeds += range(first, last + 1)
+    if repeated := [seed for seed in seeds if seeds.count(seed) > 1]:
+        raise UsageError(f"--seeds: {repeated[0]} is given twice, and would repeat the same run. Give each once.")
+    return seeds
+
+
+@dataclass
+class Experiment:
+    path: Path
+    seeds: list[int]
+    config: dict[str, Any]
+    config_file: str | None
+    working_dir: str
+    jobs: int | None = None
+    # Those of all resumes so far, because one that was stopped may not have reached every seed.
+    overrides: list[str] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        stored = read_json(path / "experiment.json")
+        try:
+            return cls(path, **{each.name: stored[each.name] for each in fields(cls)[1:]})
+        except KeyError as error:
+            raise DamagedError(f"{path / 'experiment.json'} is damaged: it lacks {error}.") from None
+
+    def write(self) -> None:
+        write_json(self.path / "experiment.json", {key: each for key, each in asdict(self).items() if key != "path"})
+
+    def run_dir(self, seed: int) -> Path:
+        return self.path / f"seed_{seed}"
+
+    def overridden(self) -> Any:
+        config = with_defaults(copy.deepcopy(self.config))
+        apply_overrides(config, self.overrides)
+        return checked(config)
+
+    def config_of(self, seed: int) -> Any:
+        cfg = self.overridden()
+        cfg.seed, cfg.run_dir = seed, str(self.run_dir(seed))
+        if (wandb := cfg.log.wandb) is not None:
+            name = f"{wandb.get('name') or self.path.name}/seed_{seed}"
+            cfg.log.wandb = {"group": self.path.name, **wandb, "name": name}
+        return cfg
+
+    def write_score(self, seed: int, returns: list[float]) -> None:
+        write_json(self.run_dir(seed) / "score.json", {"returns": returns, "of": self._scored_state(seed)})
+
+    def returns_of(self, seed: int) -> list[float] | None:
+        """None unless the seed is complete, and was scored as it now is."""
+        with suppress(DamagedError):
+            score = read_json(self.run_dir(seed) / "score.json")
+            if score.get("of") == self._scored_state(seed):
+                return list(score["returns"])
+        return None
+
+    def _scored_state(self, seed: int) -> dict[str, Any]:
+        summary = read_json(self.run_dir(seed) / "summary.json")
+        return {"env_step": summary["env_step"], "train_iter": summary["train_iter"], "overrides": self.overrides}

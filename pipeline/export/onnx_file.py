@@ -1,0 +1,53 @@
+"""From a run directory to a checked ONNX file."""
+
+import os
+from pathlib import Path
+
+from torch import nn
+
+from pipeline.connectors import Connectors
+from pipeline.export.conversion import to_onnx
+from pipeline.export.graph import Graph
+from pipeline.export.source_policy import subject_of
+from pipeline.export.verification import check_acts_alike, sampled_episodes
+from pipeline.kernel import startup
+from pipeline.kernel.errors import UsageError
+from pipeline.runs.output_files import replacing, writing
+from pipeline.system.imports import import_extra
+from pipeline.trained.loading import load_policy
+from pipeline.trained.scoring import find_users_code
+
+
+def export_onnx(
+    run_dir: str | os.PathLike[str],
+    file: str | os.PathLike[str],
+    model: nn.Module | None = None,
+    *,
+    connectors: Connectors | None = None,
+    best: bool = False,
+    agent: str | None = None,
+    mask: bool | None = None,
+) -> None:
+    """Write the greedy policy, from raw observations to the env's actions, once ONNX Runtime agrees with it.
+
+    `model`, `connectors` and `best` are those of `load_policy`. `agent` picks one of a team. `mask` says whether
+    `action_mask` is an input; by default it is, if the env's first `info` has one.
+    """
+    if (path := Path(file).expanduser()).suffix.lower() != ".onnx" and os.path.isfile(path):
+        raise UsageError(f"{file} exists and is not named .onnx, so it is left as it is. Pass another name.")
+    for package in ("onnx", "onnxruntime", "onnxscript"):
+        import_extra(package, "onnx", "Exporting to ONNX")
+    with replacing(file) as partial:
+        find_users_code(run_dir)
+        try:
+            trained = load_policy(run_dir, model, connectors=connectors, best=best)
+        except UsageError as error:
+            if "load_policy(run_dir, " in str(error):
+                error.add_note("pipeline.export.export_onnx(run_dir, file, ...) takes model= and connectors= likewise.")
+            raise
+        graph = Graph(subject_of(trained, agent, mask))
+        content = to_onnx(graph)
+        startup.end()
+        check_acts_alike(content, graph, sampled_episodes(graph.subject))
+        with writing(file):
+            partial.write_bytes(content)

@@ -1,0 +1,75 @@
+"""What is exported: one agent's policy, with what it is given."""
+
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+from pipeline.connectors.stages.action_packing import choices_and_dimensions
+from pipeline.data.spaces import Space
+from pipeline.envs.factory import make_env_manager
+from pipeline.envs.infos import entry_of
+from pipeline.kernel.errors import UsageError, log
+from pipeline.policies.base import Policy
+from pipeline.trained.team import TrainedTeam
+
+
+@dataclass
+class Subject:
+    trained: Any  # What `load_policy` gave, and the measure of the export.
+    policy: Policy
+    observation_space: Space
+    agent: str | None = None
+    number: int | None = None  # The agent's, among those that share its module.
+    takes_mask: bool = False
+
+    @property
+    def choices(self) -> list[int]:
+        return choices_and_dimensions(self.policy.connectors.action_space)[0]
+
+    @property
+    def takes_reward(self) -> bool:
+        return any(getattr(stage, "needs_reward", False) for stage in self.policy.connectors.at_collection)
+
+
+def subject_of(trained: Any, agent: str | None, mask: bool | None) -> Subject:
+    if isinstance(trained, TrainedTeam):
+        subject = _member_of(trained, agent)
+    elif agent is not None:
+        raise UsageError("This policy was trained for a single agent: leave out --agent.")
+    else:
+        subject = Subject(trained, trained.policy, trained.policy.observation_space)
+    if mask and not subject.choices:
+        raise UsageError(f"A mask is for discrete actions, and {subject.policy.action_space} has none. Drop --mask.")
+    subject.takes_mask = _info_has_mask(subject) if mask is None else mask
+    return subject
+
+
+def _member_of(trained: TrainedTeam, agent: str | None) -> Subject:
+    team, name = trained.policy, str(agent)
+    if name not in team.mapping.modules:
+        problem = "This policy plays several agents" if agent is None else f"The team has no agent {name!r}"
+        raise UsageError(f"{problem}. Pass --agent, one of: {', '.join(team.mapping.modules)}.")
+    module = team.mapping.modules[name]
+    peers = team.mapping.agents[module]
+    number = peers.index(name) if len(peers) > 1 else None
+    return Subject(trained, team.members[module], team.observation_space[name]["obs"], name, number)
+
+
+def _info_has_mask(subject: Subject) -> bool:
+    """A checkpoint does not say so. The env is only reset: random steps may do harm."""
+    if (key := subject.policy.masks.info_key) is None:
+        return False
+    cfg = subject.trained.policy.cfg
+    cfg.eval.num_envs = 1
+    try:
+        with closing(make_env_manager(cfg, evaluation=True)) as env:
+            env.launch()
+            found = env.ready_info(subject.agent or key)
+    except Exception as error:  # The export itself needs no env.
+        log.warning(
+            "%s can't be started, so the graph takes no action mask. If the env's info has one, pass --mask; "
+            "if not, --no-mask skips this look. (%s)",
+            *(cfg.env.id, str(error).partition("\n")[0]),
+        )
+        return False
+    return any((each if subject.agent is None else entry_of(each, key)) is not None for each in found)

@@ -1,0 +1,99 @@
+"""Gradient steps that never wait for the device."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pipeline.models.optimizers import FlatAdam, Optimizer, check_finite
+
+
+def kept(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """For `finish` after further steps: without their graphs, and copied if they may be a parameter's memory."""
+    return {
+        name: value
+        if not isinstance(value, Tensor)
+        else value.detach().clone()
+        if _is_borrowed(value)
+        else value.detach()
+        for name, value in metrics.items()
+    }
+
+
+def _is_borrowed(value: Tensor) -> bool:
+    return value.untyped_storage().nbytes() > value.nbytes
+
+
+class Descent:
+    """The steps of one call to `learn`.
+
+    A step whose loss or gradient is not finite is skipped on the device, as are all that follow.
+    `finish` then reports it, with the one read that also fetches the metrics.
+    """
+
+    def __init__(self, learners: Any = None) -> None:
+        self._learners = learners
+        self._steps: list[tuple[Optimizer, Tensor, Tensor]] = []
+        self._has_failed: Tensor | None = None
+
+    def step(self, optimizer: Optimizer, loss: Tensor, max_norm: float | None) -> Tensor:
+        """One clipped step on `loss`, which moves this optimizer's parameters only. Returns the gradient's norm."""
+        if isinstance(optimizer, FlatAdam):
+            parameters = optimizer.parameters
+        else:
+            parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        for parameter in parameters:
+            parameter.grad = None
+        torch.autograd.backward(loss, inputs=[parameter for parameter in parameters if parameter.requires_grad])
+        if self._learners is not None:
+            self._learners.average([parameter.grad for parameter in parameters if parameter.grad is not None])
+        if isinstance(optimizer, FlatAdam):
+            norm = optimizer.gather_gradient()
+            optimizer.step(norm, max_norm, self._note(optimizer, loss.detach(), norm))
+        else:
+            norm = nn.utils.clip_grad_norm_(parameters, max_norm or math.inf)
+            if not self._note(optimizer, loss.detach(), norm):  # Another's optimizer can only be stopped from here.
+                optimizer.step()
+        return norm
+
+    def finish(self, metrics: Sequence[Mapping[str, Tensor]]) -> list[dict[str, Any]]:
+        """The metrics as floats. Raises if a step was skipped."""
+        if self._has_failed is None:
+            return []
+        flag = self._has_failed.reshape(())
+
+        def is_like_flag(value: Any) -> bool:
+            return type(value) is Tensor and value.dtype is flag.dtype and value.device == flag.device
+
+        with torch.no_grad():
+            scalars = [
+                value.reshape(()) if value.ndim else value
+                for each in metrics
+                for value in each.values()
+                if is_like_flag(value)
+            ]
+            values = iter(torch.stack([flag, *scalars]).tolist())
+        if next(values):
+            self._raise()
+        return [
+            {name: next(values) if is_like_flag(value) else value.item() for name, value in each.items()}
+            for each in metrics
+        ]
+
+    def _note(self, optimizer: Optimizer, loss: Tensor, norm: Tensor) -> Tensor:
+        """1 if this step or an earlier one failed, and else 0."""
+        self._steps.append((optimizer, loss, norm))
+        flag = (loss + norm).float().mul_(0).nan_to_num_(1.0)
+        self._has_failed = flag if self._has_failed is None else torch.maximum(flag, self._has_failed)
+        return self._has_failed
+
+    def _raise(self) -> None:
+        first = next(at for at, (_, loss, norm) in enumerate(self._steps) if not (loss + norm).isfinite())
+        for optimizer, _, _ in self._steps[first:]:
+            if isinstance(optimizer, FlatAdam):
+                optimizer.steps -= 1
+        _, loss, _ = self._steps[first]
+        check_finite("loss", float(loss))
+        check_finite("gradient", math.nan)

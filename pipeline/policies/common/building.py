@@ -1,0 +1,70 @@
+"""Chooses a policy's connectors and network: those that were passed, those that the config names, or the stock ones."""
+
+from collections.abc import Callable
+from typing import Any
+
+from gymnasium import spaces
+from torch import nn
+
+from pipeline.connectors import Connectors, Float32, NumpyToTensor
+from pipeline.connectors.from_config import connectors_from
+from pipeline.connectors.policy_pipelines import ROUTES
+from pipeline.data.spaces import Space
+from pipeline.kernel.errors import ConfigError
+from pipeline.models.encoders import Encoder, Memory, behind
+from pipeline.policies.common import checks
+from pipeline.system.imports import import_object
+
+
+def chosen_connectors(settings: Any, given: Connectors | None) -> Connectors:
+    if given is None:
+        return connectors_from(settings)
+    if not isinstance(given, Connectors):
+        raise ConfigError(f"connectors= takes a Connectors(env_to_model=[...], ...), but got {given!r}.")
+    if any(settings.get(route) for route in ROUTES):
+        raise ConfigError("policy.connectors: the config lists stages, which connectors= would replace. Use one way.")
+    return given
+
+
+def stock_network(settings: Any, space: Any, head_for: Callable[[int, Any], nn.Module]) -> nn.Module:
+    """The algorithm's head, behind a front if it needs one."""
+    checks.check_flat(space)
+    if isinstance(space, spaces.Box) and not settings.recurrent:
+        return head_for(space.shape[0], settings)
+    encoder = Encoder(space)
+    front = Memory(encoder, settings.recurrent, settings.memory_size) if settings.recurrent else encoder
+    return behind(front, head_for(front.width, settings))
+
+
+def own_network(settings: Any, given: Any, connectors: Connectors, env_spaces: tuple[Space, Space]) -> nn.Module:
+    for key in ("recurrent", "dueling", "noisy"):
+        if settings.get(key):
+            raise ConfigError(
+                f"policy.model.{key}: this shapes the stock network. "
+                + ("For memory of your own, write a policy with initial_state." if key == "recurrent" else "")
+                + ("" if key == "recurrent" else "Build the head into your own.")
+            )
+    if given is not None:
+        if not isinstance(given, nn.Module):
+            raise ConfigError(f"model= takes an instance of nn.Module, but got {given!r}.")
+        return given
+    network = import_object(settings.network, "policy.model.network")
+    if not (isinstance(network, type) and issubclass(network, nn.Module)):
+        raise ConfigError(f"policy.model.network: {settings.network} is not a subclass of nn.Module.")
+    try:
+        return network(*_network_spaces(connectors, *env_spaces), **settings.kwargs)
+    except TypeError as error:
+        raise ConfigError(
+            f"policy.model.network: {error}. "
+            "It is built as Class(observation_space, action_space, **policy.model.kwargs)."
+        ) from error
+
+
+def _network_spaces(connectors: Connectors, observation_space: Space, action_space: Space) -> tuple[Space, Space]:
+    """The env's own objects, unless a stage has changed more than a float's width or an action's range."""
+    is_recast = all(type(stage) in (Float32, NumpyToTensor) for stage in connectors.env_to_model.busy)
+    is_rescaled = all(stage.kind for stage in connectors.model_to_env.busy)
+    return (
+        observation_space if is_recast and not connectors.at_collection else connectors.observation_space,
+        action_space if is_rescaled else connectors.action_space,
+    )

@@ -1,0 +1,1 @@
+"""The arrays, sum tree and compiled loops that the replay buffer's components are built on."""

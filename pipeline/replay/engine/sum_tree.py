@@ -1,0 +1,55 @@
+"""Draws slots in proportion to their weights, in time that grows with the logarithm of their number."""
+
+import importlib
+from typing import Any
+
+import numpy as np
+
+from pipeline.replay.engine.arena import Memory
+
+
+class SumTree:
+    """Given a `floor`, it also knows the lowest weight above that."""
+
+    def __init__(self, memory: Memory, name: str, floor: float | None = None) -> None:
+        # Loaded here, so that a buffer without a tree does not wait for numba.
+        self.kernels: Any = importlib.import_module("pipeline.replay.engine.tree_kernels")
+        fan_out, nodes, sizes = self.kernels.FAN_OUT, memory.capacity, list[int]()
+        while nodes > 1 or not sizes:
+            nodes = -(-nodes // fan_out)
+            sizes.insert(0, nodes * fan_out)
+        self._starts = np.cumsum([0, fan_out, *sizes[:-1]])
+        self._sums = memory.array(f"{name}.sums", (fan_out + sum(sizes),), np.float64)
+        self._lows = memory.array(f"{name}.lows", (0 if floor is None else int(self._starts[-1]),), np.float64)
+        self._floor = floor or 0.0
+        self.weights = self._sums[self._starts[-1] :]
+
+    @property
+    def total(self) -> float:
+        return float(self._sums[0])
+
+    @property
+    def lowest(self) -> float:
+        """Infinite if no weight is above the floor."""
+        return self._lows.item(0) or np.inf
+
+    def set(self, slots: np.ndarray, weights: Any) -> None:
+        weights = (
+            np.asarray(weights, np.float64) if type(weights) is np.ndarray else np.full(len(slots), weights, np.float64)
+        )
+        self.kernels.set_leaves(self._sums, self._lows, self._starts, self._floor, slots, weights)
+
+    def draw(self, fractions: np.ndarray) -> np.ndarray:
+        """A slot for each number in [0, 1)."""
+        slots = np.zeros(len(fractions), np.int64)
+        self.kernels.find_leaves(self._sums, self._starts, fractions * self.total, slots)
+        return slots
+
+    def pop(self, fractions: np.ndarray) -> np.ndarray:
+        """The same, setting each drawn slot's weight to 0 before the next is drawn."""
+        slots = np.empty(len(fractions), np.int64)
+        self.kernels.pop_leaves(self._sums, self._starts, fractions, slots)
+        return slots
+
+    def clear(self) -> None:
+        self._sums[:] = self._lows[:] = 0

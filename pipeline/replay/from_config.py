@@ -1,0 +1,170 @@
+"""Builds the buffer that a config's `replay` section describes."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+
+from pipeline.config.loading import checked_section, completed
+from pipeline.data.batch import Batch
+from pipeline.datasets.loading import is_dataset, load_dataset
+from pipeline.kernel.errors import ConfigError, UsageError
+from pipeline.kernel.task import current_task
+from pipeline.replay.assembly import part_from
+from pipeline.replay.base import Replay
+from pipeline.replay.buffer import ReplayBuffer
+from pipeline.replay.copying import transfer
+from pipeline.replay.ensemble import ReplayEnsemble
+from pipeline.replay.storages.tensors import TensorStorage
+from pipeline.replay.units import NStep, Sequence
+from pipeline.system.imports import import_object
+from pipeline.system.seeding import derive_seed
+
+
+def replay_from_config(buffer_class: type[ReplayBuffer], cfg: Any, spaces: tuple[Any, Any]) -> Replay:
+    cfg = completed(cfg)
+    if "replay" not in cfg:
+        raise UsageError(f"{cfg.policy.type} has no replay settings. Build the buffer as ReplayBuffer(size).")
+    settings, batch_size = checked_section(cfg, "replay"), cfg.policy.learn.batch_size
+    unit, link = _unit(settings.unit, cfg.policy), current_task().router.link
+    if link is not None and link.plan.backend == "process" and cfg.cluster.replay == "direct":
+        settings.shared = True
+    for each in (settings, *settings.members):
+        if each.storage.type == "device" and each.storage.device == "auto" and cfg.device != "cpu":
+            each.storage.device = cfg.device  # Collected rows come from the host, so it can't follow them.
+    read = partial(_dataset, spaces, cfg.policy.get("reward_clip"))
+    if not settings.members:
+        return _buffer(buffer_class, settings, read(settings.load), unit, batch_size, cfg.seed)
+    given = [member.share for member in settings.members if member.share is not None]
+    if len(given) not in (0, len(settings.members)) or sum(given) > 1 + 1e-9:
+        raise ConfigError(
+            "replay.members: give every member a share, or none. They add up to 1 at most, and the buffer that "
+            "the other replay keys describe supplies the rest."
+        )
+    if any(each.prefetch for each in (settings, *settings.members)):
+        raise ConfigError("replay.prefetch: an ensemble asks its members for batches of varying size. Set it to 0.")
+    members = [
+        _buffer(buffer_class, each, read(each.load), unit, None, derive_seed(cfg.seed, f"replay member {number}"))
+        for number, each in enumerate([settings, *settings.members])
+    ]
+    shares = [max(0, 1 - sum(given)), *given] if given else None
+    return ReplayEnsemble(members, shares, batch_size=batch_size, seed=cfg.seed)
+
+
+def _dataset(spaces: tuple[Any, Any], reward_clip: float | None, source: str | None) -> Batch | None:
+    dataset = load_dataset(source, *spaces) if source and is_dataset(source) else None
+    if dataset is not None and reward_clip:
+        dataset.reward.clamp_(-reward_clip, reward_clip)
+    return dataset
+
+
+def _buffer(
+    buffer_class: type[ReplayBuffer], settings: Any, dataset: Batch | None, unit: Any, batch_size: int | None, seed: int
+) -> ReplayBuffer:
+    is_given = settings.storage.type == "tensors"
+    size = None if is_given else max(settings.size, len(dataset or ()))
+    options: dict[str, Any] = dict(
+        storage=TensorStorage(_tensors(settings.storage.source))
+        if is_given
+        else part_from("storage", settings.storage),
+        writer=part_from("writer", settings.writer),
+        sampler=part_from("sampler", settings.sampler),
+        unit=unit,
+        episodes=part_from("episodes", settings.episodes),
+        batch_size=batch_size,
+        transforms=[_transform(each) for each in settings.transforms],
+        collate=settings.collate and import_object(settings.collate, "replay.collate"),
+        prefetch=settings.prefetch,
+        pin_memory=settings.pin_memory,
+        shared=settings.shared,
+        seed=seed,
+    )
+    if buffer_class.__init__ is ReplayBuffer.__init__:
+        buffer = buffer_class(size, **options)
+    else:  # A subclass need take no more than a size and a seed.
+        buffer = buffer_class(size or settings.size, seed=seed)
+        ReplayBuffer.__init__(buffer, size, **options)
+    if settings.load is not None and (is_given or len(buffer) == 0):  # A reopened file has them already, and more.
+        if dataset is None:
+            buffer.load(settings.load)
+        else:
+            _fill(buffer, dataset)
+    if not buffer.is_writable and len(buffer) == 0 and not current_task().router.node_id:
+        raise ConfigError(
+            "replay.writer: an immutable buffer that starts empty stays so. Fill it with replay.load, or use a "
+            "tensors storage, or a memmap storage whose path holds rows."
+        )
+    return buffer
+
+
+def _fill(buffer: ReplayBuffer, dataset: Batch) -> None:
+    """As `load` does, which also an immutable buffer allows."""
+    source = ReplayBuffer(len(dataset))
+    source.extend(dataset)
+    with buffer.frozen():
+        transfer(source._store, buffer._store)
+    buffer.end_episodes()
+    source.close()
+
+
+def _unit(settings: Any, policy: Any) -> Any:
+    if policy.model.recurrent:
+        return _sequences(settings, policy)
+    if settings.type == "nstep" or (settings.type == "transition" and policy.nstep > 1):
+        steps = settings.get("steps") or policy.nstep
+        if policy.nstep not in (1, steps):
+            raise ConfigError(f"replay.unit.steps: it is {steps}, but policy.nstep is {policy.nstep}. Set one alone.")
+        return NStep(steps, policy.gamma)
+    if policy.nstep > 1:
+        raise ConfigError(f"policy.nstep: a sequence's rows are single steps, not {policy.nstep}. Set it to 1.")
+    return part_from("unit", settings)
+
+
+def _sequences(settings: Any, policy: Any) -> Sequence:
+    """The policy sums n-step returns itself, over the `bootstrap` rows."""
+    if settings.type == "transition":
+        model = policy.model
+        return Sequence(model.max_seq_len, burn_in=model.burn_in, bootstrap=policy.nstep - 1, boundary="stop")
+    if settings.type != "sequence" or settings.dilation > 1 or settings.boundary == "include_reset":
+        raise ConfigError(
+            "replay.unit: a policy with memory learns from consecutive steps of one episode. Leave this key out, "
+            "and set policy.model.max_seq_len, policy.model.burn_in and policy.nstep."
+        )
+    unit: Sequence = part_from("unit", settings)
+    return replace(unit, bootstrap=max(unit.bootstrap, policy.nstep - 1))
+
+
+def _transform(settings: Any) -> Any:
+    found = import_object(settings.name, "replay.transforms")
+    try:
+        return found(**settings.kwargs) if settings.kwargs or isinstance(found, type) else found
+    except TypeError as error:
+        raise ConfigError(f"replay.transforms: can't build {settings.name} from its kwargs: {error}.") from error
+
+
+def _tensors(source: str) -> Any:
+    path = Path(source).expanduser()
+    if path.suffix not in (".npz", ".safetensors"):
+        if ":" not in source:
+            raise ConfigError(f'replay.storage.source: {source!r} is not a .npz, .safetensors or "module:function".')
+        return import_object(source, "replay.storage.source")()
+    flat: Any
+    try:
+        if path.suffix == ".safetensors":
+            flat = safetensors.torch.load_file(path)
+        else:
+            with np.load(path) as archive:
+                flat = dict(archive)
+    except Exception as error:
+        raise ConfigError(f"replay.storage.source: can't read {source}: {error}") from error
+    columns: dict[str, Any] = {}
+    for key, values in flat.items():
+        *parents, name = key.split(".")
+        holder = columns
+        for parent in parents:
+            holder = holder.setdefault(parent, {})
+        holder[name] = values
+    return columns

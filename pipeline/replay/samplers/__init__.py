@@ -1,0 +1,1 @@
+"""Samplers, which choose the stored rows that a batch is built from."""

@@ -1,0 +1,124 @@
+"""Storages that keep columns in torch tensors, on any device."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from pipeline.data import trees
+from pipeline.data.batch import Batch, to_arrays, to_device, to_dict
+from pipeline.data.trees import Columns
+from pipeline.kernel.errors import UsageError
+from pipeline.replay.engine.arena import Memory, chunks, gigabytes
+from pipeline.replay.rows import is_record
+from pipeline.replay.storages.arrays import Slots, Storage
+
+
+@dataclass(eq=False)
+class _TorchStorage(Storage):
+    def attach(self, memory: Memory) -> None:
+        super().attach(memory)
+        self._columns: Columns = {}
+        self._device = torch.device("cpu")
+
+    def add_columns(self, examples: Columns) -> None:
+        capacity = self._memory.capacity
+        size = capacity * sum(row.nbytes for _, row in trees.leaves(trees.zeros_like_rows(examples, 1)))
+        if self._device.type != "cuda":
+            self._memory.require(size)
+        elif size > (free := torch.cuda.mem_get_info(self._device)[0]):
+            raise UsageError(
+                f"replay.size: {capacity:,} rows need {gigabytes(size)}, but {self._device} has {gigabytes(free)} "
+                "free. Lower it, or use replay.storage=array or replay.storage=memmap."
+            )
+        example = trees.zeros_like_rows(examples, 0)
+        self._columns |= trees.map_leaves(
+            lambda leaf: torch.from_numpy(leaf).new_zeros((capacity, *leaf.shape[1:]), device=self._device), example
+        )
+        self.example, self._accepted_layouts = self.example | example, []
+
+    def write(self, slots: Slots, rows: Columns) -> None:
+        index = slots if isinstance(slots, slice) else to_device(slots, self._device)
+        values = dict(trees.leaves(rows))
+        for path, tensor in trees.leaves(self._columns):
+            tensor[index] = to_device(values[path], self._device).to(tensor.dtype)
+
+    def read(self, slots: np.ndarray, names: Collection[str] | None = None) -> Columns:
+        index = to_device(slots, self._device)
+        wanted = {name: column for name, column in self._columns.items() if names is None or name in names}
+        return dict(trees.map_leaves(lambda tensor: tensor[index], wanted))
+
+    def collate(self, rows: Columns) -> Batch:
+        return Batch(rows).to(self._device)
+
+    def state_dict(self, used_slots: int) -> Any:
+        return trees.map_leaves(lambda tensor: chunks(to_arrays(tensor[:used_slots])), self._columns)
+
+    def load_state_dict(self, state: Any) -> None:
+        example = trees.map_leaves(lambda pieces: pieces[0][:0], state)
+        if trees.layout(example) != trees.layout(self.example):
+            self._columns, self.example = {}, {}
+            self.add_columns(example)
+        for (_, tensor), (_, pieces) in zip(trees.leaves(self._columns), trees.leaves(state), strict=True):
+            for target, piece in zip(tensor.split(max(1, len(pieces[0]))), pieces, strict=False):
+                target[: len(piece)] = torch.from_numpy(piece)
+
+
+@dataclass(eq=False)
+class DeviceStorage(_TorchStorage):
+    """Tensors on `device`, where samples then are too, allocated at the first write. "auto" follows that write."""
+
+    kind = "device"
+    device: str = "auto"
+
+    def attach(self, memory: Memory) -> None:
+        super().attach(memory)
+        self._device = checked_device("cpu" if self.device == "auto" else self.device)
+
+    def accept(self, data: Any) -> tuple[Any, int]:
+        if self.device == "auto" and not self.example and is_record(data):
+            self._device = next((leaf.device for _, leaf in trees.leaves(_as_tensors(data))), self._device)
+        return super().accept(data)
+
+    def describe(self) -> dict[str, Any]:
+        return {"type": self.kind}  # A saved buffer opens without the device.
+
+
+@dataclass(eq=False)
+class TensorStorage(_TorchStorage):
+    """Wraps a batch or a dict of columns, without a copy. The buffer starts out full, and writes change them."""
+
+    kind = "tensors"
+    data: Any = field(repr=False)
+
+    def __post_init__(self) -> None:
+        if not is_record(self.data):
+            raise UsageError(f"TensorStorage takes a Batch or a dict of columns, not a {type(self.data).__name__}.")
+        self.data = Batch(self.data)
+        if len({leaf.shape[:1] for _, leaf in trees.leaves(_as_tensors(self.data))} - {()}) != 1 or len(self.data) == 0:
+            raise UsageError(f"TensorStorage needs columns with the same number of rows, but got {self.data!r}.")
+
+    def attach(self, memory: Memory) -> None:
+        super().attach(memory)
+        self._columns = _as_tensors(self.data)
+        self._device = next(trees.leaves(self._columns))[1].device
+        self.example = to_arrays(self.data[:0])
+
+    def describe(self) -> dict[str, Any]:
+        return {"type": DeviceStorage.kind}  # Which is what it is, once saved.
+
+
+def checked_device(name: str | torch.device) -> torch.device:
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise UsageError(f"replay.storage.device: got {name!r}. Use 'cpu', 'cuda' or 'cuda:N'.") from None
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise UsageError(f"replay.storage.device: got {name!r}, but torch sees {torch.cuda.device_count()} GPUs.")
+    return device
+
+
+def _as_tensors(data: Any) -> Columns:
+    return to_dict(Batch(data).map(lambda tensor: tensor))

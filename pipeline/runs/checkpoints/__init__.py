@@ -1,0 +1,1 @@
+"""Takes a task's state, and stores it without pickle."""

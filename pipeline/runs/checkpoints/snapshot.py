@@ -1,0 +1,177 @@
+"""All the state of a running task, as the components of a checkpoint.
+
+A middleware takes part through `state_dict` and `load_state_dict`, and through `holds`: the objects
+with those two methods that it works on, each of which is saved once, however many hold it.
+"""
+
+import copy
+import random
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from pipeline.kernel.errors import UsageError, log
+from pipeline.kernel.task import Task
+from pipeline.kernel.wiring import name_of
+from pipeline.runs.checkpoints.encoding import encode
+
+
+class Snapshots:
+    """Without `replay`, buffers are left out."""
+
+    def __init__(self, task: Task, policy: Any, *, replay: bool = True) -> None:
+        self._task, self._policy, self._with_replay = task, policy, replay
+        self._warned: set[str] = set()
+
+    @contextmanager
+    def taken(self, ctx: Any) -> Iterator[dict[str, Any]]:
+        """The components, which are views that hold until the block ends."""
+        with ExitStack() as stack:
+            parts = {key: each for key, each in self.parts().items() if self._with_replay or not _is_replay(each)}
+            for part in filter(_is_replay, parts.values()):
+                stack.enter_context(part.frozen())
+            fields = {name: getattr(ctx, name) for name in sorted(ctx.kept) if hasattr(ctx, name)}
+            kept = {f"ctx.{name}": each.state_dict() if _has_state(each) else each for name, each in fields.items()}
+            states = {key: part.state_dict() for key, part in parts.items()}
+            context = {
+                "fields": self._saveable(kept),
+                "objects": [name for name, value in fields.items() if _has_state(value)],
+            }
+            saved = self._saveable(states)
+            context["left_out"] = sorted(self._warned)
+            yield {**saved, "context": context, "generators": _global_generators()}
+
+    def restore(self, ctx: Any, components: dict[str, Any]) -> None:
+        parts = self.parts()
+        for key, part in {"policy": self._policy, **parts}.items():
+            if key in components and not hasattr(part, "load_state_dict"):
+                raise UsageError(
+                    f"{name_of(part)} has no load_state_dict(state), so its saved state can't be put back."
+                )
+        self._policy.load_state_dict(components["policy"])
+        if "context" not in components:
+            log.warning("This checkpoint holds only the policy and the counters. Replay and episodes start anew.")
+            for name, count in components["counters"].items():
+                setattr(ctx, name, count)
+            return
+        _restore_context(ctx, components["context"])
+        # Env managers come last, because they tell the others of episodes that they could not restore.
+        for key, part in sorted(parts.items(), key=lambda item: item[0].startswith("state.envs")):
+            if key in components:
+                part.load_state_dict(components[key])
+        unmatched = {key for key in components if key.startswith("state.")} ^ parts.keys()
+        lost = {key for key in unmatched if not key.startswith(_OPTIONAL)} | set(components["context"]["left_out"])
+        if lost:
+            names = ", ".join(sorted(key.removeprefix("state.") for key in lost))
+            log.warning("Not restored, because the checkpoint or the task lacks them: %s.", names)
+        _restore_global_generators(components["generators"])
+
+    def adopt(self, ctx: Any, components: dict[str, Any]) -> None:
+        """Take another task's state, as far as this one has the same parts."""
+        _restore_context(ctx, components["context"])
+        for key, part in self.parts().items():
+            if key in components:
+                part.load_state_dict(components[key])
+        _restore_global_generators(components["generators"])
+
+    def preview(self, ctx: Any, components: dict[str, Any]) -> None:
+        """Restore the policy and the context alone, for code that runs before the task is complete."""
+        getattr(self._policy, "load_state_dict", id)(components["policy"])
+        _restore_context(ctx, copy.deepcopy(components["context"]))
+
+    def parts(self) -> dict[str, Any]:
+        """By component name: `state.`, the part's name, and a number if that name came before."""
+        found: dict[int, Any] = {}
+        for member in self._task.members:
+            held = getattr(member, "holds", ())
+            # A module's state dict leaves out the optimizer that trains it.
+            optimizers = [
+                each for each in getattr(member, "__dict__", {}).values() if isinstance(each, torch.optim.Optimizer)
+            ]
+            for part in (*(held if isinstance(held, list | tuple) else ()), member, *optimizers):
+                if _has_state(part) and part is not self._policy:
+                    found.setdefault(id(part), part)
+        named, seen = {}, Counter[str]()
+        for part in found.values():
+            name = re.sub(r"\W", "_", getattr(part, "state_name", None) or name_of(part))
+            seen[name] += 1
+            named[f"state.{name}" if seen[name] == 1 else f"state.{name}.{seen[name]}"] = part
+        return named
+
+    def _saveable(self, states: dict[str, Any]) -> dict[str, Any]:
+        """A state that would need pickle must not cost the run its checkpoints."""
+        saveable = {}
+        for key, state in states.items():
+            try:
+                encode(state, {}, name := key.removeprefix("state."))
+                saveable[key] = state
+                self._warned.discard(name)
+            except (UsageError, RecursionError) as error:
+                problem = error if isinstance(error, UsageError) else f"Can't save {name}, which contains itself."
+                if name not in self._warned:
+                    self._warned.add(name)
+                    log.warning("%s It is left out of the checkpoints, so a resumed run will lack it.", problem)
+        return saveable
+
+
+_OPTIONAL = (
+    "state.interaction_evaluator",
+    "state.online_logger",
+    "state.ContextExchanger",
+)  # A resume may turn these on and off.
+
+
+def _has_state(part: Any) -> bool:
+    return callable(getattr(part, "state_dict", None)) and not isinstance(part, type)
+
+
+def _is_replay(part: Any) -> bool:
+    return getattr(part, "state_name", None) == "replay"
+
+
+def _restore_context(ctx: Any, context: dict[str, Any]) -> None:
+    for key, value in context["fields"].items():
+        present = getattr(ctx, name := key.removeprefix("ctx."), None)
+        if name in context["objects"]:
+            if hasattr(present, "load_state_dict"):
+                present.load_state_dict(value)  # type: ignore[union-attr]
+            else:
+                log.warning("ctx.%s is not restored: make that object before task.run, or in on_start.", name)
+                continue
+        elif isinstance(present, dict) and isinstance(value, dict):  # Kept by reference, so others may hold it.
+            present.clear()
+            present.update(value)
+        elif isinstance(present, list) and isinstance(value, list):
+            present[:] = value
+        elif isinstance(present, np.ndarray | torch.Tensor) and _is_alike(present, value):
+            (present.data if isinstance(present, torch.Tensor) else present)[...] = value
+        else:
+            setattr(ctx, name, present._make(value) if hasattr(present, "_make") else value)  # type: ignore[union-attr]
+        ctx.keep(name)
+
+
+def _is_alike(present: Any, value: Any) -> bool:
+    return (present.shape, present.dtype) == (getattr(value, "shape", None), getattr(value, "dtype", None))
+
+
+def _global_generators() -> dict[str, Any]:
+    version, words, gauss = random.getstate()
+    return {
+        "python": (version, np.array(words), gauss),
+        "numpy": np.random.get_state(legacy=False),
+        "torch": torch.get_rng_state(),
+        "cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],
+    }
+
+
+def _restore_global_generators(state: dict[str, Any]) -> None:
+    version, words, gauss = state["python"]
+    random.setstate((version, tuple(words.tolist()), gauss))
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"])
+    torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
