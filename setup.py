@@ -13,7 +13,10 @@ setup(
     long_description_content_type="text/markdown",
     python_requires=">=3.11",
     # Users have a `configs` folder of their own, so ours is installed inside `pipeline`.
-    packages=[*find_packages(include=["pipeline", "pipeline.*", "middleware"]), "pipeline.shipped_configs"],
+    packages=[
+        *find_packages(include=["pipeline", "pipeline.*", "middleware", "middleware.*"]),
+        "pipeline.shipped_configs",
+    ],
     package_dir={"pipeline.shipped_configs": "configs"},
     package_data={"pipeline": ["py.typed"], "middleware": ["py.typed"]},
     entry_points={"console_scripts": ["rlpipe = pipeline.cli.main:main"]},

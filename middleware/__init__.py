@@ -1,20 +1,24 @@
 """The stock middleware. docs/middleware.md lists what each reads and writes."""
 
-from middleware.advantage import gae_estimator, multi_agent_gae_estimator, vtrace_estimator
-from middleware.battle import BattleCollector, OpponentPool
-from middleware.buffer import data_pusher, offpolicy_data_fetcher
-from middleware.checkpoint import CkptSaver
-from middleware.collect import EpisodeCollector, PPOFStepCollector, StepCollector
-from middleware.compact import compact_observations, with_next_obs
-from middleware.evaluate import interaction_evaluator
-from middleware.exchange import ContextExchanger, ModelExchanger
-from middleware.hindsight import hindsight_relabeler
-from middleware.learn import OffPolicyLearner, multistep_trainer, trainer
-from middleware.log import online_logger
-from middleware.merging import stack_collectors
-from middleware.offline import offline_data_fetcher, offline_data_saver
-from middleware.progress import progress_bar
-from middleware.reshape import (
+from middleware.collect.collectors import EpisodeCollector, PPOFStepCollector, StepCollector
+from middleware.collect.exploration import exploration_type, policy_versioner, step_counter
+from middleware.collect.rollout import inferencer, rolloutor
+from middleware.collect.self_play import BattleCollector, OpponentPool
+from middleware.collect.transitions import TransitionList
+from middleware.exchange.exchangers import ContextExchanger, ModelExchanger
+from middleware.exchange.merging import stack_collectors
+from middleware.learn.datasets import offline_data_fetcher, offline_data_saver
+from middleware.learn.replay import data_pusher, offpolicy_data_fetcher
+from middleware.learn.trainers import OffPolicyLearner, multistep_trainer, trainer
+from middleware.monitor.checkpoint import CkptSaver
+from middleware.monitor.evaluator import interaction_evaluator
+from middleware.monitor.logger import online_logger
+from middleware.monitor.progress import progress_bar
+from middleware.monitor.termination import eps_greedy_handler, termination_checker
+from middleware.transform.advantage import gae_estimator, multi_agent_gae_estimator, vtrace_estimator
+from middleware.transform.compact import compact_observations, with_next_obs
+from middleware.transform.hindsight import hindsight_relabeler
+from middleware.transform.reshape import (
     concat_episodes,
     pad_episodes,
     postprocess,
@@ -24,10 +28,6 @@ from middleware.reshape import (
     truncate_cuts,
     whole_episodes,
 )
-from middleware.rollout import inferencer, rolloutor
-from middleware.schedule import eps_greedy_handler, termination_checker
-from middleware.stepping import exploration_type, policy_versioner, step_counter
-from middleware.transitions import TransitionList
 
 __all__ = [
     "BattleCollector",

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from middleware import EpisodeCollector, StepCollector, gae_estimator, vtrace_estimator
-from middleware.advantage import explained_variance
+from middleware.transform.advantage import explained_variance
 from pipeline import UsageError
 from tests.helpers import Scripted, config, counters, metrics, run, trained
 

@@ -21,7 +21,7 @@ class Link:
 
     def prepare(self, task: Any) -> None:
         """Before each run of a task. Events wait until now, when its listeners are there."""
-        import_object("middleware.exchange:add_exchangers", "launch")(task)
+        import_object("middleware.exchange.exchangers:add_exchangers", "launch")(task)
         with self._event_lock:
             self._task = task
             for event, payload in self._early_events:

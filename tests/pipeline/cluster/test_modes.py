@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import middleware as mw
-from middleware.layout import check_crossings
-from middleware.merging import Piece, merge
+from middleware.exchange.merging import Piece, merge
+from middleware.exchange.traffic import check_crossings
 from pipeline import OnlineRLContext, Role, WiringError, declare, load_policy, load_policy_state, task
 from pipeline.cluster.program import Program
 from pipeline.kernel.wiring import check_roles

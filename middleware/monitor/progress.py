@@ -5,7 +5,7 @@ import time
 from collections import deque
 from statistics import fmean
 
-from middleware.observer import Observer
+from middleware.monitor.observer import Observer
 from pipeline import OnlineRLContext, Role, declare
 from pipeline.runs.loggers.progress import Display, Status
 from pipeline.runs.supervision import supervisor

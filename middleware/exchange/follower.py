@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from middleware.layout import Layout
-from middleware.merging import Piece, merge
-from middleware.weights import Weights, load_weights, unpacked
+from middleware.exchange.merging import Piece, merge
+from middleware.exchange.traffic import Layout
+from middleware.exchange.weights import Weights, load_weights, unpacked
 from pipeline import OnlineRLContext, Role, current_task
 from pipeline.cluster.node import Uplink
 from pipeline.kernel.router import RunOver

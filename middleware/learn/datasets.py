@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from middleware.observer import Observer
-from middleware.reshape import collected
+from middleware.monitor.observer import Observer
+from middleware.transform.reshape import collected
 from pipeline import Batch, ConfigError, OfflineRLContext, OnlineRLContext, Role, UsageError, current_task, declare
 from pipeline.data import trees
 from pipeline.data.batch import column_names, to_arrays, with_same_columns

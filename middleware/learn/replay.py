@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from middleware.compact import with_next_obs
+from middleware.transform.compact import with_next_obs
 from pipeline import Batch, ConfigError, OnlineRLContext, Role, UsageError, declare
 from pipeline.data.schedules import Every
 from pipeline.kernel.context import LearningContext

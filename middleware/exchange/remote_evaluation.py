@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from middleware.evaluate import EvaluationListeners, interaction_evaluator
-from middleware.layout import Layout
-from middleware.weights import Weights, load_weights, weights_of
+from middleware.exchange.traffic import Layout
+from middleware.exchange.weights import Weights, load_weights, weights_of
+from middleware.monitor.evaluator import EvaluationListeners, interaction_evaluator
 from pipeline import OnlineRLContext, Role, current_task
 from pipeline.cluster.links.leader import Chief
 

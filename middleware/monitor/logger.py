@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from numbers import Real
 from typing import Any
 
-from middleware.observer import Observer
+from middleware.monitor.observer import Observer
 from pipeline import OnlineRLContext, Role, UsageError, current_task, declare
 from pipeline.config.loading import completed
 from pipeline.data.schedules import Every

@@ -27,9 +27,9 @@ class ContextExchanger(Middleware):
         return None if self._side is None else self._side(ctx)
 
     def connect(self, task: Task) -> None:
-        from middleware.following import Follower
-        from middleware.layout import Layout, check_crossings
-        from middleware.leading import Leader
+        from middleware.exchange.follower import Follower
+        from middleware.exchange.leader import Leader
+        from middleware.exchange.traffic import Layout, check_crossings
 
         if not isinstance(task.ctx, LearningContext):
             raise UsageError("A launched task needs task.start(ctx=OnlineRLContext()), or an OfflineRLContext.")

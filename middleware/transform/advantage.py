@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from middleware.reshape import collected
-from middleware.statistics import connectors_of, update_statistics
+from middleware.transform.connector_statistics import connectors_of, update_statistics
+from middleware.transform.reshape import collected
 from pipeline import Batch, OnlineRLContext, Role, UsageError, declare
 from pipeline.data.batch import stretch_ends, to_arrays
 from pipeline.data.returns import gae, vtrace

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from middleware.transitions import InFlight, TransitionList
+from middleware.collect.transitions import InFlight, TransitionList
 from pipeline import Batch, OnlineRLContext, Role, UsageError, current_task, declare
 from pipeline.connectors.history import seen_by
 from pipeline.data.batch import to_arrays, to_tensors

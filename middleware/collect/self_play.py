@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from middleware.collect import _StepCollector, _Stepper
-from middleware.exchange import ModelExchanger
-from middleware.weights import Weights, load_weights, weights_of
+from middleware.collect.collectors import _StepCollector, _Stepper
+from middleware.exchange.exchangers import ModelExchanger
+from middleware.exchange.weights import Weights, load_weights, weights_of
 from pipeline import Batch, ConfigError, OnlineRLContext, Role, UsageError, declare
 from pipeline.connectors.stages.multi_agent import steps_of
 from pipeline.data import trees

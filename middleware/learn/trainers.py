@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from middleware.buffer import offpolicy_data_fetcher
-from middleware.statistics import connectors_of, update_statistics
+from middleware.learn.replay import offpolicy_data_fetcher
+from middleware.transform.connector_statistics import connectors_of, update_statistics
 from pipeline import ConfigError, Role, TrainingError, current_task, declare
 from pipeline.kernel.chain import Step, direct, run_through
 from pipeline.kernel.context import LearningContext

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from middleware.buffer import data_pusher, offpolicy_data_fetcher
+from middleware.learn.replay import data_pusher, offpolicy_data_fetcher
 from pipeline import Role, Task, WiringError
 from pipeline.cluster.links.leader import COUNTERS
 from pipeline.kernel.wiring import Declaration, role_of, summarize, walk

@@ -7,8 +7,8 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from middleware.rollout import inferencer, rolloutor
-from middleware.transitions import TransitionList
+from middleware.collect.rollout import inferencer, rolloutor
+from middleware.collect.transitions import TransitionList
 from pipeline import Batch, OnlineRLContext, Role, UsageError, current_task, declare
 from pipeline.data.batch import with_same_columns
 from pipeline.envs import EnvManager

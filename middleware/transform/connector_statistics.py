@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from middleware.reshape import collected
+from middleware.transform.reshape import collected
 from pipeline import Batch
 from pipeline.connectors import Connectors
 from pipeline.policies.common.td_targets import as_single_steps

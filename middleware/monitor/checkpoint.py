@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from middleware.evaluate import EvaluationListeners
-from middleware.observer import Observer
-from middleware.schedule import termination_checker
+from middleware.monitor.evaluator import EvaluationListeners
+from middleware.monitor.observer import Observer
+from middleware.monitor.termination import termination_checker
 from pipeline import ConfigError, Role, TrainingError, UsageError, current_task, declare
 from pipeline.data.schedules import Every
 from pipeline.kernel.context import LearningContext

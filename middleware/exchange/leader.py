@@ -6,10 +6,10 @@ from collections.abc import Iterator, Set
 from dataclasses import dataclass
 from typing import Any
 
-from middleware.layout import Layout
-from middleware.merging import Piece, merge
-from middleware.scoring import RemoteScoring
-from middleware.weights import Weights, packed, weights_of
+from middleware.exchange.merging import Piece, merge
+from middleware.exchange.remote_evaluation import RemoteScoring
+from middleware.exchange.traffic import Layout
+from middleware.exchange.weights import Weights, packed, weights_of
 from pipeline import ConfigError, OnlineRLContext, Role, TrainingError, UsageError, current_task
 from pipeline.cluster.links.leader import Chief
 from pipeline.cluster.process_groups import Learners, host_store

@@ -1,0 +1,1 @@
+"""Middleware that step envs and deliver trajectories or episodes."""

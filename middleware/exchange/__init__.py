@@ -1,0 +1,1 @@
+"""Middleware that carry data and weights between the nodes of a launched run."""

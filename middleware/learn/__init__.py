@@ -1,0 +1,1 @@
+"""Middleware that store data, fetch batches and update a policy."""

@@ -1,0 +1,1 @@
+"""Middleware that evaluate, save, log and end a run."""

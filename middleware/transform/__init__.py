@@ -1,0 +1,1 @@
+"""Middleware that edit or regroup collected data before it is learned from."""
