@@ -12,8 +12,8 @@ from statistics import median
 
 import click
 
-from benchmarks.clusters import HALF_CPUS, LOOPBACK, Host, torchrun, two_namespaces, two_raylets
 from benchmarks.scoring import SCORING_SEED_OFFSET, rlpipe
+from tests.support.clusters import HALF_CPUS, LOOPBACK, Host, torchrun, two_namespaces, two_raylets
 
 CONFIGS, MUST_REACH = ("cartpole_ppo", "cartpole_dqn", "cartpole_impala"), 475
 QUIET = ["eval.every=0", "log.progress=false"]

@@ -14,7 +14,7 @@ from pipeline.config.schema.algorithms import SCHEMAS
 from pipeline.runs.resume.restart import resume_run
 from pipeline.trained.scoring import score_run
 from pipeline.training import train
-from tests.helpers import ROOT, metrics, python, same_tensors
+from tests.support.helpers import ROOT, metrics, python, same_tensors
 
 BUDGETS = {"cartpole_ppo": 512, "cartpole_dqn": 1200, "pendulum_sac": 260, "cartpole_impala": 512}
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -37,7 +37,7 @@ from pipeline.envs import make_env_manager
 from pipeline.policies import DQNPolicy
 from pipeline.replay import ReplayBuffer
 from pipeline.training import train
-from tests.helpers import Scripted, config, counters, metrics, policy_for, run, same_tensors, trained
+from tests.support.helpers import Scripted, config, counters, metrics, policy_for, run, same_tensors, trained
 
 
 def decorated(middleware):
@@ -194,7 +194,7 @@ def test_a_three_method_policy_with_per_env_state_and_an_eps_argument_can_be_eva
             for env_id in env_ids:
                 self.steps[env_id] = 0
 
-    cfg = config("dqn", {"env.id": "tests.toys:Counter-v0", "env.num_envs": 2, "eval.every": 1})
+    cfg = config("dqn", {"env.id": "tests.support.toy_envs:Counter-v0", "env.num_envs": 2, "eval.every": 1})
     assert run(interaction_evaluator(cfg, Stateful(), make_env_manager(cfg, evaluation=True)))[0].eval_value == 3
 
 
@@ -226,7 +226,7 @@ def test_configs_made_or_edited_by_hand():
         {"recipe": "os:getcwd"},
         {"threads": 1e10},
         {"replay.size": 1e15},
-        {"policy.model.dueling": True, "policy.model.network": "tests.networks:OwnQ"},
+        {"policy.model.dueling": True, "policy.model.network": "tests.support.networks:OwnQ"},
     ],
     ids=str,
 )

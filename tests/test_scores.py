@@ -8,7 +8,7 @@ from click.testing import CliRunner
 from benchmarks import goals, scores, scoring
 from benchmarks.floor import multiplications
 from benchmarks.workloads import WORKLOADS
-from tests.helpers import ROOT
+from tests.support.helpers import ROOT
 
 
 def test_it_writes_a_row_and_a_curve_goes_on_and_skips_what_is_finished(monkeypatch):

@@ -11,14 +11,14 @@ import pytest
 from click.testing import CliRunner
 
 from pipeline.cli.main import main
-from tests.helpers import python
+from tests.support.helpers import python
 
 OWN_PROJECT = """
 import gymnasium as gym
 from middleware import StepCollector, multistep_trainer, recipes, termination_checker
 from pipeline import task
-from tests.helpers import Scripted, counters
-from tests.toys import Counter
+from tests.support.helpers import Scripted, counters
+from tests.support.toy_envs import Counter
 
 gym.register("Mine-v0", entry_point=Counter, kwargs=dict(length=7))
 
@@ -90,7 +90,7 @@ def test_check_prints_the_pipeline_and_writes_nothing():
         ("replay.size=5", "replay.size"),
         ("policy.gamma=1.5", "policy.gamma"),
         ("env.id=CartPol-v1", "'CartPole-v1'"),
-        ("env.id=tests.toys:Match-v7", "Match-v0"),
+        ("env.id=tests.support.toy_envs:Match-v7", "Match-v0"),
         ("recipe=middleware.recipes:on_polcy", "'on_policy'"),
         ("recipe=cli_project:miswired", "reads ctx.train_data"),
     ],
@@ -109,7 +109,7 @@ def test_other_exit_codes():
     assert rlpipe("eval", "nowhere").exit_code == 2
     result = rlpipe("train", "cartpole_ppo", "recipe=cli_project:never_learning")
     assert (result.exit_code, "never updated" in result.stderr) == (1, True)
-    result = python("-m", "pipeline", "train", "cartpole_ppo", "env.id=tests.toys:Broken-v0")
+    result = python("-m", "pipeline", "train", "cartpole_ppo", "env.id=tests.support.toy_envs:Broken-v0")
     assert (result.returncode, "on fire" in result.stderr, "toys.py" in result.stderr) == (1, True, True)
 
 

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.clusters import HALF_CPUS, LOOPBACK, torchrun, two_namespaces, two_raylets
-from tests.helpers import ROOT, metrics
-from tests.pipeline.cluster.launching import PROBE, Launcher, assert_episodes_are_unbroken, notes
 from tests.pipeline.envs.test_faults import is_alive, wait_until
+from tests.support.clusters import HALF_CPUS, LOOPBACK, torchrun, two_namespaces, two_raylets
+from tests.support.helpers import ROOT, metrics
+from tests.support.launcher import PROBE, Launcher, assert_episodes_are_unbroken, notes
 
 SLURM = ["--backend=slurm", "cluster.slurm.executor=local"]
 
@@ -176,7 +176,7 @@ def test_case_27_too_few_cpus_and_an_env_that_the_workers_lack(raylets):
     ) * 3
     for folder in ("project", "elsewhere"):
         Path(folder).mkdir()
-    Path("elsewhere/own_env.py").write_text("import tests.toys")
+    Path("elsewhere/own_env.py").write_text("import tests.support.toy_envs")
     Path("project/mine.py").write_text("config = dict(env=dict(id='own_env:Counter-v0'), policy=dict(type='ppo'))")
     launch.env["PYTHONPATH"] += f":{Path('elsewhere').resolve()}"
     command = launch.command("launch", "mine.py", "--collectors=1", *launch.options)

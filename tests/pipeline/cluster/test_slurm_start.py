@@ -3,7 +3,7 @@ import subprocess
 from pathlib import Path
 
 from pipeline.cluster.backends.slurm import python_command
-from tests.helpers import ROOT
+from tests.support.helpers import ROOT
 
 
 def test_a_users_pipeline_py_does_not_hide_ours_from_a_job():

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from pipeline import ConfigError, load_config
-from tests.helpers import python
+from tests.support.helpers import python
 
 MINIMAL = 'config = dict(env=dict(id="CartPole-v1"), policy=dict(type="dqn"))\n'
 ACCENTED = f'"""Réglages."""\n# Café\n{MINIMAL}config["custom"] = dict(note="""é €\nà""")\n'

@@ -3,7 +3,7 @@ from pipeline.config.reference import page
 from pipeline.config.schema.algorithms import SCHEMAS
 from pipeline.config.schema.fields import Schedule
 from pipeline.config.validation import valid_keys
-from tests.helpers import ROOT, python
+from tests.support.helpers import ROOT, python
 
 
 def test_the_page_is_what_its_command_prints():

@@ -24,8 +24,8 @@ from pipeline.policies import make_policy
 from pipeline.replay import ReplayBuffer
 from pipeline.trained.evaluation import evaluate
 from pipeline.trained.scoring import score_run
-from tests.helpers import config, counters, policy_for, run, trained
-from tests.toys import Counter
+from tests.support.helpers import config, counters, policy_for, run, trained
+from tests.support.toy_envs import Counter
 
 NORMALIZED = {
     "policy.connectors.env_to_model": ["normalize_observations"],
@@ -128,7 +128,7 @@ def test_stacks_and_previous_steps_follow_each_envs_episode(manager):
 @pytest.mark.parametrize("algorithm", ["ppo", "dqn"])
 def test_a_frame_stack_gives_a_memory_that_survives_loading(algorithm):
     stack = {"policy.connectors.env_to_model": [dict(type="frame_stack", frames=2)], "policy.learn.lr": 1e-2}
-    run_dir = trained(algorithm, stack | {"env.id": "tests.toys:Recall-v0", "max_env_step": 3000})
+    run_dir = trained(algorithm, stack | {"env.id": "tests.support.toy_envs:Recall-v0", "max_env_step": 3000})
     assert score_run(run_dir, 20, seed=0) == [1] * 20
     policy = load_policy(run_dir)
     for bit in (0, 1, 1, 0):
@@ -149,7 +149,11 @@ def test_a_loaded_policy_asks_for_the_rewards_that_it_was_shown():
 
 @pytest.mark.parametrize("algorithm", ["ppo", "dqn", "sac"])
 def test_case_19_statistics_are_saved_and_evaluation_leaves_them_alone(algorithm):
-    settings = {"env.id": "tests.toys:FarOff-v0", "env.kwargs.continuous": algorithm == "sac", "policy.learn.lr": 1e-2}
+    settings = {
+        "env.id": "tests.support.toy_envs:FarOff-v0",
+        "env.kwargs.continuous": algorithm == "sac",
+        "policy.learn.lr": 1e-2,
+    }
     cfg = config(algorithm, NORMALIZED | settings | {"policy.collect.n_sample": 64})
     policy, env = policy_for(cfg), make_env_manager(cfg)
     if algorithm == "ppo":

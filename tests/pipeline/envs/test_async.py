@@ -7,9 +7,9 @@ import pytest
 from middleware import PPOFStepCollector
 from pipeline import ConfigError, UsageError
 from pipeline.envs import AsyncEnvManager, make_env_manager
-from tests.helpers import Scripted, config, run
-from tests.managers import lanes
-from tests.toys import Gated, Sized
+from tests.support.helpers import Scripted, config, run
+from tests.support.managers import lanes
+from tests.support.toy_envs import Gated, Sized
 
 
 def gated(count, **options):
@@ -83,7 +83,9 @@ def test_stacking_of_observations_that_differ_in_shape(backend):
 
 
 def test_coroutine_envs_from_a_config_share_one_loop_and_take_wrappers():
-    settings = dict(id="tests.toys:Awaiting-v0", type="async", backend="asyncio", num_envs=3, max_episode_steps=2)
+    settings = dict(
+        id="tests.support.toy_envs:Awaiting-v0", type="async", backend="asyncio", num_envs=3, max_episode_steps=2
+    )
     env = make_env_manager(config("dqn", {"env": settings | {"wrappers": ["gymnasium.wrappers:TimeAwareObservation"]}}))
     assert env.call("thread_name") == ["rlpipe-env-loop"] * 3
     (ctx,) = run(PPOFStepCollector(0, Scripted(), env, 30))

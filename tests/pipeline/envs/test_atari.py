@@ -4,7 +4,7 @@ import torch
 from middleware import StepCollector, reward_clipper
 from pipeline import ConfigError, load_config
 from pipeline.envs import make_env_manager
-from tests.helpers import config, policy_for, run
+from tests.support.helpers import config, policy_for, run
 
 
 def test_pong_gives_stacks_of_four_small_grey_frames_to_the_nature_cnn():
@@ -23,6 +23,6 @@ def test_skipping_frames_twice_is_refused():
 
 
 def test_clipping_rewards_leaves_the_logged_returns():
-    cfg = config("ppo", {"env.id": "tests.toys:FarOff-v0"})
+    cfg = config("ppo", {"env.id": "tests.support.toy_envs:FarOff-v0"})
     [ctx] = run(StepCollector(cfg, None, make_env_manager(cfg)), reward_clipper(2))
     assert (set(ctx.trajectories.reward.tolist()), set(ctx.episode_returns)) == ({0, 2}, {0, 100})

@@ -11,9 +11,9 @@ import torch
 from middleware import EpisodeCollector, PPOFStepCollector, StepCollector, reset_each_iteration, step_counter
 from pipeline import UsageError
 from pipeline.trained.evaluation import evaluate
-from tests.helpers import Scripted, config, run
-from tests.managers import MANAGERS, lanes
-from tests.toys import Chatty, Counter, Match, Mutating, Sleepy
+from tests.support.helpers import Scripted, config, run
+from tests.support.managers import MANAGERS, lanes
+from tests.support.toy_envs import Chatty, Counter, Match, Mutating, Sleepy
 
 
 @pytest.fixture(params=MANAGERS)

@@ -17,9 +17,9 @@ from middleware import EpisodeCollector, PPOFStepCollector, whole_episodes
 from pipeline import load_policy, task
 from pipeline.envs import EnvError, ParallelEnvManager, SerialEnvManager
 from pipeline.training import train
-from tests.helpers import ROOT, Scripted, config, run
-from tests.managers import IN_PROCESSES, MANAGERS, lanes
-from tests.toys import Faulty, Sized, Sleepy
+from tests.support.helpers import ROOT, Scripted, config, run
+from tests.support.managers import IN_PROCESSES, MANAGERS, lanes
+from tests.support.toy_envs import Faulty, Sized, Sleepy
 
 TIMEOUTS = dict(step_timeout=2)
 
@@ -59,7 +59,9 @@ def test_case_16_bad_data_is_caught_where_it_enters(name, how, words):
 @pytest.mark.parametrize("kind", ["serial", "parallel", "async", "vector"])
 @pytest.mark.parametrize("how", ["nan", "inf"])
 def test_case_16_the_last_checkpoint_stays_finite(kind, how):
-    env = dict(id="tests.toys:Faulty-v0", type=kind, num_envs=3, per_env_kwargs=[{}, {}, dict(how=how, at=37)])
+    env = dict(
+        id="tests.support.toy_envs:Faulty-v0", type=kind, num_envs=3, per_env_kwargs=[{}, {}, dict(how=how, at=37)]
+    )
     cfg = config("ppo", {"env": env, "policy.collect.n_sample": 30, "checkpoint.every": 1, "max_env_step": 10**6})
     with pytest.raises(EnvError, match=r"Env 2 .*(obs|reward).* step 37"):
         train(cfg)
@@ -202,12 +204,12 @@ from functools import partial
 from pathlib import Path
 from pipeline import load_config, task
 from pipeline.envs import AsyncEnvManager, ParallelEnvManager, make_env_manager
-from tests.toys import Faulty, Reporting
+from tests.support.toy_envs import Faulty, Reporting
 
 manager, state = sys.argv[1:]
 factories = [Reporting, partial(Faulty, "freeze" if state == "frozen" else None, at=3)]
 if manager == "vector":
-    settings = dict(id="tests.toys:Faulty-v0", type="vector", num_envs=2, kwargs=dict(vectorization_mode="async"))
+    settings = dict(id="tests.support.toy_envs:Faulty-v0", type="vector", num_envs=2, kwargs=dict(vectorization_mode="async"))
     settings["per_env_kwargs"] = [{}, dict(how="hang", at=30)]
     env = make_env_manager(load_config(dict(env=settings, policy=dict(type="dqn"))))
 else:

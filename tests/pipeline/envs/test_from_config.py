@@ -11,9 +11,9 @@ from middleware import PPOFStepCollector, StepCollector
 from pipeline import ConfigError, UsageError
 from pipeline.envs import EnvError, SerialEnvManager, VectorEnvManager, make_env_manager
 from pipeline.trained.evaluation import evaluate
-from tests.helpers import Scripted, config, metrics, run, trained
-from tests.managers import lanes
-from tests.toys import Chatty, Counter
+from tests.support.helpers import Scripted, config, metrics, run, trained
+from tests.support.managers import lanes
+from tests.support.toy_envs import Chatty, Counter
 
 KINDS = ["serial", "parallel", "async", "vector"]
 
@@ -37,7 +37,7 @@ def test_wrappers_step_limits_and_per_env_kwargs(kind):
         "dqn",
         {
             "env": dict(
-                id="tests.toys:Counter-v0",
+                id="tests.support.toy_envs:Counter-v0",
                 type=kind,
                 num_envs=2,
                 kwargs=dict(length=9),
@@ -98,7 +98,7 @@ def test_ale_pys_vector_env(mode):
 
 def test_gymnasiums_async_vector_env():
     kwargs = dict(vectorization_mode="async", vector_kwargs=dict(autoreset_mode="SameStep"))
-    env = manager(id="tests.toys:Counter-v0", type="vector", num_envs=2, kwargs=kwargs)
+    env = manager(id="tests.support.toy_envs:Counter-v0", type="vector", num_envs=2, kwargs=kwargs)
     env.set_attr("length", 2)
     assert (env.get_attr("length"), env.call("times", 1, plus=4)) == ([2, 2], [4, 4])
     assert random_steps(env, 8)[0].trajectories.next_obs[:, 2].tolist() == [1, 2] * 4

@@ -6,8 +6,8 @@ from gymnasium import spaces
 from pipeline import ConfigError, UsageError, task
 from pipeline.data import spaces as rows
 from pipeline.envs import SerialEnvManager, make_env_manager
-from tests.helpers import config, counters
-from tests.toys import Counter
+from tests.support.helpers import config, counters
+from tests.support.toy_envs import Counter
 
 NESTED = spaces.Dict(
     image=spaces.Box(0, 255, (2, 2), np.uint8),
@@ -80,7 +80,7 @@ def test_members_of_a_nested_space_survive_the_round_trip():
     ("overrides", "message"),
     [
         ({"env.id": "Cartpole-v1"}, r"env\.id.*Did you mean 'CartPole-v1'"),
-        ({"env.id": "tests.toys:Countr-v0"}, "Did you mean 'tests.toys:Counter-v0'"),
+        ({"env.id": "tests.support.toy_envs:Countr-v0"}, "Did you mean 'tests.support.toy_envs:Counter-v0'"),
         ({"env.id": "no_such_module:A-v0"}, r"env\.id: can't import 'no_such_module'"),
         ({"env.kwargs.gravty": 1}, r"env\.kwargs.*gravty"),
     ],

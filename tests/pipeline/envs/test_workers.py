@@ -10,14 +10,14 @@ import pytest
 
 from pipeline import ConfigError, UsageError
 from pipeline.envs import EnvError, ParallelEnvManager, make_env_manager
-from tests.helpers import config, python
-from tests.toys import Counter, Reporting
+from tests.support.helpers import config, python
+from tests.support.toy_envs import Counter, Reporting
 
 SCRIPT = """
 import gymnasium as gym
 from pipeline import load_config
 from pipeline.envs import ParallelEnvManager, make_env_manager
-from tests.toys import Reporting
+from tests.support.toy_envs import Reporting
 import torch
 
 print("the script ran")
@@ -42,8 +42,8 @@ def test_workers_run_lambdas_and_a_scripts_classes_without_the_script_or_torch()
 @pytest.mark.parametrize("kind", ["parallel", "async"])
 def test_envs_per_worker_affinity_and_init_fn(kind):
     first, last = min(os.sched_getaffinity(0)), max(os.sched_getaffinity(0))
-    settings = dict(id="tests.toys:Reporting-v0", type=kind, num_envs=3, envs_per_worker=2)
-    settings |= dict(worker_affinity=[[first], [last]], init_fn="tests.toys:mark_process")
+    settings = dict(id="tests.support.toy_envs:Reporting-v0", type=kind, num_envs=3, envs_per_worker=2)
+    settings |= dict(worker_affinity=[[first], [last]], init_fn="tests.support.toy_envs:mark_process")
     with closing(make_env_manager(config("dqn", {"env": settings}))) as env:
         pids = env.get_attr("pid")
         assert pids[0] == pids[1] != pids[2]

@@ -16,19 +16,19 @@ from pipeline.export.source_policy import subject_of
 from pipeline.export.verification import actions_of_graph, actions_of_policy, check_acts_alike, sampled_episodes
 from pipeline.trained.loading import TrainedPolicy
 from pipeline.trained.team import TrainedTeam
-from tests.helpers import config, policy_for
-from tests.puzzles import ACTIONS, OBSERVATIONS
+from tests.support.helpers import config, policy_for
+from tests.support.puzzle_envs import ACTIONS, OBSERVATIONS
 
 STAGES = "policy.connectors.env_to_model"
 SINGLE = ["ppo", "a2c", "impala", "dqn", "c51", "qrdqn", "discrete_sac", "sac", "td3", "ddpg", "bc", "iql", "cql"]
 
 
 def echo(**kwargs):
-    return {"env.id": "tests.puzzles:Echo-v0", "env.kwargs": kwargs}
+    return {"env.id": "tests.support.puzzle_envs:Echo-v0", "env.kwargs": kwargs}
 
 
 def legal(**kwargs):
-    return {"env.id": "tests.puzzles:Legal-v0", "env.kwargs": kwargs}
+    return {"env.id": "tests.support.puzzle_envs:Legal-v0", "env.kwargs": kwargs}
 
 
 def graph_of(algorithm, overrides, agent=None, mask=None):
@@ -82,7 +82,7 @@ def test_each_action_space(action):
         ("c51", {"policy.model.dueling": True, "policy.model.noisy": True}, ["obs"]),
         ("td3", {STAGES: [{"type": "previous_action_reward", "actions": 2, "rewards": 0}]}, None),
         ("ppo", echo() | {STAGES: ["flatten", "previous_action_reward", "frame_stack"]}, None),
-        ("sac", {"policy.model.network": "tests.networks:OwnSoftActorCritic"}, ["obs"]),
+        ("sac", {"policy.model.network": "tests.support.networks:OwnSoftActorCritic"}, ["obs"]),
     ],
 )
 def test_masks_memory_and_networks(algorithm, overrides, inputs):
@@ -95,9 +95,14 @@ def test_masks_memory_and_networks(algorithm, overrides, inputs):
     ("algorithm", "env", "agent", "inputs"),
     [
         ("ippo", {"policy.model.recurrent": "gru"}, "runner_1", ["obs", "state"]),
-        ("mappo", {"env.id": "tests.games:Unlike"}, "runner_1", ["obs"]),
-        ("mappo", {"env.id": "tests.games:HighCard"}, "south", ["obs.observation", "obs.action_mask"]),
-        ("ippo", {"env.id": "tests.games:HighCard", "env.kwargs.where": "info"}, "north", ["obs", "action_mask"]),
+        ("mappo", {"env.id": "tests.support.game_envs:Unlike"}, "runner_1", ["obs"]),
+        ("mappo", {"env.id": "tests.support.game_envs:HighCard"}, "south", ["obs.observation", "obs.action_mask"]),
+        (
+            "ippo",
+            {"env.id": "tests.support.game_envs:HighCard", "env.kwargs.where": "info"},
+            "north",
+            ["obs", "action_mask"],
+        ),
     ],
 )
 def test_an_agent_of_a_team(algorithm, env, agent, inputs):

@@ -11,16 +11,20 @@ from middleware import CkptSaver
 from pipeline import load_policy
 from pipeline.connectors import Connectors
 from pipeline.export import export_onnx
-from tests.helpers import ROOT, config, policy_for, run, trained
-from tests.outputs import Camera, doubled, refusal, rlpipe
-from tests.puzzles import Legal
+from tests.support.helpers import ROOT, config, policy_for, run, trained
+from tests.support.outputs import Camera, doubled, refusal, rlpipe
+from tests.support.puzzle_envs import Legal
 
 STAGES = "policy.connectors.env_to_model"
 BRIEF = {"max_env_step": 128, "fused": False}
 
 
 def test_case_20():
-    overrides = {"env.id": "tests.outputs:Camera-v0", STAGES: ["normalize_observations"], "policy.learn.lr": 3e-3}
+    overrides = {
+        "env.id": "tests.support.outputs:Camera-v0",
+        STAGES: ["normalize_observations"],
+        "policy.learn.lr": 3e-3,
+    }
     run_dir = trained("ppo", BRIEF | overrides)
     result = rlpipe("export", run_dir, "--onnx", "new/policy.onnx")
     assert "input  obs.image: uint8[batch, 8, 8, 3]" in result.output
@@ -36,7 +40,7 @@ def test_case_20():
 
 def test_masks_memory_and_history_are_fed_back():
     stages = ["previous_action_reward", {"type": "frame_stack", "frames": 2}]
-    overrides = {"env.id": "tests.puzzles:Legal-v0", "policy.model.recurrent": "lstm"}
+    overrides = {"env.id": "tests.support.puzzle_envs:Legal-v0", "policy.model.recurrent": "lstm"}
     run_dir = trained("ppo", BRIEF | overrides | {STAGES: stages, "eval.every": 128, "eval.episodes": 1})
     assert rlpipe("export", run_dir, "--onnx", "policy.onnx", "--best").exit_code == 0
     session, policy, env = onnxruntime.InferenceSession("policy.onnx"), load_policy(run_dir, best=True), Legal(length=8)
@@ -70,9 +74,13 @@ def test_a_network_and_a_stage_that_were_passed_in_code():
 @pytest.mark.parametrize(
     ("algorithm", "overrides", "said"),
     [
-        ("dqn", {STAGES: ["tests.outputs:in_numpy"]}, "The stage in_numpy can't be exported"),
-        ("dqn", {"policy.model.network": "tests.outputs:CountsRows"}, "CountsRows can't be exported, because it fixes"),
-        ("sac", {STAGES: ["tests.outputs:centred_on_the_batch"]}, "Look at the stage centred_on_the_batch"),
+        ("dqn", {STAGES: ["tests.support.outputs:in_numpy"]}, "The stage in_numpy can't be exported"),
+        (
+            "dqn",
+            {"policy.model.network": "tests.support.outputs:CountsRows"},
+            "CountsRows can't be exported, because it fixes",
+        ),
+        ("sac", {STAGES: ["tests.support.outputs:centred_on_the_batch"]}, "Look at the stage centred_on_the_batch"),
         ("ippo", {}, "Pass --agent, one of: runner_0, runner_1"),
     ],
 )

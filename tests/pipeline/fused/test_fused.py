@@ -19,7 +19,7 @@ from pipeline.models.optimizers import FlatAdam
 from pipeline.policies import SACPolicy, make_policy
 from pipeline.system.jit import cpu_has
 from pipeline.system.threads import usable_cores
-from tests.helpers import ROOT, config, python, same_tensors, trained
+from tests.support.helpers import ROOT, config, python, same_tensors, trained
 
 OBS, ACTIONS, BOX = spaces.Box(-9, 9, (5,), np.float32), spaces.Discrete(3), spaces.Box(-2, 4, (2,), np.float32)
 ALGORITHMS = ["ppo", "ppo box", "dqn", "sac box", "td3 box"]
@@ -326,7 +326,7 @@ def test_removing_the_package_changes_nothing_but_speed(tmp_path):
         shutil.copytree(ROOT / package, package, ignore=shutil.ignore_patterns("fused", "__pycache__"))
     script = (
         "import sys; sys.meta_path[:] = [each for each in sys.meta_path if 'editable' not in repr(each)]\n"
-        "from tests.helpers import trained; trained('dqn', {'policy.nstep': 1}); assert 'numba' not in sys.modules\n"
+        "from tests.support.helpers import trained; trained('dqn', {'policy.nstep': 1}); assert 'numba' not in sys.modules\n"
         "print(trained('dqn')); assert 'pipeline.fused' not in sys.modules"
     )
     result = python("-c", script)

@@ -7,11 +7,11 @@ from gymnasium import spaces
 from pipeline import ConfigError, UsageError
 from pipeline.models.encoders import ImageEncoder
 from pipeline.policies import make_policy
-from tests.helpers import config
-from tests.learning import CONTINUOUS, DISCRETE, OFFLINE, ON_POLICY, cell, learned, play, returns
-from tests.puzzles import ACTIONS, OBSERVATIONS, Echo, numbers
+from tests.support.helpers import config
+from tests.support.learning import CONTINUOUS, DISCRETE, OFFLINE, ON_POLICY, cell, learned, play, returns
+from tests.support.puzzle_envs import ACTIONS, OBSERVATIONS, Echo, numbers
 
-ECHO, LEGAL = "tests.puzzles:Echo-v0", "tests.puzzles:Legal-v0"
+ECHO, LEGAL = "tests.support.puzzle_envs:Echo-v0", "tests.support.puzzle_envs:Legal-v0"
 TAKES = {
     **dict.fromkeys([*ON_POLICY, "bc"], tuple(ACTIONS)),
     **dict.fromkeys(DISCRETE, ("Discrete",)),
@@ -91,12 +91,14 @@ def test_observations_of_no_fixed_shape_are_refused_by_name(space):
 
 
 def test_case_9_a_bandit_with_mixed_actions():
-    action = learned("ppo", "tests.puzzles:MixedBandit-v0", {}, 3200).act(0)
+    action = learned("ppo", "tests.support.puzzle_envs:MixedBandit-v0", {}, 3200).act(0)
     assert action["k"] == 2
     assert action["x"] == pytest.approx([0.5], abs=0.1)
 
 
 @pytest.mark.parametrize(("algorithm", "steps"), [("ppo", 6000), ("dqn", 4000)])
 def test_catch_is_learned_from_pixels(algorithm, steps):
-    policy = learned(algorithm, "tests.puzzles:Catch-v0", {}, steps, {"policy.learn.lr": 1e-3, "policy.gamma": 0.9})
-    assert np.mean(returns(policy, "tests.puzzles:Catch-v0", {}, 100)) > 0.9  # Blind play catches a fifth.
+    policy = learned(
+        algorithm, "tests.support.puzzle_envs:Catch-v0", {}, steps, {"policy.learn.lr": 1e-3, "policy.gamma": 0.9}
+    )
+    assert np.mean(returns(policy, "tests.support.puzzle_envs:Catch-v0", {}, 100)) > 0.9  # Blind play catches a fifth.

@@ -15,7 +15,7 @@ from pipeline.models.gradient_steps import Descent
 from pipeline.models.networks import Critics
 from pipeline.policies import make_policy
 from pipeline.replay import ReplayBuffer
-from tests.helpers import config, trained
+from tests.support.helpers import config, trained
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 OBS, BOX = spaces.Box(-9, 9, (3,), np.float32), spaces.Box(-2, 2, (1,), np.float32)

@@ -14,7 +14,7 @@ from pipeline.models.noisy import NoisyLinear, noise
 from pipeline.policies import make_policy
 from pipeline.policies.c51 import projected
 from pipeline.policies.qrdqn import quantile_huber
-from tests.helpers import config, policy_for
+from tests.support.helpers import config, policy_for
 
 OBS, BOX = spaces.Box(-9, 9, (1,)), spaces.Box(-1, 1, (1,))
 

@@ -6,7 +6,7 @@ from middleware import StepCollector, vtrace_estimator
 from pipeline import Batch
 from pipeline.data.returns import gae, vtrace
 from pipeline.envs import make_env_manager
-from tests.helpers import config, policy_for, run
+from tests.support.helpers import config, policy_for, run
 
 
 def test_vtrace_worked_by_hand():

@@ -6,8 +6,8 @@ import pytest
 from pipeline import load_config
 from pipeline.trained.scoring import score_run
 from pipeline.training import train
-from tests.learning import learned
-from tests.toys import Match
+from tests.support.learning import learned
+from tests.support.toy_envs import Match
 
 STEPS = {"ppo": 6400, "a2c": 12800, "impala": 12800, "dqn": 4000, "c51": 4000, "qrdqn": 4000}
 VARIANTS = [
@@ -36,7 +36,7 @@ FURTHER_CRITICS = [
 
 
 def learn(algorithm, env, kwargs, overrides):
-    return learned(algorithm, f"tests.toys:{env}", kwargs, STEPS.get(algorithm, 2400), overrides)
+    return learned(algorithm, f"tests.support.toy_envs:{env}", kwargs, STEPS.get(algorithm, 2400), overrides)
 
 
 @pytest.mark.parametrize(("end", "value", "tolerance"), [("truncated", 10, 0.5), ("terminated", 1, 0.05)])

@@ -12,7 +12,7 @@ from middleware import StepCollector, gae_estimator, multistep_trainer
 from pipeline import Batch
 from pipeline.envs import make_env_manager
 from pipeline.policies import DQNPolicy, PPOPolicy, SACPolicy
-from tests.helpers import config, policy_for, run
+from tests.support.helpers import config, policy_for, run
 
 OBS = spaces.Box(-9, 9, (2,), np.float32)
 

@@ -11,11 +11,11 @@ from pipeline.envs import make_env_manager
 from pipeline.policies import make_policy
 from pipeline.trained.loading import TrainedPolicy, load_policy
 from pipeline.trained.scoring import score_run
-from tests.helpers import config, metrics, policy_for, run, trained
-from tests.learning import DISCRETE, ON_POLICY, play
 from tests.pipeline.policies.test_losses import OBS, Scale
+from tests.support.helpers import config, metrics, policy_for, run, trained
+from tests.support.learning import DISCRETE, ON_POLICY, play
 
-LEGAL = "tests.puzzles:Legal-v0"
+LEGAL = "tests.support.puzzle_envs:Legal-v0"
 
 
 @pytest.mark.parametrize("where", ["obs", "info"])

@@ -9,11 +9,11 @@ from pipeline import Batch, ConfigError, UsageError
 from pipeline.envs import make_env_manager
 from pipeline.policies.common.sequences import as_sequences, sequence_errors, unrolled
 from pipeline.replay import ReplayBuffer
-from tests.helpers import config, policy_for, run
-from tests.learning import learned, returns
-from tests.networks import OwnQ
+from tests.support.helpers import config, policy_for, run
+from tests.support.learning import learned, returns
+from tests.support.networks import OwnQ
 
-ECHO, LONG = "tests.puzzles:Echo-v0", dict(delay=5)
+ECHO, LONG = "tests.support.puzzle_envs:Echo-v0", dict(delay=5)
 
 
 def collected(cfg, policy, *further, steps=3):
@@ -62,7 +62,9 @@ def test_case_8_the_ratio_before_the_first_update_is_1(kind, max_seq_len, monkey
 @pytest.mark.parametrize("kind", ["gru", "lstm"])
 def test_replayed_sequences_with_burn_in_give_the_values_seen_when_acting(kind):
     memory = {"policy.model.recurrent": kind, "policy.model.max_seq_len": 3, "policy.model.burn_in": 2}
-    cfg = config("dqn", memory | {"env.id": "tests.toys:Drift-v0", "policy.collect.n_sample": 60, "policy.nstep": 1})
+    cfg = config(
+        "dqn", memory | {"env.id": "tests.support.toy_envs:Drift-v0", "policy.collect.n_sample": 60, "policy.nstep": 1}
+    )
     policy, buffer = policy_for(cfg), ReplayBuffer.from_config(cfg)
     [ctx] = collected(cfg, policy, steps=1)
     buffer.extend(ctx.trajectories, ctx.trajectory_end_idx)

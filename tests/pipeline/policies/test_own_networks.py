@@ -9,8 +9,8 @@ from pipeline import ConfigError, UsageError, load_policy
 from pipeline.envs import make_env_manager
 from pipeline.policies import PPOPolicy, make_policy
 from pipeline.replay import ReplayBuffer
-from tests.helpers import config, policy_for, run, same_tensors, trained
-from tests.networks import OwnQ
+from tests.support.helpers import config, policy_for, run, same_tensors, trained
+from tests.support.networks import OwnQ
 
 OBS = spaces.Box(-1, 1, (4,), np.float32)
 
@@ -48,7 +48,7 @@ def test_case_17_batchnorm_and_dropout():
     ],
 )
 def test_a_named_network_trains_every_parameter_reproducibly_and_reloads(algorithm, env, network):
-    overrides = {"env.id": env, "policy.model.network": f"tests.networks:{network}"}
+    overrides = {"env.id": env, "policy.model.network": f"tests.support.networks:{network}"}
     initial = policy_for(config(algorithm, overrides)).model
     final = load_policy(trained(algorithm, overrides)).state_dict()
     assert all(not torch.equal(final[name], parameter) for name, parameter in initial.named_parameters())

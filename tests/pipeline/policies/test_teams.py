@@ -7,14 +7,14 @@ from middleware import StepCollector, gae_estimator, multi_agent_gae_estimator
 from pipeline import ConfigError, UsageError, load_policy
 from pipeline.envs import make_env_manager
 from pipeline.trained.scoring import score_run
-from tests.games import HighCard
-from tests.helpers import config, metrics, policy_for, run, trained
+from tests.support.game_envs import HighCard
+from tests.support.helpers import config, metrics, policy_for, run, trained
 
 TEAMS = ["ippo", "mappo"]
 
 
 def learned(algorithm, game, kwargs, steps, overrides=None):
-    env = {"env.id": f"tests.games:{game}", "env.kwargs": kwargs, "max_env_step": steps}
+    env = {"env.id": f"tests.support.game_envs:{game}", "env.kwargs": kwargs, "max_env_step": steps}
     quick = {"policy.collect.n_sample": 64, "policy.learn.batch_size": 128, "policy.learn.epochs": 4}
     return trained(algorithm, env | quick | {"policy.learn.lr": {"start": 1e-2, "end": 1e-3}} | (overrides or {}))
 
@@ -98,9 +98,12 @@ def test_masks_hold_for_each_agent_from_warm_up_on(algorithm, where):
     ("overrides", "message"),
     [
         ({"env.id": "CartPole-v1"}, "this config is for several agents"),
-        ({"env.id": "tests.toys:Counter"}, "not a PettingZoo env"),
+        ({"env.id": "tests.support.toy_envs:Counter"}, "not a PettingZoo env"),
         ({"policy.modules": {"runner_0": "a"}}, "the env's agents are"),
-        ({"env.id": "tests.games:Unlike", "policy.modules": dict(runner_0="a", runner_1="a")}, "a module each"),
+        (
+            {"env.id": "tests.support.game_envs:Unlike", "policy.modules": dict(runner_0="a", runner_1="a")},
+            "a module each",
+        ),
         ({"policy.connectors.env_to_model": ["frame_stack"]}, "ippo can't use FrameStack"),
     ],
 )
@@ -115,4 +118,4 @@ def test_single_agent_parts_and_calls_are_refused():
     with pytest.raises(UsageError, match=r"Pass agent=, one of \['runner_0', 'runner_1'\]"):
         load_policy(trained("ippo")).act(np.zeros(3))
     with pytest.raises(ConfigError, match=r"takes policy.type=ippo or mappo, or self_play"):
-        trained("ppo", {"env.id": "tests.games:Relay"})
+        trained("ppo", {"env.id": "tests.support.game_envs:Relay"})

@@ -22,7 +22,7 @@ from pipeline.replay import (
     SliceSampler,
     TensorStorage,
 )
-from tests.replay_model import episodes, numbered, slices_in
+from tests.support.replay_model import episodes, numbered, slices_in
 
 
 @given(capacity=st.integers(1, 12), sizes=st.lists(st.integers(0, 30), min_size=1, max_size=8).filter(any))

@@ -13,7 +13,7 @@ from pipeline.replay import (
     SliceSampler,
     TensorStorage,
 )
-from tests.replay_model import WRITES, Model, assert_frequencies, episodes, numbered, slices_in
+from tests.support.replay_model import WRITES, Model, assert_frequencies, episodes, numbered, slices_in
 
 
 def dataset(rows, **options):

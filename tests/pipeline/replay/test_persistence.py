@@ -16,8 +16,8 @@ import torch
 from pipeline import UsageError, replay
 from pipeline.data.batch import to_arrays
 from pipeline.replay import MemmapStorage, PrioritizedSampler, ReplayBuffer, SliceSampler
-from tests.helpers import ROOT
-from tests.replay_model import Model, episodes, numbered, slices_in
+from tests.support.helpers import ROOT
+from tests.support.replay_model import Model, episodes, numbered, slices_in
 
 BUILDS = {
     "plain": {},

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from pipeline import TrainingError, UsageError
 from pipeline.replay import ConsumingSampler, PrioritizedSampler, ReplayBuffer, SamplerWithoutReplacement
-from tests.replay_model import WRITES, Model, assert_frequencies, numbered
+from tests.support.replay_model import WRITES, Model, assert_frequencies, numbered
 
 # Writes of so many rows, and samples of so many.
 STEPS = st.lists(st.tuples(st.sampled_from(["write", "sample", "sample"]), st.integers(1, 7)), max_size=25)

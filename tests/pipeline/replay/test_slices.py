@@ -15,7 +15,7 @@ from pipeline.replay import (
     StreamingSliceSampler,
     mark_slice_ends,
 )
-from tests.replay_model import WRITES, Model, assert_frequencies, episodes, slices_in, windows_of
+from tests.support.replay_model import WRITES, Model, assert_frequencies, episodes, slices_in, windows_of
 
 CAPACITIES, LENGTHS, SIDES = st.integers(4, 30), st.integers(1, 4), st.sampled_from([0, 0, 1, 2, 3])
 

@@ -22,9 +22,9 @@ from pipeline.replay import (
     TensorStorage,
 )
 from pipeline.replay.engine.arena import available_memory
-from tests.helpers import config, run
-from tests.replay_model import episodes, numbered, slices_in
-from tests.toys import Movie
+from tests.support.helpers import config, run
+from tests.support.replay_model import episodes, numbered, slices_in
+from tests.support.toy_envs import Movie
 
 ON_GPU = pytest.param(
     partial(DeviceStorage, "cuda"), marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")

@@ -9,7 +9,7 @@ from pipeline import Batch, ConfigError, UsageError, load_policy
 from pipeline.data.batch import to_arrays
 from pipeline.replay import ReplayBuffer
 from pipeline.training import train
-from tests.helpers import Scripted, config, counters, policy_for, run, same_tensors, trained
+from tests.support.helpers import Scripted, config, counters, policy_for, run, same_tensors, trained
 
 ONE_STEP = {"policy.nstep": 1, "policy.collect.n_sample": 16, "policy.learn.batch_size": 16, "env.num_envs": 2}
 SETTINGS = [

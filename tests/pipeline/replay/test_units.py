@@ -14,8 +14,8 @@ from pipeline.replay import (
     SamplerWithoutReplacement,
     Sequence,
 )
-from tests.helpers import Scripted, config, counters, run
-from tests.replay_model import WRITES, Model, episodes
+from tests.support.helpers import Scripted, config, counters, run
+from tests.support.replay_model import WRITES, Model, episodes
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from middleware import CkptSaver, StepCollector, online_logger
 from pipeline import ConfigError, UsageError, load_policy, load_policy_state
 from pipeline.runs.checkpoints.numbered import list_checkpoints, load_checkpoint, save_checkpoint
 from pipeline.training import train
-from tests.helpers import ROOT, Scripted, config, counters, metrics, policy_for, run, same_tensors, trained
+from tests.support.helpers import ROOT, Scripted, config, counters, metrics, policy_for, run, same_tensors, trained
 
 
 def test_any_state_dict_survives_a_checkpoint():
@@ -81,7 +81,7 @@ def test_a_run_never_overwrites_another():
 
 @pytest.mark.parametrize("algorithm", ["ppo", "dqn", "sac"])
 def test_one_seed_gives_one_result_whatever_is_logged_or_evaluated(algorithm):
-    env = {"env.id": "tests.toys:GlobalNoise-v0", "env.kwargs.continuous": algorithm == "sac"}
+    env = {"env.id": "tests.support.toy_envs:GlobalNoise-v0", "env.kwargs.continuous": algorithm == "sac"}
     noisy = {"eval.every": 20, "log.every": 1, "checkpoint.every": 60, "log.progress": True}
     for settings in (env, {"eval.episodes": 1}):
         quiet, busy, other = (
@@ -138,7 +138,7 @@ def test_what_cannot_be_loaded_is_named():
 
 
 def test_a_failed_run_leaves_no_summary():
-    cfg = config("ppo", {"env.id": "tests.toys:Broken-v0"})
+    cfg = config("ppo", {"env.id": "tests.support.toy_envs:Broken-v0"})
     with pytest.raises(Exception, match="on fire"):
         train(cfg)
     assert not (Path(cfg.run_dir) / "summary.json").exists()

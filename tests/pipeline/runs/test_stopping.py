@@ -19,9 +19,9 @@ from pipeline.replay import ReplayBuffer
 from pipeline.runs.checkpoints.numbered import list_checkpoints
 from pipeline.runs.resume.restart import resume_run
 from pipeline.training import train
-from tests.helpers import ROOT, config, metrics, policy_for, python, run, same_tensors
 from tests.pipeline.envs.test_faults import wait_until
-from tests.resumable import crashed, outcome, resumable
+from tests.support.helpers import ROOT, config, metrics, policy_for, python, run, same_tensors
+from tests.support.resumable import crashed, outcome, resumable
 
 
 def rlpipe(*arguments):
@@ -35,7 +35,7 @@ def as_file(cfg):
 
 def test_case_18_sigterm_in_mid_episode_and_resume_in_a_new_process(monkeypatch):
     settings = {"policy.eps": dict(start=1, end=0, steps=2000), "max_env_step": 2000, "log.every": 4, "run_dir": "run"}
-    cfg = config("dqn", settings | {"recipe": "tests.resumable:standard"})
+    cfg = config("dqn", settings | {"recipe": "tests.support.resumable:standard"})
     train(unbroken := config("dqn", settings | {"run_dir": "unbroken"}))
     monkeypatch.setenv("FAULT", "1000:SIGTERM,SIGTERM")
     stopped = rlpipe("train", as_file(cfg))
@@ -100,7 +100,7 @@ from middleware.recipes import bookkeeping
 from pipeline import OnlineRLContext, load_config, task
 from pipeline.envs import make_env_manager
 from pipeline.policies import PPOPolicy
-from tests.resumable import fault
+from tests.support.resumable import fault
 
 cfg = load_config("mine.py", sys.argv[1:])
 cfg.policy.gamma *= 0.5
@@ -221,7 +221,7 @@ def test_the_best_checkpoint_holds_the_weights_that_were_evaluated():
     [
         *((algorithm, {"fused": fused}) for algorithm in ("ppo", "dqn") for fused in (True, False)),
         ("sac", {}),
-        ("dqn", {"policy.model.network": "tests.networks:OwnQ"}),
+        ("dqn", {"policy.model.network": "tests.support.networks:OwnQ"}),
     ],
 )
 @pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")

@@ -1,0 +1,202 @@
+"""The progress display, TensorBoard, Weights & Biases (offline), and the recorded versions."""
+
+import json
+import math
+import os
+import platform
+import re
+import shutil
+import struct
+import sys
+from pathlib import Path
+
+import gymnasium
+import pytest
+from click.testing import CliRunner
+from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
+from tensorboard.compat.proto.event_pb2 import Event
+
+from pipeline import load_policy
+from pipeline.cli.main import main
+from pipeline.runs.checkpoints.numbered import list_checkpoints
+from pipeline.runs.loggers.progress import Display, Status
+from pipeline.runs.resume.restart import resume_run
+from pipeline.runs.versions import package_versions
+from tests.support.helpers import ROOT, config, metrics, same_tensors, trained
+
+# The env draws on the global generators, so a logger that did too would change the weights.
+OFTEN = {
+    "log.every": 1,
+    "checkpoint.every": 128,
+    "checkpoint.keep": 9,
+    "env.id": "tests.support.toy_envs:GlobalNoise-v0",
+}
+
+
+@pytest.fixture
+def wandb(tmp_path, monkeypatch):
+    for name in [name for name in os.environ if name.startswith("WANDB_")]:
+        monkeypatch.delenv(name)
+    for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "SILENT": "true"}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    for name in ("CACHE", "CONFIG", "DATA", "ARTIFACT"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "wandb_home"))
+    import wandb
+
+    yield wandb
+    wandb.teardown()
+
+
+def assert_tensorboard_has_the_metrics(run_dir):
+    (file,) = Path(run_dir, "tensorboard").iterdir()
+    events = [Event.FromString(each) for each in RawEventFileLoader(str(file)).Load()]
+    points = [
+        {"env_step": event.step} | {each.tag: each.simple_value for each in event.summary.value}
+        for event in events
+        if event.HasField("summary")
+    ]
+    lines = [{name: math.nan if each is None else each for name, each in line.items()} for line in metrics(run_dir)]
+    assert points == [pytest.approx(line, nan_ok=True) for line in lines] != []
+
+
+def wandb_history(run_dir):
+    """Its files are LevelDB logs: blocks of 32 KiB, in which a record may be split."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    lines = []
+    for file in sorted(Path(run_dir).glob("wandb/offline-run-*/*.wandb")):
+        content, at, record = file.read_bytes(), 7, b""
+        while at < len(content):
+            size, kind = struct.unpack_from("<HB", content, at + 4)
+            record, at = record + content[at + 7 : at + 7 + size], at + 7 + size
+            at += -at % 32768 if -at % 32768 < 7 else 0
+            if kind in (1, 4):
+                items, record = Record.FromString(record).history.item, b""
+                line = {each.key or each.nested_key[0]: json.loads(each.value_json) for each in items}
+                lines += [{name: each for name, each in line.items() if name[0] != "_"}] * bool(line)
+    return lines
+
+
+def lose_checkpoints(run_dir, count):
+    for checkpoint in list_checkpoints(run_dir / "checkpoints")[-count:]:
+        shutil.rmtree(checkpoint)
+
+
+def test_both_loggers_mirror_the_metrics_through_resumes_and_change_no_result(wandb):
+    plain = trained("ppo", OFTEN)
+    run_dir = trained("ppo", OFTEN | {"log.tensorboard": True, "log.wandb": {}})
+    assert same_tensors(load_policy(plain).state_dict(), load_policy(run_dir).state_dict())
+    assert wandb_history(run_dir) == metrics(run_dir) == metrics(plain)
+    assert_tensorboard_has_the_metrics(run_dir)
+
+    resume_run(run_dir, ["max_env_step=640"])
+    assert wandb_history(run_dir) == metrics(run_dir)
+    assert_tensorboard_has_the_metrics(run_dir)
+
+    lose_checkpoints(run_dir, 3)
+    resume_run(run_dir, ["max_env_step=512", "policy.gamma=0.5"])
+    assert wandb_history(run_dir) == metrics(run_dir) != metrics(plain)
+    assert_tensorboard_has_the_metrics(run_dir)
+    assert len({folder.name.split("-")[3] for folder in run_dir.glob("wandb/offline-run-*")}) == 1, "one id"
+    assert wandb.run is None
+
+
+def test_tensorboard_catches_up_after_being_off_and_after_a_torn_write(caplog):
+    run_dir = trained("ppo", OFTEN | {"log.tensorboard": True})
+    lose_checkpoints(run_dir, 2)
+    resume_run(run_dir, ["log.tensorboard=false", "policy.gamma=0.5"])
+    (file,) = run_dir.glob("tensorboard/*")
+    file.write_bytes(file.read_bytes()[:-5])
+    resume_run(run_dir, ["log.tensorboard=true"])
+    assert_tensorboard_has_the_metrics(run_dir)
+    assert "Not restored" not in caplog.text
+
+
+def test_a_stored_run_resumes_with_tensorboard():
+    run_dir = shutil.copytree(ROOT / "tests/stored/format_1/unfinished", "old")
+    resume_run(run_dir, ["log.tensorboard=true"])
+    assert_tensorboard_has_the_metrics(run_dir)
+
+
+def test_turning_a_logger_on_does_not_train_a_solved_run_further():
+    run_dir = trained("ppo", {"eval.every": 128, "eval.episodes": 1, "eval.stop_value": 1})
+    assert resume_run(run_dir, ["log.tensorboard=true"])["env_step"] == 128
+    assert_tensorboard_has_the_metrics(run_dir)
+
+
+def test_a_launched_run_has_one_writer_and_one_display(capfd):
+    arguments = ["cartpole_ppo", "--collectors", "1", "max_env_step=512", "eval.every=0", "log.tensorboard=true"]
+    result = CliRunner().invoke(main, ["launch", *arguments, "run_dir=run"])
+    assert (result.exit_code, (result.stderr + capfd.readouterr().err).count("512/512")) == (0, 1)
+    assert_tensorboard_has_the_metrics("run")
+
+
+@pytest.mark.parametrize(
+    ("override", "module", "extra"),
+    [("log.tensorboard=true", "tensorboard.compat.proto.event_pb2", "viz"), ("log.wandb={}", "wandb", "wandb")],
+)
+def test_a_missing_extra_is_one_line_before_anything_is_written(override, module, extra, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, None)
+    result = CliRunner().invoke(main, ["train", "cartpole_ppo", override])
+    assert (result.exit_code, len(result.stderr.splitlines()), list(Path().iterdir())) == (2, 1, [])
+    assert f"pip install 'rlpipe[{extra}]'" in result.stderr
+
+
+def test_a_misspelt_wandb_argument_is_named(wandb):
+    result = CliRunner().invoke(main, ["train", "cartpole_ppo", "log.wandb.projct=mine"])
+    assert (result.exit_code, "Did you mean 'project'" in result.stderr, Path("runs").exists()) == (2, True, False)
+
+
+def test_td3s_actor_loss_is_logged_although_the_last_update_left_the_actor_out():
+    line = metrics(trained("td3"))[-1]
+    assert (line["train_iter"] % 2, "actor_loss" in line) == (1, True)
+
+
+def test_a_status_gives_the_time_left_and_fits_its_width():
+    status = Status(2_000, 10_000, 100.0, 21.5, 30.0)
+    assert status.text() == "2,000/10,000  100 steps/s  1:20 left  return 21.5  eval 30.0"
+    assert [status.text(width) for width in (40, 20, 5)] == [
+        "20% 100/s 1:20 ret 21.5 eval 30.0",
+        "20% 100/s 1:20",
+        "20%",
+    ]
+    assert Status(0, 7_400, 2.0).text() == "0/7,400  2.0 steps/s  1:01:40 left"
+    assert status._replace(is_over=True).text() == "2,000/10,000  100 steps/s  return 21.5  eval 30.0"
+
+
+@pytest.mark.parametrize("columns", [30, 50, 80, 120])
+def test_each_bar_takes_one_row_of_a_terminal(columns, monkeypatch, capsys):
+    for name, value in {"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": str(columns)}.items():
+        monkeypatch.setenv(name, value)
+    display = Display()
+    display.show({"seed 0": Status(2_000, 10_000, 100.0, 21.5, 30.0), "seed 10": "starting"})
+    rows = re.sub(r"\x1b\[[0-9;?]*[a-zA-Z]|\r", "", capsys.readouterr().err).splitlines()
+    display.close()
+    assert (len(rows), "1:20" in rows[0], max(map(len, rows)) < columns) == (2, True, True)
+
+
+def test_plain_lines_have_the_time_left_and_no_escape_codes(monkeypatch, capsys):
+    monkeypatch.setattr("pipeline.runs.loggers.progress._SECONDS_BETWEEN_LINES", 0)
+    trained("ppo", {"log.progress": True, "eval.every": 500, "eval.episodes": 1})
+    first = capsys.readouterr().err.splitlines()[0]
+    assert re.fullmatch(r"256/512  [\d,.]+ steps/s  \d+:\d\d left  return [\d.]+  eval [\d.]+", first)
+
+
+def test_a_run_records_its_versions_and_a_resume_warns_of_others(caplog):
+    origin = trained("ppo") / "origin.json"
+    stored = json.loads(origin.read_text())
+    assert stored["versions"].keys() >= {"rlpipe", "torch", "numpy", "numba"}
+    assert (stored["versions"]["python"], stored["versions"]["gymnasium"]) == (
+        platform.python_version(),
+        gymnasium.__version__,
+    )
+    origin.write_text(json.dumps(stored | {"versions": stored["versions"] | {"numpy": "0.9"}}))
+    resume_run(origin.parent)
+    assert "began with numpy 0.9 (now" in caplog.text
+
+
+def test_the_envs_own_package_is_among_the_versions(monkeypatch):
+    import tests.support.toy_envs  # noqa: F401
+
+    monkeypatch.setattr(sys.modules["tests"], "__version__", "7.1", raising=False)
+    assert package_versions(config("ppo", {"env.id": "GlobalNoise-v0"}))["tests"] == "7.1"

@@ -1,0 +1,80 @@
+import subprocess
+from pathlib import Path
+
+import imageio_ffmpeg
+import numpy as np
+import pytest
+from PIL import Image, ImageSequence
+
+from middleware import CkptSaver
+from pipeline.plots.play import film_run
+from pipeline.trained.scoring import score_run
+from tests.support.helpers import config, policy_for, run
+from tests.support.outputs import refusal, rlpipe
+
+LAMP = {"env.id": "tests.support.outputs:Lamp-v0"}
+
+
+def saved(algorithm, overrides):
+    cfg = config(algorithm, overrides)
+    run(CkptSaver(policy_for(cfg), cfg.run_dir))
+    return cfg.run_dir
+
+
+def gif(file):
+    """Each frame's brightness and milliseconds."""
+    with Image.open(file) as image:
+        return [(each.convert("L").getpixel((0, 0)), each.info["duration"]) for each in ImageSequence.Iterator(image)]
+
+
+@pytest.mark.parametrize("manager", ["serial", "vector"])
+def test_it_films_the_episodes_that_evaluation_scores(manager):
+    memory = {"policy.model.recurrent": "gru", "policy.connectors.env_to_model": ["frame_stack"]}
+    run_dir = saved("ppo", LAMP | memory | {"env.type": manager})
+    returns, seconds = film_run(run_dir, "lamp.gif", 3, 5)
+    assert returns == score_run(run_dir, 3, 5)
+    assert (gif("lamp.gif"), seconds) == ([(0, 100), (60, 100), (120, 100), (180, 100)] * 3, pytest.approx(1.2))
+
+
+def test_an_mp4_has_the_envs_rate_and_even_sides():
+    run_dir = saved("dqn", LAMP | {"env.kwargs.fps": 125})
+    assert rlpipe("play", run_dir, "--video", "lamp.mp4", "--episodes", 2).exit_code == 0
+    # imageio_ffmpeg.read_frames leaves its pipes open if ffmpeg has ended first.
+    command = [imageio_ffmpeg.get_ffmpeg_exe(), "-i", "lamp.mp4", "-f", "rawvideo", "-pix_fmt", "gray", "-"]
+    decoded = subprocess.run(command, capture_output=True, check=True, stdin=subprocess.DEVNULL)
+    assert all(each in decoded.stderr for each in (b" 125 fps", b" 22x16", b" yuv420p"))
+    assert list(decoded.stdout[:: 22 * 16]) == pytest.approx([0, 60, 120, 180] * 2, abs=15)
+
+
+def test_a_gif_keeps_the_speed_of_an_env_that_is_too_fast_for_it():
+    film_run(saved("dqn", LAMP | {"env.kwargs.fps": 100}), "lamp.gif", 2, 0)
+    assert [duration for _, duration in gif("lamp.gif")] == [20] * 4
+
+
+def test_a_team():
+    film_run(saved("mappo", {"env.id": "tests.support.outputs:LitRelay"}), "team.gif", 1, 0)
+    assert gif("team.gif") == [(50 * step, 200) for step in range(5)]
+
+
+def test_cartpole_without_a_display():
+    film_run(saved("ppo", {"env.max_episode_steps": 3}), "pole.gif", 1, 0)
+    with Image.open("pole.gif") as image:
+        assert (image.size, image.n_frames, np.asarray(image.convert("L")).min()) == ((600, 400), 4, 0)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "file", "said"),
+    [
+        (
+            {"env.id": "tests.support.toy_envs:Counter-v0"},
+            "older.gif",
+            "can't be filmed: its render() raised NotImplementedError",
+        ),
+        (LAMP | {"env.kwargs.fails_at": 2}, "older.gif", "its render() returned None"),
+        (LAMP, "older.avi", "Use .gif or .mp4"),
+    ],
+)
+def test_a_refusal_keeps_the_older_file(overrides, file, said):
+    run_dir = saved("dqn", overrides)
+    Path(file).write_text("older")
+    assert said in refusal("play", run_dir, "--video", file)

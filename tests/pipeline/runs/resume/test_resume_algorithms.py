@@ -1,0 +1,48 @@
+"""Whatever an algorithm or its helpers hold comes back to the bit."""
+
+import pytest
+
+from tests.pipeline.datasets.test_datasets import recorded
+from tests.support.learning import CONTINUOUS, DISCRETE, OFFLINE
+from tests.support.resumable import assert_resumes_exactly, resumable
+
+
+def env(env_id, **kwargs):
+    return {"env": dict(id=env_id, kwargs=kwargs, num_envs=2)}
+
+
+GRU, LSTM = ({"policy.model.recurrent": kind, "policy.model.memory_size": 4} for kind in ("gru", "lstm"))
+PRIORITIES, POOL = {"replay.sampler": "prioritized"}, {"self_play": dict(every=28, pool_size=2)}
+CASES = {
+    **{each: (each, {}) for each in ["a2c", *DISCRETE[1:], *CONTINUOUS[1:]]},
+    "rainbow": ("c51", PRIORITIES | {"policy.model.noisy": True, "policy.model.dueling": True}),
+    "recurrent ppo": ("ppo", LSTM),
+    "r2d2": ("dqn", GRU | PRIORITIES),
+    "recurrent sac": ("sac", LSTM),
+    "masks": ("dqn", env("tests.support.puzzle_envs:Legal-v0", length=5)),
+    "images and mixed actions": ("impala", env("tests.support.puzzle_envs:Echo-v0", obs="nested", action="Dict")),
+    "hindsight": ("dqn", env("pipeline.envs.bitflip:BitFlip-v0", bits=5) | {"hindsight": {}}),
+    "ippo": ("ippo", GRU | env("tests.support.game_envs:Relay") | {"policy.modules": "separate"}),
+    "mappo": ("mappo", env("mpe2:simple_spread_v4") | {"policy.connectors.learner": ["normalize_rewards"]}),
+    "self-play": ("ppo", GRU | POOL | env("tests.support.game_envs:HighCard", where="info")),
+    "off-policy self-play": ("dqn", POOL | env("tests.support.game_envs:HighCard")),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_online(case):
+    assert_resumes_exactly(lambda: resumable(*CASES[case]), steps=(45, 115))
+
+
+@pytest.mark.parametrize("algorithm", OFFLINE)
+def test_offline(algorithm):
+    toy = "tests.support.toy_envs:Drift-v0", dict(continuous=True)
+    settings = recorded(*toy, 100) | env(toy[0], **toy[1]) | {"max_env_step": 30}
+    settings |= {"policy.connectors.env_to_model": ["normalize_observations"]}
+    assert_resumes_exactly(lambda: resumable(algorithm, settings), steps=(15,))
+
+
+def test_atari():
+    pong = dict(id="ALE/Pong-v5", kwargs=dict(frameskip=1), wrappers=["pipeline.envs.atari:preprocess"], num_envs=1)
+    brief = {"env": pong | {"max_episode_steps": 100}, "max_env_step": 70, "eval.every": 0, "checkpoint.every": 40}
+    assert_resumes_exactly(lambda: resumable("a2c", brief), steps=(50,))

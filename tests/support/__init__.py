@@ -1,0 +1,1 @@
+"""What the tests share: tiny envs, brief configs, and ways to run and launch them."""

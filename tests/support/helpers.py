@@ -1,0 +1,93 @@
+import json
+import os
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from pipeline import OnlineRLContext, declare, load_config, task
+from pipeline.envs import SerialEnvManager, make_env_manager
+from pipeline.policies import make_policy
+from pipeline.training import train
+from tests.support.toy_envs import Counter
+
+ROOT = Path(__file__).parents[2]
+
+# A few hundred steps of each algorithm, on a real env.
+BRIEF = {
+    "ppo": {"env.id": "CartPole-v1", "max_env_step": 512, "policy.collect.n_sample": 128, "policy.learn.epochs": 2},
+    "dqn": {"env.id": "CartPole-v1", "max_env_step": 400, "policy.random_collect_size": 100, "policy.nstep": 2},
+    "impala": {"env.id": "CartPole-v1", "max_env_step": 512, "policy.collect.n_sample": 64},
+    "sac": {"env.id": "Pendulum-v1", "max_env_step": 130, "policy.learn.batch_size": 16},
+}
+_LIKE = {"a2c": "impala", "c51": "dqn", "qrdqn": "dqn", "discrete_sac": "dqn"}
+_FURTHER = {
+    **{algorithm: BRIEF[other] for algorithm, other in _LIKE.items()},
+    **dict.fromkeys(["td3", "ddpg"], BRIEF["sac"] | {"policy.random_collect_size": 100}),
+    **dict.fromkeys(["bc", "iql", "cql"], BRIEF["sac"]),
+    **dict.fromkeys(["ippo", "mappo"], BRIEF["ppo"] | {"env.id": "tests.support.game_envs:Relay"}),
+}
+
+
+def config(algorithm, overrides=None):
+    base = {"policy.type": algorithm, "eval.every": 0, "log.progress": False, "policy.model.hidden_sizes": [16, 16]}
+    return load_config({}, base | (BRIEF | _FURTHER)[algorithm] | (overrides or {}))
+
+
+def policy_for(cfg, model=None, **options):
+    env = make_env_manager(cfg)
+    return make_policy(cfg, env.observation_space, env.action_space, model, **options)
+
+
+def trained(algorithm, overrides=None):
+    """The run directory of a finished run."""
+    cfg = config(algorithm, overrides)
+    train(cfg)
+    return Path(cfg.run_dir)
+
+
+def counters(*lengths, end="terminated"):
+    return SerialEnvManager([partial(Counter, length, end, env_id) for env_id, length in enumerate(lengths)])
+
+
+def run(*middleware, steps=1):
+    """Each iteration's context."""
+    seen = []
+    with task.start(ctx=OnlineRLContext()):
+        for each in (*middleware, declare()(lambda ctx: seen.append(ctx))):
+            task.use(each)
+        task.run(steps)
+    return seen
+
+
+def metrics(run_dir):
+    return [json.loads(line) for line in (Path(run_dir) / "metrics.jsonl").read_text().splitlines()]
+
+
+def same_tensors(left, right):
+    return left.keys() == right.keys() and all(torch.equal(left[name], right[name]) for name in left)
+
+
+def python(*arguments):
+    env = os.environ | {"PYTHONPATH": str(ROOT)}
+    return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, env=env, timeout=300)
+
+
+class Scripted:
+    """The smallest policy of a user's own. Always takes action 1, and records `note` = t + 100."""
+
+    def __init__(self):
+        self.resets, self.learned = [], []
+
+    def collect(self, obs, **kwargs):
+        output = {"action": torch.ones(len(obs), dtype=torch.long)}
+        return output | {"note": obs[:, 2] + 100} if isinstance(obs, torch.Tensor) else output
+
+    def reset(self, env_ids):
+        self.resets.append(list(env_ids))
+
+    def learn(self, batch):
+        self.learned.append(batch)
+        return {"rows": len(batch)}
