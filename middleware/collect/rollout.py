@@ -17,7 +17,7 @@ from pipeline.envs import EnvManager, Timestep
 from pipeline.envs.infos import entry_of, info_columns
 from pipeline.envs.manager import Ready
 from pipeline.kernel.wiring import Middleware
-from pipeline.policies.acting import Actor, info_mask_key, require_methods, resolve_policy
+from pipeline.policies.acting import PolicyRunner, info_mask_key, require_methods, resolve_policy
 from pipeline.system.seeding import derive_seed
 
 _NODE_SHIFT, _INCARNATION_SHIFT = 40, 52  # Episode ids count up from the node's own start.
@@ -34,7 +34,7 @@ class inferencer(Middleware):
             env.seed(derive_seed(seed, "envs"))
         env.require_dense()
         self._policy, self._env, self.policy = policy, env, policy
-        self._actor: Actor | None = None
+        self._actor: PolicyRunner | None = None
         self._iteration: object = None
 
     def __call__(self, ctx: OnlineRLContext) -> None:
@@ -58,9 +58,12 @@ class inferencer(Middleware):
     def load_state_dict(self, state: Any) -> None:
         (self._actor or self._set_up()).load_state_dict(state)
 
-    def _set_up(self) -> Actor:
+    def _set_up(self) -> PolicyRunner:
         policy = resolve_policy(self._policy)
-        self._actor, self._env = Actor(policy, "collect", self._env.env_num, self._env), seen_by(policy, self._env)
+        self._actor, self._env = (
+            PolicyRunner(policy, "collect", self._env.env_num, self._env),
+            seen_by(policy, self._env),
+        )
         return self._actor
 
     def close(self) -> None:

@@ -12,7 +12,7 @@ from middleware.exchange.merging import Piece, merge
 from middleware.exchange.traffic import Layout
 from middleware.exchange.weights import Weights, load_weights, unpacked
 from pipeline import OnlineRLContext, Role, current_task
-from pipeline.cluster.node import Uplink
+from pipeline.cluster.node import FollowerLink
 from pipeline.kernel.router import RunOver
 from pipeline.runs.checkpoints.snapshot import Snapshots
 from pipeline.system.seeding import derive_seed
@@ -21,7 +21,7 @@ from pipeline.system.seeding import derive_seed
 class Follower:
     """Never finishes the task by itself: it tells node 0, which tells everyone."""
 
-    def __init__(self, link: Uplink, layout: Layout) -> None:
+    def __init__(self, link: FollowerLink, layout: Layout) -> None:
         self._link, self._layout = link, layout
         self._pushers: list[Any] = []
         self._sends_rows = True

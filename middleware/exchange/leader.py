@@ -11,7 +11,7 @@ from middleware.exchange.remote_evaluation import RemoteScoring
 from middleware.exchange.traffic import Layout
 from middleware.exchange.weights import Weights, packed, weights_of
 from pipeline import ConfigError, OnlineRLContext, Role, TrainingError, UsageError, current_task
-from pipeline.cluster.links.leader import Chief
+from pipeline.cluster.links.leader import LeaderLink
 from pipeline.cluster.process_groups import Learners, host_store
 from pipeline.kernel.errors import log
 from pipeline.policies.stock import StockPolicy
@@ -28,7 +28,7 @@ class _Ticket:
 
 
 class Leader:
-    def __init__(self, chief: Chief, layout: Layout) -> None:
+    def __init__(self, chief: LeaderLink, layout: Layout) -> None:
         self._chief, self._layout, self._settings = chief, layout, chief.settings
         self.incarnations = 0
         self._has_started = False

@@ -8,7 +8,7 @@ from middleware.exchange.traffic import Layout
 from middleware.exchange.weights import Weights, load_weights, weights_of
 from middleware.monitor.evaluator import EvaluationListeners, interaction_evaluator
 from pipeline import OnlineRLContext, Role, current_task
-from pipeline.cluster.links.leader import Chief
+from pipeline.cluster.links.leader import LeaderLink
 
 
 class _Version(NamedTuple):
@@ -18,7 +18,7 @@ class _Version(NamedTuple):
 
 
 class RemoteScoring:
-    def __init__(self, chief: Chief, layout: Layout) -> None:
+    def __init__(self, chief: LeaderLink, layout: Layout) -> None:
         self._chief, self._layout, self._steps = chief, layout, layout.steps[Role.EVALUATOR]
         self._under_way: dict[int, _Version] = {}
         self._scored: list[tuple[_Version, dict[str, Any]]] = []

@@ -7,7 +7,7 @@ from statistics import fmean
 
 from middleware.monitor.observer import Observer
 from pipeline import OnlineRLContext, Role, declare
-from pipeline.runs.loggers.progress import Display, Status
+from pipeline.runs.loggers.progress import Display, Progress
 from pipeline.runs.supervision import supervisor
 
 _SECONDS_BETWEEN_REPORTS, _SECONDS_OF_RATE = 0.25, 60.0
@@ -49,7 +49,7 @@ class progress_bar(Observer):
         while len(marks) > 2 and now - marks[1][0] > _SECONDS_OF_RATE:
             marks.popleft()
         began, steps = marks[0]
-        status = Status(
+        status = Progress(
             int(ctx.env_step),
             self._total,
             float(ctx.env_step - steps) / (now - began) if ctx.env_step > steps and now > began else None,

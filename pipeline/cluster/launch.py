@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.cluster.backends.processes import ProcessBackend
-from pipeline.cluster.links.leader import Chief
+from pipeline.cluster.links.leader import LeaderLink
 from pipeline.cluster.plan import Backend, Job, Plan
 from pipeline.cluster.program import Program
 from pipeline.config.launcher import launcher
@@ -71,7 +71,7 @@ def resume(run_dir: str, overrides: Sequence[str], address: str | None = None) -
 
 
 def lead(job: Job, backend: Backend) -> dict[str, Any] | None:
-    with closing(Chief(job.plan, backend, _settings_of(job))) as chief:
+    with closing(LeaderLink(job.plan, backend, _settings_of(job))) as chief:
         this_process.router, launcher.calls, launcher.is_cli = job.plan.router(0, chief), 0, True
         launcher.loaded.clear()
         try:
@@ -86,7 +86,7 @@ def lead(job: Job, backend: Backend) -> dict[str, Any] | None:
     return summary
 
 
-def _run(job: Job, chief: Chief) -> dict[str, Any] | None:
+def _run(job: Job, chief: LeaderLink) -> dict[str, Any] | None:
     if job.resumes:
         summary = resume_run(job.source, job.overrides, lambda program: setattr(chief, "program", program))
         return summary and summary | {"run_dir": job.source}

@@ -18,7 +18,7 @@ from pipeline.kernel.events import Payload
 from pipeline.kernel.router import this_process
 
 
-class Uplink(Link):
+class FollowerLink(Link):
     def __init__(self, plan: Plan, connection: Connection, timeout: float) -> None:
         super().__init__(plan)
         self._timeout, self._watch = timeout, EnvCallWatch(threading.get_ident())
@@ -86,7 +86,7 @@ def serve(connection: Connection) -> None:
     if order != "start":
         return
     plan, node, incarnation, program, timeout = details
-    link = Uplink(plan, connection, timeout)
+    link = FollowerLink(plan, connection, timeout)
     this_process.router = plan.router(
         node, link, incarnation=incarnation, has_own_batch_size=program.has_own_batch_size
     )

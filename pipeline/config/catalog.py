@@ -12,7 +12,7 @@ from pydantic.fields import FieldInfo
 
 from pipeline.config.schema.algorithms import SCHEMAS
 from pipeline.config.schema.fields import Section
-from pipeline.config.schema.replay import KINDS, Member
+from pipeline.config.schema.replay import KINDS, MemberSettings
 
 
 @dataclass
@@ -42,7 +42,9 @@ def is_section(annotation: Any) -> bool:
 def _walk(section: type[Section], prefix: str, owner: str) -> Iterator[tuple[str, str, FieldInfo, str]]:
     for name, info in section.model_fields.items():
         key, described = prefix + name, _descriptions(section).get(name, "")
-        if section is Member and name not in Member.__annotations__:  # The others are those of `replay` itself.
+        if (
+            section is MemberSettings and name not in MemberSettings.__annotations__
+        ):  # The others are those of `replay` itself.
             continue
         if prefix == "replay." and name in KINDS:
             kinds = KINDS[name]

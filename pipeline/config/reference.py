@@ -11,14 +11,16 @@ from pydantic.fields import FieldInfo
 from pipeline.config.catalog import Key, all_keys, is_section
 from pipeline.config.schema.algorithms import SCHEMAS, OfflineConfig, OffPolicyConfig
 from pipeline.config.schema.fields import Device, ImportPath, Named, PathText, Schedule
-from pipeline.config.schema.replay import KINDS, Slices
+from pipeline.config.schema.replay import KINDS, SlicesSettings
 
 _FAMILIES = {
     "on-policy": [name for name, schema in SCHEMAS.items() if not issubclass(schema, OffPolicyConfig | OfflineConfig)],
     "off-policy": [name for name, schema in SCHEMAS.items() if issubclass(schema, OffPolicyConfig)],
     "offline": [name for name, schema in SCHEMAS.items() if issubclass(schema, OfflineConfig)],
 }
-_GROUPS = _FAMILIES | {"slices": [name for name, schema in KINDS["sampler"].items() if issubclass(schema, Slices)]}
+_GROUPS = _FAMILIES | {
+    "slices": [name for name, schema in KINDS["sampler"].items() if issubclass(schema, SlicesSettings)]
+}
 _NAMED_STRINGS = {'`"module:name"`': ImportPath, "device": Device, "path": PathText}
 _BRACKETS = {"ge": "[", "gt": "(", "le": "]", "lt": ")"}
 

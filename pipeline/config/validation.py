@@ -10,7 +10,7 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 
 from pipeline.config.schema.algorithms import SCHEMAS
-from pipeline.config.schema.common import Config
+from pipeline.config.schema.common import ConfigSchema
 from pipeline.config.schema.fields import Schedule, Section
 from pipeline.config.schema.replay import KINDS
 from pipeline.kernel.errors import ConfigError
@@ -75,7 +75,7 @@ def _sections_in(annotation: Any) -> Iterator[type[Section]]:
         yield from _sections_in(argument)
 
 
-def _schema_for(raw: Mapping[str, Any]) -> type[Config]:
+def _schema_for(raw: Mapping[str, Any]) -> type[ConfigSchema]:
     policy = raw.get("policy")
     kind = policy.get("type") if isinstance(policy, Mapping) else None
     if kind is None:

@@ -13,7 +13,7 @@ from types import FrameType
 
 from pipeline.experiments import worker
 from pipeline.experiments.experiment import Experiment
-from pipeline.runs.loggers.progress import Display, Status
+from pipeline.runs.loggers.progress import Display, Progress
 
 
 class _Process:
@@ -34,7 +34,7 @@ class _Process:
         )
         os.close(theirs)
         os.close(written)
-        self.status: Status | None = None
+        self.status: Progress | None = None
         self.is_silent = False  # It has closed its output.
         self._unfinished = b""
 
@@ -50,7 +50,7 @@ class _Process:
         for line in lines:
             text, _, status = line.decode(errors="replace").partition(worker.STATUS_MARK)
             if status:
-                self.status = Status(*json.loads(status))
+                self.status = Progress(*json.loads(status))
             printed += [text] * bool(text.strip())
         return printed
 

@@ -12,13 +12,13 @@ from pipeline.envs.workers.process_main import die_with_parent
 from pipeline.experiments.experiment import Experiment
 from pipeline.kernel import startup
 from pipeline.kernel.errors import error_text
-from pipeline.runs.loggers.progress import Status
+from pipeline.runs.loggers.progress import Progress
 from pipeline.runs.supervision import supervisor
 
 STATUS_MARK = "\x1estatus "  # Sets a status apart from whatever else the run prints.
 
 
-def _report(status: Status) -> None:
+def _report(status: Progress) -> None:
     os.write(2, f"{STATUS_MARK}{json.dumps(status)}\n".encode())
 
 

@@ -13,7 +13,7 @@ from pipeline.data.masks import MaskPlace, choice_sizes
 from pipeline.data.spaces import Space, children, is_composite
 from pipeline.data.trees import Tree
 from pipeline.models.distributions import masked
-from pipeline.models.encoders import Features, front_of
+from pipeline.models.encoders import Features, encoder_of
 from pipeline.policies.base import Policy
 from pipeline.policies.dqn import DQNPolicy
 from pipeline.policies.sac import SACPolicy
@@ -34,8 +34,8 @@ def best_action(policy: Policy, seen: Any, mask: Tensor | None) -> Tensor:
 
 
 def remembered(policy: Policy, seen: Any, state: Tensor) -> tuple[Features, Tensor]:
-    """`Memory.step` with the cell written out. For a single step, that needs no loop and no RNN operator."""
-    memory = front_of(policy.model)
+    """`RecurrentEncoder.step` with the cell written out. For a single step, that needs no loop and no RNN operator."""
+    memory = encoder_of(policy.model)
     rnn, encoded = memory.rnn, memory.encoder(seen)
     hidden = state[:, : rnn.hidden_size]
     of_input = nn.functional.linear(memory.embedding(encoded), rnn.weight_ih_l0, rnn.bias_ih_l0)

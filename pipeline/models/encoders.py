@@ -76,7 +76,7 @@ class Encoder(nn.Module):
         return torch.cat([*parts, obs["vector"]] if self._vector else parts, dim=1)
 
 
-class Memory(nn.Module):
+class RecurrentEncoder(nn.Module):
     """An encoder and then a GRU or LSTM. Its features are those of both, and its state is one vector a row."""
 
     def __init__(self, encoder: Encoder, kind: str, size: int) -> None:
@@ -120,7 +120,7 @@ class Memory(nn.Module):
         return output, torch.cat(pair, dim=2)[0]
 
 
-class Behind(nn.Module):
+class EncoderAndHead(nn.Module):
     """A head that gets a front's features in place of observations."""
 
     def __init__(self, front: nn.Module, head: nn.Module) -> None:
@@ -134,10 +134,10 @@ class Behind(nn.Module):
 def behind(front: nn.Module, network: nn.Module) -> nn.Module:
     """The members of a ModuleDict, such as an actor and a critic, share the front."""
     if isinstance(network, nn.ModuleDict):
-        return nn.ModuleDict({name: Behind(front, head) for name, head in network.items()})
-    return Behind(front, network)
+        return nn.ModuleDict({name: EncoderAndHead(front, head) for name, head in network.items()})
+    return EncoderAndHead(front, network)
 
 
-def front_of(network: nn.Module) -> Any:
+def encoder_of(network: nn.Module) -> Any:
     first = next(network.children(), None) if isinstance(network, nn.ModuleDict) else network
-    return first.front if isinstance(first, Behind) else None
+    return first.front if isinstance(first, EncoderAndHead) else None

@@ -17,7 +17,7 @@ from pipeline.kernel.errors import UsageError
 from pipeline.system.profiling import counts_as
 
 
-class Actor:
+class PolicyRunner:
     """One stream of decisions by `policy.collect` or `policy.greedy`, as arrays.
 
     A policy with memory has `initial_state(rows)`. It is then called with `state=`, and returns

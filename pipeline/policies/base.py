@@ -24,12 +24,12 @@ from pipeline.data.schedules import make_schedule
 from pipeline.data.spaces import Space, check_supported, example_rows
 from pipeline.data.trees import Columns, Tree
 from pipeline.kernel.errors import ConfigError, TrainingError, log
-from pipeline.models.encoders import Features, Memory, front_of
+from pipeline.models.encoders import Features, RecurrentEncoder, encoder_of
 from pipeline.models.gradient_steps import Descent
 from pipeline.models.optimizers import FlatAdam
 from pipeline.policies.common import building, checks
 from pipeline.policies.common.masking import masks_for
-from pipeline.policies.common.td_targets import Replayed, as_single_steps
+from pipeline.policies.common.td_targets import ReplayBatch, as_single_steps
 from pipeline.policies.stock import StockPolicy
 from pipeline.system.seeding import derive_seed, make_rng, seeded_globals
 from pipeline.system.threads import allowed_threads
@@ -108,7 +108,7 @@ class Policy(StockPolicy):
                     cfg.policy.model, model, self.connectors, (observation_space, action_space)
                 )
             self.model = model.to(self.device).eval()
-            self.has_memory = isinstance(front_of(model), Memory)
+            self.has_memory = isinstance(encoder_of(model), RecurrentEncoder)
             dummy_obs = self._model_input(example_rows(self.connectors.recorded_space, DUMMY_ROWS))
             checks.check_connected(dummy_obs, self.connectors.observation_space, DUMMY_ROWS)
             with checks.trying_network(self.model, self.network_signature):
@@ -124,7 +124,7 @@ class Policy(StockPolicy):
         if cfg.policy.collect.compile:
             self.compile()
         # Deleting the fused package must cost nothing but speed.
-        is_plain = is_stock and front_of(model) is None and not _replaces_internals(type(self))
+        is_plain = is_stock and encoder_of(model) is None and not _replaces_internals(type(self))
         if cfg.fused and self._on_cpu and is_plain and importlib.util.find_spec("pipeline.fused"):
             self._fused = self._build_fused(lambda name: importlib.import_module(f"pipeline.fused.{name}"))
 
@@ -165,7 +165,7 @@ class Policy(StockPolicy):
 
     def initial_state(self, rows: int) -> np.ndarray | None:
         """The memory at an episode's start, if there is any."""
-        return np.zeros((rows, front_of(self.model).state_size), np.float32) if self.has_memory else None
+        return np.zeros((rows, encoder_of(self.model).state_size), np.float32) if self.has_memory else None
 
     def next_state(self, obs: Any, state: Any) -> Tensor:
         """The memory after these observations."""
@@ -263,7 +263,7 @@ class Policy(StockPolicy):
     @torch.no_grad()
     def _remembering(self, seen: Any, state: Any) -> tuple[Features, Tensor]:
         state = self.initial_state(len(seen)) if state is None else state
-        features, state = front_of(self.model).step(seen, torch.as_tensor(state, device=self.device))
+        features, state = encoder_of(self.model).step(seen, torch.as_tensor(state, device=self.device))
         return Features(features), state
 
     def _seen(self, obs: Any, state: Any) -> Any:
@@ -273,7 +273,7 @@ class Policy(StockPolicy):
     @torch.no_grad()
     def _once_through_front(self, seen: Any) -> Any:
         """The same input, for passes that leave the front as it is."""
-        front = front_of(self.model)
+        front = encoder_of(self.model)
         return seen if front is None else Features(front(seen))
 
     def _actor(self) -> ActorFunction:
@@ -340,10 +340,10 @@ class Policy(StockPolicy):
             return [self.masks.for_learning(episode) for episode in batch]
         return self.masks.for_learning(batch if type(batch) is Batch else Batch(batch))
 
-    def _replayed(self, sample: Any) -> Replayed:
+    def _replayed(self, sample: Any) -> ReplayBatch:
         rows = self._learner_input(as_single_steps(sample))
-        memory = front_of(self.model).state_size if self.has_memory else 0
-        return Replayed(rows, self.learners, memory, self.cfg.policy.get("nstep", 1), self.cfg.policy.gamma)
+        memory = encoder_of(self.model).state_size if self.has_memory else 0
+        return ReplayBatch(rows, self.learners, memory, self.cfg.policy.get("nstep", 1), self.cfg.policy.gamma)
 
     def _in_reward_units(self, value: Tensor) -> Tensor:
         scale = self.connectors.reward_scale

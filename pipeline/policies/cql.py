@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pipeline.data.batch import Batch, map_tensors
-from pipeline.models.encoders import Features, front_of
+from pipeline.models.encoders import Features, encoder_of
 from pipeline.policies.common.critics import stacked
 from pipeline.policies.common.td_targets import row_weights, weighted_mean
 from pipeline.policies.sac import SACPolicy
@@ -24,7 +24,7 @@ class CQLPolicy(SACPolicy):
             tiled = map_tensors(lambda leaf: torch.cat([leaf] * times), seen)
             return tiled if front is None else Features(tiled)
 
-        front = front_of(self.model)
+        front = encoder_of(self.model)
         seen = batch.obs if front is None else front(batch.obs)
         with torch.no_grad():
             own, own_logp = self._choose(repeated(draws))

@@ -16,7 +16,7 @@ from pipeline.models.optimizers import Optimizer
 from pipeline.models.targets import make_target, sync_target
 from pipeline.policies.base import DUMMY_ROWS, ActorFunction, Policy
 from pipeline.policies.common.critics import check_gaussian_pair, parameters_of, stacked
-from pipeline.policies.common.td_targets import Replayed, optional, td_target, weighted_mean
+from pipeline.policies.common.td_targets import ReplayBatch, optional, td_target, weighted_mean
 
 
 class SACPolicy(Policy):
@@ -90,7 +90,7 @@ class SACPolicy(Policy):
         self._updates += 1
         return metrics
 
-    def _autograd_update(self, sample: Replayed) -> dict[str, Any]:
+    def _autograd_update(self, sample: ReplayBatch) -> dict[str, Any]:
         batch, weight = sample.rows, sample.weight
         log_alpha = self._temperature["log_alpha"]
         alpha = log_alpha.detach().exp()

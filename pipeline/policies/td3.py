@@ -15,7 +15,7 @@ from pipeline.models.targets import make_target, sync_target
 from pipeline.policies.base import DUMMY_ROWS, ActorFunction, Policy
 from pipeline.policies.common.checks import expect_shape
 from pipeline.policies.common.critics import check_q_values, parameters_of, stacked
-from pipeline.policies.common.td_targets import Replayed, td_target, weighted_mean
+from pipeline.policies.common.td_targets import ReplayBatch, td_target, weighted_mean
 
 
 class TD3Policy(Policy):
@@ -85,7 +85,7 @@ class TD3Policy(Policy):
         self._updates += 1
         return metrics
 
-    def _autograd_update(self, sample: Replayed, noise: np.ndarray | None, moves_actor: bool) -> dict[str, Any]:
+    def _autograd_update(self, sample: ReplayBatch, noise: np.ndarray | None, moves_actor: bool) -> dict[str, Any]:
         batch, weight, settings = sample.rows, sample.weight, self._settings
         with torch.no_grad():
             next_action = self.target_model.actor(batch.next_obs).tanh()

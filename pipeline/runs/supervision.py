@@ -7,7 +7,7 @@ from typing import Any
 
 @dataclass
 class Supervisor:
-    """With a `report` to hand each `Status` to, the run draws no progress, and gives no advice on resuming."""
+    """With a `report` to hand each `Progress` to, the run draws no progress, and gives no advice on resuming."""
 
     report: Callable[[Any], None] | None = None
 

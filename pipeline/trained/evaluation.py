@@ -7,7 +7,7 @@ from typing import Any
 from pipeline.connectors.history import seen_by
 from pipeline.envs.manager import EnvManager
 from pipeline.kernel.errors import UsageError
-from pipeline.policies.acting import Actor
+from pipeline.policies.acting import PolicyRunner
 from pipeline.policies.stock import StockPolicy
 from pipeline.system.seeding import seeded_globals
 
@@ -30,7 +30,7 @@ def evaluate(policy: Any, env: EnvManager, episodes: int, seed: int) -> list[flo
     kwargs = {"eps": 0.0} if method == "collect" and "eps" in inspect.signature(policy.collect).parameters else {}
     env.require_dense()
     env = seen_by(policy, env)
-    actor = Actor(policy, method, env.env_num, env)
+    actor = PolicyRunner(policy, method, env.env_num, env)
     shares = [(episodes + index) // env.env_num for index in reversed(range(env.env_num))]
     returns: list[list[float]] = [[] for _ in shares]
     with seeded_globals(seed):

@@ -29,7 +29,7 @@ from pipeline.data.spaces import (
 )
 from pipeline.envs.manager import Ready
 from pipeline.kernel.errors import ConfigError, UsageError
-from pipeline.policies.acting import Actor
+from pipeline.policies.acting import PolicyRunner
 from pipeline.policies.base import Policy
 from pipeline.policies.registry import make_policy
 from pipeline.policies.stock import StockPolicy
@@ -47,7 +47,7 @@ class TrainedPolicy:
 
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
-        self._actor = Actor(policy, "greedy", env_num=1)
+        self._actor = PolicyRunner(policy, "greedy", env_num=1)
         self._first = True
         self._last_state: trees.Tree = None
         self._last_kwargs: dict[str, Any] = {}

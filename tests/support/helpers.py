@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from middleware import StepCollector, offline_data_saver
 from pipeline import OnlineRLContext, declare, load_config, task
 from pipeline.envs import SerialEnvManager, make_env_manager
 from pipeline.policies import make_policy
@@ -91,3 +92,9 @@ class Scripted:
     def learn(self, batch):
         self.learned.append(batch)
         return {"rows": len(batch)}
+
+
+def recorded(env_id, kwargs, steps, policy=None):
+    cfg = config("ppo", {"env.id": env_id, "env.kwargs": kwargs, "policy.collect.n_sample": steps})
+    run(StepCollector(cfg, policy, make_env_manager(cfg)), offline_data_saver("recorded.npz"))
+    return {"dataset": "recorded.npz"}

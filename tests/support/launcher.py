@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.support.helpers import ROOT
+from tests.support.helpers import ROOT, config
 
 PROBE = str(Path(__file__).with_name("probe_script.py"))
 
@@ -42,3 +42,33 @@ def assert_episodes_are_unbroken(batches):
             assert (lane, obs[2]) == newest.get(episode, (lane, 0))
             assert next_obs[2] == obs[2] + 1
             newest[episode] = lane, next_obs[2]
+
+
+RECIPE = """
+import hashlib, json
+from middleware import recipes
+from pipeline import Role, current_task, declare
+
+def noting(cfg):
+    getattr(recipes, cfg.custom.recipe.partition(":")[2])(cfg)
+    policy = [each.policy for each in current_task().members if hasattr(each, "policy")][-1]
+
+    @declare(role=Role.ALL)
+    def note(ctx):
+        yield
+        weights = b"".join(each.numpy().tobytes() for each in policy.model.state_dict().values())
+        first = None if getattr(ctx, "trajectories", None) is None else str(ctx.trajectories.obs[0])
+        with open(f"node{current_task().router.node_id}.jsonl", "a") as file:
+            print(json.dumps({"weights": hashlib.sha256(weights).hexdigest(), "first": first}), file=file)
+
+    current_task().use(note)
+"""
+
+
+def with_recipe(algorithm, overrides):
+    Path("noting.py").write_text(RECIPE)
+    cfg = config(
+        algorithm, {"recipe": "noting:noting", "custom.recipe": config(algorithm).recipe, "run_dir": "run"} | overrides
+    )
+    Path("mine.py").write_text(f"config = {json.loads(json.dumps(cfg))!r}")
+    return "mine.py"

@@ -5,6 +5,7 @@ import pytest
 
 from pipeline import load_policy
 from tests.support.helpers import trained
+from tests.support.puzzle_envs import Echo, numbers
 
 ON_POLICY = ["ppo", "a2c", "impala"]
 DISCRETE = ["dqn", "c51", "qrdqn", "discrete_sac"]
@@ -59,3 +60,14 @@ def play(policy, env_id, kwargs, episodes):
 
 def returns(policy, env_id, kwargs, episodes):
     return [sum(step[-1] for step in steps) for steps in play(policy, env_id, kwargs, episodes)]
+
+
+def assert_echoes(policy, **kwargs):
+    env = Echo(**kwargs)
+    for bit in (0, 1):
+        policy.reset()
+        action = policy.act(env.showing(bit))
+        for _ in range(env.delay):
+            action = policy.act(0 * env.showing(0))
+        assert env.action_space.contains(action)
+        assert numbers(action) == pytest.approx(numbers(env.best(bit)), abs=0.2)

@@ -1,6 +1,8 @@
 """Networks as a user would write them: with BatchNorm and dropout, for flat observations."""
 
+import numpy as np
 import torch
+from gymnasium import spaces
 from gymnasium.spaces import Discrete, flatdim
 from torch import nn
 
@@ -52,3 +54,17 @@ class OwnSoftActorCritic(nn.Module):
         super().__init__()
         encoder = nn.Linear(flatdim(observation_space), 8)
         self.actor, self.critic = _Actor(encoder, flatdim(action_space)), _Critic(encoder, flatdim(action_space))
+
+
+OBS = spaces.Box(-9, 9, (2,), np.float32)
+
+
+class Scale(nn.Module):
+    """The observation is the Q values or the logits, and its first entry is the value."""
+
+    def __init__(self, with_value=False):
+        super().__init__()
+        self.weight, self.with_value = nn.Parameter(torch.ones(2)), with_value
+
+    def forward(self, obs):
+        return (obs * self.weight, obs[:, 0]) if self.with_value else obs * self.weight

@@ -149,3 +149,6 @@ for toy in (Echo, Legal, MixedBandit, Catch):
         gym.register(
             f"{toy.__name__}-v0", entry_point=f"tests.support.puzzle_envs:{toy.__name__}", disable_env_checker=True
         )
+
+
+ECHO, LEGAL = "tests.support.puzzle_envs:Echo-v0", "tests.support.puzzle_envs:Legal-v0"

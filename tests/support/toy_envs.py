@@ -348,3 +348,12 @@ for toy in (Counter, Constant, Match, FarOff, Recall, Drift, GlobalNoise, Broken
         gym.register(
             f"{toy.__name__}-v0", entry_point=f"tests.support.toy_envs:{toy.__name__}", disable_env_checker=True
         )
+
+
+NESTED = spaces.Dict(
+    image=spaces.Box(0, 255, (2, 2), np.uint8),
+    parts=spaces.Tuple(
+        [spaces.Discrete(3, start=-1), spaces.MultiDiscrete([2, 3], start=[1, 1]), spaces.MultiBinary(2)]
+    ),
+    scalar=spaces.Box(1, 2, (), np.float64),
+)

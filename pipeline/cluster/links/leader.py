@@ -36,7 +36,7 @@ class _Peer:
                 self.connection.send(message)
 
 
-class Chief(Link):
+class LeaderLink(Link):
     def __init__(self, plan: Plan, backend: Backend, launched_with: Any) -> None:
         super().__init__(plan)
         self.backend, self._launched_with = backend, launched_with

@@ -37,7 +37,7 @@ Scheduled = Annotated[Annotated[Positive, Tag("<number>")] | Annotated[Schedule,
 ScheduledEps = Annotated[Annotated[Fraction, Tag("<number>")] | Annotated[EpsSchedule, Tag("<schedule>")], BY_SHAPE]
 
 
-class Env(Section):
+class EnvSettings(Section):
     id: Annotated[str, Field(min_length=1)]
     """as for `gymnasium.make`, so `"my_module:MyEnv-v0"` works"""
     kwargs: Kwargs = {}
@@ -82,7 +82,7 @@ class Env(Section):
     """`async` only: results that a step takes at most; `None` is all"""
 
 
-class Eval(Section):
+class EvalSettings(Section):
     every: Count = 10_000
     """env steps; 0 turns evaluation off"""
     episodes: Size = 10
@@ -95,7 +95,7 @@ class Eval(Section):
     """cuts an evaluation episode, with a warning, if the env has no time limit"""
 
 
-class Checkpoint(Section):
+class CheckpointSettings(Section):
     every: Count = 100_000
     """env steps; a run that ends well, or is stopped by a signal, also writes one"""
     keep: Size = 3
@@ -104,7 +104,7 @@ class Checkpoint(Section):
     """`False` leaves the buffer out, and a resumed run starts it anew"""
 
 
-class Log(Section):
+class LogSettings(Section):
     every: Size = 1_000
     """env steps between lines of `metrics.jsonl`"""
     progress: bool = True
@@ -130,7 +130,7 @@ class Cpus(Resources):
     evaluator: Weight = 1
 
 
-class Cluster(Section):
+class ClusterSettings(Section):
     mode: Literal["sync", "async"] = "sync"
     """whether collectors wait for new weights"""
     max_lag: Size = 2
@@ -151,7 +151,7 @@ class Cluster(Section):
     """submitit's parameters, and `executor`"""
 
 
-class Model(Section):
+class ModelSettings(Section):
     hidden_sizes: list[Size] = [64, 64]
     """the widths of the stock network's layers"""
     activation: Literal["tanh", "relu"] = "relu"
@@ -176,7 +176,7 @@ class Model(Section):
         return self
 
 
-class Collect(Section):
+class CollectSettings(Section):
     n_sample: Size = 1
     """steps an iteration, over all envs"""
     unroll_len: Size = 1
@@ -197,7 +197,7 @@ def _stage(given: Any) -> Any:
 Stages = list[Annotated[Kwargs, BeforeValidator(_stage)]]
 
 
-class Connectors(Section):
+class ConnectorSettings(Section):
     env_to_model: Stages = []
     """[stages](connectors.md) for observations: each a type, or a dict of `type` and its options"""
     model_to_env: Stages = []
@@ -208,10 +208,10 @@ class Connectors(Section):
     """keeps the default stages; a list names the pipelines that keep them"""
 
 
-class Policy(Section):
+class PolicySettings(Section):
     type: str
     """an [algorithm](algorithms.md)"""
-    connectors: Connectors = Field(default_factory=Connectors)
+    connectors: ConnectorSettings = Field(default_factory=ConnectorSettings)
     gamma: Fraction = 0.99
     """the discount"""
     random_collect_size: Count = 0
@@ -220,7 +220,7 @@ class Policy(Section):
     """the [mask's](algorithms.md#masks) name; `None` for no masks"""
 
 
-class Config(Section):
+class ConfigSchema(Section):
     seed: Count = 0
     """from which every random stream is derived"""
     run_dir: PathText | None = None
@@ -237,16 +237,16 @@ class Config(Section):
     """the run ends with the iteration that reaches it"""
     recipe: ImportPath = "middleware.recipes:off_policy"
     """the function that composes the task"""
-    env: Env
-    eval: Eval = Field(default_factory=Eval)
-    checkpoint: Checkpoint = Field(default_factory=Checkpoint)
-    log: Log = Field(default_factory=Log)
-    cluster: Cluster = Field(default_factory=Cluster)
+    env: EnvSettings
+    eval: EvalSettings = Field(default_factory=EvalSettings)
+    checkpoint: CheckpointSettings = Field(default_factory=CheckpointSettings)
+    log: LogSettings = Field(default_factory=LogSettings)
+    cluster: ClusterSettings = Field(default_factory=ClusterSettings)
     custom: Kwargs = {}
     """free-form settings for your own recipe or middleware"""
 
 
-class SelfPlay(Section):
+class SelfPlaySettings(Section):
     pool_size: Size = 10
     """past versions that are kept as opponents"""
     every: Size = 10_000
@@ -255,20 +255,20 @@ class SelfPlay(Section):
     """the chance that an episode's opponent is the present policy"""
 
 
-class Hindsight(Section):
+class HindsightSettings(Section):
     goals: Size = 8
     """relabelled copies of each episode"""
     max_len: Size | None = None
     """the most steps in a copy"""
 
 
-class OnlinePolicy(Policy):
+class OnlinePolicySettings(PolicySettings):
     reward_clip: Positive | None = None
     """a limit on the size of the rewards that are learned from"""
 
 
-class OnlineConfig(Config):
+class OnlineConfig(ConfigSchema):
     """For a single agent that collects."""
 
-    self_play: SelfPlay | None = None
+    self_play: SelfPlaySettings | None = None
     """`{}` turns [self-play](multi-agent.md#self-play) on"""

@@ -99,7 +99,7 @@ class Prioritized(Kind):
     """over which the weights are normalised"""
 
 
-class Slices(Kind):
+class SlicesSettings(Kind):
     slice_len: Size | None = None
     """steps in a slice; this or `num_slices` is required"""
     num_slices: Size | None = None
@@ -116,25 +116,25 @@ class Slices(Kind):
     """`"batch_time"` gives [slices, time, ...]"""
 
 
-class Slice(Slices):
+class Slice(SlicesSettings):
     by: Literal["window", "episode"] = "window"
     """what is drawn equally often"""
 
 
-class SliceWithoutReplacement(Slices, WithoutReplacement):
+class SliceWithoutReplacement(SlicesSettings, WithoutReplacement):
     pass
 
 
-class PrioritizedSlice(Slices, Prioritized):
+class PrioritizedSlice(SlicesSettings, Prioritized):
     pass
 
 
-class NStep(Kind):
+class NStepSettings(Kind):
     steps: Size | None = None
     """`None` is `policy.nstep`"""
 
 
-class Sequence(Kind):
+class SequenceSettings(Kind):
     length: Size
     """steps that are learned from"""
     burn_in: Count = 0
@@ -169,7 +169,7 @@ KINDS: dict[str, dict[str, type[Section]]] = {  # The first of each is the defau
         "prioritized_slice": PrioritizedSlice,
         "streaming_slice": Slice,
     },
-    "unit": {"transition": Kind, "nstep": NStep, "sequence": Sequence},
+    "unit": {"transition": Kind, "nstep": NStepSettings, "sequence": SequenceSettings},
 }
 
 
@@ -191,7 +191,7 @@ def _one_of(role: str) -> Any:
 _DEFAULT_KIND: Any = Field(default_factory=dict, validate_default=True)
 
 
-class Episodes(Section):
+class EpisodesSettings(Section):
     id_key: str | None = "env_data_id"
     """the column that tells episodes apart"""
     end_keys: list[str] = ["done", "terminated", "truncated"]
@@ -200,7 +200,7 @@ class Episodes(Section):
     """a column of step numbers, in which a gap splits an episode"""
 
 
-class Buffer(Section):
+class BufferSettings(Section):
     size: Size = 100_000
     """steps"""
     storage: _one_of("storage") = _DEFAULT_KIND  # type: ignore[valid-type]
@@ -209,7 +209,7 @@ class Buffer(Section):
     """what [picks their slots](replay.md#writers)"""
     sampler: _one_of("sampler") = _DEFAULT_KIND  # type: ignore[valid-type]
     """what [draws them](replay.md#samplers)"""
-    episodes: Episodes = Field(default_factory=Episodes)
+    episodes: EpisodesSettings = Field(default_factory=EpisodesSettings)
     transforms: list[Named] = []
     """applied to each sample"""
     collate: ImportPath | None = None
@@ -224,7 +224,7 @@ class Buffer(Section):
     """a saved buffer or a [dataset](offline.md#datasets) to start from"""
 
 
-class Member(Buffer):
+class MemberSettings(BufferSettings):
     share: Fraction | None = None
     """its part of each batch"""
 
@@ -235,10 +235,10 @@ class Member(Buffer):
         return {"writer": "immutable", **given} if is_dataset else given
 
 
-class Replay(Buffer):
+class ReplaySettings(BufferSettings):
     unit: _one_of("unit") = _DEFAULT_KIND  # type: ignore[valid-type]
     """what [a drawn row becomes](replay.md#units); `"transition"` follows `policy.nstep`"""
-    members: list[Member] = []
+    members: list[MemberSettings] = []
     """[further buffers](replay.md#ensembles), each a dict of the other replay keys but the unit"""
 
 

@@ -11,7 +11,7 @@ from pipeline.connectors.from_config import connectors_from
 from pipeline.connectors.policy_pipelines import ROUTES
 from pipeline.data.spaces import Space
 from pipeline.kernel.errors import ConfigError
-from pipeline.models.encoders import Encoder, Memory, behind
+from pipeline.models.encoders import Encoder, RecurrentEncoder, behind
 from pipeline.policies.common import checks
 from pipeline.system.imports import import_object
 
@@ -32,7 +32,7 @@ def stock_network(settings: Any, space: Any, head_for: Callable[[int, Any], nn.M
     if isinstance(space, spaces.Box) and not settings.recurrent:
         return head_for(space.shape[0], settings)
     encoder = Encoder(space)
-    front = Memory(encoder, settings.recurrent, settings.memory_size) if settings.recurrent else encoder
+    front = RecurrentEncoder(encoder, settings.recurrent, settings.memory_size) if settings.recurrent else encoder
     return behind(front, head_for(front.width, settings))
 
 

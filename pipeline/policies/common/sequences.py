@@ -1,6 +1,6 @@
 """Turns collected or replayed rows into what a network with memory learns from.
 
-The result has a row for each step that counts. Its `obs` and `next_obs` are the runs that `Memory` takes.
+The result has a row for each step that counts. Its `obs` and `next_obs` are the runs that `RecurrentEncoder` takes.
 """
 
 from typing import Any

@@ -15,7 +15,7 @@ _WEIGHING = frozenset(["priority_weight", "learning_mask"])
 _SPECIAL = _WEIGHING | {"action_mask", "next_action_mask"}
 
 
-class Replayed:
+class ReplayBatch:
     """The `rows` of a sample that this learner trains on, and the way back for their errors."""
 
     def __init__(self, sample: Batch, learners: Any, state_size: int, nstep: int, gamma: float) -> None:

@@ -15,7 +15,7 @@ _NARROWEST_BAR = 8
 _MARGIN = 3  # For the terminal's echo of Ctrl-C, which would otherwise wrap, and leave a stale row.
 
 
-class Status(NamedTuple):
+class Progress(NamedTuple):
     env_step: int
     total: int
     rate: float | None = None  # Env steps a second.
@@ -47,7 +47,7 @@ class Display:
         self.interval = _SECONDS_BETWEEN_FRAMES if self.is_live else _SECONDS_BETWEEN_LINES
         self._live: Live | None = None
 
-    def show(self, rows: Mapping[str, Status | str]) -> None:
+    def show(self, rows: Mapping[str, Progress | str]) -> None:
         """By label, which may be empty."""
         if not self.is_live:
             for label, row in rows.items():
@@ -67,7 +67,7 @@ class Display:
             self._live.stop()
             self._live = None
 
-    def _table(self, rows: Mapping[str, Status | str]) -> Table:
+    def _table(self, rows: Mapping[str, Progress | str]) -> Table:
         indent = max(map(len, rows), default=0)
         width = self._console.width - indent - bool(indent) - _MARGIN
         texts = [row if isinstance(row, str) else row.text(width) for row in rows.values()]

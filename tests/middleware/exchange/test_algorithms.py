@@ -6,12 +6,10 @@ import pytest
 from pipeline import UsageError, load_policy
 from pipeline.cluster import launch as launching
 from pipeline.cluster.plan import Job, Plan
-from tests.middleware.exchange.test_modes import with_recipe
-from tests.pipeline.datasets.test_datasets import recorded
-from tests.pipeline.policies.test_cells import ECHO, assert_echoes
-from tests.support.helpers import metrics
-from tests.support.launcher import Launcher, notes
-from tests.support.learning import returns
+from tests.support.helpers import metrics, recorded
+from tests.support.launcher import Launcher, notes, with_recipe
+from tests.support.learning import assert_echoes, returns
+from tests.support.puzzle_envs import ECHO
 
 launch = Launcher()
 GRU = {"policy.model.recurrent": "gru", "policy.model.memory_size": 16}

@@ -15,8 +15,8 @@ from middleware.exchange.traffic import check_crossings
 from pipeline import OnlineRLContext, Role, WiringError, declare, load_policy, load_policy_state, task
 from pipeline.cluster.program import Program
 from pipeline.kernel.wiring import check_roles
-from tests.support.helpers import ROOT, Scripted, config, counters, metrics, run, same_tensors
-from tests.support.launcher import PROBE, Launcher, assert_episodes_are_unbroken, notes
+from tests.support.helpers import ROOT, Scripted, counters, metrics, run, same_tensors
+from tests.support.launcher import PROBE, Launcher, assert_episodes_are_unbroken, notes, with_recipe
 
 launch = Launcher()
 
@@ -64,36 +64,6 @@ def test_a_script_and_its_config_give_one_result_with_the_connectors_statistics(
     assert same_tensors(load_policy("script").state_dict(), load_policy("config").state_dict())
     assert [line["eps"] for line in metrics("config")] == pytest.approx([1, 0.04, 0.04])  # By the global step.
     assert load_policy_state("config")["connectors"]["env_to_model.NormalizeObservations"]["obs"]["count"] == 1512
-
-
-RECIPE = """
-import hashlib, json
-from middleware import recipes
-from pipeline import Role, current_task, declare
-
-def noting(cfg):
-    getattr(recipes, cfg.custom.recipe.partition(":")[2])(cfg)
-    policy = [each.policy for each in current_task().members if hasattr(each, "policy")][-1]
-
-    @declare(role=Role.ALL)
-    def note(ctx):
-        yield
-        weights = b"".join(each.numpy().tobytes() for each in policy.model.state_dict().values())
-        first = None if getattr(ctx, "trajectories", None) is None else str(ctx.trajectories.obs[0])
-        with open(f"node{current_task().router.node_id}.jsonl", "a") as file:
-            print(json.dumps({"weights": hashlib.sha256(weights).hexdigest(), "first": first}), file=file)
-
-    current_task().use(note)
-"""
-
-
-def with_recipe(algorithm, overrides):
-    Path("noting.py").write_text(RECIPE)
-    cfg = config(
-        algorithm, {"recipe": "noting:noting", "custom.recipe": config(algorithm).recipe, "run_dir": "run"} | overrides
-    )
-    Path("mine.py").write_text(f"config = {json.loads(json.dumps(cfg))!r}")
-    return "mine.py"
 
 
 @pytest.mark.parametrize(

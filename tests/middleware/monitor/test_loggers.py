@@ -19,7 +19,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from pipeline import load_policy
 from pipeline.cli.main import main
 from pipeline.runs.checkpoints.numbered import list_checkpoints
-from pipeline.runs.loggers.progress import Display, Status
+from pipeline.runs.loggers.progress import Display, Progress
 from pipeline.runs.resume.restart import resume_run
 from pipeline.runs.versions import package_versions
 from tests.support.helpers import ROOT, config, metrics, same_tensors, trained
@@ -153,14 +153,14 @@ def test_td3s_actor_loss_is_logged_although_the_last_update_left_the_actor_out()
 
 
 def test_a_status_gives_the_time_left_and_fits_its_width():
-    status = Status(2_000, 10_000, 100.0, 21.5, 30.0)
+    status = Progress(2_000, 10_000, 100.0, 21.5, 30.0)
     assert status.text() == "2,000/10,000  100 steps/s  1:20 left  return 21.5  eval 30.0"
     assert [status.text(width) for width in (40, 20, 5)] == [
         "20% 100/s 1:20 ret 21.5 eval 30.0",
         "20% 100/s 1:20",
         "20%",
     ]
-    assert Status(0, 7_400, 2.0).text() == "0/7,400  2.0 steps/s  1:01:40 left"
+    assert Progress(0, 7_400, 2.0).text() == "0/7,400  2.0 steps/s  1:01:40 left"
     assert status._replace(is_over=True).text() == "2,000/10,000  100 steps/s  return 21.5  eval 30.0"
 
 
@@ -169,7 +169,7 @@ def test_each_bar_takes_one_row_of_a_terminal(columns, monkeypatch, capsys):
     for name, value in {"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": str(columns)}.items():
         monkeypatch.setenv(name, value)
     display = Display()
-    display.show({"seed 0": Status(2_000, 10_000, 100.0, 21.5, 30.0), "seed 10": "starting"})
+    display.show({"seed 0": Progress(2_000, 10_000, 100.0, 21.5, 30.0), "seed 10": "starting"})
     rows = re.sub(r"\x1b\[[0-9;?]*[a-zA-Z]|\r", "", capsys.readouterr().err).splitlines()
     display.close()
     assert (len(rows), "1:20" in rows[0], max(map(len, rows)) < columns) == (2, True, True)

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.pipeline.envs.test_faults import is_alive, wait_until
 from tests.support.clusters import HALF_CPUS, LOOPBACK, torchrun, two_namespaces, two_raylets
 from tests.support.helpers import ROOT, metrics
 from tests.support.launcher import PROBE, Launcher, assert_episodes_are_unbroken, notes
+from tests.support.processes import is_alive, wait_until
 
 SLURM = ["--backend=slurm", "cluster.slurm.executor=local"]
 

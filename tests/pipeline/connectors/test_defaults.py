@@ -4,7 +4,7 @@ from gymnasium import spaces
 from pipeline import Batch
 from pipeline.connectors import Connectors
 from pipeline.data.spaces import allocate, write_row
-from tests.pipeline.envs.test_managers import NESTED
+from tests.support.toy_envs import NESTED
 
 FLAT = spaces.Box(0, 1, (2,), np.float32)
 

@@ -14,10 +14,9 @@ from pipeline import ConfigError, OfflineRLContext, UsageError, declare, task
 from pipeline.datasets import load_dataset, save_dataset
 from pipeline.envs import make_env_manager
 from pipeline.replay import ReplayBuffer
-from tests.pipeline.policies.test_cells import ECHO, LEGAL, assert_echoes
-from tests.support.helpers import ROOT, Scripted, config, counters, policy_for, run, trained
-from tests.support.learning import OFFLINE, cell, learned, play
-from tests.support.puzzle_envs import ACTIONS, OBSERVATIONS, Echo
+from tests.support.helpers import ROOT, Scripted, config, counters, policy_for, recorded, run, trained
+from tests.support.learning import OFFLINE, assert_echoes, cell, learned, play
+from tests.support.puzzle_envs import ACTIONS, ECHO, LEGAL, OBSERVATIONS, Echo
 
 
 def d4rl(**changes):
@@ -31,12 +30,6 @@ def d4rl(**changes):
     )
     np.savez("data.npz", **{name: each for name, each in (columns | changes).items() if each is not None})
     return "data.npz"
-
-
-def recorded(env_id, kwargs, steps, policy=None):
-    cfg = config("ppo", {"env.id": env_id, "env.kwargs": kwargs, "policy.collect.n_sample": steps})
-    run(StepCollector(cfg, policy, make_env_manager(cfg)), offline_data_saver("recorded.npz"))
-    return {"dataset": "recorded.npz"}
 
 
 def test_without_next_observations_no_row_leads_into_another_episode():

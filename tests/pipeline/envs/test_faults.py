@@ -19,6 +19,7 @@ from pipeline.envs import EnvError, ParallelEnvManager, SerialEnvManager
 from pipeline.training import train
 from tests.support.helpers import ROOT, Scripted, config, run
 from tests.support.managers import IN_PROCESSES, MANAGERS, lanes
+from tests.support.processes import children, is_alive, wait_until
 from tests.support.toy_envs import Faulty, Sized, Sleepy
 
 TIMEOUTS = dict(step_timeout=2)
@@ -33,17 +34,6 @@ def collect_until_it_fails(env):
         run(PPOFStepCollector(0, Scripted(), env, 100), steps=10**6)
     assert env.closed
     return raised.value
-
-
-def is_alive(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except OSError:
-        return False
-
-
-def children():
-    return {int(pid) for path in Path("/proc/self/task").glob("*/children") for pid in path.read_text().split()}
 
 
 @pytest.mark.parametrize("name", MANAGERS)
@@ -225,13 +215,6 @@ def step(ctx):
 with task.start():
     task.use(step).run()
 """
-
-
-def wait_until(condition, seconds):
-    deadline = time.monotonic() + seconds
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.02)
-    return condition()
 
 
 ENDINGS = [*product(["SIGINT", "SIGTERM", "SIGKILL"], ["running", "frozen"]), (None, "error")]

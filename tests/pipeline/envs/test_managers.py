@@ -7,15 +7,7 @@ from pipeline import ConfigError, UsageError, task
 from pipeline.data import spaces as rows
 from pipeline.envs import SerialEnvManager, make_env_manager
 from tests.support.helpers import config, counters
-from tests.support.toy_envs import Counter
-
-NESTED = spaces.Dict(
-    image=spaces.Box(0, 255, (2, 2), np.uint8),
-    parts=spaces.Tuple(
-        [spaces.Discrete(3, start=-1), spaces.MultiDiscrete([2, 3], start=[1, 1]), spaces.MultiBinary(2)]
-    ),
-    scalar=spaces.Box(1, 2, (), np.float64),
-)
+from tests.support.toy_envs import NESTED, Counter
 
 
 def test_a_step_holds_the_final_observation_and_ready_obs_the_next_first():

@@ -8,10 +8,9 @@ from pipeline import ConfigError, UsageError
 from pipeline.models.encoders import ImageEncoder
 from pipeline.policies import make_policy
 from tests.support.helpers import config
-from tests.support.learning import CONTINUOUS, DISCRETE, OFFLINE, ON_POLICY, cell, learned, play, returns
-from tests.support.puzzle_envs import ACTIONS, OBSERVATIONS, Echo, numbers
+from tests.support.learning import CONTINUOUS, DISCRETE, OFFLINE, ON_POLICY, assert_echoes, cell, learned, play, returns
+from tests.support.puzzle_envs import ACTIONS, ECHO, LEGAL, OBSERVATIONS
 
-ECHO, LEGAL = "tests.support.puzzle_envs:Echo-v0", "tests.support.puzzle_envs:Legal-v0"
 TAKES = {
     **dict.fromkeys([*ON_POLICY, "bc"], tuple(ACTIONS)),
     **dict.fromkeys(DISCRETE, ("Discrete",)),
@@ -20,17 +19,6 @@ TAKES = {
 # A deterministic actor first runs into its bounds, and takes many updates to come back to a point between them.
 EASIEST = {each: "Box at its bounds" if each in ("td3", "ddpg") else kinds[0] for each, kinds in TAKES.items()}
 ONLINE = ON_POLICY + DISCRETE + CONTINUOUS
-
-
-def assert_echoes(policy, **kwargs):
-    env = Echo(**kwargs)
-    for bit in (0, 1):
-        policy.reset()
-        action = policy.act(env.showing(bit))
-        for _ in range(env.delay):
-            action = policy.act(0 * env.showing(0))
-        assert env.action_space.contains(action)
-        assert numbers(action) == pytest.approx(numbers(env.best(bit)), abs=0.2)
 
 
 @pytest.mark.parametrize("obs", OBSERVATIONS)

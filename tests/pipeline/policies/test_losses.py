@@ -6,26 +6,13 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from torch import nn
 
 from middleware import StepCollector, gae_estimator, multistep_trainer
 from pipeline import Batch
 from pipeline.envs import make_env_manager
 from pipeline.policies import DQNPolicy, PPOPolicy, SACPolicy
 from tests.support.helpers import config, policy_for, run
-
-OBS = spaces.Box(-9, 9, (2,), np.float32)
-
-
-class Scale(nn.Module):
-    """The observation is the Q values or the logits, and its first entry is the value."""
-
-    def __init__(self, with_value=False):
-        super().__init__()
-        self.weight, self.with_value = nn.Parameter(torch.ones(2)), with_value
-
-    def forward(self, obs):
-        return (obs * self.weight, obs[:, 0]) if self.with_value else obs * self.weight
+from tests.support.networks import OBS, Scale
 
 
 @pytest.mark.parametrize(("double", "truncated_loss"), [(True, 3.0), (False, 1.5)])

@@ -11,9 +11,9 @@ from pipeline.envs import make_env_manager
 from pipeline.policies import make_policy
 from pipeline.trained.loading import TrainedPolicy, load_policy
 from pipeline.trained.scoring import score_run
-from tests.pipeline.policies.test_losses import OBS, Scale
 from tests.support.helpers import config, metrics, policy_for, run, trained
 from tests.support.learning import DISCRETE, ON_POLICY, play
+from tests.support.networks import OBS, Scale
 
 LEGAL = "tests.support.puzzle_envs:Legal-v0"
 

@@ -19,8 +19,8 @@ from pipeline.replay import ReplayBuffer
 from pipeline.runs.checkpoints.numbered import list_checkpoints
 from pipeline.runs.resume.restart import resume_run
 from pipeline.training import train
-from tests.pipeline.envs.test_faults import wait_until
 from tests.support.helpers import ROOT, config, metrics, policy_for, python, run, same_tensors
+from tests.support.processes import wait_until
 from tests.support.resumable import crashed, outcome, resumable
 
 

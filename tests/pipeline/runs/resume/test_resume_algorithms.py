@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.pipeline.datasets.test_datasets import recorded
+from tests.support.helpers import recorded
 from tests.support.learning import CONTINUOUS, DISCRETE, OFFLINE
 from tests.support.resumable import assert_resumes_exactly, resumable
 
