@@ -7,7 +7,7 @@ ROOT = Path(__file__).parent
 
 setup(
     name="rlpipe",
-    version=re.findall(r'__version__ = "(.+)"', (ROOT / "pipeline/__init__.py").read_text(encoding="utf-8"))[0],
+    version=re.findall(r'__version__ = "(.+)"', (ROOT / "pipeline/system/version.py").read_text(encoding="utf-8"))[0],
     description="Reinforcement learning from composable middleware",
     long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",

@@ -1,9 +1,10 @@
 """The stock middleware. docs/middleware.md lists what each reads and writes."""
 
 from middleware.collect.collectors import EpisodeCollector, PPOFStepCollector, StepCollector
-from middleware.collect.exploration import exploration_type, policy_versioner, step_counter
+from middleware.collect.exploration import eps_greedy_handler, exploration_type
 from middleware.collect.rollout import inferencer, rolloutor
 from middleware.collect.self_play import BattleCollector, OpponentPool
+from middleware.collect.step_columns import policy_versioner, step_counter
 from middleware.collect.transitions import TransitionList
 from middleware.exchange.exchangers import ContextExchanger, ModelExchanger
 from middleware.exchange.merging import stack_collectors
@@ -14,7 +15,7 @@ from middleware.monitor.checkpoint import CkptSaver
 from middleware.monitor.evaluator import interaction_evaluator
 from middleware.monitor.logger import online_logger
 from middleware.monitor.progress import progress_bar
-from middleware.monitor.termination import eps_greedy_handler, termination_checker
+from middleware.monitor.termination import termination_checker
 from middleware.transform.advantage import gae_estimator, multi_agent_gae_estimator, vtrace_estimator
 from middleware.transform.compact import compact_observations, with_next_obs
 from middleware.transform.hindsight import hindsight_relabeler

@@ -26,6 +26,7 @@ from middleware import (
     whole_episodes,
 )
 from pipeline import ConfigError, current_task
+from pipeline.config.validated import Config
 from pipeline.envs import make_env_manager
 from pipeline.policies import make_policy
 from pipeline.replay import ReplayBuffer
@@ -33,19 +34,19 @@ from pipeline.replay import ReplayBuffer
 __all__ = ["bookkeeping", "impala", "multi_agent", "off_policy", "offline", "on_policy"]
 
 
-def on_policy(cfg: Any) -> None:
+def on_policy(cfg: Config) -> None:
     _actor_critic(cfg, gae_estimator)
 
 
-def impala(cfg: Any) -> None:
+def impala(cfg: Config) -> None:
     _actor_critic(cfg, vtrace_estimator)
 
 
-def multi_agent(cfg: Any) -> None:
+def multi_agent(cfg: Config) -> None:
     _actor_critic(cfg, multi_agent_gae_estimator)
 
 
-def _actor_critic(cfg: Any, estimator: Callable[[Any, Any], Any]) -> None:
+def _actor_critic(cfg: Config, estimator: Callable[[Any, Any], Any]) -> None:
     task = current_task()
     policy = _collecting(cfg)
     task.use(estimator(cfg, policy))
@@ -53,7 +54,7 @@ def _actor_critic(cfg: Any, estimator: Callable[[Any, Any], Any]) -> None:
     bookkeeping(cfg, policy)
 
 
-def off_policy(cfg: Any) -> None:
+def off_policy(cfg: Config) -> None:
     task = current_task()
     if "eps" in cfg.policy:
         task.use(eps_greedy_handler(cfg))
@@ -65,7 +66,7 @@ def off_policy(cfg: Any) -> None:
     bookkeeping(cfg, policy)
 
 
-def offline(cfg: Any) -> None:
+def offline(cfg: Config) -> None:
     if cfg.get("dataset") is None:
         raise ConfigError(f"dataset: {cfg.policy.type} learns offline. Set it to a .npz file or a Minari id.")
     task, env = current_task(), make_env_manager(cfg)
@@ -77,7 +78,7 @@ def offline(cfg: Any) -> None:
     bookkeeping(cfg, policy)
 
 
-def bookkeeping(cfg: Any, policy: Any) -> None:
+def bookkeeping(cfg: Config, policy: object) -> None:
     """What follows the learner in every recipe: evaluate, save, log, show progress, and stop at the budget."""
     task = current_task()
     if cfg.eval.every:
@@ -89,7 +90,7 @@ def bookkeeping(cfg: Any, policy: Any) -> None:
     task.use(termination_checker(max_env_step=cfg.max_env_step))
 
 
-def _collecting(cfg: Any) -> Any:
+def _collecting(cfg: Config) -> Any:
     """Add the collector and what goes with it, and return the policy that it acts with."""
     task, env = current_task(), make_env_manager(cfg)
     as_seen = make_env_manager(cfg, evaluation=True) if cfg.get("self_play") else env

@@ -3,14 +3,14 @@
 Only the kernel is imported here, so that the command line and env workers start without torch.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from pipeline.kernel.context import Context, OfflineRLContext, OnlineRLContext
+from pipeline.kernel.declarations import declare
 from pipeline.kernel.errors import ConfigError, TrainingError, UsageError, WiringError
 from pipeline.kernel.router import Role
 from pipeline.kernel.task import Task, current_task, task
-from pipeline.kernel.wiring import declare
+from pipeline.system.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from pipeline.config import load_config
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from pipeline.runs.resume.request import resume
     from pipeline.trained.loading import load_policy, load_policy_state
 
-__version__ = "0.1.0"
 
 __all__ = [
     "Batch",
@@ -40,16 +39,24 @@ __all__ = [
     "task",
 ]
 
-_LAZY = {
-    "Batch": "pipeline.data.batch",
-    "load_config": "pipeline.config",
-    "load_policy": "pipeline.trained.loading",
-    "load_policy_state": "pipeline.trained.loading",
-    "resume": "pipeline.runs.resume.request",
-}
 
+def __getattr__(name: str) -> object:
+    """Import the names that need torch or pydantic when they are first used."""
+    match name:
+        case "Batch":
+            from pipeline.data.batch import Batch
 
-def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
-        raise AttributeError(f"module 'pipeline' has no attribute {name!r}")
-    return getattr(import_module(_LAZY[name]), name)
+            return Batch
+        case "load_config":
+            from pipeline.config import load_config
+
+            return load_config
+        case "load_policy" | "load_policy_state":
+            from pipeline.trained.loading import load_policy, load_policy_state
+
+            return load_policy if name == "load_policy" else load_policy_state
+        case "resume":
+            from pipeline.runs.resume.request import resume
+
+            return resume
+    raise AttributeError(f"module 'pipeline' has no attribute {name!r}")

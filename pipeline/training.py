@@ -1,23 +1,30 @@
-"""Runs the recipe that a config names."""
+"""Runs the recipe that a config names, or the script or recipe that a stored run was started by."""
 
 import inspect
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
-from pipeline.kernel.context import OfflineRLContext, OnlineRLContext
+from pipeline.config.loading import run_for_its_effects
+from pipeline.config.schema.common import Family
+from pipeline.config.validated import Config, family_of
+from pipeline.kernel.context import LearningContext, OfflineRLContext, OnlineRLContext
 from pipeline.kernel.errors import ConfigError
 from pipeline.kernel.task import Task, task
 from pipeline.runs.directory import summary_of
+from pipeline.runs.entry_point import EntryPoint, ScriptEntry
 from pipeline.runs.origin import StartedByRecipe
-from pipeline.system.imports import import_object
+from pipeline.runs.resume.restart import restarted
+from pipeline.system.imports import import_object, run_script
 from pipeline.system.profiling import profile
 from pipeline.system.seeding import derive_seed, seeded_globals
 
 
 @contextmanager
-def composed(cfg: Any) -> Iterator[Task]:
-    """The default task, started and filled by `cfg.recipe`."""
+def composed(cfg: Config) -> Iterator[Task]:
+    """Yield the default task, started and filled with the middleware of `cfg.recipe`."""
     import torch  # noqa: F401  # seeded_globals seeds torch only if it is loaded.
 
     recipe = import_object(cfg.recipe, "recipe")
@@ -25,9 +32,9 @@ def composed(cfg: Any) -> Iterator[Task]:
         inspect.signature(recipe).bind(cfg)
     except TypeError as error:
         raise ConfigError(f"recipe: {cfg.recipe} must be a function of one argument, the config ({error}).") from None
-    ctx = OfflineRLContext() if "dataset" in cfg else OnlineRLContext()
+    ctx = OfflineRLContext() if family_of(cfg) is Family.OFFLINE else OnlineRLContext()
     with seeded_globals(derive_seed(cfg.seed, "globals")), task.start(ctx=ctx):
-        task.shared(StartedByRecipe).is_so = True
+        task.shared(StartedByRecipe).is_set = True
         recipe(cfg)
         if not task.middleware:
             raise ConfigError(f"recipe: {cfg.recipe} added no middleware. It must call task.use(...).")
@@ -36,8 +43,24 @@ def composed(cfg: Any) -> Iterator[Task]:
         yield task
 
 
-def train(cfg: Any) -> dict[str, Any]:
+def train(cfg: Config) -> dict[str, Any]:
     """Train as `rlpipe train` does, and return what summary.json holds."""
     with composed(cfg) as started:
         started.run()
-        return summary_of(started.ctx)
+        return summary_of(cast(LearningContext, started.ctx))
+
+
+def run_entry_point(entry: EntryPoint) -> dict[str, Any] | None:
+    """Run a recipe and return what summary.json holds, or run a script, which reports for itself, and return None."""
+    if isinstance(entry, ScriptEntry):
+        run_script(Path(entry.script), entry.module, entry.arguments)
+        return None
+    if entry.config_file is not None:
+        run_for_its_effects(Path(entry.config_file))
+    return train(entry.config)
+
+
+def resume_run(run_dir: str | os.PathLike[str], overrides: Sequence[str] = ()) -> dict[str, Any] | None:
+    """Go on with a run in this process, as `rlpipe resume` does, and return what `run_entry_point` does."""
+    with restarted(run_dir, overrides) as entry:
+        return run_entry_point(entry)

@@ -11,9 +11,8 @@ import pytest
 from pipeline import load_config, load_policy
 from pipeline.config.loading import shipped_configs
 from pipeline.config.schema.algorithms import SCHEMAS
-from pipeline.runs.resume.restart import resume_run
 from pipeline.trained.scoring import score_run
-from pipeline.training import train
+from pipeline.training import resume_run, train
 from tests.support.helpers import ROOT, metrics, python, same_tensors
 
 BUDGETS = {"cartpole_ppo": 512, "cartpole_dqn": 1200, "pendulum_sac": 260, "cartpole_impala": 512}

@@ -10,11 +10,12 @@ from typing import Any
 from middleware.collect.rollout import inferencer, rolloutor
 from middleware.collect.transitions import TransitionList
 from pipeline import Batch, OnlineRLContext, Role, UsageError, current_task, declare
+from pipeline.config.validated import Config
 from pipeline.data.batch import with_same_columns
 from pipeline.envs import EnvManager
 from pipeline.kernel.chain import Step, direct, run_through
-from pipeline.kernel.wiring import Middleware
-from pipeline.policies.acting import PolicyFactory
+from pipeline.kernel.declarations import Middleware
+from pipeline.policies.adapter import PolicyFactory
 from pipeline.policies.random_actions import RandomPolicy
 from pipeline.system.seeding import derive_seed
 
@@ -23,7 +24,7 @@ class _Stepper:
     """Infer, run the `between` middleware, step; with the policy's actions or with random ones."""
 
     def __init__(
-        self, seed: int, policy: Any, env: EnvManager, between: Sequence[Step], random_policy: Any = None
+        self, seed: int, policy: object, env: EnvManager, between: Sequence[Step], random_policy: object = None
     ) -> None:
         policy = PolicyFactory.around(policy)
         random_policy = random_policy or RandomPolicy(env, derive_seed(seed, "warm-up"), policy)
@@ -79,7 +80,13 @@ class StepCollector(_StepCollector):
     """
 
     def __init__(
-        self, cfg: Any, policy: Any, env: EnvManager, random_collect_size: int = 0, *, between: Sequence[Step] = ()
+        self,
+        cfg: Config,
+        policy: object,
+        env: EnvManager,
+        random_collect_size: int = 0,
+        *,
+        between: Sequence[Step] = (),
     ) -> None:
         steps = cfg.policy.collect.n_sample * cfg.policy.collect.get("unroll_len", 1)
         super().__init__(_Stepper(cfg.get("seed", 0), policy, env, between), steps, random_collect_size)
@@ -91,7 +98,7 @@ class PPOFStepCollector(_StepCollector):
     def __init__(
         self,
         seed: int,
-        policy: Any,
+        policy: object,
         env: EnvManager,
         n_sample: int,
         unroll_len: int = 1,
@@ -109,7 +116,13 @@ class EpisodeCollector(Middleware):
     """
 
     def __init__(
-        self, cfg: Any, policy: Any, env: EnvManager, random_collect_size: int = 0, *, between: Sequence[Step] = ()
+        self,
+        cfg: Config,
+        policy: object,
+        env: EnvManager,
+        random_collect_size: int = 0,
+        *,
+        between: Sequence[Step] = (),
     ) -> None:
         self._stepper = _Stepper(cfg.get("seed", 0), policy, env, between)
         self._episodes = self._stepper.share(_positive("n_episode", cfg.policy.collect.n_episode))

@@ -1,13 +1,9 @@
-"""Small middleware that change how a collector acts, and what it records in each step."""
+"""Middleware that set how a collector explores."""
 
-import numpy as np
-
-from pipeline import OnlineRLContext, Role, UsageError, declare
-from pipeline.data.trees import row_count
-from pipeline.envs import EnvManager
-from pipeline.kernel.wiring import Middleware
-
-_IN_BETWEEN = "Pass it to the collector: between=[...]."
+from pipeline import ConfigError, OnlineRLContext, Role, UsageError, declare
+from pipeline.config.validated import Config
+from pipeline.data.schedules import make_schedule
+from pipeline.kernel.declarations import Middleware
 
 
 @declare(role=Role.COLLECTOR, writes=["collect_kwargs"])
@@ -23,40 +19,14 @@ class exploration_type(Middleware):
         ctx.collect_kwargs["greedy"] = self._greedy
 
 
-@declare(role=Role.COLLECTOR, reads=["inference_output"], writes=["inference_output"], hint=_IN_BETWEEN)
-class policy_versioner(Middleware):
-    """In `between`: records `policy_version`, which starts at 0 and rises by 1 when the learner has been at work."""
+@declare(role=Role.COLLECTOR, reads=["env_step"], writes=["collect_kwargs"])
+class eps_greedy_handler(Middleware):
+    """Sets `ctx.collect_kwargs["eps"]` from the schedule `cfg.policy.eps`."""
 
-    def __init__(self) -> None:
-        self._version, self._train_iter = -1, -1
-
-    def __call__(self, ctx: OnlineRLContext) -> None:
-        if ctx.train_iter != self._train_iter:
-            self._version, self._train_iter = self._version + 1, ctx.train_iter
-        ctx.inference_output["policy_version"] = np.full(row_count(ctx.obs), self._version)
-
-    def state_dict(self) -> tuple[int, int]:
-        return self._version, self._train_iter
-
-    def load_state_dict(self, state: tuple[int, int]) -> None:
-        self._version, self._train_iter = state
-
-
-@declare(role=Role.COLLECTOR, reads=["inference_output"], writes=["inference_output"], hint=_IN_BETWEEN)
-class step_counter(Middleware):
-    """In `between`: records `step_count`, the number of steps that the episode had before this one."""
-
-    def __init__(self, env: EnvManager) -> None:
-        self._env = env
-        self._counts = np.zeros(env.env_num, np.int64)
+    def __init__(self, cfg: Config) -> None:
+        if "eps" not in cfg.policy:
+            raise ConfigError("policy.eps: this config has no epsilon schedule. Leave eps_greedy_handler out.")
+        self._eps = make_schedule(cfg.policy.eps)
 
     def __call__(self, ctx: OnlineRLContext) -> None:
-        ready = self._env.ready
-        ctx.inference_output["step_count"] = counts = np.where(ready.first, 0, self._counts[ready.env_id])
-        self._counts[ready.env_id] = counts + 1
-
-    def state_dict(self) -> np.ndarray:
-        return self._counts
-
-    def load_state_dict(self, state: np.ndarray) -> None:
-        self._counts[:] = state
+        ctx.collect_kwargs["eps"] = ctx.metrics["eps"] = self._eps(ctx.env_step)

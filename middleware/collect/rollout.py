@@ -3,21 +3,24 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from middleware.collect.transitions import InFlight, TransitionList
 from pipeline import Batch, OnlineRLContext, Role, UsageError, current_task, declare
-from pipeline.connectors.history import seen_by
+from pipeline.connectors.history import EnvView
 from pipeline.data.batch import to_arrays, to_tensors
 from pipeline.data.masks import flat_mask
-from pipeline.data.trees import Columns
+from pipeline.data.trees import Columns, Tree
 from pipeline.envs import EnvManager, Timestep
 from pipeline.envs.infos import entry_of, info_columns
 from pipeline.envs.manager import Ready
-from pipeline.kernel.wiring import Middleware
-from pipeline.policies.acting import PolicyRunner, info_mask_key, require_methods, resolve_policy
+from pipeline.kernel.declarations import Middleware
+from pipeline.policies.acting import PolicyRunner, info_mask_key, seen_by
+from pipeline.policies.adapter import adapt, require_methods, resolve_policy
+from pipeline.policies.protocol import PolicyProtocol, TransitionHook
 from pipeline.system.seeding import derive_seed
 
 _NODE_SHIFT, _INCARNATION_SHIFT = 40, 52  # Episode ids count up from the node's own start.
@@ -28,43 +31,43 @@ _ENV_COLUMNS = frozenset(["obs", "reward", "next_obs", "terminated", "truncated"
 class inferencer(Middleware):
     """Asks the policy for the actions of the envs that are ready. Seeds envs that have not started."""
 
-    def __init__(self, seed: int, policy: Any, env: EnvManager) -> None:
+    def __init__(self, seed: int, policy: object, env: EnvManager) -> None:
         require_methods(policy, "collect")
         if env.closed:
             env.seed(derive_seed(seed, "envs"))
         env.require_dense()
-        self._policy, self._env, self.policy = policy, env, policy
-        self._actor: PolicyRunner | None = None
+        self.policy, self._env = policy, env
+        self._runner: PolicyRunner | None = None
         self._iteration: object = None
 
     def __call__(self, ctx: OnlineRLContext) -> None:
-        actor = self._actor or self._set_up()
+        runner = self._runner or self._set_up()
         if ctx.total_step != self._iteration:
             self._iteration = ctx.total_step
-            actor.refresh()
+            runner.refresh()
         ready = self._env.ready
         ctx.obs = ready.obs
-        ctx.inference_output = output = actor.act(ready, ctx.collect_kwargs)
+        ctx.inference_output = output = runner.act(ready, ctx.collect_kwargs)
         ctx.action = output["action"]
 
     @property
-    def holds(self) -> list[Any]:
-        return [resolve_policy(self._policy)]
+    def holds(self) -> list[object]:
+        return [resolve_policy(self.policy)]
 
-    def state_dict(self) -> Any:
-        """The recurrent state, if the policy has one."""
-        return (self._actor or self._set_up()).state_dict()
+    def state_dict(self) -> Tree:
+        """Return each env's RNN state, if the policy has one."""
+        return (self._runner or self._set_up()).state_dict()
 
-    def load_state_dict(self, state: Any) -> None:
-        (self._actor or self._set_up()).load_state_dict(state)
+    def load_state_dict(self, state: Tree) -> None:
+        (self._runner or self._set_up()).load_state_dict(state)
 
     def _set_up(self) -> PolicyRunner:
-        policy = resolve_policy(self._policy)
-        self._actor, self._env = (
+        policy = adapt(self.policy)
+        self._runner, self._env = (
             PolicyRunner(policy, "collect", self._env.env_num, self._env),
             seen_by(policy, self._env),
         )
-        return self._actor
+        return self._runner
 
     def close(self) -> None:
         self._env.close()
@@ -79,14 +82,14 @@ class inferencer(Middleware):
 class rolloutor(Middleware):
     """Steps the envs with `ctx.action`, and records in `transitions` the steps that come back."""
 
-    def __init__(self, policy: Any, env: EnvManager, transitions: TransitionList) -> None:
+    def __init__(self, policy: object, env: EnvManager, transitions: TransitionList) -> None:
         require_methods(policy, "reset")
         if transitions.env_num != env.env_num:
             raise UsageError(f"The manager has {env.env_num} envs: pass TransitionList({env.env_num}).")
         env.on_cut(self._cut_episodes)
-        self._policy, self._manager, self._transitions = policy, env, transitions
-        self._env: Any = env
-        self._process_transition: Any = None
+        self._given_policy, self._manager, self._transitions = policy, env, transitions
+        self._env = env
+        self._process_transition: TransitionHook | None = None
         self._has_extras = False
         self._mask_key: str | None = None
         self._in_flight = InFlight(env.env_num)
@@ -129,11 +132,11 @@ class rolloutor(Middleware):
         self._env.close()
 
     @property
-    def holds(self) -> list[Any]:
+    def holds(self) -> list[object]:
         return [self._transitions, self._manager]
 
     def state_dict(self) -> dict[str, Any]:
-        history = self._env.history.state_dict() if self._env is not self._manager else None
+        history = self._env.history.state_dict() if isinstance(self._env, EnvView) else None
         state = {"ids": self._episode_ids, "unnumbered": self._unnumbered, "has_episodes": self._has_episodes}
         return state | {"history": history}
 
@@ -141,7 +144,7 @@ class rolloutor(Middleware):
         self._set_up()
         self._episode_ids, self._unnumbered = state["ids"].copy(), state["unnumbered"]
         self._has_episodes = state["has_episodes"]
-        if state["history"] is not None:
+        if isinstance(self._env, EnvView) and state["history"] is not None:
             self._env.history.load_state_dict(state["history"])
         self._manager.lose_episodes(int(self._episode_ids.max()))
 
@@ -205,11 +208,14 @@ class rolloutor(Middleware):
             self._policy.reset(list(env_ids))
             self._unnumbered += env_ids
 
+    @cached_property
+    def _policy(self) -> PolicyProtocol:
+        return adapt(self._given_policy)  # Not before the first step, since that builds the policy of a factory.
+
     def _set_up(self) -> None:
-        self._policy = resolve_policy(self._policy)
         self._env = seen_by(self._policy, self._manager)
         self._mask_key = info_mask_key(self._policy)
-        self._process_transition = getattr(self._policy, "process_transition", None)
+        self._process_transition = self._policy.transition_hook()
         self._has_extras = self._process_transition is not None or bool(self._env.info_keys)
 
     def _begin_episodes(self, ctx: OnlineRLContext) -> None:

@@ -10,6 +10,8 @@ from middleware.collect.collectors import _StepCollector, _Stepper
 from middleware.exchange.exchangers import ModelExchanger
 from middleware.exchange.weights import Weights, load_weights, weights_of
 from pipeline import Batch, ConfigError, OnlineRLContext, Role, UsageError, declare
+from pipeline.config.schema.common import SelfPlaySettings
+from pipeline.config.validated import Config
 from pipeline.connectors.stages.multi_agent import steps_of
 from pipeline.data import trees
 from pipeline.data.batch import to_arrays
@@ -18,9 +20,11 @@ from pipeline.data.trees import Columns
 from pipeline.envs import EnvManager
 from pipeline.envs.multi_agent import LEARNER, OPPONENT, SEATS
 from pipeline.kernel.chain import Step
-from pipeline.kernel.wiring import Middleware
+from pipeline.kernel.declarations import Middleware
+from pipeline.policies.adapter import StandIn, adapt
 from pipeline.policies.base import Policy
 from pipeline.policies.common.checks import check_remembers_nothing
+from pipeline.policies.protocol import ActingMethod, ArrayActor
 from pipeline.policies.random_actions import RandomPolicy
 from pipeline.system.seeding import derive_seed
 
@@ -29,12 +33,13 @@ from pipeline.system.seeding import derive_seed
 class OpponentPool(Middleware):
     """Keeps the policy's weights every `self_play.every` env steps, and the newest `self_play.pool_size` of those."""
 
-    def __init__(self, cfg: Any, policy: Policy) -> None:
-        if not cfg.get("self_play"):
+    def __init__(self, cfg: Config, policy: Policy) -> None:
+        settings: SelfPlaySettings | None = cfg.get("self_play")
+        if not settings:
             raise ConfigError("self_play: this config is for one agent. Set self_play={} for the defaults.")
         if not isinstance(policy, Policy):
             raise UsageError("Self-play takes a stock single-agent policy, or a subclass of one.")
-        self._policy, self._settings, self._every = policy, cfg.self_play, Every(cfg.self_play.every)
+        self._policy, self._settings, self._every = policy, settings, Every(settings.every)
         self._versions: dict[int, Weights] = {}  # By the env step at which each was kept.
         self._players: dict[int, Policy] = {}
 
@@ -72,17 +77,14 @@ class OpponentPool(Middleware):
         return self._players[step]
 
 
-class _Duel:
+class _Duel(StandIn):
     """Acts for both seats: with the policy for the learner, and with the pool's for the opponent."""
 
-    stands_in = True
-
-    def __init__(self, policy: Any, pool: OpponentPool | None) -> None:
-        self._policy, self._pool = policy, pool
+    def __init__(self, policy: object, pool: OpponentPool | None) -> None:
+        self._policy, self._pool = adapt(policy), pool
 
     def initial_state(self, rows: int) -> Columns | None:
-        has_memory = getattr(self._policy, "has_memory", False)
-        return {seat: self._policy.initial_state(rows) for seat in SEATS} if has_memory else None
+        return {seat: self._policy.initial_state(rows) for seat in SEATS} if self._policy.has_memory else None
 
     def collect(self, obs: Columns, state: Any = None, **kwargs: Any) -> Columns:
         inputs = {seat: _inputs(obs[seat], state and state[seat]) for seat in SEATS}
@@ -96,7 +98,7 @@ class _Duel:
         }
         return both | ({"outputs": {LEARNER: own}} if own else {})
 
-    def on_arrays(self, method: str) -> Any:
+    def on_arrays(self, method: ActingMethod, with_masks: bool = False) -> ArrayActor:
         return self.collect
 
     def reset(self, env_ids: Sequence[int]) -> None:
@@ -111,7 +113,7 @@ class BattleCollector(_StepCollector):
 
     def __init__(
         self,
-        cfg: Any,
+        cfg: Config,
         policy: Policy,
         env: EnvManager,
         pool: OpponentPool,

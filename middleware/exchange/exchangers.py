@@ -5,7 +5,7 @@ from typing import Any
 
 from pipeline import Role, Task, UsageError, current_task, declare
 from pipeline.kernel.context import LearningContext
-from pipeline.kernel.wiring import Middleware, walk
+from pipeline.kernel.declarations import Middleware, walk
 
 
 class ContextExchanger(Middleware):
@@ -14,14 +14,12 @@ class ContextExchanger(Middleware):
     The fields that collector steps declare travel anyway; `fields` names more. It runs first, wherever it is put.
     """
 
-    runs_first = True
-
     def __init__(self, fields: Sequence[str] = ()) -> None:
         self.fields = [fields] if isinstance(fields, str) else list(fields)
         self._side: Any = None
         # It stands in for the collector in a script that leaves that out on the learner.
         writes = ["trajectories", "trajectory_end_idx", "episodes", *self.fields]
-        declare(role=Role.ALL, writes=writes if current_task().router.is_active else [])(self)
+        declare(role=Role.ALL, writes=writes if current_task().router.is_active else [], runs_first=True)(self)
 
     def __call__(self, ctx: Any) -> Any:
         return None if self._side is None else self._side(ctx)
@@ -36,7 +34,7 @@ class ContextExchanger(Middleware):
         if self._side is None:
             check_crossings(task.middleware)
             models = [each.model for each in _steps(task) if isinstance(each, ModelExchanger)]
-            side = Leader if task.router.node_id == 0 else Follower
+            side: Any = Leader if task.router.node_id == 0 else Follower
             self._side = side(task.router.link, Layout(task, models, self.fields))
 
     def state_dict(self) -> int:

@@ -14,7 +14,8 @@ from middleware.exchange.weights import Weights, load_weights, unpacked
 from pipeline import OnlineRLContext, Role, current_task
 from pipeline.cluster.node import FollowerLink
 from pipeline.kernel.router import RunOver
-from pipeline.runs.checkpoints.snapshot import Snapshots
+from pipeline.policies.adapter import adapt
+from pipeline.runs.checkpoints.snapshot import TaskState
 from pipeline.system.seeding import derive_seed
 
 
@@ -73,9 +74,9 @@ class Follower:
         from pipeline.cluster.process_groups import Learners, reach_store
 
         router = current_task().router
-        Snapshots(current_task(), None).adopt(ctx, unpacked(state))
+        TaskState(current_task(), None).adopt(ctx, unpacked(state))
         self._link.send("joining")
         for policy in self._layout.learned_policies[:1]:
             learners = Learners(reach_store(host, port, router.peers), host, router.rank, router.peers, policy.device)
             for each in self._layout.learned_policies:
-                each.learners = learners
+                adapt(each).share_updates(learners)

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Iterator, Set
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from middleware.exchange.merging import Piece, merge
 from middleware.exchange.remote_evaluation import RemoteScoring
@@ -14,8 +14,8 @@ from pipeline import ConfigError, OnlineRLContext, Role, TrainingError, UsageErr
 from pipeline.cluster.links.leader import LeaderLink
 from pipeline.cluster.process_groups import Learners, host_store
 from pipeline.kernel.errors import log
-from pipeline.policies.stock import StockPolicy
-from pipeline.runs.checkpoints.snapshot import Snapshots
+from pipeline.policies.adapter import adapt
+from pipeline.runs.checkpoints.snapshot import TaskState
 from pipeline.runs.directory import OpenRuns
 from pipeline.runs.stop_signals import StopRequest
 
@@ -74,7 +74,7 @@ class Leader:
             )
         if settings.preemptive_threshold is not None and settings.mode != "sync":
             raise ConfigError("cluster.preemptive_threshold: this is for cluster.mode=sync. Remove one of them.")
-        if plan.learners > 1 and not all(isinstance(each, StockPolicy) for each in self._layout.learned_policies):
+        if plan.learners > 1 and not all(adapt(each).can_share_updates for each in self._layout.learned_policies):
             raise UsageError("--learners: only the stock policies can split their updates. Launch with one learner.")
         for number, own in enumerate(settings.collectors):
             assert self._chief.program is not None
@@ -111,7 +111,7 @@ class Leader:
             self._brief(node)
         if followers := chief.nodes(Role.LEARNER):
             store = host_store(chief.backend.host, chief.plan.learners)
-            with Snapshots(task, None).taken(ctx) as components:
+            with TaskState(task, None).taken(ctx) as components:
                 state = packed(components)
             for node in followers:
                 chief.send(node, ("join", chief.backend.host, store.port, state))
@@ -121,7 +121,7 @@ class Leader:
             for policy in self._layout.learned_policies[:1]:
                 learners = Learners(store, chief.backend.host, 0, chief.plan.learners, policy.device)
                 for each in self._layout.learned_policies:
-                    each.learners = learners
+                    adapt(each).share_updates(learners)
         self._has_started = True
 
     def _brief(self, node: int) -> None:
@@ -131,7 +131,8 @@ class Leader:
             if any("trajectories" in names or "episodes" in names for names in each.reads)
         ]
         has_statistics = any(
-            getattr(getattr(each, "connectors", None), "has_statistics", False) for each in self._layout.policies
+            (connectors := adapt(each).connectors) is not None and connectors.has_statistics
+            for each in self._layout.policies
         )
         sends_rows = self._handles is None or has_statistics or len(readers) > len(self._layout.pushers)
         self._chief.send(node, ("brief", self._handles, sends_rows))
@@ -232,7 +233,7 @@ class Leader:
             if node in self._chief.nodes(Role.COLLECTOR):
                 self._brief(node)
                 if had_ticket:
-                    self._issue(current_task().ctx, node)
+                    self._issue(cast(OnlineRLContext, current_task().ctx), node)
         return str(message[0])
 
     def _hear_from_learners(self) -> None:

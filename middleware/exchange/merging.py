@@ -52,10 +52,16 @@ def merge(ctx: OnlineRLContext, pieces: Sequence[Piece], lanes: Mapping[int, int
         setattr(ctx, name, _combined([piece.fields[name] for piece in pieces if name in piece.fields]))
 
 
-@declare(role=Role.LEARNER, reads=["trajectories"], writes=["train_data"], hint="Add a StepCollector before it.")
+@declare(
+    role=Role.LEARNER,
+    reads=["trajectories"],
+    may_read=["collector_end_idx"],
+    writes=["train_data"],
+    hint="Add a StepCollector before it.",
+)
 def stack_collectors(ctx: OnlineRLContext) -> None:
     """Write `ctx.train_data` of shape [collectors, most rows, ...], zero-padded, with a `mask` of the real steps."""
-    lengths = np.diff([-1, *getattr(ctx, "collector_end_idx", [len(ctx.trajectories) - 1])]).tolist()
+    lengths = np.diff([-1, *(ctx.collector_end_idx or [len(ctx.trajectories) - 1])]).tolist()
     ctx.train_data, mask = padded(with_next_obs(ctx, ctx.trajectories), lengths, max(lengths))
     ctx.train_data.mask = mask
 

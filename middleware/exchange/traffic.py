@@ -6,8 +6,9 @@ from typing import Any
 from middleware.learn.replay import data_pusher, offpolicy_data_fetcher
 from pipeline import Role, Task, WiringError
 from pipeline.cluster.links.leader import COUNTERS
-from pipeline.kernel.wiring import Declaration, role_of, summarize, walk
-from pipeline.policies.acting import resolve_policy
+from pipeline.kernel.declarations import Declaration, declaration_of, policy_of, role_of, walk
+from pipeline.kernel.wiring import summarize
+from pipeline.policies.adapter import StandIn, resolve_policy
 
 # These belong to one step of one node, or travel in a way of their own.
 _NOT_AS_FIELDS = {
@@ -47,16 +48,16 @@ class Layout:
         return {name: getattr(ctx, name) for name in self.from_learner if hasattr(ctx, name)}
 
     def declarations(self, role: Role) -> list[Declaration]:
-        found = (getattr(step, "declaration", None) for step in self.steps[role])
-        return [each for each in found if isinstance(each, Declaration)]
+        found = (declaration_of(step) for step in self.steps[role])
+        return [each for each in found if each is not None]
 
     def _written(self, role: Role, more: list[str]) -> list[str]:
         written = [name for each in self.declarations(role) for name in each.writes]
         return [name for name in dict.fromkeys([*written, "metrics", *more]) if name not in _NOT_AS_FIELDS]
 
     def _policies(self, role: Role) -> dict[int, Any]:
-        policies = [resolve_policy(getattr(step, "policy", None)) for step in self.steps[role]]
-        return {id(each): each for each in policies if each is not None and not hasattr(each, "stands_in")}
+        policies = [resolve_policy(policy_of(step)) for step in self.steps[role]]
+        return {id(each): each for each in policies if each is not None and not isinstance(each, StandIn)}
 
 
 def check_crossings(steps: Sequence[Any]) -> None:

@@ -9,12 +9,13 @@ import torch
 from middleware.monitor.observer import Observer
 from middleware.transform.reshape import collected
 from pipeline import Batch, ConfigError, OfflineRLContext, OnlineRLContext, Role, UsageError, current_task, declare
+from pipeline.config.validated import Config
 from pipeline.data import trees
 from pipeline.data.batch import column_names, to_arrays, with_same_columns
 from pipeline.data.spaces import Space
 from pipeline.datasets import load_dataset, save_dataset
 from pipeline.datasets.npz import FILE_NAMES, checked_path
-from pipeline.kernel.wiring import Middleware
+from pipeline.kernel.declarations import Middleware
 from pipeline.system.seeding import make_rng
 
 
@@ -26,7 +27,7 @@ class offline_data_fetcher(Middleware):
     """
 
     def __init__(
-        self, cfg: Any, dataset: Any, observation_space: Space | None = None, action_space: Space | None = None
+        self, cfg: Config, dataset: Any, observation_space: Space | None = None, action_space: Space | None = None
     ) -> None:
         if not current_task().has_role(Role.LEARNER):
             return

@@ -8,10 +8,11 @@ import numpy as np
 
 from middleware.transform.compact import with_next_obs
 from pipeline import Batch, ConfigError, OnlineRLContext, Role, UsageError, declare
+from pipeline.config.validated import Config
 from pipeline.data.schedules import Every
 from pipeline.kernel.context import LearningContext
+from pipeline.kernel.declarations import Middleware
 from pipeline.kernel.errors import log
-from pipeline.kernel.wiring import Middleware
 from pipeline.replay.base import Replay
 from pipeline.replay.rows import LazyRows, as_columns
 
@@ -26,7 +27,7 @@ class data_pusher(_OnBuffer):
 
     runs_elsewhere = False  # On the collectors, with `cluster.replay=direct`.
 
-    def __init__(self, cfg: Any, buffer: Replay) -> None:
+    def __init__(self, cfg: Config, buffer: Replay) -> None:
         if not buffer.is_writable:
             raise ConfigError(
                 "replay.writer: data_pusher can't write to an immutable buffer. Leave it out of the task, or make "
@@ -65,7 +66,7 @@ class offpolicy_data_fetcher(_OnBuffer):
     With a prioritized buffer, it hands back the `td_error` in the `ctx.train_output` that follows.
     """
 
-    def __init__(self, cfg: Any, buffer: Replay) -> None:
+    def __init__(self, cfg: Config, buffer: Replay) -> None:
         self.use_buffer(buffer)
         self._patience = Every(10_000)
         self._batch_size = cfg.policy.learn.batch_size
@@ -84,7 +85,7 @@ class offpolicy_data_fetcher(_OnBuffer):
             )
         declare(
             role=Role.LEARNER,
-            writes=["train_data"],
+            writes=["train_data", "after_update"] if self._is_prioritized else ["train_data"],
             draws=[buffer],
             hint="Add data_pusher(cfg, buffer) after the collector, with the same buffer.",
         )(self)

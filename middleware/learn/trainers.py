@@ -3,13 +3,13 @@
 from typing import Any
 
 from middleware.learn.replay import offpolicy_data_fetcher
-from middleware.transform.connector_statistics import connectors_of, update_statistics
+from middleware.transform.connector_statistics import update_statistics
 from pipeline import ConfigError, Role, TrainingError, current_task, declare
+from pipeline.config.validated import Config
 from pipeline.kernel.chain import Step, direct, run_through
 from pipeline.kernel.context import LearningContext
-from pipeline.kernel.wiring import Middleware
-from pipeline.policies.acting import require_methods
-from pipeline.policies.stock import StockPolicy
+from pipeline.kernel.declarations import Middleware
+from pipeline.policies.adapter import adapt, require_methods
 from pipeline.replay.base import Replay
 from pipeline.system.profiling import counts_as
 
@@ -17,16 +17,16 @@ from pipeline.system.profiling import counts_as
 @declare(
     role=Role.LEARNER,
     reads=["train_data"],
+    may_read=["after_update", "updated_connectors"],
     writes=["train_output", "train_iter"],
     hint="Add gae_estimator(cfg, policy) or offpolicy_data_fetcher(cfg, buffer) before it.",
 )
 class _Trainer(Middleware):
-    def __init__(self, policy: Any) -> None:
+    def __init__(self, policy: object) -> None:
         require_methods(policy, "learn")
-        self._policy = self.policy = policy
-        self._set_step = getattr(policy, "set_step", None)
-        self._connectors = connectors_of(policy)
-        self.holds = [policy] if isinstance(policy, StockPolicy) else [policy, self._connectors]
+        self.policy, self._policy = policy, adapt(policy)
+        self._connectors = self._policy.connectors
+        self.holds = self._policy.checkpointed_objects()
         self._env_steps = (0, 0)
         self._has_updated = False
 
@@ -37,9 +37,8 @@ class _Trainer(Middleware):
             update_statistics(ctx, self._connectors)
         if ctx.train_data is None:
             return
-        if self._set_step is not None:
-            # Where the collection began, or a schedule that decays to 0 would waste the last one.
-            self._set_step(self._env_steps[0])
+        # Where the collection began, or a schedule that decays to 0 would waste the last one.
+        self._policy.set_step(self._env_steps[0])
         ctx.train_output = output = self._learn(ctx.train_data)
         updates = len(output) if isinstance(output, list) else 1
         ctx.train_iter += updates
@@ -50,7 +49,7 @@ class _Trainer(Middleware):
             self._has_updated = True
 
     @counts_as("update")
-    def _learn(self, data: Any) -> Any:
+    def _learn(self, data: object) -> object:
         return self._policy.learn(data)
 
     def state_dict(self) -> dict[str, Any]:
@@ -60,7 +59,7 @@ class _Trainer(Middleware):
         self._env_steps, self._has_updated = state["env_steps"], state["has_updated"]
 
     def verify(self, ctx: LearningContext) -> None:
-        if not self._has_updated and not (current_task().place.is_over and ctx.train_iter):
+        if not self._has_updated and not (current_task().position.is_over and ctx.train_iter):
             raise TrainingError(
                 f"The learner never updated in {ctx.env_step} env steps, because ctx.train_data was always None. "
                 "With replay, the buffer must come to hold policy.learn.batch_size rows: add data_pusher, raise "
@@ -71,7 +70,7 @@ class _Trainer(Middleware):
 class trainer(_Trainer):
     """Calls `policy.learn(ctx.train_data)`, if there is any. A run in which there never is fails at its end."""
 
-    def __init__(self, cfg: Any, policy: Any) -> None:
+    def __init__(self, cfg: Config, policy: object) -> None:
         super().__init__(policy)
 
 
@@ -83,7 +82,7 @@ class multistep_trainer(_Trainer):
 class OffPolicyLearner(Middleware):
     """Fetches and trains `update_per_collect` times. `ctx.train_output` lists each update's metrics."""
 
-    def __init__(self, cfg: Any, policy: Any, buffer: Replay) -> None:
+    def __init__(self, cfg: Config, policy: object, buffer: Replay) -> None:
         if "update_per_collect" not in cfg.policy.learn:
             raise ConfigError("policy.learn.update_per_collect: OffPolicyLearner needs it. Use an off-policy config.")
         self._updates = cfg.policy.learn.update_per_collect

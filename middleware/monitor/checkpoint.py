@@ -12,34 +12,35 @@ import torch
 
 from middleware.monitor.evaluator import EvaluationListeners
 from middleware.monitor.observer import Observer
-from middleware.monitor.termination import termination_checker
+from middleware.monitor.termination import is_budget_spent
 from pipeline import ConfigError, Role, TrainingError, UsageError, current_task, declare
 from pipeline.data.schedules import Every
+from pipeline.data.spaces import from_plain, same_layout
 from pipeline.kernel.context import LearningContext
 from pipeline.kernel.errors import log
-from pipeline.policies.acting import require_methods
-from pipeline.policies.stock import StockPolicy
+from pipeline.kernel.invocation import current_invocation
+from pipeline.policies.adapter import adapt, require_methods
+from pipeline.policies.protocol import PolicyDescription
 from pipeline.runs.checkpoints.encoding import encode
 from pipeline.runs.checkpoints.numbered import (
-    Checkpoint,
     newest_whole,
     prune_checkpoints,
     save_checkpoint,
-    set_aside_after,
 )
-from pipeline.runs.checkpoints.snapshot import Snapshots
+from pipeline.runs.checkpoints.snapshot import TaskState
 from pipeline.runs.directory import RunDirectory, counters_of, open_run
 from pipeline.runs.json_files import DamagedError
+from pipeline.runs.resume.restore import Restorer
 from pipeline.runs.stop_signals import Stopped, StopRequest
-from pipeline.runs.supervision import supervisor
-from pipeline.trained.loading import check_same_spaces, describe_policy
 
 
 class _Savers(list["CkptSaver"]):
-    """Those of one task."""
+    """The savers of one task."""
 
 
-@declare(role=Role.LEARNER, reads=["env_step"])
+@declare(
+    role=Role.LEARNER, reads=["env_step"], ends_last=True
+)  # It saves the others' state as the iteration leaves it.
 class CkptSaver(Observer):
     """Saves all the task's state at the end of an iteration: every `every` env steps, when the run ends, and after
     Ctrl-C or SIGTERM. Keeps the newest `keep`, and the policy with the best evaluation. Restores a resumed run.
@@ -48,11 +49,9 @@ class CkptSaver(Observer):
     own, they default to the final checkpoint alone, 3, and True.
     """
 
-    runs_last = True
-
     def __init__(
         self,
-        policy: Any,
+        policy: object,
         save_dir: str | os.PathLike[str],
         *,
         every: int | None = None,
@@ -60,8 +59,8 @@ class CkptSaver(Observer):
         replay: bool | None = None,
     ) -> None:
         require_methods(policy, "state_dict")
-        self._policy, self._save_dir = policy, save_dir
-        self._cfg = policy.cfg if isinstance(policy, StockPolicy) else None
+        self._given_policy, self._policy, self._save_dir = policy, adapt(policy), save_dir
+        self._cfg = self._policy.cfg
         defaults = {"every": 0, "keep": 3} if self._cfg is None else self._cfg.checkpoint
         self._every = Every(defaults["every"] if every is None else every)
         self._keep = defaults["keep"] if keep is None else keep
@@ -72,7 +71,6 @@ class CkptSaver(Observer):
         self._best = -math.inf
         self._unfinite_at_start: set[str] = set()
         self._stop: StopRequest | None = None
-        self._resuming_from: Checkpoint | None = None
 
     def on_start(self, ctx: LearningContext) -> None:
         self._unfinite_at_start = self._unfinite(self._policy.state_dict())  # And one that can't be saved fails now.
@@ -83,8 +81,8 @@ class CkptSaver(Observer):
         if self not in task.shared(_Savers):
             self._join(ctx)
         if run.request is not None:
-            self._resume(ctx, run)
-        if not task.place.is_skipped:
+            self._resume(ctx)
+        if not task.position.is_skipped:
             self._stop = task.shared(StopRequest)
             self._stop.listen()
 
@@ -96,7 +94,7 @@ class CkptSaver(Observer):
 
     def on_finish(self, ctx: LearningContext) -> None:
         self._save(ctx)
-        if isinstance(self._policy, StockPolicy) and self._policy.updates == 0:
+        if self._policy.updates == 0:
             log.warning("The saved policy was never updated. Is a trainer missing from the task?")
         self._run().write_summary(ctx)
         self.close()
@@ -114,14 +112,10 @@ class CkptSaver(Observer):
         task, run = current_task(), self._run()
         task.shared(_Savers).append(self)
         task.shared(EvaluationListeners).append(self._keep_if_best)
-        self._snapshots = Snapshots(task, self._policy, replay=self._with_replay)
-        if run.request is None and (lasting := self._lasting_buffers()) and ctx.total_step == 0:
-            with run.writing():  # A restart before the first checkpoint must not find this attempt's rows.
-                save_checkpoint(run.path / "start", 0, {key: each.state_dict() for key, each in lasting.items()})
-
-    def _lasting_buffers(self) -> dict[str, Any]:
-        parts = self._snapshots.parts() if self._with_replay else {}
-        return {key: part for key, part in parts.items() if getattr(part, "outlives_process", False)}
+        self._state = TaskState(task, self._given_policy, replay=self._with_replay)
+        self._restorer = Restorer(run, self._state, is_budget_spent)
+        if run.request is None and ctx.total_step == 0:
+            self._restorer.save_start()
 
     def _policy_components(self, ctx: LearningContext) -> dict[str, Any]:
         state = self._policy.state_dict()
@@ -130,20 +124,19 @@ class CkptSaver(Observer):
                 f"The policy's {min(spoiled)} is not finite, so it was not saved, and no checkpoint is harmed. "
                 "Look for NaN or huge observations and rewards, or lower the learning rate."
             )
-        described = (
-            {"policy_description": describe_policy(self._policy)} if isinstance(self._policy, StockPolicy) else {}
-        )
+        description = self._policy.checkpoint_description()
+        described = {} if description is None else {"policy_description": description}
         return {"policy": state, "counters": {"total_step": ctx.total_step, **counters_of(ctx)}, **described}
 
-    def _unfinite(self, state: Any) -> set[str]:
-        """A policy class of the user's own may have a use for infinity."""
+    def _unfinite(self, state: object) -> set[str]:
+        """Name the tensors of a policy's state that hold NaN, or infinity where that can't be meant."""
         found: dict[str, Any] = {}
         encode(state, found)
         tensors = {
             name: torch.tensor(each.copy()) if isinstance(each, np.ndarray) else each for name, each in found.items()
         }
-        is_stock = isinstance(self._policy, StockPolicy)
-        return {name for name, each in tensors.items() if (~each.isfinite() if is_stock else each.isnan()).any()}
+        is_bad = torch.isnan if self._policy.state_may_be_infinite else lambda each: ~each.isfinite()
+        return {name for name, each in tensors.items() if is_bad(each).any()}
 
     def _save(self, ctx: LearningContext) -> None:
         if self._saved_iteration == ctx.total_step:
@@ -155,23 +148,16 @@ class CkptSaver(Observer):
             )
         if self not in task.shared(_Savers):
             self._join(ctx)
-        with run.writing(), self._snapshots.taken(ctx) as state:
-            place = {
-                "run": task.place.run,
-                "iterations": task.place.iterations,
-                "finished": task.finish and not task.place.is_at_limit,
-                "by_budget": _is_budget_spent(ctx),
-                "metrics_bytes": run.sync_metrics(),
-                "schedule": self._every.state_dict(),
-            }
+        with run.writing(), self._state.taken(ctx) as state:
+            place = self._restorer.position(ctx, self._every.state_dict())
             save_checkpoint(run.checkpoints, ctx.env_step, self._policy_components(ctx) | state | {"place": place})
             prune_checkpoints(run.checkpoints, self._keep)
-        shutil.rmtree(run.path / "start", ignore_errors=True)
+        shutil.rmtree(run.start, ignore_errors=True)
         self._saved_iteration = ctx.total_step
 
-    def _keep_if_best(self, ctx: LearningContext, policy: Any) -> None:
-        """Called by the evaluator, because by the end of the iteration the weights may have moved on."""
-        if policy is self._policy and ctx.eval_value > self._best:
+    def _keep_if_best(self, ctx: LearningContext, policy: object) -> None:
+        """Save the policy right after its best evaluation, since the weights may change before the iteration ends."""
+        if policy is self._given_policy and ctx.eval_value > self._best:
             with (run := self._run()).writing():
                 components = self._policy_components(ctx) | {"evaluation": {"eval_value": ctx.eval_value}}
                 save_checkpoint(run.best, ctx.env_step, components)
@@ -182,54 +168,33 @@ class CkptSaver(Observer):
         savers = current_task().shared(_Savers)
         for saver in savers:
             saver._save(ctx)
-        advice = f" To go on:\n  {savers[0]._run().resume_command}" if supervisor.report is None else ""
+        advice = (
+            f" To go on:\n  {savers[0]._run().resume_command}" if current_invocation().report_progress is None else ""
+        )
         print(f"Saved at env step {ctx.env_step:,}.{advice}", file=sys.stderr)
         raise Stopped.by(signal)
 
-    def _resume(self, ctx: LearningContext, run: RunDirectory) -> None:
-        place, changed = current_task().place, run.changed_keys()
-        checkpoint = self._resuming_from = self._resuming_from or newest_whole(run.checkpoints)
-        if checkpoint is None:
-            if (start := newest_whole(run.path / "start")) is not None:
-                for key, buffer in self._lasting_buffers().items():
-                    buffer.load_state_dict(start.components[key])
-            print(f"{run.path} has no checkpoint yet, so it starts from the beginning.", file=sys.stderr)
-            shutil.rmtree(run.best, ignore_errors=True)
-            self._go_on(run, 0, 0)
-            return
-        components, self._resuming_from = checkpoint.components, None
-        saved, env_step = components.get("place", {}), components["counters"]["env_step"]
-        if saved.get("run", 0) > place.run:  # The script calls task.run several times, and this call was complete.
-            if place.run == 0:
-                log.warning("Calls of task.run that were complete are skipped. The code between them runs again.")
-                self._snapshots.preview(ctx, components)
-            place.is_skipped, self._resuming_from = True, checkpoint
-            return
-        if "max_env_step" in changed and self._cfg is not None and self._cfg.max_env_step < env_step:
+    def _resume(self, ctx: LearningContext) -> None:
+        if (saved := self._restorer.restore(ctx, self._check_fits)) is not None:
+            self._every.load_state_dict(saved["schedule"])
+            self._saved_iteration = ctx.total_step
+            with suppress(DamagedError):  # The next evaluation replaces it.
+                if (best := newest_whole(self._run().best)) is not None:
+                    self._best = best.components["evaluation"]["eval_value"]
+
+    def _check_fits(self, components: dict[str, Any], changed_keys: list[str]) -> None:
+        env_step = components["counters"]["env_step"]
+        if "max_env_step" in changed_keys and self._cfg is not None and self._cfg.max_env_step < env_step:
             raise ConfigError(f"max_env_step: the run has taken {env_step:,} steps already. Give it that many or more.")
-        if isinstance(self._policy, StockPolicy):
-            check_same_spaces(self._policy, components["policy_description"])
-        self._snapshots.restore(ctx, components)
-        self._every.load_state_dict(saved.get("schedule", env_step))
-        self._saved_iteration = ctx.total_step
-        place.iterations = saved.get("iterations", ctx.total_step + 1)
-        only_watching_changed = all(key.partition(".")[0] in ("log", "profile") for key in changed)
-        was_stopped_early = not saved.get("by_budget", True) and only_watching_changed
-        place.is_over = saved.get("finished", True) and (_is_budget_spent(ctx) or was_stopped_early)
-        set_aside_after(run.checkpoints, checkpoint.path)
-        notes = [f"Resuming from {checkpoint.path}, at env step {env_step:,}."]
-        notes += ["The save after it was cut off."] * any(run.checkpoints.glob(".*.partial"))
-        notes += [f"Changed: {', '.join(changed)}."] * bool(changed)
-        notes += ["The run is complete; to go on, raise max_env_step."] * place.is_over
-        print(*notes, file=sys.stderr)
-        self._go_on(run, saved.get("metrics_bytes"), env_step)
-
-    def _go_on(self, run: RunDirectory, metrics_bytes: int | None, env_step: int) -> None:
-        run.rewind(metrics_bytes, env_step)
-        with suppress(DamagedError):  # The next evaluation replaces it.
-            if (best := newest_whole(run.best)) is not None:
-                self._best = best.components["evaluation"]["eval_value"]
+        if (description := self._policy.checkpoint_description()) is not None:
+            _check_same_spaces(description, components["policy_description"])
 
 
-def _is_budget_spent(ctx: LearningContext) -> bool:
-    return any(isinstance(each, termination_checker) and each.is_reached(ctx) for each in current_task().members)
+def _check_same_spaces(now: PolicyDescription, then: PolicyDescription) -> None:
+    observations, old_observations = (from_plain(each["observation_space"]) for each in (now, then))
+    actions, old_actions = (from_plain(each["action_space"]) for each in (now, then))
+    if not same_layout(observations, old_observations) or actions != old_actions:
+        raise ConfigError(
+            f"env.kwargs, env.wrappers: the env now has the spaces {observations} and {actions}, "
+            f"but the run was made with {old_observations} and {old_actions}. Leave them as they were."
+        )

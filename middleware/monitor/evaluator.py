@@ -6,10 +6,11 @@ from statistics import fmean
 from typing import Any
 
 from pipeline import Role, current_task, declare
+from pipeline.config.validated import Config
 from pipeline.data.schedules import Every
 from pipeline.envs import EnvManager
 from pipeline.kernel.context import LearningContext
-from pipeline.kernel.wiring import Middleware
+from pipeline.kernel.declarations import Middleware
 from pipeline.system.seeding import derive_seed
 from pipeline.trained.evaluation import evaluate
 
@@ -25,7 +26,7 @@ class interaction_evaluator(Middleware):
     Finishes the task when a policy that has been trained reaches `cfg.eval.stop_value`.
     """
 
-    def __init__(self, cfg: Any, policy: Any, env: EnvManager) -> None:
+    def __init__(self, cfg: Config, policy: object, env: EnvManager) -> None:
         self._policy, self._env, self.policy = policy, env, policy
         self._seed = cfg.get("seed", 0)
         self._episodes = cfg.eval.episodes

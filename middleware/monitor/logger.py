@@ -1,4 +1,4 @@
-"""metrics.jsonl, and the loggers that mirror it."""
+"""Writes metrics.jsonl, and sends the same lines to TensorBoard and Weights & Biases."""
 
 import math
 from collections import defaultdict, deque
@@ -8,16 +8,21 @@ from typing import Any
 
 from middleware.monitor.observer import Observer
 from pipeline import OnlineRLContext, Role, UsageError, current_task, declare
-from pipeline.config.loading import completed
+from pipeline.config.loading import as_config
+from pipeline.config.validated import Config
 from pipeline.data.schedules import Every
-from pipeline.runs.directory import Mirror, OpenRuns, RunDirectory, counters_of, open_run
+from pipeline.runs.directory import Logger, OpenRuns, RunDirectory, counters_of, open_run
 from pipeline.runs.json_files import finite_or_none
 from pipeline.runs.loggers.tensorboard import TensorBoardEvents
 from pipeline.runs.loggers.wandb import WandbRun
 from pipeline.system.profiling import profile
 
 
-@declare(role=Role.LEARNER, reads=["env_step"])
+@declare(
+    role=Role.LEARNER,
+    reads=["env_step"],
+    may_read=["episode_returns", "episode_lengths", "train_output", "eval_value", "metrics"],
+)
 class online_logger(Observer):
     """Appends a line to metrics.jsonl every `cfg.log.every` env steps, after each evaluation, and at the end.
 
@@ -27,19 +32,19 @@ class online_logger(Observer):
     Without a config, it writes to the run directory of the task's `CkptSaver`.
     """
 
-    def __init__(self, cfg: Any = None) -> None:
-        self._cfg = cfg = None if cfg is None else completed(cfg)
+    def __init__(self, cfg: Config | None = None) -> None:
+        self._cfg = cfg = None if cfg is None else as_config(cfg)
         self._every = Every(1000 if cfg is None else cfg.log.every)
         self._returns: list[float] = []
         self._lengths: list[int] = []
         self._train_outputs: deque[Any] = deque(maxlen=4)  # Several, because TD3's actor does not learn in each.
         self._metrics: dict[str, Any] = {}
-        self._mirrors: list[Mirror] = []
+        self._loggers: list[Logger] = []
         if cfg is not None and current_task().router.node_id == 0:  # Other nodes need no extra.
             if cfg.log.get("tensorboard"):
-                self._mirrors.append(TensorBoardEvents())
+                self._loggers.append(TensorBoardEvents())
             if cfg.log.get("wandb") is not None:
-                self._mirrors.append(WandbRun(cfg))
+                self._loggers.append(WandbRun(cfg))
 
     def on_start(self, ctx: OnlineRLContext) -> None:
         if self._cfg is not None:
@@ -75,8 +80,8 @@ class online_logger(Observer):
     def _run(self) -> RunDirectory:
         if self._cfg is not None:
             run = open_run(self._cfg.run_dir, self._cfg)
-            for mirror in self._mirrors:
-                run.add_mirror(mirror)
+            for logger in self._loggers:
+                run.add_logger(logger)
             return run
         for run in current_task().shared(OpenRuns).values():
             return run

@@ -1,13 +1,13 @@
 """The base of middleware that look at finished iterations."""
 
-from pipeline import Context, current_task
-from pipeline.kernel.wiring import Middleware
+from pipeline import Context, current_task, declare
+from pipeline.kernel.declarations import Middleware
 
 
+@declare(leader_only=True)
 class Observer(Middleware):
     """Works in `on_iteration_end`, after all second halves, so its place in the list does not matter."""
 
-    is_leaders_job = True
     _has_joined = False
 
     def __call__(self, ctx: Context) -> None:

@@ -7,21 +7,21 @@ from statistics import fmean
 
 from middleware.monitor.observer import Observer
 from pipeline import OnlineRLContext, Role, declare
-from pipeline.runs.loggers.progress import Display, Progress
-from pipeline.runs.supervision import supervisor
+from pipeline.kernel.invocation import Progress, current_invocation
+from pipeline.runs.loggers.progress import Display
 
 _SECONDS_BETWEEN_REPORTS, _SECONDS_OF_RATE = 0.25, 60.0
 
 
-@declare(role=Role.LEARNER, reads=["env_step"])
+@declare(role=Role.LEARNER, reads=["env_step"], may_read=["episode_returns"])
 class progress_bar(Observer):
     """Shows env steps out of `total`, their rate, the time left, the mean of the last 20 returns, and the last
     evaluation."""
 
     def __init__(self, total: int) -> None:
         self._total = int(total)
-        self._display = Display()
-        self._interval = self._display.interval if supervisor.report is None else _SECONDS_BETWEEN_REPORTS
+        self._display, self._report = Display(), current_invocation().report_progress
+        self._interval = self._display.interval if self._report is None else _SECONDS_BETWEEN_REPORTS
         self._returns: deque[float] = deque(maxlen=20)
         self._marks: deque[tuple[float, int]] = deque()  # Times, and the env steps by then.
         self._due = 0.0
@@ -57,7 +57,7 @@ class progress_bar(Observer):
             None if ctx.last_eval_value == -math.inf else float(ctx.last_eval_value),
             is_over,
         )
-        if supervisor.report is None:
+        if self._report is None:
             self._display.show({"": status})
         else:
-            supervisor.report(status)
+            self._report(status)

@@ -1,32 +1,17 @@
-"""Middleware that follow the run's counters."""
+"""Ends a run at its budget."""
 
 import math
-from typing import Any
 
-from pipeline import ConfigError, OnlineRLContext, Role, current_task, declare
-from pipeline.data.schedules import make_schedule
+from pipeline import Role, current_task, declare
 from pipeline.kernel.context import LearningContext
-from pipeline.kernel.wiring import Middleware
-
-
-@declare(role=Role.COLLECTOR, reads=["env_step"], writes=["collect_kwargs"])
-class eps_greedy_handler(Middleware):
-    """Sets `ctx.collect_kwargs["eps"]` from the schedule `cfg.policy.eps`."""
-
-    def __init__(self, cfg: Any) -> None:
-        if "eps" not in cfg.policy:
-            raise ConfigError("policy.eps: this config has no epsilon schedule. Leave eps_greedy_handler out.")
-        self._eps = make_schedule(cfg.policy.eps)
-
-    def __call__(self, ctx: OnlineRLContext) -> None:
-        ctx.collect_kwargs["eps"] = ctx.metrics["eps"] = self._eps(ctx.env_step)
+from pipeline.kernel.declarations import Middleware
 
 
 @declare(role=Role.ALL, reads=["env_step", "train_iter"])
 class termination_checker(Middleware):
     """Finishes the task once either counter has reached its limit."""
 
-    holds = ()  # Makes it one of `task.members`, where a resumed run asks it whether anything is left to do.
+    holds = ()  # Makes the task adopt it, so that `is_budget_spent` finds it at any depth.
 
     def __init__(self, max_env_step: int | None = None, max_train_iter: int | None = None) -> None:
         self._max_env_step = math.inf if max_env_step is None else max_env_step
@@ -38,3 +23,8 @@ class termination_checker(Middleware):
 
     def is_reached(self, ctx: LearningContext) -> bool:
         return ctx.env_step >= self._max_env_step or ctx.train_iter >= self._max_train_iter
+
+
+def is_budget_spent(ctx: LearningContext) -> bool:
+    """Tell whether a `termination_checker` of the current task has reached its limit."""
+    return any(isinstance(each, termination_checker) and each.is_reached(ctx) for each in current_task().adopted)

@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 
-from middleware.transform.connector_statistics import connectors_of, update_statistics
+from middleware.transform.connector_statistics import update_statistics
 from middleware.transform.reshape import collected
 from pipeline import Batch, OnlineRLContext, Role, UsageError, declare
+from pipeline.config.validated import Config
 from pipeline.data.batch import stretch_ends, to_arrays
 from pipeline.data.returns import gae, vtrace
-from pipeline.kernel.wiring import Middleware
-from pipeline.policies.acting import require_methods
+from pipeline.kernel.declarations import Middleware
+from pipeline.policies.adapter import adapt, require_methods
+from pipeline.policies.protocol import MultiAgentPolicy, Observations, PolicyProtocol, SupportsImportanceRatio
 from pipeline.system.profiling import counts_as
 
 _COLLECTED, _NEEDS_COLLECTOR = ("trajectories", "episodes"), "Add a StepCollector or an EpisodeCollector before it."
@@ -31,15 +32,15 @@ def _squared_deviations(values: np.ndarray) -> float:
     return float(centred @ centred)
 
 
-@declare(role=Role.LEARNER, reads=[_COLLECTED], writes=["train_data"], hint=_NEEDS_COLLECTOR)
+@declare(role=Role.LEARNER, reads=[_COLLECTED], writes=["train_data", "updated_connectors"], hint=_NEEDS_COLLECTOR)
 class gae_estimator(Middleware):
     """Writes `ctx.train_data`: the collected rows, with the columns `value`, `adv` and `value_target`."""
 
-    def __init__(self, cfg: Any, policy: Any) -> None:
-        if hasattr(policy, "training_rows"):
+    def __init__(self, cfg: Config, policy: object) -> None:
+        if isinstance(policy, MultiAgentPolicy):
             raise UsageError(f"{type(policy).__name__} is for several agents. Use multi_agent_gae_estimator.")
         require_methods(policy, "value")
-        self._policy, self.holds = policy, [policy]
+        self._policy, self.holds = adapt(policy), [policy]
         self._gamma = cfg.policy.gamma
         self._lambda = cfg.policy.get("gae_lambda", 0.95)
         self.metrics: dict[str, float] = {}  # Of the latest estimate.
@@ -48,14 +49,14 @@ class gae_estimator(Middleware):
         batch, end_idx = collected(ctx)
         if batch is None:
             return
-        if (connectors := connectors_of(self._policy)) is not None and connectors.has_statistics:
+        if (connectors := self._policy.connectors) is not None and connectors.has_statistics:
             update_statistics(ctx, connectors)
         ctx.train_data = self.estimated(batch, end_idx)
         ctx.metrics.update(self.metrics)
 
     def estimated(self, batch: Batch, end_idx: Sequence[int]) -> Batch:
         terminated, last = to_arrays(batch.terminated).astype(bool), stretch_ends(batch, end_idx)
-        state = batch.state if getattr(self._policy, "has_memory", False) and "state" in batch else None
+        state = batch.state if self._policy.has_memory and "state" in batch else None
         value = self._value(batch.obs, state)
         # Elsewhere next_obs is the following row's obs, whose value is known.
         next_value = np.roll(value, -1)
@@ -70,13 +71,13 @@ class gae_estimator(Middleware):
         self.metrics["explained_variance"] = explained_variance(value, target)
         return batch
 
-    def _estimate(self, batch: Batch, *steps: Any) -> tuple[np.ndarray, np.ndarray]:
+    def _estimate(self, batch: Batch, *steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         reward, value, next_value, terminated, last = steps
         adv = gae(reward, value, next_value, terminated, last, self._gamma, self._lambda)
         return adv, adv + value
 
     @counts_as("inference")
-    def _value(self, obs: Any, state: Any) -> np.ndarray:
+    def _value(self, obs: Observations, state: torch.Tensor | None) -> np.ndarray:
         with torch.no_grad():
             value = self._policy.value(obs) if state is None else self._policy.value(obs, state)
         return np.array(to_arrays(value), np.float32).reshape(-1)
@@ -86,8 +87,8 @@ class gae_estimator(Middleware):
 class multi_agent_gae_estimator(Middleware):
     """For IPPO and MAPPO. Writes `ctx.train_data`: a dict with such rows for each member of the policy."""
 
-    def __init__(self, cfg: Any, policy: Any) -> None:
-        if not hasattr(policy, "training_rows"):
+    def __init__(self, cfg: Config, policy: object) -> None:
+        if not isinstance(policy, MultiAgentPolicy):
             raise UsageError(f"{type(policy).__name__} is for a single agent. Use gae_estimator.")
         self._cfg, self._policy, self.holds = cfg, policy, [policy]
 
@@ -108,23 +109,25 @@ class multi_agent_gae_estimator(Middleware):
                 values = to_arrays(rows.value), to_arrays(rows.value_target)
                 ctx.metrics[f"{prefix}explained_variance"] = explained_variance(*values)
 
-    def _estimate(self, member: Any, rows: Batch, end_idx: Sequence[int]) -> Batch:
-        member.connectors.update(rows, end_idx)
+    def _estimate(self, member: PolicyProtocol, rows: Batch, end_idx: Sequence[int]) -> Batch:
+        if member.connectors is not None:
+            member.connectors.update(rows, end_idx)
         return gae_estimator(self._cfg, member).estimated(rows, end_idx)
 
 
 class vtrace_estimator(gae_estimator):
-    """The same by V-trace, which corrects for rows that an older policy collected."""
+    """Computes advantages and value targets by V-trace (Espeholt et al., 2018), which corrects for older policies."""
 
-    def __init__(self, cfg: Any, policy: Any) -> None:
+    def __init__(self, cfg: Config, policy: object) -> None:
         super().__init__(cfg, policy)
-        if not hasattr(policy, "importance_ratio"):
+        if not isinstance(policy, SupportsImportanceRatio):
             raise UsageError(f"vtrace_estimator needs importance_ratio(batch), which {type(policy).__name__} lacks.")
+        self._corrected_policy = policy
         self._max_rho, self._max_c = cfg.policy.get("max_rho", 1.0), cfg.policy.get("max_c", 1.0)
 
-    def _estimate(self, batch: Batch, *steps: Any) -> tuple[np.ndarray, np.ndarray]:
+    def _estimate(self, batch: Batch, *steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         reward, value, next_value, terminated, last = steps
-        ratio = to_arrays(self._policy.importance_ratio(batch))
+        ratio = to_arrays(self._corrected_policy.importance_ratio(batch))
         self.metrics["vtrace_kl"] = float((ratio - 1 - np.log(np.clip(ratio, 1e-30, 1e30))).mean())
         self.metrics["vtrace_clip_fraction"] = np.count_nonzero(ratio > self._max_rho + _ROUNDING) / len(ratio)
         rho, trace = np.minimum(ratio, self._max_rho), self._lambda * np.minimum(ratio, self._max_c)

@@ -7,13 +7,14 @@ from gymnasium import spaces
 
 from middleware.transform.compact import with_next_obs
 from pipeline import Batch, ConfigError, OnlineRLContext, Role, UsageError, declare
+from pipeline.config.validated import Config
 from pipeline.data import trees
 from pipeline.data.batch import to_arrays
 from pipeline.data.spaces import allocate
 from pipeline.data.trees import Columns
 from pipeline.envs import EnvManager, VectorEnvManager
 from pipeline.envs.faults import EnvError
-from pipeline.kernel.wiring import Middleware
+from pipeline.kernel.declarations import Middleware
 from pipeline.system.seeding import make_rng
 
 _GOALS = ("achieved_goal", "desired_goal")
@@ -28,7 +29,7 @@ class hindsight_relabeler(Middleware):
     end its episode for as long as all real steps that did not terminate have paid one and the same other reward.
     """
 
-    def __init__(self, cfg: Any, env: EnvManager) -> None:
+    def __init__(self, cfg: Config, env: EnvManager) -> None:
         space = env.observation_space
         if not (isinstance(space, spaces.Dict) and space.keys() >= set(_GOALS)):
             raise ConfigError(f"hindsight: this needs Dict observations with {' and '.join(_GOALS)}, not {space}.")

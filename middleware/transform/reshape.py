@@ -13,7 +13,7 @@ from pipeline import Batch, OnlineRLContext, Role, UsageError, declare
 from pipeline.connectors.stages.episodes import padded
 from pipeline.data.batch import column_names, stretch_ends, with_same_columns
 from pipeline.envs import EnvManager
-from pipeline.kernel.wiring import Middleware
+from pipeline.kernel.declarations import Middleware
 
 _COLLECTED = ("trajectories", "episodes")
 _NEEDS_COLLECTOR = "Add a collector before it."

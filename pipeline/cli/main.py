@@ -8,10 +8,11 @@ from typing import Any
 
 import click
 
-from pipeline import TrainingError, UsageError, __version__
 from pipeline.cli.outputs import COMMANDS
 from pipeline.kernel import startup
-from pipeline.kernel.errors import error_text
+from pipeline.kernel.errors import TrainingError, UsageError, error_text
+from pipeline.kernel.invocation import invoked
+from pipeline.system.version import __version__
 
 
 class _Commands(click.Group):
@@ -61,11 +62,12 @@ def train(config: str, overrides: tuple[str, ...], seeds: str | None, jobs: int 
         return
     if jobs is not None:
         raise UsageError("--jobs: it says how many seeds run at a time. Add --seeds, or leave it out.")
-    from pipeline import load_config, training
-    from pipeline.config.launcher import launcher
+    from pipeline import training
+    from pipeline.config import load_config
 
-    cfg, launcher.is_cli = load_config(config, overrides), True
-    _report(training.train(cfg) | {"run_dir": cfg.run_dir})
+    with invoked(is_command=True):
+        cfg = load_config(config, overrides)
+        _report(training.train(cfg) | {"run_dir": cfg.run_dir})
 
 
 @main.command()
@@ -140,7 +142,8 @@ def evaluate(run_dir: str, episodes: int, seed: int, as_json: bool, best: bool) 
 @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
 def check(config: str, overrides: tuple[str, ...]) -> None:
     """Validate a config, and print its pipeline."""
-    from pipeline import load_config, training
+    from pipeline import training
+    from pipeline.config import load_config
     from pipeline.kernel.wiring import summarize
 
     with training.composed(load_config(config, overrides)) as task:
@@ -148,6 +151,9 @@ def check(config: str, overrides: tuple[str, ...]) -> None:
         for number, step in enumerate(map(summarize, task.middleware), 1):
             click.echo(f"{number}. {step.name} [{step.role}]")
             click.echo(f"     reads:  {', '.join(step.reads) or '-'}\n     writes: {', '.join(step.writes) or '-'}")
+            for label, names in (("may read", step.may_read), ("hooks", step.hooks), ("options", step.options)):
+                if names:
+                    click.echo(f"     {label + ':':7} {', '.join(names)}")
     click.echo("The config and the wiring are valid.")
 
 

@@ -14,15 +14,14 @@ from pipeline.cluster.backends.processes import ProcessBackend
 from pipeline.cluster.links.leader import LeaderLink
 from pipeline.cluster.plan import Backend, Job, Plan
 from pipeline.cluster.program import Program
-from pipeline.config.launcher import launcher
 from pipeline.config.loading import cluster_settings, load_config
 from pipeline.kernel.errors import ConfigError, TrainingError, UsageError
-from pipeline.kernel.router import Router, this_process
+from pipeline.kernel.invocation import current_invocation, invoked
+from pipeline.runs.entry_point import RecipeEntry, ScriptEntry
 from pipeline.runs.json_files import read_json
 from pipeline.runs.origin import Origin
-from pipeline.runs.resume.restart import resume_run
-from pipeline.system.imports import run_script
-from pipeline.training import train
+from pipeline.runs.resume.restart import restarted
+from pipeline.training import resume_run, run_entry_point, train
 
 _SUBMITTED = {
     "ray": ("ray", "pipeline.cluster.backends.ray_actors"),
@@ -72,36 +71,33 @@ def resume(run_dir: str, overrides: Sequence[str], address: str | None = None) -
 
 def lead(job: Job, backend: Backend) -> dict[str, Any] | None:
     with closing(LeaderLink(job.plan, backend, _settings_of(job))) as chief:
-        this_process.router, launcher.calls, launcher.is_cli = job.plan.router(0, chief), 0, True
-        launcher.loaded.clear()
         try:
-            summary = _run(job, chief)
+            with invoked(router=job.plan.router(0, chief), replay=job.plan.replay_access(0), is_command=True):
+                summary = _run(job, chief)
             chief.wait_for_nodes()
         except Exception as error:
             if not isinstance(error, UsageError | TrainingError):
                 error.add_note("Raised on the learner (node 0).")
             raise
-        finally:
-            this_process.router, launcher.overrides = Router(), ()
     return summary
 
 
 def _run(job: Job, chief: LeaderLink) -> dict[str, Any] | None:
     if job.resumes:
-        summary = resume_run(job.source, job.overrides, lambda program: setattr(chief, "program", program))
+        with restarted(job.source, job.overrides) as entry:
+            chief.program = Program(entry)
+            summary = run_entry_point(entry)
         return summary and summary | {"run_dir": job.source}
     if not _is_script(job.source):
         cfg = load_config(job.source, job.overrides)
-        chief.program = Program(cfg, launcher.loaded[-1].file)
+        chief.program = Program(RecipeEntry(cfg, current_invocation().config_loads[-1].file))
         return train(cfg) | {"run_dir": cfg.run_dir}
-    chief.program, launcher.overrides = (
-        Program(script=str(Path(job.source).resolve()), arguments=job.arguments),
-        job.overrides,
-    )
-    run_script(Path(job.source).resolve(), None, job.arguments)
+    chief.program = Program(ScriptEntry(str(Path(job.source).resolve()), arguments=job.arguments))
+    with invoked(overrides=job.overrides) as invocation:
+        run_entry_point(chief.program.entry)
     if not chief.has_run:
         raise UsageError(f"{job.source} ran no task. A script calls task.run, and a config defines `config`.")
-    if not launcher.loaded and (unused := [each for each in job.overrides if not each.startswith("cluster.")]):
+    if not invocation.config_loads and (unused := [each for each in job.overrides if not each.startswith("cluster.")]):
         raise ConfigError(f"{unused[0]} had no effect, because {job.source} does not call load_config.")
     return None
 

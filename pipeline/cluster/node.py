@@ -15,7 +15,7 @@ from pipeline.envs.hang_watch import EnvCallWatch
 from pipeline.kernel import startup
 from pipeline.kernel.errors import UsageError
 from pipeline.kernel.events import Payload
-from pipeline.kernel.router import this_process
+from pipeline.kernel.invocation import invoked
 
 
 class FollowerLink(Link):
@@ -87,11 +87,10 @@ def serve(connection: Connection) -> None:
         return
     plan, node, incarnation, program, timeout = details
     link = FollowerLink(plan, connection, timeout)
-    this_process.router = plan.router(
-        node, link, incarnation=incarnation, has_own_batch_size=program.has_own_batch_size
-    )
+    router = plan.router(node, link, incarnation=incarnation, has_own_batch_size=program.has_own_batch_size)
     try:
-        program.run()
+        with invoked(router=router, replay=plan.replay_access(node), fixed_configs=program.loaded):
+            program.run()
     except BaseException as error:
         if not (isinstance(error, SystemExit) and not error.code):
             is_usage = isinstance(error, UsageError)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from pipeline.kernel.errors import UsageError
+from pipeline.kernel.invocation import ReplayAccess
 from pipeline.kernel.router import Role, Router
 
 
@@ -38,7 +39,25 @@ class Plan:
         role = self.role_of(node)
         roles = frozenset({role, Role.EVALUATOR} if node == 0 and not self.evaluators else {role})
         peers, labels = self.nodes(role), frozenset(each.value for each in roles)
-        return Router(True, node, labels, roles, peers.index(node), len(peers), link=link, **more)
+        return Router(
+            True,
+            node,
+            labels,
+            roles,
+            peers.index(node),
+            len(peers),
+            link=link,
+            local_peers=len(peers) if self.backend == "process" else 1,
+            **more,
+        )
+
+    def replay_access(self, node: int) -> ReplayAccess:
+        """The leader has the replay files. Further learners get its rows, and other nodes need none."""
+        return ReplayAccess(
+            owns_content=node == 0,
+            stores_rows=self.role_of(node) is Role.LEARNER,
+            can_share_memory=self.backend == "process",
+        )
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
-from easydict import EasyDict
-
-from pipeline.config.launcher import launcher
-from pipeline.config.loading import checked, run_for_its_effects
+from pipeline.config.loading import checked
 from pipeline.config.overrides import apply_overrides
+from pipeline.config.validated import Config
 from pipeline.data.trees import leaves
 from pipeline.kernel.errors import ConfigError
-from pipeline.system.imports import import_object, make_importable, run_script
+from pipeline.kernel.invocation import current_invocation
+from pipeline.runs.entry_point import EntryPoint, ScriptEntry
+from pipeline.system.imports import make_importable
+from pipeline.training import run_entry_point
 
 _PER_COLLECTOR = ("env.", "device", "threads", "fused", "custom.", "policy.collect.", "policy.eps")
 _MOST_CODE_BYTES = 50 << 20
@@ -24,13 +25,7 @@ _MOST_CODE_BYTES = 50 << 20
 
 @dataclass(frozen=True)
 class Program:
-    """A `script`, or else the recipe of `config`."""
-
-    config: dict[str, Any] | None = None
-    config_file: str | None = None
-    script: str | None = None
-    module: str | None = None
-    arguments: Sequence[str] = ()
+    entry: EntryPoint
     # Filled in for a node:
     loaded: dict[int, dict[str, Any]] = field(default_factory=dict)
     working_dir: str = ""
@@ -39,11 +34,16 @@ class Program:
 
     def for_node(self, own: Mapping[str, Any], *, with_code: bool) -> Self:
         overrides = dict(leaves(_plain(own)))
-        loaded = {each.number: _with(each.config, overrides) for each in launcher.loaded} if self.script else {}
-        files = [each for each in (self.script, self.config_file, *(each.file for each in launcher.loaded)) if each]
+        loads, entry, loaded = current_invocation().config_loads, self.entry, {}
+        own_file: str | None
+        if isinstance(entry, ScriptEntry):
+            own_file, loaded = entry.script, {each.number: _with(each.values, overrides) for each in loads}
+        else:
+            own_file, entry = entry.config_file, entry._replace(config=Config(_with(entry.config, overrides)))
+        files = [each for each in (own_file, *(each.file for each in loads)) if each]
         return replace(
             self,
-            config=self.config and _with(self.config, overrides),
+            entry=entry,
             loaded=loaded,
             working_dir=os.getcwd(),
             code=_code_in([Path.cwd(), *(Path(file).parent for file in files)]) if with_code else {},
@@ -63,13 +63,10 @@ class Program:
             if here(self.working_dir).is_dir():
                 os.chdir(here(self.working_dir))
             make_importable(os.getcwd())
-            if self.script is not None:
-                launcher.replacements = {launcher.calls + number: each for number, each in self.loaded.items()}
-                run_script(here(self.script), self.module, self.arguments)
+            if isinstance(entry := self.entry, ScriptEntry):
+                run_entry_point(entry._replace(script=str(here(entry.script))))
             else:
-                if self.config_file is not None:
-                    run_for_its_effects(here(self.config_file))
-                import_object("pipeline.training:train", "launch")(EasyDict(self.config))
+                run_entry_point(entry._replace(config_file=entry.config_file and str(here(entry.config_file))))
 
 
 def _with(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,70 +7,75 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from easydict import EasyDict
 
 from pipeline.config.files import config_in
-from pipeline.config.launcher import Loaded, launcher
 from pipeline.config.overrides import Overrides, apply_overrides
+from pipeline.config.schema.common import ClusterSettings, ConfigSchema
+from pipeline.config.validated import Config
 from pipeline.config.validation import nearest, validate
 from pipeline.kernel.errors import ConfigError
+from pipeline.kernel.invocation import ConfigLoad, current_invocation
 
 
-def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Overrides = ()) -> Any:
-    """A checked `EasyDict` with every default filled in.
+def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Overrides = ()) -> Config:
+    """Return a checked config, as an `EasyDict` with every default filled in.
 
     `source` is a shipped config's name, the path of a `.py` file, or a dict. `overrides` is a list
     of "dotted.key=value" strings, or a dict from dotted keys to values.
     """
-    number, launcher.calls = launcher.calls, launcher.calls + 1
-    if number in launcher.replacements:
+    invocation, path = current_invocation(), None
+    number = invocation.config_calls
+    invocation.config_calls += 1
+    if number in invocation.fixed_configs:
         with suppress(ConfigError):  # The file may have changed or gone since the run began.
             if not isinstance(source, Mapping):
                 run_for_its_effects(_find(os.fspath(source)))
-        cfg = EasyDict(_copy(launcher.replacements.pop(number)))
-        launcher.loaded.append(Loaded(number, None, _copy(cfg), cfg))
-        return cfg
-    path = None if isinstance(source, Mapping) else _find(os.fspath(source))
-    raw = _copy(source if path is None else config_in(path))
-    apply_overrides(raw, _copy(overrides))
-    apply_overrides(raw, launcher.overrides)
-    cfg = checked(raw, None if path is None else path.stem)
-    launcher.loaded.append(Loaded(number, None if path is None else str(path.resolve()), _copy(cfg), cfg))
+        cfg = Config(_copy(invocation.fixed_configs[number]))
+    else:
+        path = None if isinstance(source, Mapping) else _find(os.fspath(source))
+        raw = _copy(source if path is None else config_in(path))
+        apply_overrides(raw, _copy(overrides))
+        apply_overrides(raw, invocation.overrides)
+        cfg = checked(raw, None if path is None else path.stem)
+    invocation.config_loads.append(ConfigLoad(number, None if path is None else str(path.resolve()), _copy(cfg), cfg))
     return cfg
 
 
-def checked(raw: Mapping[str, Any], name: str | None = None) -> Any:
-    """With every default filled in, and a run directory."""
+def checked(raw: Mapping[str, Any], name: str | None = None) -> Config:
+    """Validate a config, fill in every default, and give it a run directory if it has none."""
     config = validate(raw)
     if config["run_dir"] is None:
         stamp = f"{time.strftime('%Y%m%d-%H%M%S')}_{secrets.token_hex(3)}"
         config["run_dir"] = os.path.join("runs", f"{name or config['policy']['type']}_{stamp}")
     config["run_dir"] = os.path.expanduser(config["run_dir"])
-    return EasyDict(config)
+    return Config(config)
 
 
-def completed(cfg: Any) -> Any:
-    """`cfg` if it came from `load_config`; a config made by hand is checked and given its defaults."""
-    return cfg if "custom" in cfg else checked(_copy(cfg))
+def as_config(cfg: Mapping[str, Any]) -> Config:
+    """Return a config that came from `load_config` as it is, and validate one that was made by hand."""
+    # `EasyDict(cfg)` loses the type. Such a copy has every section, and may have keys that a script has added.
+    is_copy = isinstance(cfg, EasyDict) and cfg.keys() >= ConfigSchema.model_fields.keys()
+    return cast(Config, cfg) if isinstance(cfg, Config) or is_copy else checked(_copy(cfg))
 
 
-def checked_section(cfg: Any, key: str) -> Any:
-    """A top-level section, checked and given its defaults once more, because code may have set it after loading."""
+def rechecked(cfg: Config, section: str) -> Config:
+    """Return a config for the same algorithm with this section validated again, as code may have edited it."""
     frame = {"env": {"id": cfg.env.id}, "policy": {"type": cfg.policy.type}, "max_env_step": cfg.max_env_step}
-    return EasyDict(validate(frame | {key: _copy(cfg[key])}))[key]
+    return Config(validate(frame | {section: _copy(cfg[section])}))
 
 
-def cluster_settings(overrides: Sequence[str], stored: Mapping[str, Any] | None = None) -> Any:
-    """The `cluster` section that those of these overrides make which concern it."""
+def cluster_settings(overrides: Sequence[str], stored: Mapping[str, Any] | None = None) -> ClusterSettings:
+    """Build the `cluster` section from the stored one and the overrides that start with `cluster`."""
     raw = {"env": {"id": "any"}, "policy": {"type": "ppo"}, "cluster": _copy(stored or {})}
     apply_overrides(raw, [each for each in overrides if each.startswith("cluster")])
-    return EasyDict(validate(raw)["cluster"])
+    return Config(validate(raw)).cluster
 
 
 def run_for_its_effects(path: Path) -> None:
-    """A config file may register envs, or lie beside modules that it names."""
+    """Run a config file and drop its config. It may register envs, or lie beside modules that the config names."""
     if path.is_file():
         with suppress(ConfigError):
             config_in(path)

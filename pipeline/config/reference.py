@@ -9,8 +9,10 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from pipeline.config.catalog import Key, all_keys, is_section
-from pipeline.config.schema.algorithms import SCHEMAS, OfflineConfig, OffPolicyConfig
+from pipeline.config.schema.algorithms import SCHEMAS
 from pipeline.config.schema.fields import Device, ImportPath, Named, PathText, Schedule
+from pipeline.config.schema.off_policy import OffPolicyConfig
+from pipeline.config.schema.offline import OfflineConfig
 from pipeline.config.schema.replay import KINDS, SlicesSettings
 
 _FAMILIES = {

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -79,11 +79,10 @@ class EnvView:
         return replace(step, obs=self.history.advance(step.env_id, step.obs, step.action, step.reward))
 
 
-def seen_by(policy: Any, env: EnvManager) -> Any:
-    """The env itself, or if the policy's connectors remember, the one view that all its middleware share."""
-    stages = getattr(getattr(policy, "connectors", None), "at_collection", None)
+def seen_through(stages: Sequence[Connector], env: EnvManager) -> EnvManager:
+    """Return the one view through these stages that all middleware share, or the env itself if there are none."""
     if not stages:
         return env
-    if env.view is None or env.view[0] is not policy.connectors:
-        env.view = policy.connectors, EnvView(env, History(stages, env.env_num))
-    return env.view[1]
+    if env.view is None or env.view[0] != list(map(id, stages)):
+        env.view = list(map(id, stages)), EnvView(env, History(stages, env.env_num))
+    return cast(EnvManager, env.view[1])  # It forwards whatever it does not define.

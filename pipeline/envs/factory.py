@@ -46,9 +46,9 @@ _MANAGERS: dict[str, tuple[Any, tuple[str, ...]]] = {
 
 def make_env_manager(cfg: Any, evaluation: bool = False) -> EnvManager:
     """The training envs that `cfg.env` describes, or separate ones for evaluation."""
-    from pipeline.config.loading import completed  # Not at the top: workers import this file, and need no pydantic.
+    from pipeline.config.loading import as_config  # Worker processes import this module, and need no pydantic.
 
-    cfg = completed(cfg)
+    cfg = as_config(cfg)
     settings = cfg.env
     manager_class, options = _manager_and_options(settings)
     count = settings.num_envs
@@ -196,8 +196,11 @@ def _load_wrapper(entry: Any) -> partial[Any]:
 
 
 def _spec_for(cfg: Any, evaluation: bool) -> EnvSpec:
+    from pipeline.config.schema.common import Family
+    from pipeline.config.validated import family_of
+
     is_battle = bool(cfg.get("self_play"))
-    if not is_battle and "modules" not in cfg.policy:
+    if not is_battle and family_of(cfg) is not Family.MULTI_AGENT:
         return _find_spec(cfg.env.id)
     view = partial(joint_view, mask_key=cfg.policy.action_mask, is_battle=is_battle, evaluation=evaluation)
     return agents_spec(cfg.env.id, view)

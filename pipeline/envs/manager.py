@@ -13,6 +13,7 @@ from pipeline.data.spaces import Space
 from pipeline.data.trees import Tree
 from pipeline.envs.faults import Fault, Limits
 from pipeline.envs.workers import attributes
+from pipeline.kernel.declarations import declare
 from pipeline.kernel.errors import UsageError, log
 from pipeline.kernel.task import current_task
 from pipeline.system.profiling import counts_as
@@ -56,14 +57,13 @@ class ManagerOptions(TypedDict, total=False):
     info_keys: Sequence[str]
 
 
+@declare(state_name="envs")
 class EnvManager(ABC):
     """Steps `env_num` envs, and resets each in the step that ends its episode.
 
     Envs are built on first use. Arrays that were handed out are never written again. The options
     are those of the same names in the config's `env` section.
     """
-
-    state_name = "envs"
 
     def __init__(
         self,
@@ -80,7 +80,7 @@ class EnvManager(ABC):
             raise UsageError("A timeout is a number of seconds above 0, or None for no limit.")
         self.env_num = env_num
         self.info_keys = [info_keys] if isinstance(info_keys, str) else list(info_keys)
-        self.view: Any = None  # What `connectors.history.seen_by` has put over it.
+        self.view: Any = None  # What `connectors.history.seen_through` has put over it.
         self.restarts: Counter[int | None] = Counter()
         self._limits = Limits(step_timeout, start_timeout)
         self._max_restarts = max_restarts

@@ -13,7 +13,8 @@ from types import FrameType
 
 from pipeline.experiments import worker
 from pipeline.experiments.experiment import Experiment
-from pipeline.runs.loggers.progress import Display, Progress
+from pipeline.kernel.invocation import Progress
+from pipeline.runs.loggers.progress import Display, progress_text
 
 
 class _Process:
@@ -115,7 +116,9 @@ class Pool:
         self._running.pop(seed).close()
         if self._experiment.returns_of(seed) is not None:
             if self._shows_progress:
-                self._display.say(f"seed {seed}: done  {process.status.text() if process.status else ''}".rstrip())
+                self._display.say(
+                    f"seed {seed}: done  {progress_text(process.status) if process.status else ''}".rstrip()
+                )
         elif self.signal is None or code not in (128 + signal.SIGTERM, -signal.SIGTERM):
             self.failures[seed] = f"killed by signal {-code}" if code < 0 else f"exit code {code}"
             self._display.say(f"seed {seed}: failed ({self.failures[seed]})")

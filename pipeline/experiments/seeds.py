@@ -9,18 +9,18 @@ from contextlib import chdir, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from pipeline.config.launcher import launcher
 from pipeline.config.loading import load_config, run_for_its_effects
-from pipeline.config.schema.replay import buffers_of
+from pipeline.config.validated import buffers_of
 from pipeline.experiments.experiment import Experiment, parse_seeds
 from pipeline.experiments.parallelism import runs_that_fit
 from pipeline.experiments.results import in_words, results_of
 from pipeline.experiments.seed_processes import Pool
 from pipeline.kernel import startup
 from pipeline.kernel.errors import ConfigError, TrainingError, log
+from pipeline.kernel.invocation import current_invocation
 from pipeline.runs.checkpoints.numbered import list_checkpoints
 from pipeline.runs.json_files import as_stored, write_json
-from pipeline.runs.resume.request import changed_keys
+from pipeline.runs.resume.config_changes import changed_keys
 from pipeline.runs.stop_signals import Stopped
 from pipeline.system.imports import make_importable
 from pipeline.system.threads import usable_cores
@@ -35,7 +35,8 @@ def train_seeds(source: str, overrides: Sequence[str], seeds: str, jobs: int | N
         log.warning("--seeds %d is that one seed. For %d seeds, write 0-%d.", chosen[0], chosen[0], chosen[0] - 1)
     cfg = load_config(source, overrides)
     path = Path(cfg.run_dir).resolve()
-    experiment = Experiment(path, chosen, as_stored(cfg), launcher.loaded[-1].file, os.getcwd(), jobs)
+    config_file = current_invocation().config_loads[-1].file
+    experiment = Experiment(path, chosen, as_stored(cfg), config_file, os.getcwd(), jobs)
     _refuse_if_used(path)
     _check(experiment)
     with _claimed(path):

@@ -5,15 +5,12 @@ import os
 import sys
 from pathlib import Path
 
-from pipeline import TrainingError, UsageError
-from pipeline.config.launcher import Loaded, launcher
 from pipeline.config.loading import run_for_its_effects
 from pipeline.envs.workers.process_main import die_with_parent
 from pipeline.experiments.experiment import Experiment
 from pipeline.kernel import startup
-from pipeline.kernel.errors import error_text
-from pipeline.runs.loggers.progress import Progress
-from pipeline.runs.supervision import supervisor
+from pipeline.kernel.errors import TrainingError, UsageError, error_text
+from pipeline.kernel.invocation import ConfigLoad, Progress, current_invocation, invoked
 
 STATUS_MARK = "\x1estatus "  # Sets a status apart from whatever else the run prints.
 
@@ -23,11 +20,10 @@ def _report(status: Progress) -> None:
 
 
 def _train_and_score(experiment: Experiment, seed: int) -> None:
-    from pipeline.runs.resume.restart import resume_run
     from pipeline.trained.scoring import score_run
-    from pipeline.training import train
+    from pipeline.training import resume_run, train
 
-    cfg, launcher.is_cli = experiment.config_of(seed), True
+    cfg = experiment.config_of(seed)
     if (experiment.run_dir(seed) / "config.json").exists():
         overrides = list(experiment.overrides)
         if any(each.lstrip().startswith("log") for each in overrides):  # With the seed's own name and group.
@@ -36,7 +32,8 @@ def _train_and_score(experiment: Experiment, seed: int) -> None:
     else:
         if experiment.config_file is not None:
             run_for_its_effects(Path(experiment.config_file))
-        launcher.loaded.append(Loaded(0, experiment.config_file, cfg, cfg))  # So that it can be resumed alone too.
+        # So that it can be resumed alone too.
+        current_invocation().config_loads.append(ConfigLoad(0, experiment.config_file, cfg, cfg))
         train(cfg)
     experiment.write_score(seed, score_run(cfg.run_dir, cfg.eval.episodes, 0))
 
@@ -45,9 +42,9 @@ def _main(lifeline: int, path: Path, seed: int) -> None:
     os.set_inheritable(lifeline, False)
     die_with_parent(lifeline)
     startup.begin()
-    supervisor.report = _report
     try:
-        _train_and_score(Experiment.read(path), seed)
+        with invoked(is_command=True, report_progress=_report):
+            _train_and_score(Experiment.read(path), seed)
     except (UsageError, TrainingError) as error:
         sys.exit(error_text(error))
 

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from pipeline import __version__
 from pipeline.connectors.stages.action_packing import choices_and_dimensions
 from pipeline.export.graph import Graph, first_line
 from pipeline.kernel.errors import UsageError
+from pipeline.system.version import __version__
 
 OPSET = 18
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import TYPE_CHECKING, Any, Self
 
 _ABSENT = object()
 
@@ -97,9 +97,10 @@ class LearningContext(Context):
 
     train_data: Any = None
     train_output: Any = None
-    after_update = cast(Any, None)  # A function that the next trainer calls.
     eval_value: float = -math.inf
     metrics: dict[str, Any] = field(default_factory=dict)
+    after_update: Callable[[], None] | None = field(default=None, kw_only=True, repr=False)
+    updated_connectors: tuple[tuple[object, int], ...] = field(default=(), kw_only=True, repr=False)
 
     _kept = Context._kept | {"env_step", "env_episode", "train_iter", "last_eval_value", "clock"}
 
@@ -120,6 +121,7 @@ class OnlineRLContext(LearningContext):
     final_obs: Any = None
     episode_returns: list[float] = field(default_factory=list)
     episode_lengths: list[int] = field(default_factory=list)
+    collector_end_idx: list[int] | None = field(default=None, kw_only=True)
 
     _kept = LearningContext._kept | {"started_episodes"}
 

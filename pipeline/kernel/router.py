@@ -1,22 +1,60 @@
-"""Which part of a pipeline this process runs."""
+"""Roles, and this process's place among the nodes of a run."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any
+from typing import NamedTuple, Protocol
+
+from pipeline.kernel.context import Context
+from pipeline.kernel.events import Payload
 
 
 class Role(Enum):
+    """The part of a pipeline that a middleware belongs to, and that a node runs."""
+
     COLLECTOR = "collector"
     LEARNER = "learner"
     EVALUATOR = "evaluator"
     ALL = "all"
 
 
+class LaunchRecord(NamedTuple):
+    """How a run was launched, as origin.json stores it: the plan of nodes, and the `cluster` section."""
+
+    plan: Mapping[str, object]
+    cluster: Mapping[str, object]
+
+
+class Link(Protocol):
+    """What a task needs of its connection to the other nodes. `pipeline.cluster.links` implements it."""
+
+    @property
+    def is_alone(self) -> bool:
+        """True while no other node has been started."""
+
+    @property
+    def is_preempted(self) -> bool:
+        """True once the leader has asked this collector to hand in what it has."""
+
+    def prepare(self) -> None:
+        """Join the current task to the other nodes. The task calls this before each run."""
+
+    def emit(self, event: str, payload: Payload) -> None:
+        """Send an event to the tasks of the other nodes."""
+
+    def end_run(self, ctx: Context) -> None:
+        """The task calls this after the last hook of each run."""
+
+    def launch_record(self) -> LaunchRecord | None:
+        """Describe the launch, on the leader. Other nodes write no run directory, and return None."""
+
+
 @dataclass(frozen=True)
 class Router:
-    """This process's place among the nodes of a run. Inactive when it is the only one.
+    """This process's place among the nodes of a run. It is inactive when the process is the only one.
 
-    Node 0 is the first learner, and leads the run. `rank` counts the `peers` that have this node's role.
+    Node 0 is the first learner and the leader, and the other nodes are followers. `rank` counts the `peers` that
+    have this node's role.
     """
 
     is_active: bool = False
@@ -27,26 +65,24 @@ class Router:
     peers: int = 1
     incarnation: int = 0  # Above 0 for a node that took another's place, after a fault or a resume.
     has_own_batch_size: bool = False
-    link: Any = field(default=None, repr=False, compare=False)  # To the other nodes; see `pipeline.cluster`.
+    link: Link | None = field(default=None, repr=False, compare=False)
+    local_peers: int = 1  # How many of the `peers` are known to share this machine's cores.
+
+    @property
+    def is_leader(self) -> bool:
+        return self.node_id == 0
 
     @property
     def stream(self) -> str:
-        """What sets this node's random streams apart. Learners share theirs, and so stay identical."""
+        """The label that sets this node's random streams apart. Learners share theirs, and so stay identical."""
         if not self.roles:
             return str(self.node_id)
         return "0" if Role.LEARNER in self.roles else f"{next(iter(self.roles)).value} {self.rank}.{self.incarnation}"
 
     def share(self, total: int) -> int:
-        """This collector's part of a total over all of them; at least 1."""
+        """Return this collector's part of a total over all collectors, which is at least 1."""
         return max(1, (total + self.peers - 1 - self.rank) // self.peers)
 
 
 class RunOver(BaseException):
-    """Raised in place of an iteration on a node that was waiting for one."""
-
-
-class _Process:
-    router = Router()
-
-
-this_process = _Process()
+    """Raised on a follower that was waiting for an iteration when the leader ended the run."""

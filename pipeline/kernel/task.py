@@ -27,14 +27,25 @@ from pipeline.kernel.chain import (
     unwind,
 )
 from pipeline.kernel.context import Context
+from pipeline.kernel.declarations import (
+    Hook,
+    declaration_or_defaults,
+    declare,
+    has_lifecycle,
+    hook_of,
+    name_of,
+    role_of,
+    walk,
+)
 from pipeline.kernel.errors import UsageError
 from pipeline.kernel.events import EventBus, Payload
-from pipeline.kernel.router import Role, Router, RunOver, this_process
-from pipeline.kernel.wiring import check_roles, check_wiring, declare, name_of, role_of, walk
+from pipeline.kernel.invocation import current_invocation
+from pipeline.kernel.router import Role, Router, RunOver
+from pipeline.kernel.wiring import check_roles, check_wiring
 
 T = TypeVar("T")
-_HOOKS = ("on_start", "before_run", "on_iteration_end", "verify", "on_finish", "close", "state_dict", "holds")
-Lock = bool | AbstractContextManager[Any]
+Lock = bool | AbstractContextManager[object]
+StopwatchOf = Callable[[object], AbstractContextManager[object]]
 
 
 @declare(role=Role.ALL)
@@ -43,10 +54,10 @@ def void(ctx: Context) -> None:
 
 
 @dataclass
-class Place:
-    """Where the task is within its calls of `run`. A middleware that restores a saved task sets it in `before_run`."""
+class RunPosition:
+    """Where the task is within its calls of `run`. A middleware that restores a task edits it in `before_run`."""
 
-    run: int = -1
+    run: int = -1  # The number of the call.
     max_step: int | None = None
     iterations: int = 0
     is_over: bool = False  # This call has nothing left to do but finish.
@@ -61,16 +72,17 @@ class Task:
     """Runs a list of middleware once an iteration, until `finish` is set.
 
     A middleware is any callable of the context. It may also have `on_start(ctx)`, called once the
-    wiring has passed; `on_iteration_end(ctx)`, called after all second halves; `verify(ctx)`, which
-    raises if the run's result is no good; `on_finish(ctx)`, called when a run ends without an
-    error; and `close()`, called on leaving the `with` block in any way.
+    wiring has passed; `before_run(ctx)`, called after that in each call of `run`;
+    `on_iteration_end(ctx)`, called after all second halves; `verify(ctx)`, which raises if the
+    run's result is no good; `on_finish(ctx)`, called when a run ends without an error; and
+    `close()`, called on leaving the `with` block in any way.
     """
 
     role = Role
 
     def __init__(self) -> None:
         self._own_router: Router | None = None
-        self.ctx: Any = Context()
+        self.ctx = Context()
         self.running = False
         self.finish = False
         self.async_mode = False
@@ -84,7 +96,7 @@ class Task:
 
     @property
     def router(self) -> Router:
-        return self._own_router or this_process.router
+        return self._own_router or current_invocation().router
 
     @router.setter
     def router(self, router: Router) -> None:
@@ -94,15 +106,14 @@ class Task:
         self._used: list[tuple[Step, Lock]] = []
         self._kept: list[tuple[Step, Lock]] = []  # Those of them that run on this node.
         self._wrappers: list[Callable[[Step], Step]] = []
-        self._stopwatch_of: Callable[[Any], AbstractContextManager[Any]] | None = None
+        self._stopwatch_of: StopwatchOf | None = None
         self._steps: list[Step] = []
         self._waiting: Stack = []
-        self._members: dict[int, Step] = {}
-        self._iteration_hooks: list[Step] = []
-        self._early_hooks = 0
+        self._adopted: dict[int, Step] = {}
+        self._iteration_hooks: list[tuple[Step, Step]] = []  # Each middleware, and its `on_iteration_end`.
         self._started: set[int] = set()
-        self._shared: dict[Any, Any] = {}
-        self.place = Place()
+        self._shared: dict[Callable[[], object], Any] = {}
+        self.position = RunPosition()
         self._has_run = self._unverified = False
 
     def start(
@@ -150,7 +161,7 @@ class Task:
             self._cleanup.callback(self._pool.shutdown, cancel_futures=True)
         self._cleanup.callback(unwind, self._waiting)
         if self._unverified and exc_info[0] is None:
-            self._cleanup.callback(self._call_hooks, "verify", list(self._members))
+            self._cleanup.callback(self._call_hooks, "verify", list(self._adopted))
         try:
             self._cleanup.__exit__(*exc_info)
         finally:
@@ -163,12 +174,13 @@ class Task:
         self._require_started("use")
         if fn is void:
             return self
+        runs_first = declaration_or_defaults(fn).runs_first
         if self._runs_here(fn):
             self.adopt(fn)
-            place = 0 if getattr(fn, "runs_first", False) is True else len(self._kept)
-            self._kept.insert(place, (fn, lock))
-            self._steps.insert(place, self._decorated(fn, lock))
-        self._used.insert(0 if getattr(fn, "runs_first", False) is True else len(self._used), (fn, lock))
+            index = 0 if runs_first else len(self._kept)
+            self._kept.insert(index, (fn, lock))
+            self._steps.insert(index, self._decorated(fn, lock))
+        self._used.insert(0 if runs_first else len(self._used), (fn, lock))
         return self
 
     def use_wrapper(self, wrapper: Callable[[Step], Step]) -> Self:
@@ -178,7 +190,7 @@ class Task:
         self._steps[:] = [self._decorated(fn, lock) for fn, lock in self._kept]
         return self
 
-    def measure(self, stopwatch_of: Callable[[Any], AbstractContextManager[Any]]) -> None:
+    def measure(self, stopwatch_of: StopwatchOf) -> None:
         """From now on, hold `stopwatch_of(middleware)` during each half and each hook of a middleware."""
         self._stopwatch_of = stopwatch_of
         self._steps[:] = [self._decorated(fn, lock) for fn, lock in self._kept]
@@ -207,9 +219,9 @@ class Task:
         return [fn for fn, _ in self._used]
 
     @property
-    def members(self) -> list[Any]:
-        """The middleware that have hooks or a state, at any depth."""
-        return list(self._members.values())
+    def adopted(self) -> list[Step]:
+        """The middleware of this node that have hooks or a state, at any depth."""
+        return list(self._adopted.values())
 
     def check(self) -> None:
         """Raise `WiringError` if a step would not get its input. `run` does this first."""
@@ -221,7 +233,7 @@ class Task:
         """Iterate until `finish` is set, `max_step` times at most. A further call goes on from there."""
         self._require_started("run")
         link = self.router.link
-        follows = link is not None and self.router.node_id > 0  # Node 0 checks the list, and says when to finish.
+        follows = link is not None and not self.router.is_leader  # The leader checks the list, and ends the run.
         if not (self._used or follows) or (max_step is not None and max_step <= 0):
             return
         if self._has_run:
@@ -232,21 +244,21 @@ class Task:
         else:
             self.check()
         if link is not None:
-            link.prepare(self)
+            link.prepare()
         startup.end()
         self._has_run = True
-        self._call_hooks("on_start", [key for key in self._members if key not in self._started])
-        self._started.update(self._members)
-        place = self.place = Place(self.place.run + 1, max_step)
-        self._call_hooks("before_run", list(self._members))
-        if place.is_skipped:
+        self._call_hooks("on_start", [key for key in self._adopted if key not in self._started])
+        self._started.update(self._adopted)
+        position = self.position = RunPosition(self.position.run + 1, max_step)
+        self._call_hooks("before_run", list(self._adopted))
+        if position.is_skipped:
             return
-        self.finish = self.finish or place.is_over or place.is_at_limit
-        while not (self.finish and place.iterations):
-            if place.iterations:
+        self.finish = self.finish or position.is_over or position.is_at_limit
+        while not (self.finish and position.iterations):
+            if position.iterations:
                 self.ctx = self.ctx.renew()
-            place.iterations += 1
-            if max_step is not None and place.iterations >= max_step:
+            position.iterations += 1
+            if max_step is not None and position.iterations >= max_step:
                 self.finish = True
             try:
                 self._iterate()
@@ -254,10 +266,10 @@ class Task:
                 self.finish = True
         self._events.drain()
         # After `max_step`, another run may follow, so the verdict waits for the end of the block.
-        self._unverified = place.is_at_limit
+        self._unverified = position.is_at_limit
         if not self._unverified:
-            self._call_hooks("verify", list(self._members))
-        self._call_hooks("on_finish", list(self._members))
+            self._call_hooks("verify", list(self._adopted))
+        self._call_hooks("on_finish", list(self._adopted))
         if link is not None:
             link.end_run(self.ctx)
 
@@ -275,11 +287,11 @@ class Task:
             unwind(self._waiting, error)
         else:
             unwind(self._waiting)
-        for hook in self._iteration_hooks:
+        for owner, hook in self._iteration_hooks:
             if self._stopwatch_of is None:
                 hook(self.ctx)
             else:
-                self._call_measured(getattr(hook, "__self__", hook), hook)
+                self._call_measured(owner, hook)
         if self._events.errors:
             self._events.raise_listener_error()
 
@@ -295,7 +307,9 @@ class Task:
         globs = [patterns] if isinstance(patterns, str) else patterns
         return any(fnmatchcase(label, glob) for glob in globs for label in self.labels)
 
-    def emit(self, event: str, /, *args: Any, only_remote: bool = False, only_local: bool = False, **kw: Any) -> None:
+    def emit(
+        self, event: str, /, *args: object, only_remote: bool = False, only_local: bool = False, **kw: object
+    ) -> None:
         """Return at once; listeners run on a background thread. One that raises fails the run."""
         if only_remote and only_local:
             raise UsageError("only_remote and only_local exclude each other: pass one of them at most.")
@@ -305,21 +319,22 @@ class Task:
             self.router.link.emit(event, (args, kw))
 
     def emit_here(self, event: str, payload: Payload) -> None:
+        """Hand an event to the listeners of this node alone."""
         self._events.emit(event, payload)
 
-    def on(self, event: str, fn: Callable[..., Any]) -> None:
+    def on(self, event: str, fn: Callable[..., object]) -> None:
         self._events.on(event, fn)
 
-    def once(self, event: str, fn: Callable[..., Any]) -> None:
+    def once(self, event: str, fn: Callable[..., object]) -> None:
         self._events.on(event, fn, once=True)
 
-    def off(self, event: str, fn: Callable[..., Any] | None = None) -> None:
+    def off(self, event: str, fn: Callable[..., object] | None = None) -> None:
         """Remove `fn`, or every listener, from the events that match the glob `event`."""
         self._events.off(event, fn)
 
     def wait_for(self, event: str, timeout: float = math.inf, ignore_timeout_exception: bool = True) -> Payload | None:
         """The `(args, kwargs)` of the next such event, or None after `timeout` seconds."""
-        if math.isinf(timeout) and getattr(self.router.link, "is_alone", False):
+        if math.isinf(timeout) and self.router.link is not None and self.router.link.is_alone:
             raise UsageError(
                 "The other nodes start with the first iteration, so wait_for would wait forever before it."
             )
@@ -328,7 +343,7 @@ class Task:
             raise TimeoutError(f"The event {event!r} was not emitted within {timeout} s.")
         return payload
 
-    def defer(self, close: Callable[[], Any]) -> None:
+    def defer(self, close: Callable[[], object]) -> None:
         """Call `close` on leaving the `with` block."""
         self._require_started("defer")
         self._cleanup.callback(close)
@@ -343,8 +358,7 @@ class Task:
     def _runs_here(self, fn: Step) -> bool:
         if self.router.link is None or (role := role_of(fn)) is None:
             return True
-        # Of several learners, the first alone saves, logs and shows progress.
-        return self.has_role(role) and not (self.router.node_id and getattr(fn, "is_leaders_job", False) is True)
+        return self.has_role(role) and (self.router.is_leader or not declaration_or_defaults(fn).leader_only)
 
     def _require_started(self, method: str) -> None:
         if not self.running:
@@ -352,37 +366,32 @@ class Task:
 
     def adopt(self, fn: Step) -> None:
         """Call the hooks of a middleware that is not in the list, because another one calls it."""
-        if id(fn) in self._members:
+        if id(fn) in self._adopted:
             return
-        for member in walk(fn):
-            if not callable(member):
-                raise TypeError(f"A middleware is a callable of ctx, but got {member!r}.")
-            if isinstance(member, type):
-                raise TypeError(f"Got the class {member.__name__}. Pass an instance: {member.__name__}(...).")
-            if inspect.iscoroutinefunction(member):
-                raise TypeError(
-                    f"{name_of(member)} is a coroutine function, which nothing would await. Use a plain def."
-                )
-            has_hooks = any(hasattr(type(member), hook) or hasattr(member, hook) for hook in _HOOKS)
-            if has_hooks and id(member) not in self._members:
-                self._members[id(member)] = member
-                if callable(close := getattr(member, "close", None)):
+        for part in walk(fn):
+            if not callable(part):
+                raise TypeError(f"A middleware is a callable of ctx, but got {part!r}.")
+            if isinstance(part, type):
+                raise TypeError(f"Got the class {part.__name__}. Pass an instance: {part.__name__}(...).")
+            if inspect.iscoroutinefunction(part):
+                raise TypeError(f"{name_of(part)} is a coroutine function, which nothing would await. Use a plain def.")
+            if has_lifecycle(part) and id(part) not in self._adopted:
+                self._adopted[id(part)] = part
+                if close := hook_of(part, "close"):
                     self._cleanup.callback(close)
-                if callable(hook := getattr(member, "on_iteration_end", None)):
-                    # A saver must see the others' state as the iteration leaves it.
-                    is_early = not getattr(member, "runs_last", False)
-                    hooks = self._iteration_hooks  # Not edited in place: they may be running.
-                    self._iteration_hooks = (
-                        [*hooks[: self._early_hooks], hook, *hooks[self._early_hooks :]] if is_early else [*hooks, hook]
+                if hook := hook_of(part, "on_iteration_end"):
+                    # A new list, because the old one may be being iterated over. The sort is stable.
+                    self._iteration_hooks = sorted(
+                        [*self._iteration_hooks, (part, hook)],
+                        key=lambda each: declaration_or_defaults(each[0]).ends_last,
                     )
-                    self._early_hooks += is_early
 
-    def _call_hooks(self, hook: str, member_ids: list[int]) -> None:
-        for key in member_ids:
-            if callable(method := getattr(self._members[key], hook, None)):
-                self._call_measured(self._members[key], method)
+    def _call_hooks(self, hook: Hook, ids: list[int]) -> None:
+        for key in ids:
+            if method := hook_of(self._adopted[key], hook):
+                self._call_measured(self._adopted[key], method)
 
-    def _call_measured(self, owner: Any, hook: Step) -> None:
+    def _call_measured(self, owner: Step, hook: Step) -> None:
         with nullcontext() if self._stopwatch_of is None else self._stopwatch_of(owner):
             hook(self.ctx)
 

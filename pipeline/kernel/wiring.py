@@ -1,93 +1,16 @@
-"""What middleware say they read and write, and the check that a list of them fits together."""
+"""Checks that a list of middleware fits together, and describes each step for `rlpipe check`."""
 
 from __future__ import annotations
 
 import difflib
-import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence, Sized
-from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterator, Sequence, Sized
+from typing import NamedTuple
 
 from pipeline.kernel.chain import Step
 from pipeline.kernel.context import Context
+from pipeline.kernel.declarations import Declaration, Hook, declaration_of, hooks_of, name_of, parts_of, role_of, walk
 from pipeline.kernel.errors import WiringError
-from pipeline.kernel.router import Role
-
-T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Declaration:
-    role: Role | None
-    reads: tuple[tuple[str, ...], ...]  # Any one field of each group will do.
-    writes: tuple[str, ...]
-    fills: tuple[Sized, ...]
-    draws: tuple[Sized, ...]
-    hint: str
-
-
-def declare(
-    *,
-    role: Role | None = None,
-    reads: Sequence[str | tuple[str, ...]] = (),
-    writes: Sequence[str] = (),
-    fills: Sequence[Sized] = (),
-    draws: Sequence[Sized] = (),
-    hint: str = "",
-) -> Callable[[T], T]:
-    """Declare a middleware function, class or instance, so that its wiring can be checked.
-
-    `reads` and `writes` name context fields; a tuple in `reads` means any one of them. `fills` and
-    `draws` list containers outside the context, such as replay buffers. `hint` is the fix to print
-    when nothing provides an input.
-    """
-    if isinstance(reads, str) or isinstance(writes, str):
-        raise TypeError('reads and writes are lists of field names, such as reads=["trajectories"].')
-    declaration = Declaration(
-        None if role is None else Role(role),
-        tuple((read,) if isinstance(read, str) else tuple(read) for read in reads),
-        tuple(writes),
-        tuple(fills),
-        tuple(draws),
-        hint,
-    )
-
-    def attach(middleware: T) -> T:
-        if inspect.ismethod(middleware):  # It takes no attributes.
-            middleware = functools.update_wrapper(functools.partial(middleware), middleware)  # type: ignore[assignment]
-            del middleware.__wrapped__  # type: ignore[attr-defined]
-        middleware.declaration = declaration  # type: ignore[attr-defined]
-        return middleware
-
-    return attach
-
-
-class Middleware:
-    """Base of the stock middleware. Gives instances the `__name__` that wrappers expect."""
-
-    @property
-    def __name__(self) -> str:
-        return str(type(self).__name__)
-
-
-def name_of(middleware: Step) -> str:
-    return getattr(middleware, "__name__", type(middleware).__name__)
-
-
-def walk(middleware: Step) -> Iterator[Step]:
-    """The `parts` that a middleware runs, at any depth and in order, and then itself."""
-    for part in _parts_of(middleware):
-        yield from walk(part)
-    yield middleware
-
-
-def _parts_of(middleware: Step) -> Sequence[Step]:
-    if callable(decorated := getattr(middleware, "__wrapped__", None)):
-        return (decorated,)
-    parts = getattr(middleware, "parts", ())
-    # A user's class may have an attribute of this name that means something else.
-    return parts if isinstance(parts, list | tuple) and all(map(callable, parts)) else ()
 
 
 class _Node(NamedTuple):
@@ -104,30 +27,20 @@ class _Node(NamedTuple):
 
 
 def _nodes(number: int, step: Step) -> Iterator[_Node]:
-    step_is_declared = isinstance(getattr(step, "declaration", None), Declaration)
+    step_is_declared = declaration_of(step) is not None
     for part in walk(step):
-        declaration = getattr(part, "declaration", None)
-        if not isinstance(declaration, Declaration):
-            if _parts_of(part):
-                continue  # A plain container does only what its parts do.
-            declaration = None
+        declaration = declaration_of(part)
+        if declaration is None and parts_of(part):
+            continue  # A plain container does only what its parts do.
         second_half = any(map(inspect.isgeneratorfunction, (part, type(part).__call__)))
         yield _Node(number, name_of(step if step_is_declared else part), declaration, second_half)
 
 
-def role_of(step: Step) -> Role | None:
-    """Its own, or else the one that all its parts have. None if there is no such role."""
-    declaration = getattr(step, "declaration", None)
-    if isinstance(declaration, Declaration) and declaration.role is not None:
-        return declaration.role
-    roles = {role_of(part) for part in _parts_of(step)}
-    return roles.pop() if len(roles) == 1 else None
-
-
 def check_roles(steps: Sequence[Step]) -> None:
+    """Raise `WiringError` if a step has no role, which every step of a launched run needs."""
     for number, step in enumerate(steps, 1):
         if role_of(step) is None:
-            is_mixed = len({role_of(part) for part in _parts_of(step)} - {None}) > 1
+            is_mixed = len({role_of(part) for part in parts_of(step)} - {None}) > 1
             fix = (
                 "Its parts have different roles: pass them to task.use one by one."
                 if is_mixed
@@ -139,7 +52,7 @@ def check_roles(steps: Sequence[Step]) -> None:
 def check_wiring(steps: Sequence[Step], ctx: Context, *, ordered: bool = True) -> None:
     """Raise `WiringError` if a declared input can't be there when it is needed.
 
-    An undeclared middleware may write anything, so no alarm is raised that it could make false.
+    The check can't know what an undeclared middleware writes or fills, so it accepts any input that one might provide.
     """
     nodes = [node for number, step in enumerate(steps, 1) for node in _nodes(number, step)]
     for position, node in enumerate(nodes):
@@ -191,22 +104,39 @@ def _check_draw(node: _Node, hint: str, container: Sized, nodes: list[_Node]) ->
 
 
 class StepSummary(NamedTuple):
+    """What a step of the list and the middleware that it calls have declared."""
+
     name: str
     role: str
     reads: list[str]
     writes: list[str]
+    may_read: list[str]
+    hooks: list[Hook]
+    options: list[str]
 
 
 def summarize(step: Step) -> StepSummary:
-    """A step's role, what it needs from other steps, and what it offers them."""
+    """Describe a step: its role, what it needs from other steps, what it offers them, and when it is called."""
     declarations = [node.declaration for node in _nodes(0, step) if node.declaration is not None]
     reads: list[str] = []
+    may_read: list[str] = []
     writes: list[str] = []
+    options: list[str] = []
     for declaration in declarations:
         reads += [" or ".join(fields) for fields in declaration.reads if not set(fields) & set(writes)]
         reads += [type(container).__name__ for container in declaration.draws]
+        may_read += [field for field in declaration.may_read if field not in writes]
         writes += [*declaration.writes, *(type(container).__name__ for container in declaration.fills)]
+        options += ["runs_first"] * declaration.runs_first + ["ends_last"] * declaration.ends_last
+        options += ["leader_only"] * declaration.leader_only
+        options += [f"state_name={declaration.state_name}"] * bool(declaration.state_name)
     roles = sorted({declaration.role.value for declaration in declarations if declaration.role})
     return StepSummary(
-        name_of(step), ", ".join(roles) or "undeclared", [*dict.fromkeys(reads)], [*dict.fromkeys(writes)]
+        name=name_of(step),
+        role=", ".join(roles) or "undeclared",
+        reads=[*dict.fromkeys(reads)],
+        writes=[*dict.fromkeys(writes)],
+        may_read=[*dict.fromkeys(may_read)],
+        hooks=[*dict.fromkeys(hook for part in walk(step) for hook in hooks_of(part))],
+        options=[*dict.fromkeys(options)],
     )

@@ -17,7 +17,8 @@ from gymnasium.spaces import flatdim
 from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
 
-from pipeline.config.loading import completed
+from pipeline.config.loading import as_config
+from pipeline.config.validated import Config
 from pipeline.connectors import Connectors, TimeAxis
 from pipeline.data.batch import Batch, map_tensors, to_arrays, to_device
 from pipeline.data.schedules import make_schedule
@@ -30,6 +31,7 @@ from pipeline.models.optimizers import FlatAdam
 from pipeline.policies.common import building, checks
 from pipeline.policies.common.masking import masks_for
 from pipeline.policies.common.td_targets import ReplayBatch, as_single_steps
+from pipeline.policies.protocol import ActingMethod, ArrayActor
 from pipeline.policies.stock import StockPolicy
 from pipeline.system.seeding import derive_seed, make_rng, seeded_globals
 from pipeline.system.threads import allowed_threads
@@ -51,14 +53,14 @@ class Policy(StockPolicy):
 
     def __init__(
         self,
-        cfg: Any,
+        cfg: Config,
         observation_space: Space,
         action_space: Space,
         model: nn.Module | None = None,
         *,
         connectors: Connectors | None = None,
     ) -> None:
-        cfg = completed(cfg)
+        cfg = as_config(cfg)
         if cfg.policy.type != self.algorithm:
             raise ConfigError(
                 f"policy.type: the config is for {cfg.policy.type}, but was given to {type(self).__name__}. "
@@ -154,7 +156,7 @@ class Policy(StockPolicy):
         """The best `action` for each row that `mask` allows. Draws no random numbers."""
         return Batch(self._decide(self._exploit, self._actor_for(obs := to_arrays(obs)), obs, mask, state))
 
-    def on_arrays(self, method: str, with_masks: bool = False) -> Callable[..., Columns] | None:
+    def on_arrays(self, method: ActingMethod, with_masks: bool = False) -> ArrayActor | None:
         """`collect` or `greedy` from arrays to arrays, for the network as it is now. None if it was overridden."""
         if getattr(getattr(self, method), "__func__", None) is not _STOCK_METHODS[method]:
             return None
@@ -172,8 +174,8 @@ class Policy(StockPolicy):
         return self._remembering(self._model_input(obs), state)[1].cpu()
 
     @abstractmethod
-    def value(self, obs: Any, state: Any = None) -> Tensor:
-        """The critic's estimate for each row, in reward units."""
+    def value(self, obs: Any, state: Any = None, mask: np.ndarray | None = None) -> Tensor:
+        """Return the critic's estimate for each row, in reward units. Only Q values depend on the action `mask`."""
 
     @abstractmethod
     def learn(self, batch: Batch) -> Any:

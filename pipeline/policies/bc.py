@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from pipeline.data.batch import Batch
@@ -48,7 +49,7 @@ class BCPolicy(Policy):
     def _exploit(self, actor: ActorFunction, obs: Tree, mask: Any = None) -> Columns:
         return self._explore(actor, obs, greedy=True, mask=mask)
 
-    def value(self, obs: Any, state: Any = None) -> Tensor:
+    def value(self, obs: Any, state: Any = None, mask: np.ndarray | None = None) -> Tensor:
         raise UsageError("bc has no critic, so it gives no values. For one, use policy.type=iql or cql.")
 
     def learn(self, batch: Batch) -> dict[str, float]:

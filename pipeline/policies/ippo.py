@@ -8,7 +8,8 @@ import numpy as np
 from gymnasium import spaces
 from torch import nn
 
-from pipeline.config.loading import completed
+from pipeline.config.loading import as_config
+from pipeline.config.validated import Config
 from pipeline.connectors import AgentToModuleMapping
 from pipeline.data import trees
 from pipeline.data.batch import Batch, to_arrays
@@ -17,6 +18,7 @@ from pipeline.data.trees import Columns
 from pipeline.kernel.errors import ConfigError, UsageError
 from pipeline.policies.common.checks import check_remembers_nothing
 from pipeline.policies.ppo import PPOPolicy
+from pipeline.policies.protocol import ActingMethod
 from pipeline.policies.stock import StockPolicy
 
 # Adds `adv` and `value_target` to rows that end where the indices say, by this policy's critic.
@@ -28,13 +30,15 @@ class IPPOPolicy(StockPolicy):
 
     algorithm = "ippo"
     network_was_passed = False
+    masks = None  # Each agent's is in its part of the joint observation.
+    has_memory = False  # `value` and `next_state` are its members'.
     observation_space: Any
     action_space: Any
 
     def __init__(
-        self, cfg: Any, observation_space: Any, action_space: Any, model: None = None, *, connectors: None = None
+        self, cfg: Config, observation_space: Any, action_space: Any, model: None = None, *, connectors: None = None
     ) -> None:
-        self.cfg, self.observation_space, self.action_space = completed(cfg), observation_space, action_space
+        self.cfg, self.observation_space, self.action_space = as_config(cfg), observation_space, action_space
         if self.cfg.policy.type != self.algorithm:
             raise ConfigError(f"policy.type: the config is for {self.cfg.policy.type}. Set it to {self.algorithm}.")
         if model is not None or connectors is not None:
@@ -67,6 +71,9 @@ class IPPOPolicy(StockPolicy):
 
     def greedy(self, obs: Any, state: Any = None) -> Batch:
         return Batch(self._act("greedy", to_arrays(obs), state))
+
+    def on_arrays(self, method: ActingMethod, with_masks: bool = False) -> None:
+        return None
 
     def reset(self, env_ids: Sequence[int] | None = None) -> None:
         pass
@@ -149,10 +156,16 @@ class IPPOPolicy(StockPolicy):
 
 
 class _AllConnectors:
-    """The members' connectors, as far as checkpoints and launching need them."""
+    """The members' connectors, as one `PolicyConnectors`."""
+
+    at_collection = ()
+    has_statistics = False  # The estimator gives each member its own rows.
 
     def __init__(self, members: Mapping[str, PPOPolicy]) -> None:
         self._members = members
+
+    def update(self, batch: Batch, end_idx: Sequence[int] | None = None) -> None:
+        pass
 
     def state_dict(self) -> dict[str, Any]:
         return {name: member.connectors.state_dict() for name, member in self._members.items()}

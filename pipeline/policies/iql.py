@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -63,7 +64,7 @@ class IQLPolicy(Policy):
         return self._explore(actor, obs, greedy=True)
 
     @torch.no_grad()
-    def value(self, obs: Any, state: Any = None) -> Tensor:
+    def value(self, obs: Any, state: Any = None, mask: np.ndarray | None = None) -> Tensor:
         return self._in_reward_units(self.model.baseline(self._model_input(obs)).reshape(-1).cpu())
 
     def learn(self, batch: Batch) -> dict[str, Any]:

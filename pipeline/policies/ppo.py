@@ -79,7 +79,7 @@ class PPOPolicy(Policy):
     def _exploit(self, actor: ActorFunction, obs: Tree, mask: Any = None) -> Columns:
         return {"action": self._env_action(self._distribution.best(self._distribution.shaped(actor(obs), mask)))}
 
-    def value(self, obs: Any, state: Any = None) -> Tensor:
+    def value(self, obs: Any, state: Any = None, mask: np.ndarray | None = None) -> Tensor:
         obs = self._seen(obs, state)
         if self._fused is not None and self._fused.can_act(self):
             return self._in_reward_units(torch.from_numpy(self._fused.value(to_arrays(obs))))

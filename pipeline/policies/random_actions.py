@@ -3,39 +3,47 @@
 import copy
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
+
+import numpy as np
 
 from pipeline.data.masks import sample_allowed
 from pipeline.data.spaces import Space, allocate, leaf_spaces, write_row
-from pipeline.data.trees import row_count
-from pipeline.policies.acting import resolve_policy
+from pipeline.data.trees import Columns, Tree, row_count
+from pipeline.policies.adapter import StandIn, adapt
 from pipeline.policies.common.masking import Masks
+from pipeline.policies.protocol import ActingMethod, ArrayActor, PolicyConnectors
 
 
-class RandomPolicy:
-    """Heeds the masks of the policy that it stands in for, or else those named `action_mask`."""
+class _HasSpaces(Protocol):
+    @property
+    def observation_space(self) -> Space: ...
 
-    stands_in = True  # So it has no weights that a launched run must send.
+    @property
+    def action_space(self) -> Space: ...
 
-    def __init__(self, env: Any, seed: int, standing_in_for: Any) -> None:
+
+class RandomPolicy(StandIn):
+    """Acts at random, within the masks of the policy that it stands in for, or else those named `action_mask`."""
+
+    def __init__(self, env: _HasSpaces, seed: int, standing_in_for: object) -> None:
         self._env, self._standing_in_for = env, standing_in_for
         self._space: Space = copy.deepcopy(env.action_space)  # The env may draw from its own.
         self._space.seed(seed)
 
     @property
-    def connectors(self) -> Any:
-        """So that warm-up records observations in the same form."""
-        return getattr(resolve_policy(self._standing_in_for), "connectors", None)
+    def connectors(self) -> PolicyConnectors | None:
+        """The connectors of the real policy, so that warm-up records observations in the same form."""
+        return adapt(self._standing_in_for).connectors
 
     @cached_property
     def masks(self) -> Masks:
-        own = getattr(resolve_policy(self._standing_in_for), "masks", None)
-        if isinstance(own, Masks):
+        if (own := adapt(self._standing_in_for).masks) is not None:
             return own
-        is_as_observed = not getattr(self.connectors, "at_collection", None)
+        is_as_observed = self.connectors is None or not self.connectors.at_collection
         return Masks("action_mask" if is_as_observed else None, self._env.observation_space, self._space)
 
-    def collect(self, obs: Any, mask: Any = None, **kwargs: Any) -> dict[str, Any]:
+    def collect(self, obs: Tree, mask: np.ndarray | None = None, **kwargs: object) -> Columns:
         rows, mask = row_count(obs), self.masks.for_acting(obs, mask)
         action = allocate(self._space, rows)
         for row in range(rows):
@@ -43,7 +51,7 @@ class RandomPolicy:
             write_row(self._space, action, row, member)
         return {"action": action}
 
-    def on_arrays(self, method: str, with_masks: bool = False) -> Any:
+    def on_arrays(self, method: ActingMethod, with_masks: bool = False) -> ArrayActor:
         return self.collect
 
     def reset(self, env_ids: Sequence[int]) -> None:

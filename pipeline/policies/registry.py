@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import nn
 
+from pipeline.config.validated import Config
 from pipeline.connectors import Connectors
 from pipeline.data.spaces import Space
 from pipeline.policies.a2c import A2CPolicy
@@ -35,7 +36,7 @@ _POLICIES: dict[str, Any] = {
 
 
 def make_policy(
-    cfg: Any,
+    cfg: Config,
     observation_space: Space,
     action_space: Space,
     model: nn.Module | None = None,

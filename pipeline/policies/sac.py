@@ -72,7 +72,7 @@ class SACPolicy(Policy):
         return {"action": self._env_action(np.tanh(actor(obs)[0]))}
 
     @torch.no_grad()
-    def value(self, obs: Any, state: Any = None) -> Tensor:
+    def value(self, obs: Any, state: Any = None, mask: np.ndarray | None = None) -> Tensor:
         """The lowest critic's Q value of the greedy action, which includes future entropy bonuses."""
         obs = self._seen(obs, state)
         mean, _ = self.model.actor(obs)

@@ -68,7 +68,7 @@ class TD3Policy(Policy):
         return self._explore(actor, obs, greedy=True)
 
     @torch.no_grad()
-    def value(self, obs: Any, state: Any = None) -> Tensor:
+    def value(self, obs: Any, state: Any = None, mask: np.ndarray | None = None) -> Tensor:
         """The lowest critic's Q value of the actor's action."""
         obs = self._seen(obs, state)
         return self._in_reward_units(stacked(self.model.critic(obs, *self._actor_outputs(obs))).amin(dim=0).cpu())

@@ -11,6 +11,7 @@ import numpy as np
 from pipeline.data import trees
 from pipeline.data.batch import Batch
 from pipeline.data.trees import Columns
+from pipeline.kernel.declarations import declare
 from pipeline.kernel.errors import UsageError
 from pipeline.replay import saving
 from pipeline.replay.rows import as_columns
@@ -18,8 +19,8 @@ from pipeline.replay.samplers.uniform import Draw
 from pipeline.replay.units import Unit
 
 
+@declare(state_name="replay")
 class Replay(ABC):
-    state_name = "replay"
     capacity: int
     batch_size: int | None
 

@@ -13,8 +13,7 @@ import numpy as np
 from pipeline.data import trees
 from pipeline.data.batch import Batch, check_end_idx, column_names, to_arrays
 from pipeline.kernel.errors import UsageError
-from pipeline.kernel.router import Role
-from pipeline.kernel.task import current_task
+from pipeline.kernel.invocation import current_invocation
 from pipeline.replay import saving
 from pipeline.replay.assembly import ROLES, assemble, part_from
 from pipeline.replay.base import Replay
@@ -55,10 +54,11 @@ class ReplayBuffer(Replay):
             raise UsageError("prefetch is a number of batches to keep ready, and needs batch_size= to make them.")
         given = dict(storage=storage, writer=writer, sampler=sampler, unit=unit, episodes=episodes)
         parts = assemble(size, given, shared=shared, prefetch=prefetch)
-        if current_task().router.node_id:  # Node 0 has the file. Untouched arrays in RAM take no memory.
+        access = current_invocation().replay
+        if not access.owns_content:
             is_mapped, shared = isinstance(parts.storage, MemmapStorage), False
-            if is_mapped:
-                parts.storage = MemmapStorage() if Role.LEARNER in current_task().router.roles else ArrayStorage()
+            if is_mapped:  # Arrays in RAM that are never written to take no memory.
+                parts.storage = MemmapStorage() if access.stores_rows else ArrayStorage()
         self.batch_size, self._seed, self._prefetch, self._shared = batch_size, seed, prefetch, shared
         self._delivery = Delivery([transforms] if callable(transforms) else transforms, collate, pin_memory)
         self._open(parts, parts.storage.make_memory(parts.capacity, shared=shared))
@@ -231,7 +231,7 @@ class ReplayBuffer(Replay):
     def load(self, path: str | os.PathLike[str]) -> None:
         """Replace the content by a saved buffer's. If that had other parts or another size, its rows are written
         anew, oldest first. Later writes continue none of its episodes."""
-        if current_task().router.node_id:  # Further learners get node 0's rows, and other nodes need none.
+        if not current_invocation().replay.owns_content:
             return
         state = saving.read_state(path)
         if "members" in state or not self._store.differences_from(state):

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 import safetensors.torch
 
-from pipeline.config.loading import checked_section, completed
+from pipeline.config.loading import as_config, rechecked
+from pipeline.config.schema.common import Family
+from pipeline.config.validated import family_of
 from pipeline.data.batch import Batch
 from pipeline.datasets.loading import is_dataset, load_dataset
 from pipeline.kernel.errors import ConfigError, UsageError
-from pipeline.kernel.task import current_task
+from pipeline.kernel.invocation import current_invocation
 from pipeline.replay.assembly import part_from
 from pipeline.replay.base import Replay
 from pipeline.replay.buffer import ReplayBuffer
@@ -25,12 +27,12 @@ from pipeline.system.seeding import derive_seed
 
 
 def replay_from_config(buffer_class: type[ReplayBuffer], cfg: Any, spaces: tuple[Any, Any]) -> Replay:
-    cfg = completed(cfg)
-    if "replay" not in cfg:
+    cfg = as_config(cfg)
+    if family_of(cfg) is not Family.OFF_POLICY:
         raise UsageError(f"{cfg.policy.type} has no replay settings. Build the buffer as ReplayBuffer(size).")
-    settings, batch_size = checked_section(cfg, "replay"), cfg.policy.learn.batch_size
-    unit, link = _unit(settings.unit, cfg.policy), current_task().router.link
-    if link is not None and link.plan.backend == "process" and cfg.cluster.replay == "direct":
+    settings, batch_size = rechecked(cfg, "replay").replay, cfg.policy.learn.batch_size
+    unit = _unit(settings.unit, cfg.policy)
+    if current_invocation().replay.can_share_memory and cfg.cluster.replay == "direct":
         settings.shared = True
     for each in (settings, *settings.members):
         if each.storage.type == "device" and each.storage.device == "auto" and cfg.device != "cpu":
@@ -92,7 +94,7 @@ def _buffer(
             buffer.load(settings.load)
         else:
             _fill(buffer, dataset)
-    if not buffer.is_writable and len(buffer) == 0 and not current_task().router.node_id:
+    if not buffer.is_writable and len(buffer) == 0 and current_invocation().replay.owns_content:
         raise ConfigError(
             "replay.writer: an immutable buffer that starts empty stays so. Fill it with replay.load, or use a "
             "tensors storage, or a memmap storage whose path holds rows."

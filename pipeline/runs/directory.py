@@ -7,26 +7,26 @@ import shlex
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
 from pipeline.kernel.context import LearningContext
 from pipeline.kernel.errors import ConfigError, TrainingError, UsageError, log
+from pipeline.kernel.invocation import ResumeRequest, current_invocation
 from pipeline.kernel.task import current_task
-from pipeline.runs.json_files import as_stored, finite_or_none, read_json, write_json
+from pipeline.runs.json_files import finite_or_none, write_json
 from pipeline.runs.loggers.tensorboard import trim_events
 from pipeline.runs.origin import Origin
-from pipeline.runs.resume.request import Request, changed_keys, flattened, requests
-from pipeline.runs.versions import package_versions
 
 _SECONDS_FOR_THE_LOCK = 1.0  # What a killed run forked holds it for a moment longer.
 
 
-class Mirror(Protocol):
-    """A further home for the lines of metrics.jsonl."""
+class Logger(Protocol):
+    """A logger, such as TensorBoard, that is given the same lines as metrics.jsonl."""
 
     def open(self, run_dir: Path, lines: Sequence[Mapping[str, Any]]) -> None:
-        """Come to hold exactly these, the lines so far."""
+        """Make the logger hold exactly these lines, which are all that the run has logged so far."""
 
     def log(self, line: Mapping[str, Any]) -> None: ...
 
@@ -36,12 +36,12 @@ class Mirror(Protocol):
 class RunDirectory:
     """Claims `path` until `close`: for a new run, or with a `request`, to resume the one that it holds."""
 
-    def __init__(self, path: Path, cfg: Mapping[str, Any] | None, request: Request | None = None) -> None:
+    def __init__(self, path: Path, cfg: Mapping[str, Any] | None, request: ResumeRequest | None = None) -> None:
         self.path, self.request = path, request
-        self.checkpoints, self.best = path / "checkpoints", path / "best"
-        self._cfg = cfg
-        self._mirrors: dict[type, Mirror] = {}
-        self._open_mirrors = ExitStack()
+        self.checkpoints, self.best, self.start = path / "checkpoints", path / "best", path / "start"
+        self.cfg = cfg
+        self._loggers: dict[type, Logger] = {}
+        self._open_loggers = ExitStack()
         if request is not None:
             request.before_opening()
         try:
@@ -64,21 +64,10 @@ class RunDirectory:
             raise
 
     def record_config(self, cfg: Mapping[str, Any]) -> None:
-        if self._cfg is None:
-            self._cfg = cfg
+        if self.cfg is None:
+            self.cfg = cfg
             if self.request is None:
                 write_json(self.path / "config.json", dict(cfg))
-
-    def changed_keys(self) -> list[str]:
-        """Of the config that is resuming this run. Refuses those that can't change."""
-        assert self.request is not None
-        if self._cfg is None:
-            return list(self.request.overridden)
-        now = dict(flattened(as_stored(self._cfg)))
-        for key, value in self.request.overridden.items():
-            if now.get(key, value) != value:
-                raise ConfigError(f"{key}: the script sets it to {now[key]!r} after load_config. Change it there.")
-        return changed_keys(read_json(self.path / "config.json"), self._cfg)
 
     def rewind(self, metrics_bytes: int | None, env_step: int) -> None:
         """Drop what was logged after the checkpoint that the run goes on from, and record the present config."""
@@ -94,21 +83,20 @@ class RunDirectory:
             self._metrics.truncate(kept)
             trim_events(self.path, count)  # Also while log.tensorboard is off.
             (self.path / "summary.json").unlink(missing_ok=True)
-            if self.request.origin is not None:
-                self.request.origin.write(self.path)
-            if self._cfg is not None:
-                write_json(self.path / "config.json", dict(self._cfg))
+            if self.request.script_config is not None:
+                replace(Origin.read(self.path), config=self.request.script_config).write(self.path)
+            if self.cfg is not None:
+                write_json(self.path / "config.json", dict(self.cfg))
         self.request = None
-        self._warn_of_other_versions()
-        for mirror in self._mirrors.values():
-            self._open(mirror)
+        for logger in self._loggers.values():
+            self._open(logger)
 
-    def add_mirror(self, mirror: Mirror) -> None:
-        """The first of each kind counts. In a run that is resuming, it is opened after `rewind`."""
-        if type(mirror) not in self._mirrors:
+    def add_logger(self, logger: Logger) -> None:
+        """Add a logger, unless one of its class is there. In a run that is resuming, it is opened by `rewind`."""
+        if type(logger) not in self._loggers:
             if self.request is None:
-                self._open(mirror)
-            self._mirrors[type(mirror)] = mirror
+                self._open(logger)
+            self._loggers[type(logger)] = logger
 
     def log(self, record: Mapping[str, Any]) -> None:
         if self.request is not None:
@@ -117,11 +105,11 @@ class RunDirectory:
         with self.writing():
             while line:
                 line = line[self._metrics.write(line) :]
-            for mirror in self._mirrors.values():
-                mirror.log(record)
+            for logger in self._loggers.values():
+                logger.log(record)
 
     def sync_metrics(self) -> int:
-        """Returns their length in bytes."""
+        """Flush metrics.jsonl to the disk, and return its length in bytes."""
         os.fsync(self._metrics.fileno())
         return os.fstat(self._metrics.fileno()).st_size
 
@@ -147,21 +135,16 @@ class RunDirectory:
         return f"rlpipe resume {shlex.quote(str(self.path))}"
 
     def close(self) -> None:
-        # What a full disk kept a mirror from writing has been reported, and a resume makes up for it.
+        # What a full disk kept a logger from writing has been reported, and a resume makes up for it.
         with self._metrics, suppress(OSError):
-            self._open_mirrors.close()
+            self._open_loggers.close()
 
-    def _open(self, mirror: Mirror) -> None:
+    def _open(self, logger: Logger) -> None:
         with self.writing():
             with (self.path / "metrics.jsonl").open("rb") as file:  # A damaged line keeps its place in the count.
                 lines = [json.loads(line) if _step_of(line) < float("inf") else {"env_step": 0} for line in file]
-            mirror.open(self.path, lines)
-        self._open_mirrors.callback(mirror.close)
-
-    def _warn_of_other_versions(self) -> None:
-        then, now = Origin.read(self.path).versions, package_versions(self._cfg)
-        if changed := [f"{name} {old} (now {now[name]})" for name, old in then.items() if now.get(name, old) != old]:
-            log.warning("The run began with %s, so its bits may differ from an unbroken run's.", ", ".join(changed))
+            logger.open(self.path, lines)
+        self._open_loggers.callback(logger.close)
 
     def _refuse_if_used(self) -> None:
         metrics, checkpoints = self.path / "metrics.jsonl", self.checkpoints
@@ -175,7 +158,7 @@ class RunDirectory:
             )
 
     def _lock(self) -> None:
-        """The kernel lets go of it however the process ends, so it can't go stale."""
+        """Lock the directory. The system releases the lock however the process ends, so it can't go stale."""
         deadline = time.monotonic() + _SECONDS_FOR_THE_LOCK
         while True:
             try:
@@ -209,6 +192,7 @@ def counters_of(ctx: LearningContext) -> dict[str, int]:
 
 
 def summary_of(ctx: LearningContext) -> dict[str, Any]:
+    """Return the content of summary.json."""
     return {**counters_of(ctx), "eval_value": finite_or_none(ctx.last_eval_value), "train_seconds": ctx.clock.seconds}
 
 
@@ -217,10 +201,11 @@ class OpenRuns(dict[Path, RunDirectory]):
 
 
 def open_run(path: str | os.PathLike[str], cfg: Mapping[str, Any] | None) -> RunDirectory:
+    """Return the current task's run directory at this path, and claim it if this is the first call."""
     runs = current_task().shared(OpenRuns)
     resolved = Path(path).expanduser().resolve()
     if resolved not in runs:
-        request = requests.take(resolved)
+        request = current_invocation().take_resume_request(resolved)
         runs[resolved] = RunDirectory(request.path if request else resolved, cfg, request)
         current_task().defer(runs[resolved].close)
     if cfg is not None:

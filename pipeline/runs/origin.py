@@ -3,28 +3,26 @@
 import os
 import sys
 import sysconfig
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
-from itertools import count
 from pathlib import Path
 from typing import Any, Self
 
-from pipeline.config.launcher import launcher
+from pipeline.kernel.invocation import ConfigValues, current_invocation
 from pipeline.kernel.task import current_task
 from pipeline.runs.json_files import read_json, write_json
 from pipeline.runs.versions import package_versions
 
-_runs_in_this_process = count()
-
 
 class StartedByRecipe:
-    """Marks, as `task.shared(StartedByRecipe).is_so`, a task that the config alone describes."""
+    """Marks, as `task.shared(StartedByRecipe).is_set`, a task that the config alone describes."""
 
-    is_so = False
+    is_set = False
 
 
 @dataclass
 class Origin:
-    """The defaults describe a run of a recipe, as those are that have no such file."""
+    """The content of origin.json. A run that lacks the file is taken to have been started by its recipe."""
 
     by_recipe: bool = True
     run_dir: str | None = None
@@ -35,28 +33,28 @@ class Origin:
     arguments: list[str] = field(default_factory=list)
     earlier_runs: int = 0
     config_call: int | None = None  # The call of `load_config` that gave the run's config, and its result.
-    config: dict[str, Any] | None = None
+    config: ConfigValues | None = None
     plan: dict[str, Any] | None = None  # Of `rlpipe launch`, as is the next.
     cluster: dict[str, Any] | None = None
     versions: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def of_this_process(cls, run_dir: Path, cfg: Any) -> Self:
-        calls = list(reversed(launcher.loaded))
+    def of_this_process(cls, run_dir: Path, cfg: Mapping[str, object] | None) -> Self:
+        invocation = current_invocation()
+        calls = list(reversed(invocation.config_loads))
         same_folder = [each for each in calls if Path(each.result.get("run_dir") or "").resolve() == run_dir]
         loaded = next(iter([each for each in calls if each.result is cfg] or same_folder or calls), None)
         script, module = _users_script()
-        by_recipe = current_task().shared(StartedByRecipe).is_so and (launcher.is_cli or script is None)
+        by_recipe = current_task().shared(StartedByRecipe).is_set and (invocation.is_command or script is None)
         origin = cls(by_recipe, str(run_dir), os.getcwd(), loaded.file if loaded else None)
         origin.versions = package_versions(cfg)
-        if (link := current_task().router.link) is not None:
-            origin.plan = asdict(link.plan)
-            origin.cluster = dict(link.settings)
+        if (link := current_task().router.link) is not None and (launch := link.launch_record()) is not None:
+            origin.plan, origin.cluster = dict(launch.plan), dict(launch.cluster)
         if not by_recipe:
             origin.script, origin.module, origin.arguments = script, module, sys.argv[1:] if script else []
             origin.earlier_runs = current_task().shared(_RunNumber).number
             if loaded is not None:
-                origin.config_call, origin.config = loaded.number, loaded.config
+                origin.config_call, origin.config = loaded.number, loaded.values
         return origin
 
     @classmethod
@@ -69,7 +67,7 @@ class Origin:
 
 
 def _users_script() -> tuple[str | None, str | None]:
-    """Its path and its module. A notebook's kernel or a test runner is none."""
+    """Return the running script's path and module. A notebook's kernel or a test runner does not count as one."""
     main = sys.modules["__main__"]
     path = Path(getattr(main, "__file__", "")).resolve()
     is_tool = any(path.is_relative_to(sysconfig.get_path(each)) for each in ("stdlib", "purelib", "scripts"))
@@ -79,5 +77,9 @@ def _users_script() -> tuple[str | None, str | None]:
 
 
 class _RunNumber:
+    """How many tasks of the script have made a run before this one."""
+
     def __init__(self) -> None:
-        self.number = next(_runs_in_this_process)
+        invocation = current_invocation()
+        self.number = invocation.script_runs
+        invocation.script_runs += 1

@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any
 
 from pipeline.envs.hang_watch import EnvCallWatch
-from pipeline.runs.supervision import supervisor
+from pipeline.kernel.invocation import current_invocation
 
 HUNG_SECONDS = 5.0
 # A shell starts background jobs like this, which is no wish of the script's.
@@ -61,7 +61,7 @@ class StopRequest:
         elif self.signal is None:
             self.signal = number
             cause = "Interrupted" if number == signal.SIGINT else "Terminated"
-            if supervisor.report is None:
+            if current_invocation().report_progress is None:
                 _say(f"{cause}. Finishing this iteration to save it; Ctrl-C stops at once.")
             threading.Thread(target=self._watch_envs, daemon=True, name="rlpipe-stopping").start()
         elif number == signal.SIGINT or self._is_hung:  # Schedulers may send SIGTERM twice: to the group, and to us.

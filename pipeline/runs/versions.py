@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from importlib import metadata
 from typing import Any
 
+from pipeline.system.version import __version__
+
 _ALWAYS = ("torch", "numpy", "gymnasium", "numba", "treevalue", "safetensors")
 _IF_LOADED = ("ale_py", "Box2D", "minari", "mpe2", "mujoco", "pettingzoo", "ray")
 
@@ -14,7 +16,7 @@ def package_versions(cfg: Mapping[str, Any] | None) -> dict[str, str]:
     """It imports none of them. A module of the user's that has no version is left out."""
     loaded = [name for name in (*_IF_LOADED, *_env_packages(cfg or {})) if name in sys.modules]
     found = {name: _version_of(name) for name in (*_ALWAYS, *loaded) if name != "pipeline"}
-    own = {"python": platform.python_version(), "rlpipe": sys.modules["pipeline"].__version__}
+    own = {"python": platform.python_version(), "rlpipe": __version__}
     return own | {name: version for name, version in found.items() if version}
 
 

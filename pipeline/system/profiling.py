@@ -1,33 +1,19 @@
-"""Where a task's time goes. Nothing is timed, and nothing costs more, until `profile` is called."""
+"""Measures where a task's time goes, by middleware and by activity. Nothing is timed until `profile` is called."""
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from functools import partial
+from functools import wraps
 from time import perf_counter
-from typing import Any, Literal, TypeVar, cast, get_args
+from typing import Literal, ParamSpec, TypeVar, get_args
 
+from pipeline.kernel.declarations import name_of
 from pipeline.kernel.task import Task
-from pipeline.kernel.wiring import name_of
 
 Activity = Literal["env", "inference", "update"]
-F = TypeVar("F", bound=Callable[..., Any])
-_methods: list[tuple[type, str, Activity]] = []
-
-
-def counts_as(activity: Activity) -> Callable[[F], F]:
-    """Marks a method, which stays as it is except during a profile."""
-
-    class Marked:
-        def __init__(self, method: F) -> None:
-            self._method = method
-
-        def __set_name__(self, owner: type, name: str) -> None:
-            setattr(owner, name, self._method)
-            _methods.append((owner, name, activity))
-
-    return cast(Any, Marked)  # type: ignore[no-any-return]
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 # The threads of `task.parallel` inherit it. It is None during an activity, so that one within it is not counted twice.
@@ -45,24 +31,30 @@ class _Row:
         _row.set(self)
         self._began = perf_counter()
 
-    def __exit__(self, *exc_info: Any) -> None:
+    def __exit__(self, *exc_info: object) -> None:
         self.total += perf_counter() - self._began
         _row.set(None)
 
 
-def _counted(method: Callable[..., Any], activity: Activity) -> Callable[..., Any]:
-    def timed(*args: Any, **kwargs: Any) -> Any:
-        if (row := _row.get()) is None:
-            return method(*args, **kwargs)
-        _row.set(None)
-        began = perf_counter()
-        try:
-            return method(*args, **kwargs)
-        finally:
-            row.by_activity[activity] += perf_counter() - began
-            _row.set(row)
+def counts_as(activity: Activity) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Decorate a function, so that a profile books its time to this activity of the middleware that calls it."""
 
-    return timed
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        @wraps(function)
+        def timed(*args: P.args, **kwargs: P.kwargs) -> T:
+            if (row := _row.get()) is None:
+                return function(*args, **kwargs)
+            _row.set(None)
+            began = perf_counter()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                row.by_activity[activity] += perf_counter() - began
+                _row.set(row)
+
+        return timed
+
+    return decorate
 
 
 class _Profile:
@@ -70,10 +62,10 @@ class _Profile:
         self.rows: dict[int, _Row] = {}
         self.began: float | None = None
 
-    def row_of(self, middleware: Any) -> _Row:
+    def row_of(self, middleware: object) -> _Row:
         return self.rows.setdefault(id(middleware), _Row(name_of(middleware)))
 
-    def print(self, title: str, listed: list[Any]) -> None:
+    def print(self, title: str, listed: Sequence[object]) -> None:
         assert self.began is not None
         whole, activities = perf_counter() - self.began, get_args(Activity)
         # A part of another middleware has a row for its hooks alone.
@@ -103,9 +95,6 @@ def profile(task: Task) -> None:
     if timings.began is not None:
         return
     timings.began = perf_counter()
-    for owner, name, activity in _methods:
-        task.defer(partial(setattr, owner, name, method := vars(owner)[name]))
-        setattr(owner, name, _counted(method, activity))
     task.measure(timings.row_of)
     title = f"Seconds on node {task.router.node_id}" if task.router.is_active else "Seconds"
     task.defer(lambda: timings.print(title, task.middleware))

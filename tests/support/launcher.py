@@ -51,7 +51,7 @@ from pipeline import Role, current_task, declare
 
 def noting(cfg):
     getattr(recipes, cfg.custom.recipe.partition(":")[2])(cfg)
-    policy = [each.policy for each in current_task().members if hasattr(each, "policy")][-1]
+    policy = [each.policy for each in current_task().adopted if hasattr(each, "policy")][-1]
 
     @declare(role=Role.ALL)
     def note(ctx):

@@ -19,9 +19,8 @@ from pipeline.envs import make_env_manager
 from pipeline.policies import make_policy
 from pipeline.replay import ReplayBuffer
 from pipeline.runs.checkpoints.encoding import encode
-from pipeline.runs.resume.restart import resume_run
 from pipeline.system.imports import import_object
-from pipeline.training import train
+from pipeline.training import resume_run, train
 from tests.support.helpers import config, metrics
 
 

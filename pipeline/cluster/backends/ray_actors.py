@@ -15,10 +15,12 @@ from typing import Any
 
 from pipeline.cluster.backends.outcome import Outcome
 from pipeline.cluster.backends.remote_replay import RemoteReplay
+from pipeline.cluster.links.leader import LeaderLink
 from pipeline.cluster.node import serve
 from pipeline.cluster.plan import Backend, Job
 from pipeline.kernel.errors import TrainingError, UsageError
-from pipeline.kernel.router import Role, this_process
+from pipeline.kernel.invocation import current_invocation
+from pipeline.kernel.router import Role
 
 _SECONDS_FOR_RESOURCES = 10
 # Without these, a local Ray reports usage and asks the network for its address.
@@ -121,8 +123,8 @@ class _Leader:
 
     def stop(self, number: int) -> bool:
         """Whether the run will save and end by itself."""
-        link = this_process.router.link
-        if link is None or link.signal is not None or not link.can_save:
+        link = current_invocation().router.link
+        if not isinstance(link, LeaderLink) or link.signal is not None or not link.can_save:
             return False
         link.signal = number
         return True

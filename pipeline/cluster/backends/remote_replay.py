@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 from pipeline.data.batch import Batch, column_names, to_arrays
+from pipeline.kernel.declarations import declare
 
 
+@declare(state_name="replay")
 class RemoteReplay:
     """What `data_pusher`, the fetcher and a checkpoint need of `buffer`, through `call(method, *arguments)`."""
 
-    state_name = "replay"
+    outlives_process = False
 
     def __init__(self, buffer: Any, call: Callable[..., Any]) -> None:
         self._call, self.capacity = call, buffer.capacity

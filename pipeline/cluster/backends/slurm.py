@@ -15,10 +15,11 @@ import submitit
 
 from pipeline.cluster.backends.outcome import Outcome
 from pipeline.cluster.backends.torch_distributed import GlooBackend, serve_as_rank
+from pipeline.cluster.links.leader import LeaderLink
 from pipeline.cluster.plan import Backend, Job
 from pipeline.cluster.process_groups import host_store, reach_store
 from pipeline.kernel.errors import ConfigError, TrainingError
-from pipeline.kernel.router import this_process
+from pipeline.kernel.invocation import current_invocation
 
 
 class _Requeueable(GlooBackend):
@@ -52,8 +53,8 @@ class _Rank:
 
         def save_first(number: int, frame: Any) -> None:
             warnings.append(number)
-            if this_process.router.is_active:
-                this_process.router.link.signal = signal.SIGTERM
+            if isinstance(link := current_invocation().router.link, LeaderLink):
+                link.signal = signal.SIGTERM
 
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # submitit ignores it, and the saver should have it.
         requeue: Any = signal.signal(signal.SIGUSR2, save_first)

@@ -9,18 +9,30 @@ import cloudpickle
 from pipeline.cluster.plan import Plan
 from pipeline.kernel.errors import UsageError
 from pipeline.kernel.events import Payload
+from pipeline.kernel.router import LaunchRecord
+from pipeline.kernel.task import current_task
 from pipeline.system.imports import import_object
 
 
 class Link:
+    is_preempted = False
+
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self._task: Any = None
         self._early_events: list[tuple[str, bytes]] = []
         self._event_lock = threading.Lock()
 
-    def prepare(self, task: Any) -> None:
+    @property
+    def is_alone(self) -> bool:
+        return False
+
+    def launch_record(self) -> LaunchRecord | None:
+        return None
+
+    def prepare(self) -> None:
         """Before each run of a task. Events wait until now, when its listeners are there."""
+        task = current_task()
         import_object("middleware.exchange.exchangers:add_exchangers", "launch")(task)
         with self._event_lock:
             self._task = task

@@ -5,16 +5,17 @@ import pickle
 import threading
 import time
 from contextlib import suppress
+from dataclasses import asdict
 from queue import Empty, SimpleQueue
 from typing import Any
 
 from pipeline.cluster.links.base import Link
 from pipeline.cluster.plan import Backend, Connection, Plan
 from pipeline.cluster.program import Program
-from pipeline.config.launcher import launcher
 from pipeline.kernel.errors import TrainingError, UsageError
 from pipeline.kernel.events import Payload
-from pipeline.kernel.router import Role
+from pipeline.kernel.invocation import current_invocation
+from pipeline.kernel.router import LaunchRecord, Role
 
 COUNTERS = ("env_step", "env_episode", "train_iter", "last_eval_value")
 _SECONDS_TO_START = 90.0
@@ -53,7 +54,11 @@ class LeaderLink(Link):
     @property
     def settings(self) -> Any:
         """The `cluster` section: of the config that was loaded last, or else what the launcher knew."""
-        return launcher.loaded[-1].result.cluster if launcher.loaded else self._launched_with
+        loads = current_invocation().config_loads
+        return loads[-1].result["cluster"] if loads else self._launched_with
+
+    def launch_record(self) -> LaunchRecord:
+        return LaunchRecord(asdict(self.plan), self.settings)
 
     @property
     def is_alone(self) -> bool:

@@ -5,7 +5,8 @@ The string under a key is its description in docs/keys.md: after a change, see `
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal, Self
+from enum import Enum
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, Tag, model_validator
 
@@ -25,6 +26,15 @@ from pipeline.config.schema.fields import (
     Size,
     Weight,
 )
+
+
+class Family(Enum):
+    """How an algorithm gets its data, which decides its context, its envs and the sections of its config."""
+
+    ON_POLICY = "on-policy"
+    OFF_POLICY = "off-policy"
+    OFFLINE = "offline"
+    MULTI_AGENT = "multi-agent"
 
 
 class EpsSchedule(Schedule):
@@ -221,6 +231,8 @@ class PolicySettings(Section):
 
 
 class ConfigSchema(Section):
+    family: ClassVar[Family]
+
     seed: Count = 0
     """from which every random stream is derived"""
     run_dir: PathText | None = None

@@ -2,7 +2,8 @@
 
 import json
 import os
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import numpy as np
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, model_validator
@@ -64,7 +65,16 @@ PathText = Annotated[
 
 
 class Section(BaseModel):
+    """A group of config keys. A loaded config holds an `EasyDict` in its place, which this class describes."""
+
     model_config = ConfigDict(extra="forbid", defer_build=True)
+
+    if TYPE_CHECKING:  # What that dict has beside its keys.
+
+        def __contains__(self, key: str) -> bool: ...
+        def __getitem__(self, key: str) -> Any: ...
+        def get(self, key: str, default: object = None) -> Any: ...
+        def keys(self) -> Iterable[str]: ...
 
 
 class Schedule(Section):

@@ -8,6 +8,7 @@ from pydantic import Discriminator, Tag
 
 from pipeline.config.schema.common import (
     ConfigSchema,
+    Family,
 )
 from pipeline.config.schema.fields import (
     ImportPath,
@@ -25,6 +26,8 @@ class TeamSettings(PPOBaseSettings):
 
 
 class TeamConfig(ConfigSchema):
+    family = Family.MULTI_AGENT
+
     recipe: ImportPath = "middleware.recipes:multi_agent"
     env: PPOEnv
     policy: TeamSettings

@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 from pipeline.config.schema.common import (
     CollectSettings,
     EpsSchedule,
+    Family,
     HindsightSettings,
     ModelSettings,
     OnlineConfig,
@@ -48,6 +49,8 @@ class OffPolicySettings(OnlinePolicySettings):
 
 
 class OffPolicyConfig(OnlineConfig):
+    family = Family.OFF_POLICY
+
     replay: ReplaySettings = Field(default_factory=ReplaySettings)
     hindsight: HindsightSettings | None = None
     """`{}` turns [hindsight](algorithms.md#hindsight) on"""

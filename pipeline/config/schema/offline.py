@@ -9,6 +9,7 @@ from pydantic import Field
 from pipeline.config.schema.common import (
     CollectSettings,
     ConfigSchema,
+    Family,
     ModelSettings,
     PolicySettings,
 )
@@ -34,6 +35,8 @@ class OfflineSettings(PolicySettings):
 
 
 class OfflineConfig(ConfigSchema):
+    family = Family.OFFLINE
+
     recipe: ImportPath = "middleware.recipes:offline"
     dataset: PathText | None = None
     """[what to learn from](offline.md), in place of replay and collection; each update counts as an env step"""

@@ -10,6 +10,7 @@ from pipeline.config.schema.common import (
     ClusterSettings,
     CollectSettings,
     EnvSettings,
+    Family,
     ModelSettings,
     OnlineConfig,
     OnlinePolicySettings,
@@ -73,6 +74,8 @@ class PPOSettings(PPOBaseSettings, OnlinePolicySettings):
 
 
 class PPOConfig(OnlineConfig):
+    family = Family.ON_POLICY
+
     recipe: ImportPath = "middleware.recipes:on_policy"
     env: PPOEnv
     policy: PPOSettings
@@ -108,6 +111,8 @@ class IMPALACluster(ClusterSettings):
 
 
 class IMPALAConfig(OnlineConfig):
+    family = Family.ON_POLICY
+
     recipe: ImportPath = "middleware.recipes:impala"
     env: PPOEnv
     policy: IMPALASettings

@@ -240,8 +240,3 @@ class ReplaySettings(BufferSettings):
     """what [a drawn row becomes](replay.md#units); `"transition"` follows `policy.nstep`"""
     members: list[MemberSettings] = []
     """[further buffers](replay.md#ensembles), each a dict of the other replay keys but the unit"""
-
-
-def buffers_of(cfg: Any) -> list[Any]:
-    """The settings of each buffer that a loaded config has."""
-    return [cfg.replay, *cfg.replay.members] if "replay" in cfg else []

@@ -9,30 +9,50 @@ import random
 import re
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, Protocol, TypeGuard, cast
 
 import numpy as np
 import torch
 
+from pipeline.kernel.context import Context
+from pipeline.kernel.declarations import declaration_or_defaults, held_by, name_of
 from pipeline.kernel.errors import UsageError, log
 from pipeline.kernel.task import Task
-from pipeline.kernel.wiring import name_of
 from pipeline.runs.checkpoints.encoding import encode
 
 
-class Snapshots:
-    """Without `replay`, buffers are left out."""
+class Stateful(Protocol):
+    """An object whose state a checkpoint holds."""
 
-    def __init__(self, task: Task, policy: Any, *, replay: bool = True) -> None:
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> object: ...
+
+
+class _SavedBuffer(Stateful, Protocol):
+    """An object that declares `state_name="replay"`."""
+
+    @property
+    def outlives_process(self) -> bool: ...
+
+    def frozen(self) -> AbstractContextManager[object]: ...
+
+
+class TaskState:
+    """Takes and restores the state of a task, apart from that of `policy`. Without `replay`, buffers are left out."""
+
+    def __init__(self, task: Task, policy: object, *, replay: bool = True) -> None:
         self._task, self._policy, self._with_replay = task, policy, replay
         self._warned: set[str] = set()
 
     @contextmanager
-    def taken(self, ctx: Any) -> Iterator[dict[str, Any]]:
-        """The components, which are views that hold until the block ends."""
+    def taken(self, ctx: Context) -> Iterator[dict[str, Any]]:
+        """Yield the components of a checkpoint. They are views of the live state, which hold until the block ends."""
         with ExitStack() as stack:
-            parts = {key: each for key, each in self.parts().items() if self._with_replay or not _is_replay(each)}
+            parts = {
+                key: each for key, each in self._stateful_objects().items() if self._with_replay or not _is_replay(each)
+            }
             for part in filter(_is_replay, parts.values()):
                 stack.enter_context(part.frozen())
             fields = {name: getattr(ctx, name) for name in sorted(ctx.kept) if hasattr(ctx, name)}
@@ -46,14 +66,14 @@ class Snapshots:
             context["left_out"] = sorted(self._warned)
             yield {**saved, "context": context, "generators": _global_generators()}
 
-    def restore(self, ctx: Any, components: dict[str, Any]) -> None:
-        parts = self.parts()
+    def restore(self, ctx: Context, components: dict[str, Any]) -> None:
+        parts = self._stateful_objects()
         for key, part in {"policy": self._policy, **parts}.items():
             if key in components and not hasattr(part, "load_state_dict"):
                 raise UsageError(
                     f"{name_of(part)} has no load_state_dict(state), so its saved state can't be put back."
                 )
-        self._policy.load_state_dict(components["policy"])
+        cast(Stateful, self._policy).load_state_dict(components["policy"])
         if "context" not in components:
             log.warning("This checkpoint holds only the policy and the counters. Replay and episodes start anew.")
             for name, count in components["counters"].items():
@@ -71,40 +91,44 @@ class Snapshots:
             log.warning("Not restored, because the checkpoint or the task lacks them: %s.", names)
         _restore_global_generators(components["generators"])
 
-    def adopt(self, ctx: Any, components: dict[str, Any]) -> None:
+    def adopt(self, ctx: Context, components: dict[str, Any]) -> None:
         """Take another task's state, as far as this one has the same parts."""
         _restore_context(ctx, components["context"])
-        for key, part in self.parts().items():
+        for key, part in self._stateful_objects().items():
             if key in components:
                 part.load_state_dict(components[key])
         _restore_global_generators(components["generators"])
 
-    def preview(self, ctx: Any, components: dict[str, Any]) -> None:
+    def restore_policy_and_context(self, ctx: Context, components: dict[str, Any]) -> None:
         """Restore the policy and the context alone, for code that runs before the task is complete."""
         getattr(self._policy, "load_state_dict", id)(components["policy"])
         _restore_context(ctx, copy.deepcopy(components["context"]))
 
-    def parts(self) -> dict[str, Any]:
-        """By component name: `state.`, the part's name, and a number if that name came before."""
-        found: dict[int, Any] = {}
-        for member in self._task.members:
-            held = getattr(member, "holds", ())
+    def buffers_on_disk(self) -> dict[str, Stateful]:
+        """Return the saved replay buffers whose rows outlive the process, by component name."""
+        saved = self._stateful_objects() if self._with_replay else {}
+        return {key: each for key, each in saved.items() if _is_replay(each) and each.outlives_process}
+
+    def _stateful_objects(self) -> dict[str, Stateful]:
+        """Name each object's component: `state.`, its name, and a number if that name came before."""
+        found: dict[int, Stateful] = {}
+        for middleware in self._task.adopted:
             # A module's state dict leaves out the optimizer that trains it.
             optimizers = [
-                each for each in getattr(member, "__dict__", {}).values() if isinstance(each, torch.optim.Optimizer)
+                each for each in getattr(middleware, "__dict__", {}).values() if isinstance(each, torch.optim.Optimizer)
             ]
-            for part in (*(held if isinstance(held, list | tuple) else ()), member, *optimizers):
+            for part in (*held_by(middleware), middleware, *optimizers):
                 if _has_state(part) and part is not self._policy:
                     found.setdefault(id(part), part)
         named, seen = {}, Counter[str]()
         for part in found.values():
-            name = re.sub(r"\W", "_", getattr(part, "state_name", None) or name_of(part))
+            name = re.sub(r"\W", "_", declaration_or_defaults(part).state_name or name_of(part))
             seen[name] += 1
             named[f"state.{name}" if seen[name] == 1 else f"state.{name}.{seen[name]}"] = part
         return named
 
     def _saveable(self, states: dict[str, Any]) -> dict[str, Any]:
-        """A state that would need pickle must not cost the run its checkpoints."""
+        """Leave out, with a warning, each state that would need pickle, so that the run still gets checkpoints."""
         saveable = {}
         for key, state in states.items():
             try:
@@ -126,15 +150,15 @@ _OPTIONAL = (
 )  # A resume may turn these on and off.
 
 
-def _has_state(part: Any) -> bool:
+def _has_state(part: object) -> TypeGuard[Stateful]:
     return callable(getattr(part, "state_dict", None)) and not isinstance(part, type)
 
 
-def _is_replay(part: Any) -> bool:
-    return getattr(part, "state_name", None) == "replay"
+def _is_replay(part: object) -> TypeGuard[_SavedBuffer]:
+    return declaration_or_defaults(part).state_name == "replay"
 
 
-def _restore_context(ctx: Any, context: dict[str, Any]) -> None:
+def _restore_context(ctx: Context, context: dict[str, Any]) -> None:
     for key, value in context["fields"].items():
         present = getattr(ctx, name := key.removeprefix("ctx."), None)
         if name in context["objects"]:

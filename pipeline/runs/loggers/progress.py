@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from rich.console import Console
 from rich.live import Live
@@ -10,36 +9,30 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from pipeline.kernel.invocation import Progress
+
 _SECONDS_BETWEEN_FRAMES, _SECONDS_BETWEEN_LINES = 0.1, 10.0
 _NARROWEST_BAR = 8
 _MARGIN = 3  # For the terminal's echo of Ctrl-C, which would otherwise wrap, and leave a stale row.
 
 
-class Progress(NamedTuple):
-    env_step: int
-    total: int
-    rate: float | None = None  # Env steps a second.
-    recent_return: float | None = None
-    evaluation: float | None = None
-    is_over: bool = False
-
-    def text(self, width: int = sys.maxsize) -> str:
-        """Where it is too wide, it is first shortened, and then loses its last parts."""
-        steps, total = self.env_step, self.total
-        left = _clock((total - steps) / self.rate) if self.rate and steps < total and not self.is_over else None
-        rate = None if self.rate is None else f"{self.rate:,.{0 if self.rate >= 10 else 1}f}"
-        recent, score = (None if each is None else f"{each:.1f}" for each in (self.recent_return, self.evaluation))
-        count, share = f"{steps:,}/{total:,}", f"{min(100, 100 * steps // max(total, 1))}%"
-        long = [("{}", count), ("{} steps/s", rate), ("{} left", left), ("return {}", recent), ("eval {}", score)]
-        short = [("{}", share), ("{}/s", rate), ("{}", left), ("ret {}", recent), ("eval {}", score)]
-        for gap, parts in [("  ", long), *((" ", short[:end]) for end in range(len(short), 1, -1))]:
-            if len(text := gap.join(form.format(value) for form, value in parts if value is not None)) <= width:
-                return text
-        return share
+def progress_text(progress: Progress, width: int = sys.maxsize) -> str:
+    """Put a run's progress in one line. A line that is too wide is first abbreviated, and then loses its last parts."""
+    steps, total, speed = progress.env_step, progress.total, progress.rate
+    left = _clock((total - steps) / speed) if speed and steps < total and not progress.is_over else None
+    rate = None if speed is None else f"{speed:,.{0 if speed >= 10 else 1}f}"
+    recent, score = (None if each is None else f"{each:.1f}" for each in (progress.recent_return, progress.evaluation))
+    count, share = f"{steps:,}/{total:,}", f"{min(100, 100 * steps // max(total, 1))}%"
+    long = [("{}", count), ("{} steps/s", rate), ("{} left", left), ("return {}", recent), ("eval {}", score)]
+    short = [("{}", share), ("{}/s", rate), ("{}", left), ("ret {}", recent), ("eval {}", score)]
+    for gap, parts in [("  ", long), *((" ", short[:end]) for end in range(len(short), 1, -1))]:
+        if len(text := gap.join(form.format(value) for form, value in parts if value is not None)) <= width:
+            return text
+    return share
 
 
 class Display:
-    """Drawn by whoever calls `show`, about every `interval` seconds: a thread would take turns with the training."""
+    """Shows progress when `show` is called, about every `interval` seconds. A thread would slow the training."""
 
     def __init__(self) -> None:
         self._console = Console(stderr=True, highlight=False)
@@ -48,10 +41,10 @@ class Display:
         self._live: Live | None = None
 
     def show(self, rows: Mapping[str, Progress | str]) -> None:
-        """By label, which may be empty."""
+        """Draw one row for each label. A label may be empty."""
         if not self.is_live:
             for label, row in rows.items():
-                self.say(f"{label}: " * bool(label) + (row if isinstance(row, str) else row.text()))
+                self.say(f"{label}: " * bool(label) + (row if isinstance(row, str) else progress_text(row)))
             return
         if self._live is None:
             # What is printed to the same terminal appears above the bars.
@@ -70,7 +63,7 @@ class Display:
     def _table(self, rows: Mapping[str, Progress | str]) -> Table:
         indent = max(map(len, rows), default=0)
         width = self._console.width - indent - bool(indent) - _MARGIN
-        texts = [row if isinstance(row, str) else row.text(width) for row in rows.values()]
+        texts = [row if isinstance(row, str) else progress_text(row, width) for row in rows.values()]
         bar_width = width - max(map(len, texts), default=0) - 1
         bar_width -= bar_width % _NARROWEST_BAR  # Or it would twitch with every digit.
         table = Table.grid(padding=(0, 1))

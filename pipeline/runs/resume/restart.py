@@ -1,40 +1,34 @@
-"""`rlpipe resume`: starts a run again the way that it was started, by its recipe or by its script."""
+"""Sets the process up to start a run again as it was started before, by its recipe or by its script."""
 
 import copy
 import os
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import chdir, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-from pipeline.cluster.program import Program
-from pipeline.config.launcher import launcher
-from pipeline.config.loading import checked, run_for_its_effects
+from pipeline.config.loading import checked
 from pipeline.config.overrides import apply_overrides
-from pipeline.config.schema.replay import buffers_of
+from pipeline.config.validated import Config, buffers_of
 from pipeline.config.validation import with_defaults
 from pipeline.kernel.errors import ConfigError, UsageError, log
+from pipeline.kernel.invocation import ConfigValues, ResumeRequest, invoked
 from pipeline.runs.directory import check_is_run
+from pipeline.runs.entry_point import EntryPoint, RecipeEntry, ScriptEntry
 from pipeline.runs.json_files import as_stored, read_json
 from pipeline.runs.origin import Origin
-from pipeline.runs.resume.request import Request, changed_keys, flattened, requests
-from pipeline.system.imports import make_importable, run_script
-from pipeline.training import train
+from pipeline.runs.resume.config_changes import changed_keys, flattened
+from pipeline.system.imports import make_importable
 
 
-def resume_run(
-    run_dir: str | os.PathLike[str], overrides: Sequence[str] = (), announce: Callable[[Program], Any] = id
-) -> dict[str, Any] | None:
-    """What summary.json then holds; or None if a script was run, which speaks for itself.
-
-    `announce` is told what is about to run, for other nodes to do the same.
-    """
+@contextmanager
+def restarted(run_dir: str | os.PathLike[str], overrides: Sequence[str]) -> Iterator[EntryPoint]:
+    """Yield what the block must run for this run to go on, with these overrides."""
     _put_back(path := Path(run_dir).expanduser().resolve())
     check_is_run(run_dir)
     stored, origin = read_json(path / "config.json"), Origin.read(path)
-    request = Request(path)
+    request = ResumeRequest(path)
     if origin.by_recipe:
         if not stored:
             raise UsageError(f"{path} does not say which script started it. Call pipeline.resume in that script.")
@@ -46,28 +40,27 @@ def resume_run(
                 stored["recipe"],
             )
         cfg = _overridden(with_defaults(stored), overrides, request, origin)
-        with _where_it_began(origin, request):
-            if origin.config_file is not None:
-                run_for_its_effects(Path(origin.config_file))
-            announce(Program(cfg, origin.config_file))
-            return train(cfg)
-    script = _find_script(origin, path)
+        with _where_it_began(origin), invoked(resume=request):
+            yield RecipeEntry(cfg, origin.config_file)
+        return
+    script, fixed_configs = _find_script(origin, path), {}
     if origin.config is not None and origin.config_call is not None:
-        origin.config = as_stored(_overridden(with_defaults(origin.config), overrides, request, origin))
-        request.origin = origin
-        launcher.replacements[launcher.calls + origin.config_call] = origin.config
+        config = as_stored(_overridden(with_defaults(origin.config), overrides, request, origin))
+        request.script_config = fixed_configs[origin.config_call] = config
     elif overrides:
         raise ConfigError(f"{script} does not call load_config, so overrides can't reach it. Edit the script.")
-    with _where_it_began(origin, request), _safe_from_the_script(request):
-        announce(Program(script=str(script), module=origin.module, arguments=origin.arguments))
-        run_script(script, origin.module, origin.arguments)
-        if requests.of_command is not None:
+    with (
+        _where_it_began(origin),
+        _safe_from_the_script(request),
+        invoked(resume=request, fixed_configs=fixed_configs) as invocation,
+    ):
+        yield ScriptEntry(str(script), origin.module, origin.arguments)
+        if invocation.resume is not None:
             raise UsageError(f"{script} ended without running a task with a CkptSaver, so nothing was resumed.")
-    return None
 
 
-def _overridden(config: dict[str, Any], overrides: Sequence[str], request: Request, origin: Origin) -> Any:
-    """Stored schedules are in absolute steps, so they keep their horizon."""
+def _overridden(config: ConfigValues, overrides: Sequence[str], request: ResumeRequest, origin: Origin) -> Config:
+    """Apply overrides to a stored config. Its schedules are in absolute steps, so they keep their horizon."""
     edited = copy.deepcopy(config)
     apply_overrides(edited, overrides)
     if edited["run_dir"] != config["run_dir"]:
@@ -85,20 +78,15 @@ def _overridden(config: dict[str, Any], overrides: Sequence[str], request: Reque
 
 
 @contextmanager
-def _where_it_began(origin: Origin, request: Request) -> Iterator[None]:
-    """Relative paths and modules mean what they did, if that folder still exists."""
+def _where_it_began(origin: Origin) -> Iterator[None]:
+    """Work in the folder that the run began in, if it still exists, so that relative paths mean what they did."""
     make_importable(os.getcwd())
-    requests.of_command = request
-    try:
-        with chdir(origin.working_dir if os.path.isdir(origin.working_dir or "") else os.getcwd()):  # type: ignore[type-var]
-            yield
-    finally:
-        requests.of_command = None
-        launcher.replacements.clear()
+    with chdir(origin.working_dir if origin.working_dir and os.path.isdir(origin.working_dir) else os.getcwd()):
+        yield
 
 
 @contextmanager
-def _safe_from_the_script(request: Request) -> Iterator[None]:
+def _safe_from_the_script(request: ResumeRequest) -> Iterator[None]:
     """Many scripts clear their run directory first. Hard links keep its files until the script opens the run."""
     with suppress(OSError):
         shutil.copytree(request.path, _spare(request.path), copy_function=os.link)

@@ -18,10 +18,11 @@ from tensorboard.compat.proto.event_pb2 import Event
 
 from pipeline import load_policy
 from pipeline.cli.main import main
+from pipeline.kernel.invocation import Progress
 from pipeline.runs.checkpoints.numbered import list_checkpoints
-from pipeline.runs.loggers.progress import Display, Progress
-from pipeline.runs.resume.restart import resume_run
+from pipeline.runs.loggers.progress import Display, progress_text
 from pipeline.runs.versions import package_versions
+from pipeline.training import resume_run
 from tests.support.helpers import ROOT, config, metrics, same_tensors, trained
 
 # The env draws on the global generators, so a logger that did too would change the weights.
@@ -154,14 +155,14 @@ def test_td3s_actor_loss_is_logged_although_the_last_update_left_the_actor_out()
 
 def test_a_status_gives_the_time_left_and_fits_its_width():
     status = Progress(2_000, 10_000, 100.0, 21.5, 30.0)
-    assert status.text() == "2,000/10,000  100 steps/s  1:20 left  return 21.5  eval 30.0"
-    assert [status.text(width) for width in (40, 20, 5)] == [
+    assert progress_text(status) == "2,000/10,000  100 steps/s  1:20 left  return 21.5  eval 30.0"
+    assert [progress_text(status, width) for width in (40, 20, 5)] == [
         "20% 100/s 1:20 ret 21.5 eval 30.0",
         "20% 100/s 1:20",
         "20%",
     ]
-    assert Progress(0, 7_400, 2.0).text() == "0/7,400  2.0 steps/s  1:01:40 left"
-    assert status._replace(is_over=True).text() == "2,000/10,000  100 steps/s  return 21.5  eval 30.0"
+    assert progress_text(Progress(0, 7_400, 2.0)) == "0/7,400  2.0 steps/s  1:01:40 left"
+    assert progress_text(status._replace(is_over=True)) == "2,000/10,000  100 steps/s  return 21.5  eval 30.0"
 
 
 @pytest.mark.parametrize("columns", [30, 50, 80, 120])

@@ -14,7 +14,7 @@ from pipeline.export.conversion import to_onnx
 from pipeline.export.graph import Graph
 from pipeline.export.source_policy import subject_of
 from pipeline.export.verification import actions_of_graph, actions_of_policy, check_acts_alike, sampled_episodes
-from pipeline.trained.loading import TrainedPolicy
+from pipeline.trained.policy import TrainedPolicy
 from pipeline.trained.team import TrainedTeam
 from tests.support.helpers import config, policy_for
 from tests.support.puzzle_envs import ACTIONS, OBSERVATIONS

@@ -9,7 +9,8 @@ from middleware import StepCollector
 from pipeline import Batch, UsageError
 from pipeline.envs import make_env_manager
 from pipeline.policies import make_policy
-from pipeline.trained.loading import TrainedPolicy, load_policy
+from pipeline.trained.loading import load_policy
+from pipeline.trained.policy import TrainedPolicy
 from pipeline.trained.scoring import score_run
 from tests.support.helpers import config, metrics, policy_for, run, trained
 from tests.support.learning import DISCRETE, ON_POLICY, play

@@ -17,8 +17,7 @@ from pipeline import ConfigError, TrainingError, UsageError, declare, load_polic
 from pipeline.envs import make_env_manager
 from pipeline.replay import ReplayBuffer
 from pipeline.runs.checkpoints.numbered import list_checkpoints
-from pipeline.runs.resume.restart import resume_run
-from pipeline.training import train
+from pipeline.training import resume_run, train
 from tests.support.helpers import ROOT, config, metrics, policy_for, python, run, same_tensors
 from tests.support.processes import wait_until
 from tests.support.resumable import crashed, outcome, resumable

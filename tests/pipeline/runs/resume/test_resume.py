@@ -16,8 +16,7 @@ from pipeline import Batch, ConfigError, OnlineRLContext, UsageError, declare, l
 from pipeline.envs import SerialEnvManager, make_env_manager
 from pipeline.replay import ReplayBuffer
 from pipeline.runs.checkpoints.numbered import list_checkpoints, load_checkpoint
-from pipeline.runs.resume.restart import resume_run
-from pipeline.training import train
+from pipeline.training import resume_run, train
 from tests.support.helpers import ROOT, Scripted, config, metrics, policy_for, run, trained
 from tests.support.resumable import assert_resumes_exactly, crashed, crashing_at, fault, outcome, resumable
 from tests.support.toy_envs import Drift

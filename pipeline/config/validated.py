@@ -1,0 +1,72 @@
+"""The type of a config that has passed validation."""
+
+from typing import TYPE_CHECKING, Any
+
+from easydict import EasyDict
+
+from pipeline.config.schema.algorithms import SCHEMAS
+from pipeline.config.schema.common import (
+    CheckpointSettings,
+    ClusterSettings,
+    CollectSettings,
+    EnvSettings,
+    EvalSettings,
+    Family,
+    HindsightSettings,
+    LogSettings,
+    ModelSettings,
+    PolicySettings,
+    SelfPlaySettings,
+)
+from pipeline.config.schema.replay import BufferSettings, ReplaySettings
+
+if TYPE_CHECKING:
+    _AttributeDict = dict[str, Any]  # easydict has no annotations.
+
+    class _AlgorithmSettings(PolicySettings):
+        """The `policy` section of any algorithm. Keys that only some algorithms have are untyped here."""
+
+        model: ModelSettings
+        collect: CollectSettings
+
+        def __getattr__(self, name: str) -> Any: ...
+
+else:
+    _AttributeDict = EasyDict
+
+
+class Config(_AttributeDict):
+    """What `load_config` returns: an `EasyDict` whose keys have been checked, with every default filled in.
+
+    It can have no methods, because `EasyDict` would turn them into keys.
+    """
+
+    seed: int
+    run_dir: str
+    device: str
+    threads: int | None
+    fused: bool
+    profile: bool
+    max_env_step: int
+    recipe: str
+    env: EnvSettings
+    policy: "_AlgorithmSettings"
+    eval: EvalSettings
+    checkpoint: CheckpointSettings
+    log: LogSettings
+    cluster: ClusterSettings
+    custom: dict[str, Any]
+    # These are present only in some families.
+    self_play: SelfPlaySettings | None
+    replay: ReplaySettings
+    hindsight: HindsightSettings | None
+    dataset: str | None
+
+
+def family_of(cfg: Config) -> Family:
+    return SCHEMAS[cfg.policy.type].family
+
+
+def buffers_of(cfg: Config) -> list[BufferSettings]:
+    """List the settings of the config's replay buffer and of each further member of its ensemble."""
+    return [cfg.replay, *cfg.replay.members] if family_of(cfg) is Family.OFF_POLICY else []

@@ -1,0 +1,46 @@
+"""Compares a run's stored config with the one that resumes it, and refuses what the stored state can't follow."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pipeline.kernel.errors import ConfigError
+from pipeline.runs.json_files import as_stored
+
+# These shape the stored state, or were used up in making it. A buffer knows which of its own keys do.
+_FIXED = (
+    "seed",
+    "recipe",
+    "env.id",
+    "env.num_envs",
+    "env.info_keys",
+    "policy.type",
+    "policy.model",
+    "policy.connectors",
+    "policy.modules",
+    "policy.atoms",
+    "policy.v_min",
+    "policy.v_max",
+    "policy.learn.alpha",
+    "replay.size",
+)
+
+
+def changed_keys(stored: Mapping[str, Any], cfg: Mapping[str, Any]) -> list[str]:
+    """List the dotted keys whose values differ. Raises `ConfigError` if one of them can't change in a resume."""
+    before, now = dict(flattened(stored)), dict(flattened(as_stored(cfg)))
+    changed = [key for key in before if now.get(key) != before[key] and key != "run_dir"]
+    changed += [key for key in now if key not in before and ".kwargs." in key]
+    if fixed := [key for key in changed if any(f"{key}.".startswith(f"{each}.") for each in _FIXED)]:
+        raise ConfigError(
+            "\n".join(f"{key}: the run was made with {before.get(key)!r}, not {now.get(key)!r}." for key in fixed)
+            + "\nIts stored state does not fit another value. Leave it as it was, or start a new run."
+        )
+    return changed
+
+
+def flattened(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in config.items():
+        if isinstance(value, Mapping):
+            yield from flattened(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
