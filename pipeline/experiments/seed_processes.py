@@ -4,8 +4,6 @@ import json
 import os
 import select
 import signal
-import subprocess
-import sys
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -15,25 +13,17 @@ from pipeline.experiments import worker
 from pipeline.experiments.experiment import Experiment
 from pipeline.kernel.invocation import Progress
 from pipeline.runs.loggers.progress import Display, progress_text
+from pipeline.system.processes import ChildProcess
 
 
 class _Process:
-    """A worker, which dies with this process however that ends."""
+    """The process of one seed, and what it has printed and reported."""
 
     def __init__(self, experiment: Experiment, seed: int) -> None:
-        theirs, self._lifeline = os.pipe()
         self.output, written = os.pipe()
         os.set_blocking(self.output, False)
-        self.popen = subprocess.Popen(
-            [sys.executable, "-P", "-u", "-m", worker.__name__, str(theirs), str(experiment.path), str(seed)],
-            pass_fds=[theirs],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(os.path.abspath(each) for each in sys.path)},
-            stdin=subprocess.DEVNULL,
-            stdout=written,
-            stderr=written,
-            process_group=0,  # Ctrl-C goes to the pool alone.
-        )
-        os.close(theirs)
+        self._child = ChildProcess(worker.main, str(experiment.path), seed, output=written, ignores_sigterm=False)
+        self.popen = self._child.popen
         os.close(written)
         self.status: Progress | None = None
         self.is_silent = False  # It has closed its output.
@@ -56,15 +46,11 @@ class _Process:
         return printed
 
     def close(self) -> None:
-        if self.popen.returncode is None:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.popen.pid, signal.SIGKILL)
-            self.popen.wait()
-        os.close(self._lifeline)
+        self._child.kill()
         os.close(self.output)
 
 
-class Pool:
+class SeedProcesses:
     """After `run`, `failures` says why each failed seed did, and `signal` is the one that stopped the set, if any."""
 
     def __init__(self, experiment: Experiment, seeds: Sequence[int], jobs: int, shows_progress: bool) -> None:

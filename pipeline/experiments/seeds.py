@@ -14,7 +14,7 @@ from pipeline.config.validated import buffers_of
 from pipeline.experiments.experiment import Experiment, parse_seeds
 from pipeline.experiments.parallelism import runs_that_fit
 from pipeline.experiments.results import in_words, results_of
-from pipeline.experiments.seed_processes import Pool
+from pipeline.experiments.seed_processes import SeedProcesses
 from pipeline.kernel import startup
 from pipeline.kernel.errors import ConfigError, TrainingError, log
 from pipeline.kernel.invocation import current_invocation
@@ -68,7 +68,7 @@ def _run(experiment: Experiment) -> None:
     jobs = min(experiment.jobs or runs_that_fit(cfg, usable_cores()), len(seeds))
     if seeds:
         print(f"Training {len(seeds)} of {len(experiment.seeds)} seeds, {jobs} at a time.", file=sys.stderr)
-    pool = Pool(experiment, seeds, jobs, cfg.log.progress)
+    pool = SeedProcesses(experiment, seeds, jobs, cfg.log.progress)
     startup.end()
     pool.run()
     if pool.signal is not None:

@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 from pipeline.config.loading import run_for_its_effects
-from pipeline.envs.workers.process_main import die_with_parent
 from pipeline.experiments.experiment import Experiment
 from pipeline.kernel import startup
 from pipeline.kernel.errors import TrainingError, UsageError, error_text
@@ -38,16 +37,10 @@ def _train_and_score(experiment: Experiment, seed: int) -> None:
     experiment.write_score(seed, score_run(cfg.run_dir, cfg.eval.episodes, 0))
 
 
-def _main(lifeline: int, path: Path, seed: int) -> None:
-    os.set_inheritable(lifeline, False)
-    die_with_parent(lifeline)
+def main(path: str, seed: int) -> None:
     startup.begin()
     try:
         with invoked(is_command=True, report_progress=_report):
-            _train_and_score(Experiment.read(path), seed)
+            _train_and_score(Experiment.read(Path(path)), seed)
     except (UsageError, TrainingError) as error:
         sys.exit(error_text(error))
-
-
-if __name__ == "__main__":
-    _main(int(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]))

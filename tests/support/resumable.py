@@ -2,7 +2,9 @@
 
 import os
 import random
+import shutil
 import signal
+import sys
 from collections import deque
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -21,7 +23,8 @@ from pipeline.replay import ReplayBuffer
 from pipeline.runs.checkpoints.encoding import encode
 from pipeline.system.imports import import_object
 from pipeline.training import resume_run, train
-from tests.support.helpers import config, metrics
+from tests.support import toy_envs
+from tests.support.helpers import ROOT, config, metrics
 
 
 class Crash(Exception):
@@ -127,3 +130,10 @@ def assert_resumes_exactly(make_config, steps=(1, 45, 115)):
     resume_run(run_dir)
     assert outcome(run_dir) == outcome(unbroken.run_dir)
     return run_dir, unbroken.run_dir
+
+
+def copy_of_the_unfinished_stored_run(name, monkeypatch):
+    """Its config names its recipe and its env by the modules that they had when it was stored."""
+    monkeypatch.setitem(sys.modules, "tests.resumable", sys.modules[__name__])
+    monkeypatch.setitem(sys.modules, "tests.toys", toy_envs)
+    return shutil.copytree(ROOT / "tests/stored/format_1/unfinished", name)

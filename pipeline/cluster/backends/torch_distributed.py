@@ -3,19 +3,18 @@
 import os
 import pickle
 import signal
-import sys
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
 import torch
 
-from pipeline.cluster.backends.processes import Child
 from pipeline.cluster.node import serve
 from pipeline.cluster.plan import Backend, Plan
 from pipeline.cluster.process_groups import address_towards, dist, gloo_group, host_store, reach_store
 from pipeline.kernel.errors import UsageError
 from pipeline.kernel.router import Role
+from pipeline.system.processes import ChildProcess
 
 _FOREVER = timedelta(days=365)  # Node 0 watches the others' pulse instead.
 
@@ -47,14 +46,19 @@ class GlooConnection:
 class GlooBackend(Backend):
     can_replace = False
 
-    def __init__(self, store: Any, host: str, size: int, children: list[Child] | None = None) -> None:
+    def __init__(self, store: Any, host: str, size: int, children: list[ChildProcess] | None = None) -> None:
         self._store, self._children, self.host = store, children or [], address_towards(host)
         self._group, self._unstarted = gloo_group(store, host, 0, size, _FOREVER), set(range(1, size))
 
     @classmethod
     def on_this_machine(cls, size: int) -> "GlooBackend":
         store = host_store(Backend.host, size)
-        return cls(store, Backend.host, size, [Child(__name__, [store.port, rank, size]) for rank in range(1, size)])
+        return cls(
+            store,
+            Backend.host,
+            size,
+            [ChildProcess(_serve_on_this_machine, store.port, rank, size) for rank in range(1, size)],
+        )
 
     def connect(self, node: int, role: Role, settings: Any) -> GlooConnection:
         self._unstarted.discard(node)
@@ -92,7 +96,5 @@ def meet_ranks(plan: Plan) -> tuple[Any, str, int]:
     return host_store(host, size, int(port)) if rank == 0 else reach_store(host, int(port), size), host, rank
 
 
-if __name__ == "__main__":
-    _lifeline, _port, _rank, _size = map(int, sys.argv[1:])
-    Child.begin(_lifeline)
-    serve_as_rank(reach_store(Backend.host, _port, _size), Backend.host, _rank, _size)
+def _serve_on_this_machine(port: int, rank: int, size: int) -> None:
+    serve_as_rank(reach_store(Backend.host, port, size), Backend.host, rank, size)

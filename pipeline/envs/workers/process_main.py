@@ -1,12 +1,8 @@
-"""The program of a worker process, started as a module so that the user's script does not run again."""
+"""What a worker process runs: it serves its manager's requests until the manager closes the channel."""
 
-import fcntl
 import os
 import pickle
-import select
 import signal
-import sys
-import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,27 +17,6 @@ from pipeline.envs.workers.service import EnvService, Replies
 from pipeline.envs.workers.shared_memory import Activity, StepTables
 
 _NUMPY_FLOATS = frozenset([np.float32, np.float64])
-
-
-def die_with_parent(lifeline: int) -> None:
-    """Kill this process and its children when the pipe closes, which it does however the parent ends."""
-
-    def kill_all(after_waiting: bool = False) -> None:
-        if after_waiting:
-            os.read(lifeline, 1)
-        os.killpg(0, signal.SIGKILL)
-
-    if not hasattr(fcntl, "F_SETSIG"):
-        threading.Thread(target=kill_all, args=[True], daemon=True).start()
-        return
-    # The kernel sends the signal, so this works while an env hangs in C code and holds the GIL.
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
-    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-    poller = select.poll()
-    poller.register(lifeline)
-    if poller.poll(0):
-        kill_all()
 
 
 class Worker:
@@ -158,19 +133,10 @@ def _portable(value: Any) -> Any:
     return value
 
 
-def main(requests: int, replies: int, lifeline: int, activity: int, memory: int, *cpus: int) -> None:
-    for descriptor in (requests, replies, lifeline, activity, memory):
-        os.set_inheritable(descriptor, False)
-    die_with_parent(lifeline)
-    # A scheduler signals every process of a job, and the parent needs its envs to finish the iteration.
-    signal.signal(signal.SIGTERM, lambda number, frame: None)
+def main(requests: int, replies: int, activity: int, memory: int, *cpus: int) -> None:
     if cpus:
         os.sched_setaffinity(0, cpus)
     try:
         Worker(Channel(requests, replies), Activity(activity), memory).serve()
     except EOFError:
         os.killpg(0, signal.SIGKILL)
-
-
-if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))

@@ -5,7 +5,6 @@ import pickle
 import select
 import signal
 import subprocess
-import sys
 import time
 import warnings
 import weakref
@@ -21,11 +20,14 @@ import numpy as np
 from pipeline.data import trees
 from pipeline.data.spaces import Space
 from pipeline.envs.faults import CALL, CLOSE_SECONDS, CONSTRUCTOR, IMPORT, STEP, Fault, Limits
+from pipeline.envs.workers import process_main
 from pipeline.envs.workers.backend import Backend, overdue, slice_of_wait
 from pipeline.envs.workers.channel import PLAIN, STEP_ALL, Channel, dumps
 from pipeline.envs.workers.service import Replies
-from pipeline.envs.workers.shared_memory import Activity, StepTables, anonymous_file
+from pipeline.envs.workers.shared_memory import Activity, StepTables
 from pipeline.kernel.errors import ConfigError, UsageError
+from pipeline.system.memory_files import anonymous_file
+from pipeline.system.processes import ChildProcess
 
 Affinity = Sequence[Collection[int]] | Callable[[int], Collection[int]]
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
@@ -69,9 +71,7 @@ class WorkerPlan:
 
 class _Process:
     def __init__(self, first_env: int, memory: int, cpus: Collection[int]) -> None:
-        (their_requests, requests), (replies, their_replies), (their_lifeline, self._lifeline) = (
-            os.pipe() for _ in range(3)
-        )
+        (their_requests, requests), (replies, their_replies) = os.pipe(), os.pipe()
         activity_file = anonymous_file(Activity.SIZE)
         self.channel = Channel(replies, requests)
         os.set_blocking(requests, False)  # A worker that hangs must not hold up the clock that would end it.
@@ -80,17 +80,15 @@ class _Process:
         self.activity.report(first_env, IMPORT)
         self.envs: set[int] = set()  # Those that were built in it.
         self.awaited: set[int] = set()
-        theirs = (their_requests, their_replies, their_lifeline, activity_file)
-        # One thread each, unless the user says otherwise: the workers are the parallelism.
-        variables = dict.fromkeys(_THREAD_VARIABLES, "1") | os.environ
-        variables["PYTHONPATH"] = os.pathsep.join(path or os.getcwd() for path in map(str, sys.path))
+        theirs = (their_requests, their_replies, activity_file)
         try:
-            self.popen = subprocess.Popen(
-                [sys.executable, "-P", "-m", "pipeline.envs.workers.process_main", *map(str, (*theirs, memory, *cpus))],
-                pass_fds=(*theirs, memory),
-                env=variables,
-                stdin=subprocess.DEVNULL,
-                process_group=0,  # Ctrl-C goes to the parent alone, which then closes the workers.
+            self.child = ChildProcess(
+                process_main.main,
+                *theirs,
+                memory,
+                *map(int, cpus),
+                descriptors=(*theirs, memory),
+                default_variables=dict.fromkeys(_THREAD_VARIABLES, "1"),  # The workers are the parallelism.
             )
         finally:
             for descriptor in theirs:
@@ -110,11 +108,8 @@ class _Process:
 
     def kill(self) -> None:
         """End it together with any process that its envs started."""
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.popen.pid, signal.SIGKILL)
-        self.popen.wait()
+        self.child.kill()
         self.channel.close()
-        os.close(self._lifeline)
 
 
 class ProcessBackend(Backend):
@@ -198,7 +193,7 @@ class ProcessBackend(Backend):
         if (now := time.monotonic()) >= self._next_check:
             self._next_check = now + slice_of_wait(None)
             for index, worker in list(self._workers.items()):
-                if worker.popen.poll() is not None:  # A child that it forked may hold its pipe open.
+                if worker.child.popen.poll() is not None:  # A child that it forked may hold its pipe open.
                     replies += self._bury(index, None)
                 elif fault := worker.overdue(self._limits):
                     replies += self._bury(index, fault)
@@ -258,11 +253,11 @@ class ProcessBackend(Backend):
         self._poller.unregister(worker.channel.read_from)
         if fault is None:
             with suppress(subprocess.TimeoutExpired):
-                worker.popen.wait(1.0)
+                worker.child.popen.wait(1.0)
         worker.kill()
         culprit = activity[0] if activity and activity[0] in worker.envs else min(worker.awaited or worker.envs)
         if fault is None:
-            code = worker.popen.returncode
+            code = worker.child.popen.returncode
             how = (
                 f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
             )

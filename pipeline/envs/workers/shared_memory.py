@@ -5,7 +5,6 @@ It is a file without a name, so it can't outlive them however they end.
 
 import mmap
 import os
-import tempfile
 import time
 
 import numpy as np
@@ -18,16 +17,6 @@ from pipeline.envs.faults import PHASES
 _ALIGNMENT = 64
 _IDLE = -1.0
 _CODES = {phase: float(code) for code, phase in enumerate(PHASES)}
-
-
-def anonymous_file(size: int = 0) -> int:
-    if hasattr(os, "memfd_create"):
-        descriptor = os.memfd_create("rlpipe")
-    else:
-        with tempfile.TemporaryFile() as file:
-            descriptor = os.dup(file.fileno())
-    os.ftruncate(descriptor, size)
-    return descriptor
 
 
 class Activity:

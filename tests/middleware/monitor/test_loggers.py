@@ -23,7 +23,8 @@ from pipeline.runs.checkpoints.numbered import list_checkpoints
 from pipeline.runs.loggers.progress import Display, progress_text
 from pipeline.runs.versions import package_versions
 from pipeline.training import resume_run
-from tests.support.helpers import ROOT, config, metrics, same_tensors, trained
+from tests.support.helpers import config, metrics, same_tensors, trained
+from tests.support.resumable import copy_of_the_unfinished_stored_run
 
 # The env draws on the global generators, so a logger that did too would change the weights.
 OFTEN = {
@@ -113,8 +114,8 @@ def test_tensorboard_catches_up_after_being_off_and_after_a_torn_write(caplog):
     assert "Not restored" not in caplog.text
 
 
-def test_a_stored_run_resumes_with_tensorboard():
-    run_dir = shutil.copytree(ROOT / "tests/stored/format_1/unfinished", "old")
+def test_a_stored_run_resumes_with_tensorboard(monkeypatch):
+    run_dir = copy_of_the_unfinished_stored_run("old", monkeypatch)
     resume_run(run_dir, ["log.tensorboard=true"])
     assert_tensorboard_has_the_metrics(run_dir)
 

@@ -199,7 +199,8 @@ from tests.support.toy_envs import Faulty, Reporting
 manager, state = sys.argv[1:]
 factories = [Reporting, partial(Faulty, "freeze" if state == "frozen" else None, at=3)]
 if manager == "vector":
-    settings = dict(id="tests.support.toy_envs:Faulty-v0", type="vector", num_envs=2, kwargs=dict(vectorization_mode="async"))
+    settings = dict(id="tests.support.toy_envs:Faulty-v0", type="vector", num_envs=2)
+    settings["kwargs"] = dict(vectorization_mode="async")
     settings["per_env_kwargs"] = [{}, dict(how="hang", at=30)]
     env = make_env_manager(load_config(dict(env=settings, policy=dict(type="dqn"))))
 else:

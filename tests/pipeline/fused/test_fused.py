@@ -326,7 +326,8 @@ def test_removing_the_package_changes_nothing_but_speed(tmp_path):
         shutil.copytree(ROOT / package, package, ignore=shutil.ignore_patterns("fused", "__pycache__"))
     script = (
         "import sys; sys.meta_path[:] = [each for each in sys.meta_path if 'editable' not in repr(each)]\n"
-        "from tests.support.helpers import trained; trained('dqn', {'policy.nstep': 1}); assert 'numba' not in sys.modules\n"
+        "from tests.support.helpers import trained; trained('dqn', {'policy.nstep': 1})\n"
+        "assert 'numba' not in sys.modules\n"
         "print(trained('dqn')); assert 'pipeline.fused' not in sys.modules"
     )
     result = python("-c", script)

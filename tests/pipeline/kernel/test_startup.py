@@ -16,5 +16,6 @@ def test_garbage_is_collected_as_usual_once_the_task_runs():
 
 def test_a_command_does_not_load_jax_for_treevalue_but_may_import_it_later():
     Path("jax.py").write_text("print('loaded')\nraise ImportError")
-    script = "from pipeline import startup; startup.begin(); import pipeline.data.batch; print('started'); import jax"
+    script = "from pipeline.kernel import startup; startup.begin()\n"
+    script += "import pipeline.data.batch; print('started'); import jax"
     assert python("-c", script).stdout.split() == ["started", "loaded"]

@@ -18,7 +18,15 @@ from pipeline.replay import ReplayBuffer
 from pipeline.runs.checkpoints.numbered import list_checkpoints, load_checkpoint
 from pipeline.training import resume_run, train
 from tests.support.helpers import ROOT, Scripted, config, metrics, policy_for, run, trained
-from tests.support.resumable import assert_resumes_exactly, crashed, crashing_at, fault, outcome, resumable
+from tests.support.resumable import (
+    assert_resumes_exactly,
+    copy_of_the_unfinished_stored_run,
+    crashed,
+    crashing_at,
+    fault,
+    outcome,
+    resumable,
+)
 from tests.support.toy_envs import Drift
 
 CONNECTORS = {
@@ -264,8 +272,8 @@ def test_runs_stored_with_the_policy_alone_resume(algorithm, caplog):
     assert "only the policy and the counters" in caplog.text
 
 
-def test_a_run_stored_in_format_1_in_mid_episode_resumes_whole(caplog):
-    run_dir = Path(shutil.copytree(ROOT / "tests" / "stored" / "format_1" / "unfinished", "old"))
+def test_a_run_stored_in_format_1_in_mid_episode_resumes_whole(caplog, monkeypatch):
+    run_dir = Path(copy_of_the_unfinished_stored_run("old", monkeypatch))
     saved = load_checkpoint(list_checkpoints(run_dir / "checkpoints")[-1])
     assert resume_run(run_dir)["env_step"] == 210
     buffers = [
