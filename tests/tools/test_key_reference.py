@@ -1,5 +1,5 @@
-from pipeline.config.catalog import all_keys
-from pipeline.config.reference import page
+from tools.key_reference.catalog import all_keys
+from tools.key_reference.page import page
 from pipeline.config.schema.algorithms import SCHEMAS
 from pipeline.config.schema.fields import Schedule
 from pipeline.config.validation import valid_keys

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from pipeline.config.catalog import Key, all_keys, is_section
+from tools.key_reference.catalog import Key, all_keys, is_section
 from pipeline.config.schema.algorithms import SCHEMAS
 from pipeline.config.schema.fields import Device, ImportPath, Named, PathText, Schedule
 from pipeline.config.schema.off_policy import OffPolicyConfig

@@ -1,0 +1,1 @@
+"""Scripts for working on rlpipe, which are not installed with it."""
