@@ -1,26 +1,26 @@
 """Runs a config file, however an editor saved it, and names the line at which it fails."""
 
-import codecs
-import io
+import re
 import sys
-import tokenize
 import traceback
 from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from bs4.dammit import UnicodeDammit
+
 from pipeline.kernel.errors import ConfigError, log
 from pipeline.system.imports import make_importable
 
-# Python refuses these, but PowerShell's `>` writes UTF-16. UTF-32's mark begins with UTF-16's, so it comes first.
-_WIDE = {"utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)}
+_CODING_COMMENT = re.compile(rb"\A(?:[ \t\f]*(?:#.*)?\r?\n)??[ \t\f]*#.*?coding[:=][ \t]*([-\w.]+)")  # PEP 263.
 _MODULE_NAME = "<run_path>"  # As under runpy. No one can import it, so its classes are pickled by value.
 
 
 def config_in(path: Path) -> Mapping[str, Any]:
+    """Run a config file, and return the `config` that it defines."""
     make_importable(path.resolve().parent)
-    source = read_source(path)
+    source = _read_source(path)
     try:
         namespace = _run(source, path)
     except Exception as error:
@@ -40,40 +40,28 @@ def config_in(path: Path) -> Mapping[str, Any]:
     return config
 
 
-def read_source(path: Path) -> str:
+def _read_source(path: Path) -> str:
     try:
         content = path.read_bytes()
     except OSError as error:
         raise ConfigError(f"{path} can't be read: {error.strerror}.") from error
-    encoding = _encoding_of(content, path)
-    try:
-        source = content.decode(encoding)
-    except UnicodeDecodeError as error:
-        where = _place(path, error.object[: error.start].decode(encoding, "replace"))
-        if not encoding.startswith("utf-8"):
-            raise ConfigError(f"{where}: this is not valid {encoding}. Save the file as UTF-8.") from None
-        log.warning(f"{where}: this is not UTF-8, so the file is read as Windows-1252. Save it as UTF-8.")
-        source = content.removeprefix(codecs.BOM_UTF8).decode("cp1252", "replace")
+    declared = [name.decode() for name in _CODING_COMMENT.findall(content)]
+    decoded = UnicodeDammit(content, declared, user_encodings=["utf-8", "cp1252", "latin-1"])
+    source = decoded.unicode_markup or ""
     if "\0" in source:
-        raise ConfigError(f"{_place(path, source[: source.index(chr(0))])}: this has a null byte. Save it as UTF-8.")
+        raise ConfigError(f"{_first_line_with(chr(0), source, path)}: this has a null byte. Save it as UTF-8.")
+    if len(decoded.tried_encodings) > 1:
+        log.warning(
+            "%s: this is not %s, so the file is read as %s. Save it as UTF-8.",
+            _first_line_with(r"[^\0-\x7f]", source, path),
+            declared[0] if declared else "UTF-8",
+            decoded.original_encoding,
+        )
     return source
 
 
-def _encoding_of(content: bytes, path: Path) -> str:
-    for encoding, marks in _WIDE.items():
-        if content.startswith(marks):
-            return encoding
-    # Stray bytes would make tokenize give up before it has looked for a `coding:` comment.
-    lines = io.BytesIO(content.decode(errors="replace").encode())
-    try:
-        return tokenize.detect_encoding(lines.readline)[0]
-    except SyntaxError as error:
-        where = _place(path, content.partition(b"coding")[0].decode(errors="replace"))
-        raise ConfigError(f"{where}: {error.msg}. Remove that comment, and save the file as UTF-8.") from None
-
-
-def _place(path: Path, text_before: str) -> str:
-    line = text_before.count("\n") + 1
+def _first_line_with(pattern: str, source: str, path: Path) -> str:
+    line = next((number for number, text in enumerate(source.split("\n"), 1) if re.search(pattern, text)), 1)
     return f"{path}, line {line}"
 
 

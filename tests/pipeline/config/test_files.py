@@ -43,9 +43,22 @@ def test_a_file_means_the_same_however_it_was_saved(encoding, newline, caplog):
     assert (f"{path}, line 1: this is not UTF-8" in caplog.text) == (encoding == "cp1252")
 
 
-def test_a_declared_encoding_is_believed(caplog):
-    path = saved(f'# coding: cp1251\n{MINIMAL}config["custom"] = dict(note="щи")'.encode("cp1251"))
+@pytest.mark.parametrize("first", ["", "#!/usr/bin/env python\r\n", "# Шиши\n"])
+def test_a_declared_encoding_is_believed(first, caplog):
+    path = saved(f'{first}# coding: cp1251\n{MINIMAL}config["custom"] = dict(note="щи")'.encode("cp1251"))
     assert (load_config(path).custom.note, caplog.text) == ("щи", "")
+
+
+@pytest.mark.parametrize(("declared", "encoding"), [("ascii", "cp1252"), ("utf-8", "cp1252"), ("klingon", "utf-8")])
+def test_a_wrong_declaration_is_named_with_its_line(declared, encoding, caplog):
+    path = saved(f'# coding: {declared}\n{MINIMAL}config["custom"] = dict(note="é")'.encode(encoding))
+    assert load_config(path).custom.note == "é"
+    assert f"{path}, line 3: this is not {declared}, so the file is read as {encoding}" in caplog.text
+
+
+def test_only_a_comment_at_the_top_declares_an_encoding(caplog):
+    path = saved(f'{MINIMAL}# coding: cp1251\nconfig["custom"] = dict(encoding="cp1251", note="é")')
+    assert (load_config(path).custom.note, caplog.text) == ("é", "")
 
 
 @pytest.mark.parametrize(("mistake", "words"), [("config = dict(]", "closing parenthesis"), ("oops", "NameError")])
@@ -67,9 +80,7 @@ def test_the_line_of_a_mistake_is_right_in_every_encoding(encoding, mistake, wor
         ("import sys\nsys.exit()", ", line 2: SystemExit"),
         ("\nx = 1\0", ", line 2: this has a null byte"),
         (MINIMAL.encode("utf-16-le"), ", line 1: this has a null byte"),
-        (f"\n{MINIMAL}".encode("utf-16")[:-1], ", line 2: this is not valid utf-16"),
-        (b"# coding: ascii\n\nnote = '\xe9'", ", line 3: this is not valid ascii"),
-        ("# coding: klingon", ", line 1: unknown encoding: klingon"),
+        (f"\n{MINIMAL}".encode("utf-16")[:-1], ", line 2: this has a null byte"),
         ("cfg = {}", " must define `config`"),
     ],
 )
