@@ -4,6 +4,8 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 ROOT = Path(__file__).parent
+# Users have folders of these names, so ours are installed inside `pipeline`.
+SHIPPED = {"pipeline.shipped_configs": "configs", "pipeline.shipped_docs": "docs"}
 
 setup(
     name="rlpipe",
@@ -12,15 +14,12 @@ setup(
     long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     python_requires=">=3.11",
-    # Users have a `configs` folder of their own, so ours is installed inside `pipeline`.
-    packages=[
-        *find_packages(include=["pipeline", "pipeline.*", "middleware", "middleware.*"]),
-        "pipeline.shipped_configs",
-    ],
-    package_dir={"pipeline.shipped_configs": "configs"},
-    package_data={"pipeline": ["py.typed"], "middleware": ["py.typed"]},
+    packages=[*find_packages(include=["pipeline", "pipeline.*", "middleware", "middleware.*"]), *SHIPPED],
+    package_dir=SHIPPED,
+    package_data={"pipeline": ["py.typed"], "middleware": ["py.typed"], "pipeline.shipped_docs": ["keys.md"]},
     entry_points={"console_scripts": ["rlpipe = pipeline.cli.main:main"]},
     install_requires=[
+        "beautifulsoup4>=4.13",  # For its UnicodeDammit, which decodes config files.
         "click>=8.1",
         "cloudpickle>=3",
         "easydict>=1.13",

@@ -26,7 +26,7 @@ def run(*command, cwd=None):
 def built_wheel(folder):
     # From a copy, because a build leaves files behind, and takes in those that an earlier one left.
     leftovers = shutil.ignore_patterns(".*", "*.egg-info", "__pycache__")
-    for entry in ("pipeline", "middleware", "configs", "tests", "benchmarks", "examples"):
+    for entry in ("pipeline", "middleware", "configs", "tests", "benchmarks", "examples", "docs", "tools"):
         shutil.copytree(ROOT / entry, folder / "source" / entry, ignore=leftovers)
     for file in filter(Path.is_file, ROOT.iterdir()):
         shutil.copy(file, folder / "source")
@@ -55,7 +55,7 @@ def test_the_wheel_is_whole_and_trains_from_a_users_folder(tmp_path):
         shipped = {name for name in archive.namelist() if ".dist-info/" not in name}
     modules = {str(path.relative_to(ROOT)) for top in ("pipeline", "middleware") for path in (ROOT / top).rglob("*.py")}
     configs = {f"pipeline/shipped_configs/{path.name}" for path in ROOT.glob("configs/*.py")}
-    assert shipped == modules | configs | {"pipeline/py.typed", "middleware/py.typed"}
+    assert shipped == modules | configs | {"pipeline/py.typed", "middleware/py.typed", "pipeline/shipped_docs/keys.md"}
 
     rlpipe, project = installed_command(wheel, tmp_path / "mon venv"), tmp_path / "mes expériences"
     (project / "configs").mkdir(parents=True)
@@ -64,5 +64,6 @@ def test_the_wheel_is_whole_and_trains_from_a_users_folder(tmp_path):
     brief = ["max_env_step=64", "policy.collect.n_sample=64", "policy.learn.epochs=1", "eval.every=0"]
     brief += ["fused=false"]  # A new install would first compile the kernels.
     run(rlpipe, "train", "cartpole_ppo", "env.type=parallel", "env.num_envs=2", *brief, cwd=project)
+    assert "`max_env_step`" in run(rlpipe.with_name("python"), "-P", "-m", "pipeline.config.reference")
     (summary,) = project.glob("runs/cartpole_ppo_*/summary.json")
     assert json.loads(summary.read_text())["env_step"] == 64

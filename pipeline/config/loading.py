@@ -18,6 +18,7 @@ from pipeline.config.validated import Config
 from pipeline.config.validation import nearest, validate
 from pipeline.kernel.errors import ConfigError
 from pipeline.kernel.invocation import ConfigLoad, current_invocation
+from pipeline.system.shipped import shipped_folder
 
 
 def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Overrides = ()) -> Config:
@@ -82,15 +83,11 @@ def run_for_its_effects(path: Path) -> None:
 
 
 def shipped_configs() -> dict[str, Path]:
-    package = Path(__file__).resolve().parents[1]
-    folder = package / "shipped_configs"
-    if not folder.is_dir():  # In a checkout they lie beside the package.
-        folder = package.parent / "configs"
-    return {path.stem: path for path in sorted(folder.glob("*.py"))}
+    return {path.stem: path for path in sorted(shipped_folder("configs").glob("*.py"))}
 
 
 def describe(path: Path) -> str:
-    """The first line of a config file's docstring."""
+    """Return the first line of a config file's docstring."""
     return (ast.get_docstring(ast.parse(path.read_bytes())) or "").partition("\n")[0]
 
 

@@ -1,15 +1,15 @@
-from tools.key_reference.catalog import all_keys
-from tools.key_reference.page import page
 from pipeline.config.schema.algorithms import SCHEMAS
 from pipeline.config.schema.fields import Schedule
 from pipeline.config.validation import valid_keys
 from tests.support.helpers import ROOT, python
+from tools.key_reference.catalog import all_keys
+from tools.key_reference.page import page
 
 
-def test_the_page_is_what_its_command_prints():
-    printed = python("-m", "pipeline.config.reference").stdout
+def test_the_stored_page_is_up_to_date_and_is_what_the_package_prints():
     stored = (ROOT / "docs" / "keys.md").read_text(encoding="utf-8")
-    assert stored == printed, "Run: python -m pipeline.config.reference > docs/keys.md"
+    assert stored == page(), "Run: make keys"
+    assert python("-m", "pipeline.config.reference").stdout == stored
 
 
 def test_every_key_has_a_description():

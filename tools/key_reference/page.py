@@ -1,4 +1,4 @@
-"""Words the key reference: `python -m pipeline.config.reference > docs/keys.md`."""
+"""Prints the key reference as Markdown."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -8,17 +8,19 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from tools.key_reference.catalog import Key, all_keys, is_section
 from pipeline.config.schema.algorithms import SCHEMAS
+from pipeline.config.schema.common import Family
 from pipeline.config.schema.fields import Device, ImportPath, Named, PathText, Schedule
-from pipeline.config.schema.off_policy import OffPolicyConfig
-from pipeline.config.schema.offline import OfflineConfig
 from pipeline.config.schema.replay import KINDS, SlicesSettings
+from tools.key_reference.catalog import Key, all_keys, is_section
 
 _FAMILIES = {
-    "on-policy": [name for name, schema in SCHEMAS.items() if not issubclass(schema, OffPolicyConfig | OfflineConfig)],
-    "off-policy": [name for name, schema in SCHEMAS.items() if issubclass(schema, OffPolicyConfig)],
-    "offline": [name for name, schema in SCHEMAS.items() if issubclass(schema, OfflineConfig)],
+    title: [name for name, schema in SCHEMAS.items() if schema.family in families]
+    for title, families in {
+        "on-policy": (Family.ON_POLICY, Family.MULTI_AGENT),
+        "off-policy": (Family.OFF_POLICY,),
+        "offline": (Family.OFFLINE,),
+    }.items()
 }
 _GROUPS = _FAMILIES | {
     "slices": [name for name, schema in KINDS["sampler"].items() if issubclass(schema, SlicesSettings)]
@@ -29,7 +31,7 @@ _BRACKETS = {"ge": "[", "gt": "(", "le": "]", "lt": ")"}
 _INTRODUCTION = """\
 # Config keys
 
-<!-- Generated from pipeline/config: python -m pipeline.config.reference > docs/keys.md -->
+<!-- Generated from pipeline/config/schema by `make keys`. Edit the descriptions there. -->
 
 [Configs](configs.md) says how to set them, and what a [schedule](configs.md#schedules) is. A key whose default is
 `None` also takes `None`."""

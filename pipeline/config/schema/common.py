@@ -1,6 +1,6 @@
 """The config keys that all algorithms have, with their types, ranges and defaults.
 
-The string under a key is its description in docs/keys.md: after a change, see `pipeline.config.reference`.
+The string under a key is its description in docs/keys.md: after a change, run `make keys`.
 """
 
 from __future__ import annotations
