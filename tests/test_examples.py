@@ -16,7 +16,7 @@ from pipeline.training import resume_run, train
 from tests.support.helpers import ROOT, metrics, python, same_tensors
 
 BUDGETS = {"cartpole_ppo": 512, "cartpole_dqn": 1200, "pendulum_sac": 260, "cartpole_impala": 512}
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
 
 def run_example(name, overrides, monkeypatch, *first):
@@ -34,6 +34,7 @@ def test_each_script_trains_the_same_weights_as_its_config(name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", sorted(set(shipped_configs()) - set(BUDGETS)))
+@pytest.mark.long
 def test_each_further_config_trains_and_is_scored(name):
     brief = {"max_env_step": 64, "eval.every": 0, "env.max_episode_steps": 100, "env.num_envs": 2}
     brief |= {"policy.learn.batch_size": 16, "policy.random_collect_size": 0, "policy.collect.n_sample": 32}
@@ -46,6 +47,7 @@ def test_every_algorithm_has_a_shipped_config():
     assert {load_config(name).policy.type for name in shipped_configs()} == set(SCHEMAS)
 
 
+@pytest.mark.long
 def test_the_rnd_example_finds_less_that_is_new_and_resumes():
     brief = ["max_env_step=2048", "policy.collect.n_sample=512", "log.every=1", "eval.every=0", "run_dir=run"]
     assert python(ROOT / "examples" / "rnd.py", *brief).returncode == 0

@@ -10,7 +10,10 @@ import venv
 import zipfile
 from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
+import pytest
+
+from tests.support.helpers import ROOT
+
 VARIABLES = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 
 BUILD = "import sys; from setuptools import build_meta; getattr(build_meta, sys.argv[1])(sys.argv[2])"
@@ -49,6 +52,7 @@ def installed_command(wheel, folder):
     return folder / "bin" / "rlpipe"
 
 
+@pytest.mark.long
 def test_the_wheel_is_whole_and_trains_from_a_users_folder(tmp_path):
     wheel = built_wheel(tmp_path)
     with zipfile.ZipFile(wheel) as archive:

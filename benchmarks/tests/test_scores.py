@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import pytest
 from click.testing import CliRunner
 
 from benchmarks import goals, scores, scoring
@@ -11,7 +12,9 @@ from benchmarks.workloads import WORKLOADS
 from tests.support.helpers import ROOT
 
 
-def test_it_writes_a_row_and_a_curve_goes_on_and_skips_what_is_finished(monkeypatch):
+@pytest.mark.long
+def test_it_writes_a_row_and_a_curve_goes_on_and_skips_what_is_finished(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     commands, rlpipe = [], scoring.rlpipe
     monkeypatch.setattr(scoring, "rlpipe", lambda *arguments: commands.append(arguments[0]) or rlpipe(*arguments))
     monkeypatch.setattr(

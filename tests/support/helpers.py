@@ -5,6 +5,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import pytest
 import torch
 
 from middleware import StepCollector, offline_data_saver
@@ -98,3 +99,17 @@ def recorded(env_id, kwargs, steps, policy=None):
     cfg = config("ppo", {"env.id": env_id, "env.kwargs": kwargs, "policy.collect.n_sample": steps})
     run(StepCollector(cfg, policy, make_env_manager(cfg)), offline_data_saver("recorded.npz"))
     return {"dataset": "recorded.npz"}
+
+
+def as_file(cfg):
+    Path("mine.py").write_text(f"config = {json.loads(json.dumps(cfg))!r}")
+    return "mine.py"
+
+
+def rlpipe_process(*arguments):
+    return python("-m", "pipeline", *arguments)
+
+
+def long_case(*values, **options):
+    """One case of a parametrized test, which `make test` leaves to `make long-test`."""
+    return pytest.param(*values, marks=pytest.mark.long, **options)

@@ -109,7 +109,7 @@ def test_a_policy_of_ones_own_gets_its_input_on_its_device():
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "dqn", "sac"])
-def test_exploration_type(algorithm):
+def test_exploration_type_chooses_between_sampled_and_greedy_actions(algorithm):
     cfg = config(algorithm, {"policy.collect.n_sample": 200} | ({"policy.eps": 0.5} if algorithm == "dqn" else {}))
     policy = policy_for(cfg)
     for kind in ("greedy", "sample"):

@@ -63,7 +63,7 @@ def test_batches_that_were_handed_out_hold_every_step_once(lengths, n_sample):
 
 
 @pytest.mark.parametrize("n_episode", [1, 3, 20])
-def test_case_6_whole_episodes_none_lost_and_none_twice(n_episode):
+def test_whole_episodes_none_lost_and_none_twice(n_episode):
     lengths = [1, 2, 3, 4, 5, 7, 11, 13]
     seen = run(EpisodeCollector(sized(n_episode=n_episode), Scripted(), counters(*lengths), 5), steps=60)
     assert [len(ctx.episodes) for ctx in seen] == [5] + [n_episode] * 59
@@ -80,7 +80,7 @@ def test_case_6_whole_episodes_none_lost_and_none_twice(n_episode):
     assert all(steps_each // length - count in (0, 1) for length, count in zip(lengths, delivered, strict=True))
 
 
-def test_case_11_policy_outputs_begin_after_the_warm_up():
+def test_policy_outputs_begin_after_the_warm_up():
     cfg, buffer = sized(), ReplayBuffer(1000)
     collector = StepCollector(cfg, Scripted(), counters(3, 3), random_collect_size=40)
     warm_up, *later = run(collector, data_pusher(cfg, buffer), steps=4)
@@ -93,7 +93,7 @@ def test_case_11_policy_outputs_begin_after_the_warm_up():
     assert torch.equal(batch.note, torch.where(by_policy, batch.obs[:, 2] + 100, 0))
 
 
-def test_case_11_an_episode_that_spans_the_end_of_the_warm_up():
+def test_an_episode_that_spans_the_end_of_the_warm_up():
     _, ctx = run(EpisodeCollector(sized(n_episode=2), Scripted(), counters(2, 4), 1), steps=2)
     assert [episode.note.tolist() for episode in ctx.episodes] == [[100, 101], [0, 0, 102, 103]]
 

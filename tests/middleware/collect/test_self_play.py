@@ -10,7 +10,7 @@ from pipeline.envs import make_env_manager
 from pipeline.policies import make_policy
 from pipeline.trained.scoring import score_run
 from tests.support.game_envs import HighCard
-from tests.support.helpers import config, run, trained
+from tests.support.helpers import config, long_case, run, trained
 from tests.support.learning import learned
 
 GAME = "tests.support.game_envs:HighCard"
@@ -18,7 +18,7 @@ GAME = "tests.support.game_envs:HighCard"
 
 @pytest.mark.parametrize(
     ("algorithm", "where", "overrides"),
-    [("ppo", "obs", {}), ("dqn", "info", {}), ("ppo", "info", {"policy.model.recurrent": "gru"})],
+    [("ppo", "obs", {}), long_case("dqn", "info", {}), long_case("ppo", "info", {"policy.model.recurrent": "gru"})],
 )
 def test_the_highest_card_is_learned(algorithm, where, overrides):
     settings = {"self_play": dict(every=300, pool_size=3), "policy.gamma": 0.1, "eval.every": 3000}
@@ -62,6 +62,7 @@ def test_other_than_two_like_players_are_refused(env):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.long
 def test_a_turn_based_game_is_played_by_its_rules():
     game = {"env.id": "pettingzoo.classic:tictactoe_v3", "self_play": dict(every=2000), "max_env_step": 8000}
     settings = {"policy.collect.n_sample": 256, "policy.learn.batch_size": 256, "policy.learn.lr": 1e-2}

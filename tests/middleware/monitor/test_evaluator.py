@@ -13,7 +13,7 @@ def evaluator(env, policy=None, **settings):
 
 
 @pytest.mark.parametrize(("episodes", "mean"), [(10, 50.5), (3, 34), (1, 1)])
-def test_case_7_short_episodes_are_not_favoured(episodes, mean):
+def test_short_episodes_are_not_favoured(episodes, mean):
     assert run(evaluator(counters(1, 100), episodes=episodes))[0].eval_value == mean
 
 

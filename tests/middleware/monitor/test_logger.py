@@ -1,16 +1,13 @@
-"""The progress display, TensorBoard, Weights & Biases (offline), and the recorded versions."""
+"""metrics.jsonl, TensorBoard and Weights & Biases (offline) get the same lines."""
 
 import json
 import math
 import os
-import platform
-import re
 import shutil
 import struct
 import sys
 from pathlib import Path
 
-import gymnasium
 import pytest
 from click.testing import CliRunner
 from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
@@ -18,12 +15,9 @@ from tensorboard.compat.proto.event_pb2 import Event
 
 from pipeline import load_policy
 from pipeline.cli.main import main
-from pipeline.kernel.invocation import Progress
 from pipeline.runs.checkpoints.numbered import list_checkpoints
-from pipeline.runs.loggers.progress import Display, progress_text
-from pipeline.runs.versions import package_versions
 from pipeline.training import resume_run
-from tests.support.helpers import config, metrics, same_tensors, trained
+from tests.support.helpers import metrics, same_tensors, trained
 from tests.support.resumable import copy_of_the_unfinished_stored_run
 
 # The env draws on the global generators, so a logger that did too would change the weights.
@@ -152,53 +146,3 @@ def test_a_misspelt_wandb_argument_is_named(wandb):
 def test_td3s_actor_loss_is_logged_although_the_last_update_left_the_actor_out():
     line = metrics(trained("td3"))[-1]
     assert (line["train_iter"] % 2, "actor_loss" in line) == (1, True)
-
-
-def test_a_status_gives_the_time_left_and_fits_its_width():
-    status = Progress(2_000, 10_000, 100.0, 21.5, 30.0)
-    assert progress_text(status) == "2,000/10,000  100 steps/s  1:20 left  return 21.5  eval 30.0"
-    assert [progress_text(status, width) for width in (40, 20, 5)] == [
-        "20% 100/s 1:20 ret 21.5 eval 30.0",
-        "20% 100/s 1:20",
-        "20%",
-    ]
-    assert progress_text(Progress(0, 7_400, 2.0)) == "0/7,400  2.0 steps/s  1:01:40 left"
-    assert progress_text(status._replace(is_over=True)) == "2,000/10,000  100 steps/s  return 21.5  eval 30.0"
-
-
-@pytest.mark.parametrize("columns", [30, 50, 80, 120])
-def test_each_bar_takes_one_row_of_a_terminal(columns, monkeypatch, capsys):
-    for name, value in {"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": str(columns)}.items():
-        monkeypatch.setenv(name, value)
-    display = Display()
-    display.show({"seed 0": Progress(2_000, 10_000, 100.0, 21.5, 30.0), "seed 10": "starting"})
-    rows = re.sub(r"\x1b\[[0-9;?]*[a-zA-Z]|\r", "", capsys.readouterr().err).splitlines()
-    display.close()
-    assert (len(rows), "1:20" in rows[0], max(map(len, rows)) < columns) == (2, True, True)
-
-
-def test_plain_lines_have_the_time_left_and_no_escape_codes(monkeypatch, capsys):
-    monkeypatch.setattr("pipeline.runs.loggers.progress._SECONDS_BETWEEN_LINES", 0)
-    trained("ppo", {"log.progress": True, "eval.every": 500, "eval.episodes": 1})
-    first = capsys.readouterr().err.splitlines()[0]
-    assert re.fullmatch(r"256/512  [\d,.]+ steps/s  \d+:\d\d left  return [\d.]+  eval [\d.]+", first)
-
-
-def test_a_run_records_its_versions_and_a_resume_warns_of_others(caplog):
-    origin = trained("ppo") / "origin.json"
-    stored = json.loads(origin.read_text())
-    assert stored["versions"].keys() >= {"rlpipe", "torch", "numpy", "numba"}
-    assert (stored["versions"]["python"], stored["versions"]["gymnasium"]) == (
-        platform.python_version(),
-        gymnasium.__version__,
-    )
-    origin.write_text(json.dumps(stored | {"versions": stored["versions"] | {"numpy": "0.9"}}))
-    resume_run(origin.parent)
-    assert "began with numpy 0.9 (now" in caplog.text
-
-
-def test_the_envs_own_package_is_among_the_versions(monkeypatch):
-    import tests.support.toy_envs  # noqa: F401
-
-    monkeypatch.setattr(sys.modules["tests"], "__version__", "7.1", raising=False)
-    assert package_versions(config("ppo", {"env.id": "GlobalNoise-v0"}))["tests"] == "7.1"

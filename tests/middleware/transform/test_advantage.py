@@ -26,7 +26,7 @@ TERMINATED, TRUNCATED = [-0.65625, -0.625, -0.5, 0], [-0.6484375, -0.59375, -0.3
 
 
 @pytest.mark.parametrize("collector", [StepCollector, EpisodeCollector])
-def test_case_3(collector):
+def test_gae_bootstraps_at_a_truncation_and_not_at_a_termination(collector):
     assert advantages(0.0, 1, 4, 4, collector=collector) == [0.125, 0.25, 0.5, 1] * 2
     assert advantages(1.0, 0.5, 4, 4, collector=collector) == TERMINATED * 2
     assert advantages(1.0, 0.5, 4, 4, collector=collector, end="truncated") == TRUNCATED * 2
@@ -51,7 +51,7 @@ def test_dropping_rows_without_updating_the_end_indices_is_caught():
     # The targets' variance is 1.25. That of the errors [0, 0, 0, 2] is 0.75, and that of [-3, -1, 1, 3] is 5.
     [([1, 2, 3, 4], 1), ([11, 12, 13, 14], 1), ([7, 7, 7, 7], 0), ([1, 2, 3, 2], 0.4), ([4, 3, 2, 1], -3)],
 )
-def test_explained_variance(value, expected):
+def test_explained_variance_matches_numbers_worked_by_hand(value, expected):
     assert explained_variance(np.float32(value), np.float32([1, 2, 3, 4])) == pytest.approx(expected)
 
 

@@ -32,6 +32,7 @@ def test_each_piece_ends_where_it_first_reaches_its_new_goal(manager):
         assert torch.equal(episode.reward > 0, (episode.next_obs.achieved_goal == episode.obs.desired_goal).all(1))
 
 
+@pytest.mark.long
 def test_it_solves_what_plain_dqn_does_not():
     settings = {"policy.gamma": 0.8, "policy.model.hidden_sizes": [128], "policy.learn.batch_size": 128}
     settings |= {"policy.learn.lr": 3e-3, "policy.eps": 0.2, "policy.collect.n_sample": 8}

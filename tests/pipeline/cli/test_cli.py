@@ -79,6 +79,10 @@ def test_check_prints_the_pipeline_and_writes_nothing():
     result = rlpipe("check", "cartpole_dqn")
     assert result.exit_code == 0
     assert "3. data_pusher [learner]\n     reads:  trajectories or episodes\n     writes: ReplayBuffer" in result.stdout
+    saver = result.stdout.partition("CkptSaver")[2].partition("online_logger")[0]
+    assert "hooks:  on_start, before_run, on_iteration_end, on_finish, close\n" in saver
+    assert "options: ends_last, leader_only\n" in saver
+    assert "may read: after_update, updated_connectors" in result.stdout
     assert not list(Path().iterdir())
 
 
@@ -103,14 +107,14 @@ def test_bad_input_exits_with_2_before_anything_is_written(command, override, me
     assert not Path("runs").exists()
 
 
-def test_other_exit_codes():
+def test_bad_input_exits_with_2_and_a_failed_run_with_1():
     Path("cli_project.py").write_text(OWN_PROJECT.replace("gym.register(", "dict(id="))
     assert rlpipe("train", "cartpole_dqn", "env.id=Pendulum-v1").exit_code == 2
     assert rlpipe("eval", "nowhere").exit_code == 2
     result = rlpipe("train", "cartpole_ppo", "recipe=cli_project:never_learning")
     assert (result.exit_code, "never updated" in result.stderr) == (1, True)
     result = python("-m", "pipeline", "train", "cartpole_ppo", "env.id=tests.support.toy_envs:Broken-v0")
-    assert (result.returncode, "on fire" in result.stderr, "toys.py" in result.stderr) == (1, True, True)
+    assert (result.returncode, "on fire" in result.stderr, "toy_envs.py" in result.stderr) == (1, True, True)
 
 
 def test_a_terminal_gets_a_bar_and_ctrl_c_exits_with_130():

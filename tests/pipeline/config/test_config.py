@@ -60,7 +60,7 @@ def test_overrides_take_what_people_type(override, expected):
         ("seed", ["dotted.key=value"]),
     ],
 )
-def test_case_21_a_bad_key_or_value_is_named_with_the_nearest_choice(override, words):
+def test_a_bad_key_or_value_is_named_with_the_nearest_choice(override, words):
     with pytest.raises(ConfigError) as raised:
         load_config("cartpole_ppo", [override])
     for word in words:
@@ -103,6 +103,6 @@ def test_the_source_dict_is_left_alone():
     assert source["env"] == {"id": "CartPole-v1"}
 
 
-def test_an_unknown_config_name():
+def test_an_unknown_config_name_gets_the_nearest_one():
     with pytest.raises(ConfigError, match="Did you mean 'cartpole_ppo'"):
         load_config("cartpol_ppo")

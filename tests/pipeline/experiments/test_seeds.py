@@ -51,11 +51,11 @@ def rlpipe(*arguments):
     ("scores", "expected"),
     [([7], 7), ([1, 2, 9], 4), ([100, 1, 3, 2], 2.5), ([0, 1, 2, 6, 100], 3), ([-50, 0, 1, 2, 3, 6, 10, 99], 3)],
 )
-def test_the_interquartile_mean(scores, expected):
+def test_the_interquartile_mean_matches_numbers_worked_by_hand(scores, expected):
     assert interquartile_mean(scores) == expected
 
 
-def test_the_bootstrap_interval():
+def test_the_bootstrap_interval_matches_known_distributions():
     assert bootstrap_interval([5]) is None
     # Three draws are all the lowest score once in 27 times, which is more than 2.5%.
     assert bootstrap_interval([1, 2, 9]) == (1, 9)

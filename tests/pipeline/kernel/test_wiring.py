@@ -34,7 +34,7 @@ def refusal(env, *middleware):
     return str(raised.value)
 
 
-def test_case_22_the_trainer_before_gae():
+def test_a_trainer_before_its_estimator_is_told_where_to_move():
     ppo = parts("ppo")
     message = refusal(ppo.env, ppo.collector, multistep_trainer(ppo.policy), gae_estimator(ppo.cfg, ppo.policy))
     assert message == (
@@ -44,7 +44,7 @@ def test_case_22_the_trainer_before_gae():
 
 
 @pytest.mark.parametrize("pushes_elsewhere", [False, True])
-def test_case_22_no_data_pusher_for_the_learners_buffer(pushes_elsewhere):
+def test_a_buffer_that_no_pusher_fills_is_refused(pushes_elsewhere):
     dqn = parts("dqn")
     pusher = [data_pusher(dqn.cfg, ReplayBuffer(100))] * pushes_elsewhere
     learner = OffPolicyLearner(dqn.cfg, dqn.policy, ReplayBuffer.from_config(dqn.cfg))
@@ -53,7 +53,7 @@ def test_case_22_no_data_pusher_for_the_learners_buffer(pushes_elsewhere):
     assert "Add data_pusher(cfg, buffer)" in message
 
 
-def test_gae_left_out():
+def test_a_missing_estimator_is_named():
     ppo = parts("ppo")
     assert "Add gae_estimator" in refusal(ppo.env, ppo.collector, multistep_trainer(ppo.policy))
 

@@ -1,4 +1,4 @@
-"""A run that is cut off and resumed, within one process. test_stopping.py does it with real signals."""
+"""A run that is cut off and resumed, within one process. ../test_stop_signals.py does it with real signals."""
 
 import gc
 import json
@@ -17,7 +17,7 @@ from pipeline.envs import SerialEnvManager, make_env_manager
 from pipeline.replay import ReplayBuffer
 from pipeline.runs.checkpoints.numbered import list_checkpoints, load_checkpoint
 from pipeline.training import resume_run, train
-from tests.support.helpers import ROOT, Scripted, config, metrics, policy_for, run, trained
+from tests.support.helpers import ROOT, Scripted, config, long_case, metrics, policy_for, run, trained
 from tests.support.resumable import (
     assert_resumes_exactly,
     copy_of_the_unfinished_stored_run,
@@ -41,20 +41,24 @@ EPISODES = {"recipe": "tests.support.resumable:by_episodes", "policy.collect.n_e
 @pytest.mark.parametrize(
     ("algorithm", "overrides"),
     [
-        *((algorithm, each) for algorithm in ("ppo", "dqn", "sac", "impala") for each in ({}, CONNECTORS)),
+        *((algorithm, CONNECTORS) for algorithm in ("ppo", "dqn", "sac")),
+        *(long_case(algorithm, {}) for algorithm in ("ppo", "dqn", "sac", "impala")),
+        long_case("impala", CONNECTORS),
         ("ppo", {"fused": False, "env.kwargs.continuous": True}),
-        ("ppo", {"env.type": "parallel", "env.step_timeout": 20}),
-        ("ppo", {"env.id": "CartPole-v1", "env.kwargs": {}, "env.max_episode_steps": 11}),
-        ("ppo", {"env.kwargs.carries": "generators"}),
+        long_case("ppo", {"env.type": "parallel", "env.step_timeout": 20}),
+        long_case("ppo", {"env.id": "CartPole-v1", "env.kwargs": {}, "env.max_episode_steps": 11}),
+        long_case("ppo", {"env.kwargs.carries": "generators"}),
         ("ppo", {"env.wrappers": [f"gymnasium.wrappers:Normalize{each}" for each in ("Observation", "Reward")]}),
         ("ppo", {"env.kwargs.carries": "state_dict"}),
         ("dqn", {"policy.model.network": "tests.support.networks:OwnQ"}),
         ("dqn", {"replay.sampler": "prioritized", "replay.size": 50}),
-        ("dqn", {"replay.sampler": dict(type="streaming_slice", slice_len=2), "replay.storage": "list"}),
-        ("dqn", {"replay.members": [dict(share=0.5, size=20, storage="device", sampler="without_replacement")]}),
+        long_case("dqn", {"replay.sampler": dict(type="streaming_slice", slice_len=2), "replay.storage": "list"}),
+        long_case(
+            "dqn", {"replay.members": [dict(share=0.5, size=20, storage="device", sampler="without_replacement")]}
+        ),
         ("dqn", EPISODES),
-        ("dqn", EPISODES | {"custom.held_back": True}),
-        ("sac", {"replay.sampler": "prioritized", "replay.storage": "memmap", "replay.size": 50}),
+        long_case("dqn", EPISODES | {"custom.held_back": True}),
+        long_case("sac", {"replay.sampler": "prioritized", "replay.storage": "memmap", "replay.size": 50}),
     ],
     ids=str,
 )
@@ -286,6 +290,7 @@ def test_a_run_stored_in_format_1_in_mid_episode_resumes_whole(caplog, monkeypat
     assert torch.equal(buffers[0][range(98)].obs, buffers[1][range(98)].obs)
 
 
+@pytest.mark.long
 def test_memory_stays_flat_over_many_episodes():
     used = []
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.helpers import recorded
+from tests.support.helpers import long_case, recorded
 from tests.support.learning import CONTINUOUS, DISCRETE, OFFLINE
 from tests.support.resumable import assert_resumes_exactly, resumable
 
@@ -29,20 +29,24 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_online(case):
+QUICK = ("rainbow", "r2d2", "td3", "hindsight", "ippo", "self-play")  # One for each kind of state.
+
+
+@pytest.mark.parametrize("case", [each if each in QUICK else long_case(each) for each in CASES])
+def test_an_online_algorithm_resumes_to_the_same_bits(case):
     assert_resumes_exactly(lambda: resumable(*CASES[case]), steps=(45, 115))
 
 
 @pytest.mark.parametrize("algorithm", OFFLINE)
-def test_offline(algorithm):
+def test_an_offline_algorithm_resumes_to_the_same_bits(algorithm):
     toy = "tests.support.toy_envs:Drift-v0", dict(continuous=True)
     settings = recorded(*toy, 100) | env(toy[0], **toy[1]) | {"max_env_step": 30}
     settings |= {"policy.connectors.env_to_model": ["normalize_observations"]}
     assert_resumes_exactly(lambda: resumable(algorithm, settings), steps=(15,))
 
 
-def test_atari():
+@pytest.mark.long
+def test_an_atari_run_resumes_to_the_same_bits():
     pong = dict(id="ALE/Pong-v5", kwargs=dict(frameskip=1), wrappers=["pipeline.envs.atari:preprocess"], num_envs=1)
     brief = {"env": pong | {"max_episode_steps": 100}, "max_env_step": 70, "eval.every": 0, "checkpoint.every": 40}
     assert_resumes_exactly(lambda: resumable("a2c", brief), steps=(50,))
