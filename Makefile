@@ -1,18 +1,27 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
+# On two cores, a third process fills the time in which the tests of timeouts wait.
+PYTEST := $(BIN)/pytest -q -n 3 --dist loadgroup
 
-.PHONY: demo test long-test lint bench launched-bench scores soak launched-scores further-scores install
+.PHONY: demo test long-test lint keys bench launched-bench scores soak launched-scores further-scores install compile
 
-demo: install
+demo: $(VENV)/.base
 	$(BIN)/rlpipe train cartpole_ppo
 
-test: install
-	$(BIN)/python -m compileall -q pipeline middleware  # The tests start hundreds of processes.
-	$(BIN)/pytest -q -m "not long" -n 3 --dist worksteal  # On two cores, the third fills the time that tests of timeouts wait.
+test: compile
+	$(PYTEST) -m "not long"
 
-long-test: install
-	$(BIN)/pytest -q -m long -n 2
+long-test: compile
+	$(PYTEST) -m long
+
+# The tests start hundreds of processes, which would each compile the source if bytecode is not written.
+compile: install
+	$(BIN)/python -m compileall -q pipeline middleware
+
+keys: $(VENV)/.base
+	$(BIN)/python -m tools.key_reference.page > docs/keys.md
 
 lint: install
 	$(BIN)/ruff check .
@@ -52,7 +61,11 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("rlpipe needs Python 3.11 or newer: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
 
-# One stamp file for each extra.
-$(VENV)/.%: setup.py constraints.txt | $(BIN)/python
-	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable '.[$*]'
+# One stamp file for rlpipe alone, and one for each extra.
+$(VENV)/.base: setup.py constraints.txt | $(BIN)/python
+	$(INSTALL) .
 	@touch $@
+
+$(VENV)/.%: setup.py constraints.txt | $(BIN)/python
+	$(INSTALL) '.[$*]'
+	@touch $@ $(VENV)/.base
