@@ -10,7 +10,7 @@ import numpy as np
 
 from middleware.collect.transitions import InFlight, TransitionList
 from pipeline import Batch, OnlineRLContext, Role, UsageError, current_task, declare
-from pipeline.connectors.history import EnvView
+from pipeline.connectors.history import HistoryWrapper
 from pipeline.data.batch import to_arrays, to_tensors
 from pipeline.data.masks import flat_mask
 from pipeline.data.trees import Columns, Tree
@@ -136,7 +136,7 @@ class rolloutor(Middleware):
         return [self._transitions, self._manager]
 
     def state_dict(self) -> dict[str, Any]:
-        history = self._env.history.state_dict() if isinstance(self._env, EnvView) else None
+        history = self._env.history.state_dict() if isinstance(self._env, HistoryWrapper) else None
         state = {"ids": self._episode_ids, "unnumbered": self._unnumbered, "has_episodes": self._has_episodes}
         return state | {"history": history}
 
@@ -144,7 +144,7 @@ class rolloutor(Middleware):
         self._set_up()
         self._episode_ids, self._unnumbered = state["ids"].copy(), state["unnumbered"]
         self._has_episodes = state["has_episodes"]
-        if isinstance(self._env, EnvView) and state["history"] is not None:
+        if isinstance(self._env, HistoryWrapper) and state["history"] is not None:
             self._env.history.load_state_dict(state["history"])
         self._manager.lose_episodes(int(self._episode_ids.max()))
 

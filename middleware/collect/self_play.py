@@ -12,7 +12,7 @@ from middleware.exchange.weights import Weights, load_weights, weights_of
 from pipeline import Batch, ConfigError, OnlineRLContext, Role, UsageError, declare
 from pipeline.config.schema.common import SelfPlaySettings
 from pipeline.config.validated import Config
-from pipeline.connectors.stages.multi_agent import steps_of
+from pipeline.connectors.stages.multi_agent import agent_steps
 from pipeline.data import trees
 from pipeline.data.batch import to_arrays
 from pipeline.data.schedules import Every
@@ -136,7 +136,7 @@ class BattleCollector(_StepCollector):
         rest = {
             name: each for name, each in joint.items() if name not in ("obs", "action", "next_obs", "state", "outputs")
         }
-        ctx.trajectories = Batch(steps_of(LEARNER, joint) | rest)
+        ctx.trajectories = Batch(agent_steps(LEARNER, joint) | rest)
         ctx.metrics["opponents"] = len(self._pool)
 
 

@@ -10,7 +10,8 @@ import torch
 from middleware.transform.compact import with_next_obs
 from pipeline import Batch, OnlineRLContext, Role, declare
 from pipeline.connectors.stages.episodes import padded
-from pipeline.data.batch import check_end_idx, to_arrays, with_same_columns
+from pipeline.data.batch import to_arrays, with_same_columns
+from pipeline.data.segments import check_end_idx
 
 
 @dataclass

@@ -10,8 +10,9 @@ from middleware.transform.connector_statistics import update_statistics
 from middleware.transform.reshape import collected
 from pipeline import Batch, OnlineRLContext, Role, UsageError, declare
 from pipeline.config.validated import Config
-from pipeline.data.batch import stretch_ends, to_arrays
+from pipeline.data.batch import to_arrays
 from pipeline.data.returns import gae, vtrace
+from pipeline.data.segments import segment_ends
 from pipeline.kernel.declarations import Middleware
 from pipeline.policies.adapter import adapt, require_methods
 from pipeline.policies.protocol import MultiAgentPolicy, Observations, PolicyProtocol, SupportsImportanceRatio
@@ -55,7 +56,7 @@ class gae_estimator(Middleware):
         ctx.metrics.update(self.metrics)
 
     def estimated(self, batch: Batch, end_idx: Sequence[int]) -> Batch:
-        terminated, last = to_arrays(batch.terminated).astype(bool), stretch_ends(batch, end_idx)
+        terminated, last = to_arrays(batch.terminated).astype(bool), segment_ends(batch, end_idx)
         state = batch.state if self._policy.has_memory and "state" in batch else None
         value = self._value(batch.obs, state)
         # Elsewhere next_obs is the following row's obs, whose value is known.

@@ -4,7 +4,8 @@ import numpy as np
 import torch
 
 from pipeline import Batch, OnlineRLContext, Role, declare
-from pipeline.data.batch import column_names, map_tensors, stretch_ends, to_arrays
+from pipeline.data.batch import column_names, map_tensors, to_arrays
+from pipeline.data.segments import segment_ends
 from pipeline.data.trees import leaves
 
 
@@ -20,7 +21,7 @@ def compact_observations(ctx: OnlineRLContext) -> None:
     is_flat = ctx.trajectories is not None
     compacted, finals, kept = [], [], 0
     for batch in [ctx.trajectories] if is_flat else ctx.episodes:
-        needed = stretch_ends(batch, ctx.trajectory_end_idx if is_flat else None)
+        needed = segment_ends(batch, ctx.trajectory_end_idx if is_flat else None)
         pairs = zip(leaves(to_arrays(batch.obs)), leaves(to_arrays(batch.next_obs)), strict=True)
         for (_, obs), (_, next_obs) in pairs:  # They also differ where a middleware has edited one.
             needed[:-1] |= (obs[1:] != next_obs[:-1]).any(axis=tuple(range(1, obs.ndim)))

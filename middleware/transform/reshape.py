@@ -11,7 +11,8 @@ import torch
 from middleware.transform.compact import with_next_obs
 from pipeline import Batch, OnlineRLContext, Role, UsageError, declare
 from pipeline.connectors.stages.episodes import padded
-from pipeline.data.batch import column_names, stretch_ends, with_same_columns
+from pipeline.data.batch import column_names, with_same_columns
+from pipeline.data.segments import segment_ends
 from pipeline.envs import EnvManager
 from pipeline.kernel.declarations import Middleware
 
@@ -150,4 +151,4 @@ def collected(ctx: OnlineRLContext) -> tuple[Batch | None, list[int]]:
 
 
 def _stretches(batch: Batch, end_idx: list[int]) -> list[tuple[int, int]]:
-    return list(pairwise([0, *(np.flatnonzero(stretch_ends(batch, end_idx)) + 1).tolist()]))
+    return list(pairwise([0, *(np.flatnonzero(segment_ends(batch, end_idx)) + 1).tolist()]))

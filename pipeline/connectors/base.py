@@ -5,10 +5,9 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
 
 from pipeline.data import trees
-from pipeline.data.batch import Batch, to_device, to_dict
+from pipeline.data.batch import Batch, to_dict
 from pipeline.data.spaces import Space
 from pipeline.data.trees import Columns, Tree
 from pipeline.kernel.errors import UsageError
@@ -19,6 +18,7 @@ class Connector:
 
     kind: ClassVar[str | None] = None  # A stock stage's `type` in a config.
     is_idle = False  # For the spaces at hand it changes nothing, so it is not called.
+    needs_reward = False  # Acting needs the reward of the step before.
     spec: dict[str, Any] | None = None  # What it was built from, if that was a config.
 
     @property
@@ -89,14 +89,3 @@ def on_a_copy(function: Callable[[Batch], Any], columns: Columns) -> Columns:
     if not isinstance(result, Batch | dict | None):
         raise UsageError(f"A connector stage returns a Batch, but {function!r} returned a {type(result).__name__}.")
     return to_dict(batch if result is None else Batch(result))
-
-
-def like(constant: np.ndarray, values: Any) -> Any:
-    """The constant, as something that can be combined with these values."""
-    return constant if type(values) is np.ndarray else to_device(torch.as_tensor(constant), values.device)
-
-
-def cast(values: Any, dtype: Any) -> Any:
-    if type(values) is np.ndarray:
-        return values.astype(dtype, copy=False)
-    return values.to(getattr(torch, np.dtype(dtype).name))

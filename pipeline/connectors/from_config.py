@@ -5,7 +5,7 @@ from typing import Any
 
 from pipeline.config.validation import nearest
 from pipeline.connectors.base import Connector, Function
-from pipeline.connectors.policy_pipelines import ROUTES, Connectors
+from pipeline.connectors.policy_pipelines import PIPELINE_NAMES, Connectors
 from pipeline.connectors.stages import (
     action_packing,
     actions,
@@ -28,7 +28,9 @@ _STOCK = {
 
 
 def connectors_from(settings: Mapping[str, Any]) -> Connectors:
-    stages = [[_stage(spec, f"policy.connectors.{route}") for spec in settings.get(route, ())] for route in ROUTES]
+    stages = [
+        [_stage(spec, f"policy.connectors.{route}") for spec in settings.get(route, ())] for route in PIPELINE_NAMES
+    ]
     return Connectors(*stages, defaults=settings.get("defaults", True))
 
 

@@ -7,7 +7,7 @@ from typing import Any, cast
 import numpy as np
 
 from pipeline.connectors.base import Connector
-from pipeline.connectors.stages.past_steps import RememberingStage
+from pipeline.connectors.stages.past_steps import HistoryStage
 from pipeline.data import trees
 from pipeline.data.batch import to_arrays
 from pipeline.data.trees import Tree
@@ -38,7 +38,7 @@ class History:
 
     def _run(self, env_ids: np.ndarray, obs: Tree, step: tuple[Tree, np.ndarray] | None) -> Tree:
         for index, stage in enumerate(self._stages):
-            if not isinstance(stage, RememberingStage):
+            if not isinstance(stage, HistoryStage):
                 obs = to_arrays(stage.apply({"obs": obs})["obs"])
                 continue
             obs = (
@@ -52,7 +52,7 @@ class History:
         return obs
 
 
-class EnvView:
+class HistoryWrapper:
     """An env manager whose observations have passed through a `History`."""
 
     def __init__(self, env: EnvManager, history: History) -> None:
@@ -79,10 +79,10 @@ class EnvView:
         return replace(step, obs=self.history.advance(step.env_id, step.obs, step.action, step.reward))
 
 
-def seen_through(stages: Sequence[Connector], env: EnvManager) -> EnvManager:
+def with_history(stages: Sequence[Connector], env: EnvManager) -> EnvManager:
     """Return the one view through these stages that all middleware share, or the env itself if there are none."""
     if not stages:
         return env
     if env.view is None or env.view[0] != list(map(id, stages)):
-        env.view = list(map(id, stages)), EnvView(env, History(stages, env.env_num))
+        env.view = list(map(id, stages)), HistoryWrapper(env, History(stages, env.env_num))
     return cast(EnvManager, env.view[1])  # It forwards whatever it does not define.

@@ -61,7 +61,7 @@ class ConnectorPipeline(Connector):
 
     def plan(self, skipped: int = 0) -> None:
         """Work out which stages a batch needs. The first `skipped` are run by someone else."""
-        self.busy = [
+        self.active_stages = [
             stage
             for stage in self._stages[skipped:]
             if not (stage.is_idle or isinstance(stage, EpisodeStage) or _is_implied(stage))
@@ -77,10 +77,12 @@ class ConnectorPipeline(Connector):
             if passing := {name: value for name, value in batch.items() if _passes_through(name, value)}:
                 result = self({name: value for name, value in batch.items() if name not in passing})
                 return {name: result[name] for name in column_names(result)} | passing
-        return Batch(self.apply(to_dict(batch))) if self.busy else batch if type(batch) is Batch else Batch(batch)
+        return (
+            Batch(self.apply(to_dict(batch))) if self.active_stages else batch if type(batch) is Batch else Batch(batch)
+        )
 
     def apply(self, columns: Columns) -> Columns:
-        for stage in self.busy:
+        for stage in self.active_stages:
             if self._seconds is None:
                 columns = stage.apply(columns)
             else:

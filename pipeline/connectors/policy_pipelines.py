@@ -15,16 +15,16 @@ from pipeline.connectors.stages.as_when_acting import AsWhenActing
 from pipeline.connectors.stages.episodes import BatchItems, ColumnsFromEpisodes, EpisodeStage, ObservationsFromEpisodes
 from pipeline.connectors.stages.normalization import NormalizeRewards
 from pipeline.connectors.stages.observations import Flatten, Float32
-from pipeline.connectors.stages.past_steps import RememberingStage
+from pipeline.connectors.stages.past_steps import HistoryStage
 from pipeline.connectors.stages.tensors import NumpyToTensor
 from pipeline.data.batch import Batch, to_dict
 from pipeline.data.spaces import Space, same_layout
 from pipeline.kernel.errors import ConfigError, UsageError
 
-ROUTES = ("env_to_model", "model_to_env", "learner")
+PIPELINE_NAMES = ("env_to_model", "model_to_env", "learner")
 _HOMES: dict[type, str] = {
     ObservationStage: "env_to_model",
-    RememberingStage: "env_to_model",
+    HistoryStage: "env_to_model",
     ActionStage: "model_to_env",
     NormalizeRewards: "learner",
     AsWhenActing: "learner",
@@ -46,9 +46,11 @@ class Connectors:
         *,
         defaults: bool | Collection[str] = True,
     ) -> None:
-        with_defaults = (ROUTES if defaults else ()) if isinstance(defaults, bool) else defaults
-        if isinstance(defaults, str) or not set(with_defaults) <= set(ROUTES):
-            raise UsageError(f"Connectors: defaults is True, False or a list of some of {ROUTES}, not {defaults!r}.")
+        with_defaults = (PIPELINE_NAMES if defaults else ()) if isinstance(defaults, bool) else defaults
+        if isinstance(defaults, str) or not set(with_defaults) <= set(PIPELINE_NAMES):
+            raise UsageError(
+                f"Connectors: defaults is True, False or a list of some of {PIPELINE_NAMES}, not {defaults!r}."
+            )
         self._default_flatten = Flatten()
         self.env_to_model = ConnectorPipeline(env_to_model)
         self.model_to_env = ConnectorPipeline(model_to_env)
@@ -96,20 +98,20 @@ class Connectors:
             self.model_to_env.prepend(UnpackActions())
             self.observation_space, self.action_space = self._chain(observation_space, action_space)
         self._env_spaces, self._bound_at_collection = (observation_space, action_space), self.at_collection
-        for route in ROUTES:
+        for route in PIPELINE_NAMES:
             getattr(self, route).on_edit = self._after_edit
         return self
 
     @property
     def reward_scale(self) -> float:
         """The factor between the rewards that the learner sees and the env's."""
-        return float(math.prod(getattr(stage, "reward_scale", 1.0) for stage in self.learner.busy))
+        return float(math.prod(getattr(stage, "reward_scale", 1.0) for stage in self.learner.active_stages))
 
     def update(self, batch: Batch, end_idx: Sequence[int] | None = None) -> None:
         """Let the running statistics see newly collected rows. The stock learners do, once an iteration."""
         for route, columns in ((self.env_to_model, {"obs": to_dict(batch)["obs"]}), (self.learner, to_dict(batch))):
-            waiting = [stage for stage in route.busy if hasattr(stage, "update")]
-            for stage in route.busy:
+            waiting = [stage for stage in route.active_stages if hasattr(stage, "update")]
+            for stage in route.active_stages:
                 if waiting and stage is waiting[0]:
                     waiting.pop(0).update(Batch(columns), end_idx)
                 if waiting:
@@ -129,11 +131,11 @@ class Connectors:
 
     def describe(self) -> dict[str, list[dict[str, Any] | None]]:
         """Each pipeline's stages as a config would list them; None for one that only code can build."""
-        return {route: [stage.describe() for stage in getattr(self, route).stages] for route in ROUTES}
+        return {route: [stage.describe() for stage in getattr(self, route).stages] for route in PIPELINE_NAMES}
 
     def _stateful(self) -> dict[str, Any]:
         found, seen = {}, Counter[str]()
-        for route in ROUTES:
+        for route in PIPELINE_NAMES:
             for stage in getattr(self, route).stages:
                 if hasattr(stage, "state_dict"):
                     seen[key := f"{route}.{stage.name}"] += 1
@@ -158,7 +160,7 @@ class Connectors:
     def _chain(self, observation_space: Space, action_space: Space) -> tuple[Space, Space]:
         self._check_places()
         to_model, env_actions = self.env_to_model.stages, action_space
-        early = max((at + 1 for at, stage in enumerate(to_model) if isinstance(stage, RememberingStage)), default=0)
+        early = max((at + 1 for at, stage in enumerate(to_model) if isinstance(stage, HistoryStage)), default=0)
         self.recorded_space = observation_space
         for index, stage in enumerate(to_model):
             observation_space, _ = stage.adapt(observation_space, env_actions)
@@ -187,7 +189,7 @@ class Connectors:
         spaces = self.recorded_space, env_actions
         for stage in self.learner.stages:
             if isinstance(stage, AsWhenActing):
-                stage.follow(self.env_to_model.busy, self.model_to_env.busy)
+                stage.follow(self.env_to_model.active_stages, self.model_to_env.active_stages)
                 spaces = observation_space, action_space
             else:
                 spaces = stage.adapt(*spaces)
@@ -196,7 +198,7 @@ class Connectors:
         return observation_space, action_space
 
     def _check_places(self) -> None:
-        for route in ROUTES:
+        for route in PIPELINE_NAMES:
             for stage in getattr(self, route).stages:
                 home = next((home for kind, home in _HOMES.items() if isinstance(stage, kind)), route)
                 if home != route:

@@ -17,7 +17,6 @@ import torch
 
 from pipeline.data.trees import Tree, leaves
 from pipeline.kernel import startup
-from pipeline.kernel.errors import UsageError
 
 with warnings.catch_warnings(), startup.without("jax"):  # That would take as long as torch.
     warnings.filterwarnings("ignore", r"`torch\.utils\._pytree\._register_pytree_node` is deprecated", FutureWarning)
@@ -134,11 +133,11 @@ def to_arrays(data: Any) -> Tree:
 def to_dict(batch: Any) -> dict[str, Any]:
     """Plain nested dicts, with each column as it is now."""
     batch = batch if type(batch) is Batch else Batch(batch)
-    columns = {name: column_as_it_is(batch, name) for name in column_names(batch)}
+    columns = {name: raw_column(batch, name) for name in column_names(batch)}
     return {name: to_dict(column) if isinstance(column, Batch) else column for name, column in columns.items()}
 
 
-def column_as_it_is(batch: Batch, name: str) -> Any:
+def raw_column(batch: Batch, name: str) -> Any:
     """A tensor or a `Batch`, or else the array that has not been read as a tensor yet."""
     child = TreeValue._detach(batch).detach()[name]
     if type(child) is DelayedFuncProxy and child.func is _from_numpy and not child.calculated:
@@ -154,28 +153,6 @@ def column_names(batch: Batch) -> KeysView[str]:
 def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], column: Any) -> Any:
     """Apply `function` to a column, whether it is a tensor or a tree."""
     return Batch.map(column, function) if isinstance(column, Batch) else function(column)
-
-
-def check_end_idx(trajectory_end_idx: Sequence[int] | None, rows: int) -> Sequence[int]:
-    """The index of each env's last row, once checked against the batch. None means one env."""
-    if trajectory_end_idx is None or len(trajectory_end_idx) == 0:
-        return [rows - 1]
-    if trajectory_end_idx[-1] != rows - 1:
-        raise UsageError(
-            f"trajectory_end_idx ends at {trajectory_end_idx[-1]}, but the batch has {rows} rows. A middleware "
-            "that adds or drops rows of ctx.trajectories must also update ctx.trajectory_end_idx."
-        )
-    return trajectory_end_idx
-
-
-def stretch_ends(batch: Batch, trajectory_end_idx: Sequence[int] | None) -> np.ndarray:
-    """For each row, whether the next does not continue it: an episode's end of any kind, or a collection cut."""
-    last: np.ndarray = np.logical_or(to_arrays(batch.terminated), to_arrays(batch.truncated))
-    last[list(check_end_idx(trajectory_end_idx, len(last)))] = True
-    if "env_data_id" in batch:
-        episode = to_arrays(batch.env_data_id)
-        last[:-1] |= episode[:-1] != episode[1:]
-    return last
 
 
 def with_same_columns(batches: Sequence[Batch]) -> Sequence[Batch]:

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.data.batch import Batch, stretch_ends, to_arrays
+from pipeline.data.batch import Batch, to_arrays
+from pipeline.data.segments import segment_ends
 from pipeline.data.trees import Columns, Tree
 from pipeline.kernel.errors import UsageError
 
@@ -50,7 +51,7 @@ def read_npz(path: Path) -> Columns:
 def save_dataset(path: str | os.PathLike[str], batch: Batch, trajectory_end_idx: Sequence[int] | None = None) -> None:
     """Write collected rows, whole or not at all. A row that the next does not continue is marked in `timeouts`."""
     path, columns = checked_path(path), to_arrays(batch)
-    columns["truncated"] = stretch_ends(batch, trajectory_end_idx) & ~columns["terminated"].astype(bool)
+    columns["truncated"] = segment_ends(batch, trajectory_end_idx) & ~columns["terminated"].astype(bool)
     flat = dict(pair for name, key in FILE_NAMES.items() if name in columns for pair in _keyed(columns[name], key))
     flat[_VERSION_KEY] = np.array(FORMAT_VERSION)
     path.parent.mkdir(parents=True, exist_ok=True)

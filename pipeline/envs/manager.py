@@ -80,7 +80,7 @@ class EnvManager(ABC):
             raise UsageError("A timeout is a number of seconds above 0, or None for no limit.")
         self.env_num = env_num
         self.info_keys = [info_keys] if isinstance(info_keys, str) else list(info_keys)
-        self.view: Any = None  # What `connectors.history.seen_through` has put over it.
+        self.view: Any = None  # What `connectors.history.with_history` has put over it.
         self.restarts: Counter[int | None] = Counter()
         self._limits = Limits(step_timeout, start_timeout)
         self._max_restarts = max_restarts

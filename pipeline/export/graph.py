@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 from pipeline.connectors import Connector, NormalizeObservations
-from pipeline.connectors.base import cast
-from pipeline.connectors.stages.past_steps import RememberingStage
+from pipeline.connectors.array_ops import cast
+from pipeline.connectors.stages.past_steps import HistoryStage
 from pipeline.data import trees
 from pipeline.data.batch import Batch
 from pipeline.data.spaces import allocate, example_rows
@@ -80,21 +80,21 @@ class Graph(nn.Module):
 
         remembering = 0
         for stage in policy.connectors.at_collection:
-            if isinstance(stage, RememberingStage):
+            if isinstance(stage, HistoryStage):
                 obs, memory = history.advanced(stage, str(remembering), obs, given, policy.action_space)
                 carried[f"history.{remembering}"] = memory
                 remembering += 1
             else:
                 obs = _through([stage], "obs", obs, rows)
         mask = given["action_mask"] if subject.takes_mask else greedy.mask_in(policy, obs, rows)
-        obs = _through(policy.connectors.env_to_model.busy, "obs", obs, rows)
+        obs = _through(policy.connectors.env_to_model.active_stages, "obs", obs, rows)
 
         with _blaming(f"The network {type(self.model).__name__}", rows):
             seen = Batch(obs) if type(obs) is dict else obs
             if policy.has_memory:
                 seen, carried["state"] = greedy.remembered(policy, seen, given["state"])
             action = greedy.best_action(policy, seen, mask)
-        parts = named("action", _through(policy.connectors.model_to_env.busy, "action", action, rows))
+        parts = named("action", _through(policy.connectors.model_to_env.active_stages, "action", action, rows))
         actions = [cast(parts[name], leaf.dtype) for name, leaf in self._actions.items()]
 
         carried = named("", carried | {"history.started": torch.ones(rows, dtype=torch.bool)})

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from pipeline.connectors import FrameStack, PreviousActionReward
-from pipeline.connectors.stages.past_steps import RememberingStage
+from pipeline.connectors.stages.past_steps import HistoryStage
 from pipeline.data import trees
 from pipeline.data.batch import to_arrays
 from pipeline.data.spaces import allocate, example_rows
@@ -23,7 +23,7 @@ def initial(policy: Policy, rows: int) -> Columns:
     further: Columns = {"started": np.zeros(rows, bool)}
     obs = example_rows(policy.observation_space, rows)
     for stage in policy.connectors.at_collection:
-        if not isinstance(stage, RememberingStage):
+        if not isinstance(stage, HistoryStage):
             obs = to_arrays(stage.apply({"obs": obs})["obs"])
             continue
         if type(stage) not in (FrameStack, PreviousActionReward):
@@ -39,7 +39,7 @@ def initial(policy: Policy, rows: int) -> Columns:
     return {"history": memories | further} if memories else {}
 
 
-def advanced(stage: RememberingStage, number: str, obs: Tree, given: Columns, action_space: Any) -> tuple[Tree, Tree]:
+def advanced(stage: HistoryStage, number: str, obs: Tree, given: Columns, action_space: Any) -> tuple[Tree, Tree]:
     """The stage's output, and its next memory."""
     before, started = given["history"][number], given["history"]["started"]
     if isinstance(stage, FrameStack):

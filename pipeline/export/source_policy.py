@@ -28,7 +28,7 @@ class Subject:
 
     @property
     def takes_reward(self) -> bool:
-        return any(getattr(stage, "needs_reward", False) for stage in self.policy.connectors.at_collection)
+        return any(stage.needs_reward for stage in self.policy.connectors.at_collection)
 
 
 def subject_of(trained: Any, agent: str | None, mask: bool | None) -> Subject:

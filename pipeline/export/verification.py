@@ -88,7 +88,7 @@ def sampled_episodes(subject: Subject) -> Episodes:
 
 def _observations(subject: Subject, rows: int, rng: np.random.Generator) -> Tree:
     policy, obs = subject.policy, allocate(subject.observation_space, rows)
-    stages = [each for each in policy.connectors.env_to_model.busy if isinstance(each, NormalizeObservations)]
+    stages = [each for each in policy.connectors.env_to_model.active_stages if isinstance(each, NormalizeObservations)]
     moments = stages[0].moments if stages else {}
     for (path, leaf), space in zip(trees.leaves(obs), leaf_spaces(subject.observation_space), strict=True):
         leaf[...] = _sampled(space, leaf.shape, moments.get(path), rng)

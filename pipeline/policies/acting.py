@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pipeline.connectors.history import seen_through
+from pipeline.connectors.history import with_history
 from pipeline.data import trees
 from pipeline.data.batch import map_tensors, to_arrays, to_tensors
 from pipeline.data.masks import flat_mask
@@ -108,4 +108,4 @@ def info_mask_key(policy: PolicyProtocol) -> str | None:
 
 def seen_by(policy: PolicyProtocol, env: EnvManager) -> EnvManager:
     """Return the env manager with its observations as the policy is given them, such as with their frames stacked."""
-    return env if policy.connectors is None else seen_through(policy.connectors.at_collection, env)
+    return env if policy.connectors is None else with_history(policy.connectors.at_collection, env)

@@ -284,7 +284,7 @@ class Policy(StockPolicy):
             return self._torch_actor
         fused: ActorFunction = self._fused.actor_outputs
         to_model = self.connectors.env_to_model
-        return (lambda obs: fused(to_model.array("obs", obs))) if to_model.busy else fused
+        return (lambda obs: fused(to_model.array("obs", obs))) if to_model.active_stages else fused
 
     def _actor_for(self, obs: Tree) -> ActorFunction:
         """Torch's layers take any number of leading axes, and the fused ones only rows."""
@@ -318,7 +318,7 @@ class Policy(StockPolicy):
         if type(obs) is Features:
             return obs
         to_model = self.connectors.env_to_model
-        if type(obs) is np.ndarray and not to_model.busy:
+        if type(obs) is np.ndarray and not to_model.active_stages:
             return self._on_device(obs)
         obs = to_model.column("obs", obs)
         return obs if self._on_cpu else map_tensors(self._on_device, obs)
@@ -328,7 +328,7 @@ class Policy(StockPolicy):
 
     def _env_action(self, action: np.ndarray) -> Tree:
         to_env = self.connectors.model_to_env
-        return to_env.array("action", action) if to_env.busy else action
+        return to_env.array("action", action) if to_env.active_stages else action
 
     def _learner_input(self, batch: Batch | list[Batch]) -> Batch:
         rows: Batch = self.connectors.learner(self._with_masks(batch))

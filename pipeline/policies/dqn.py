@@ -103,7 +103,7 @@ class DQNPolicy(Policy):
     def learn(self, batch: Batch) -> dict[str, Any]:
         """One update. Heeds the columns `discount`, `priority_weight` and `learning_mask`; with either of
         the last two, the metrics include each row's `td_error`."""
-        is_fused, is_as_stored = self.fused, type(batch) is Batch and not self.connectors.learner.busy
+        is_fused, is_as_stored = self.fused, type(batch) is Batch and not self.connectors.learner.active_stages
         if is_fused and is_as_stored and is_plain_sample(rows := to_arrays(batch)):
             return self._counted(self._fused.update(rows, None, self._settings))
         sample = self._replayed(batch)

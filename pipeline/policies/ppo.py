@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.connectors import ConnectorPipeline, StartStates, TimeAxis
-from pipeline.data.batch import Batch, stretch_ends, to_arrays, to_dict
+from pipeline.data.batch import Batch, to_arrays, to_dict
 from pipeline.data.schedules import make_schedule
+from pipeline.data.segments import segment_ends
 from pipeline.data.trees import Columns, Tree, leaves
 from pipeline.kernel.errors import UsageError
 from pipeline.models.gradient_steps import Descent, kept
@@ -141,7 +142,7 @@ class PPOPolicy(Policy):
                 "PPO learns from a batch with `adv` and `value_target`. Put gae_estimator before the trainer."
             )
         names = [*_LEARNED_FROM, *(["action_mask"] if "action_mask" in batch else [])]
-        is_custom = not all(stage.kind for stage in self.connectors.learner.busy)
+        is_custom = not all(stage.kind for stage in self.connectors.learner.active_stages)
         rows = self._learner_input(batch if is_custom else Batch({name: batch[name] for name in names}))
         if is_custom:
             _check_edits(batch, rows, self.connectors.reward_scale)
@@ -179,7 +180,7 @@ class PPOPolicy(Policy):
     def _as_runs(self, batch: Batch, rows: Batch) -> Batch:
         """Pieces of episodes, each with the state that was recorded at its start."""
         state = batch.state if "state" in batch else self.initial_state(len(batch))
-        ends = stretch_ends(batch, None)
+        ends = segment_ends(batch, None)
         runs: Batch = self._into_runs(
             Batch(to_dict(rows) | dict(state=state, terminated=ends, truncated=ends)).to(self.device)
         )

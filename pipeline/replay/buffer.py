@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from pipeline.data import trees
-from pipeline.data.batch import Batch, check_end_idx, column_names, to_arrays
+from pipeline.data.batch import Batch, column_names, to_arrays
+from pipeline.data.segments import check_end_idx
 from pipeline.kernel.errors import UsageError
 from pipeline.kernel.invocation import current_invocation
 from pipeline.replay import saving

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from pipeline.data import trees
-from pipeline.data.batch import Batch, column_as_it_is, to_arrays
+from pipeline.data.batch import Batch, raw_column, to_arrays
 from pipeline.data.stacking import stack_dense
 from pipeline.data.trees import Columns
 from pipeline.kernel.errors import UsageError
@@ -70,7 +70,7 @@ def column(rows: Rows, key: str) -> np.ndarray | None:
     for name in key.split("."):
         if not is_record(found) or name not in found:
             return None
-        found = column_as_it_is(found, name) if type(found) is Batch else found[name]
+        found = raw_column(found, name) if type(found) is Batch else found[name]
     array: np.ndarray = to_arrays(found)
     return array
 

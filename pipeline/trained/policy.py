@@ -79,9 +79,7 @@ class TrainedPolicy:
         if self._first:
             history.begin(_ONLY_ENV, row)
             return history.latest(_ONLY_ENV)
-        if reward is None and any(
-            getattr(each, "needs_reward", False) for each in self.policy.connectors.at_collection
-        ):
+        if reward is None and any(each.needs_reward for each in self.policy.connectors.at_collection):
             raise UsageError("This policy is shown previous rewards. Pass reward=, or call reset() for a new episode.")
         return history.advance(_ONLY_ENV, row, self._last[1], np.array([reward or 0], np.float32))
 

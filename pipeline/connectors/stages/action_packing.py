@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from pipeline.connectors.base import cast, like
+from pipeline.connectors.array_ops import as_operand, cast
 from pipeline.connectors.stages.actions import ActionStage, RescaleActions
 from pipeline.data import trees
 from pipeline.data.batch import to_arrays, to_dict
@@ -83,9 +83,9 @@ class UnpackActions(ActionStage):
         part = self._parts[path]
         if path in self._scalers:
             values = cast(self._scalers[path].convert(piece), np.float64)
-            low, high = (like(bound.astype(np.float64), piece) for bound in (part.low, part.high))
+            low, high = (as_operand(bound.astype(np.float64), piece) for bound in (part.low, part.high))
             values = (values if part.dtype.kind == "f" else values.round()).clip(low, high)
         else:
-            start = like(np.asarray(getattr(part, "start", 0), np.int64), piece)
+            start = as_operand(np.asarray(getattr(part, "start", 0), np.int64), piece)
             values = cast(piece, np.int64).reshape(-1, *part.shape) + start
         return cast(values, part.dtype)

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from pipeline.connectors.base import ColumnStage, cast, like
+from pipeline.connectors.array_ops import as_operand, cast
+from pipeline.connectors.base import ColumnStage
 from pipeline.data.spaces import Space
 from pipeline.data.trees import Columns
 
@@ -41,11 +42,11 @@ class RescaleActions(ActionStage):
         return observation_space, spaces.Box(-limit, limit)
 
     def convert(self, action: Any) -> Any:
-        return (action * like(self._radius, action) + like(self._center, action)).reshape(-1, *self._shape)
+        return (action * as_operand(self._radius, action) + as_operand(self._center, action)).reshape(-1, *self._shape)
 
     def revert(self, action: Any) -> Any:
         flat = cast(action.reshape(action.shape[0], -1), np.float32)
-        return (flat - like(self._center, flat)) / like(self._radius, flat)
+        return (flat - as_operand(self._center, flat)) / as_operand(self._radius, flat)
 
 
 @dataclass(eq=False)
@@ -63,7 +64,7 @@ class ClipActions(ActionStage):
 
     def convert(self, action: Any) -> Any:
         shaped = cast(action, self._low.dtype).reshape(-1, *self._low.shape)
-        return shaped.clip(like(self._low, shaped), like(self._high, shaped))
+        return shaped.clip(as_operand(self._low, shaped), as_operand(self._high, shaped))
 
     def revert(self, action: Any) -> Any:
         return cast(action.reshape(action.shape[0], -1), np.float32)

@@ -10,7 +10,8 @@ import torch
 
 from pipeline.connectors.base import ColumnStage, Connector
 from pipeline.data import trees
-from pipeline.data.batch import Batch, column_names, stretch_ends, to_arrays, to_dict, with_same_columns
+from pipeline.data.batch import Batch, column_names, to_arrays, to_dict, with_same_columns
+from pipeline.data.segments import segment_ends
 from pipeline.data.trees import Columns
 from pipeline.kernel.errors import UsageError
 
@@ -109,7 +110,7 @@ class TimeAxis(ColumnStage):
         batch = Batch({name: column for name, column in columns.items() if name != PIECE_END})
         is_last = to_arrays(columns[PIECE_END]) if PIECE_END in columns else None
         if "terminated" in columns and "truncated" in columns:
-            is_last = stretch_ends(batch, None) | (False if is_last is None else is_last)
+            is_last = segment_ends(batch, None) | (False if is_last is None else is_last)
         if is_last is None:
             return to_dict(batch.map(lambda leaf: leaf[:, None]))
         ends = [0, *(np.flatnonzero(is_last) + 1).tolist()]

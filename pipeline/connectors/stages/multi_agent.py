@@ -7,11 +7,12 @@ import numpy as np
 
 from pipeline.connectors.base import Connector
 from pipeline.data import trees
-from pipeline.data.batch import Batch, check_end_idx, to_arrays
+from pipeline.data.batch import Batch, to_arrays
+from pipeline.data.segments import check_end_idx
 from pipeline.data.trees import Columns, Tree
 
 
-def steps_of(agent: str, joint: Columns) -> Columns:
+def agent_steps(agent: str, joint: Columns) -> Columns:
     """A row of single-agent columns for each joint step, whether the agent was active in it or not."""
     before, after = joint["obs"][agent], joint["next_obs"][agent]
     done = ~after["active"] | joint["terminated"] | joint["truncated"]
@@ -52,7 +53,7 @@ class AgentToModuleMapping(Connector):
         lane_ends = np.asarray(check_end_idx(end_idx, len(batch)))
         for number, agent in enumerate(self.agents[module]):
             active = np.flatnonzero(joint["obs"][agent]["active"])
-            rows = trees.take(steps_of(agent, joint), active) | {"joint_row": active}
+            rows = trees.take(agent_steps(agent, joint), active) | {"joint_row": active}
             rows |= {name: self.observed(agent, rows[name]) for name in ("obs", "next_obs")}
             if "env_data_id" in rows:  # Two agents' episodes are not one.
                 rows["env_data_id"] ^= number << 32

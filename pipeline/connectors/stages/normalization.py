@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from pipeline.connectors.base import ColumnStage, ObservationStage, cast, like
+from pipeline.connectors.array_ops import as_operand, cast
+from pipeline.connectors.base import ColumnStage, ObservationStage
 from pipeline.connectors.stages.observations import map_spaces
 from pipeline.data import trees
-from pipeline.data.batch import Batch, check_end_idx, stretch_ends, to_arrays, to_dict
+from pipeline.data.batch import Batch, to_arrays, to_dict
+from pipeline.data.segments import check_end_idx, segment_ends
 from pipeline.data.spaces import Space, allocate
 from pipeline.data.trees import Columns, Tree
 from pipeline.kernel.errors import TrainingError, UsageError
@@ -101,7 +103,7 @@ class NormalizeObservations(ObservationStage):
         if path not in self._terms:
             return leaf
         mean, scale = self._terms[path]
-        return cast(((leaf - like(mean, leaf)) * like(scale, leaf)).clip(-self.clip, self.clip), np.float32)
+        return cast(((leaf - as_operand(mean, leaf)) * as_operand(scale, leaf)).clip(-self.clip, self.clip), np.float32)
 
 
 @dataclass(eq=False)
@@ -133,7 +135,7 @@ class NormalizeRewards(ColumnStage):
         returns, start = columns["reward"].tolist(), 0
         lane_ends = check_end_idx(end_idx, len(returns))
         ids = columns.get("env_data_id", np.zeros(len(returns), int))
-        for last in np.flatnonzero(stretch_ends(batch, end_idx)).tolist():
+        for last in np.flatnonzero(segment_ends(batch, end_idx)).tolist():
             env = int(np.searchsorted(lane_ends, start))
             episode, running = self._open.pop(env, (None, 0.0))
             running = running if episode == ids[start] else 0.0

@@ -9,7 +9,8 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from pipeline.connectors.base import ObservationStage, cast
+from pipeline.connectors.array_ops import cast
+from pipeline.connectors.base import ObservationStage
 from pipeline.connectors.stages.images import channels_first, channels_first_space, is_image
 from pipeline.data import trees
 from pipeline.data.spaces import Space, allocate, children, is_composite, leaf_spaces

@@ -15,10 +15,8 @@ from pipeline.data.trees import Columns, Tree
 from pipeline.kernel.errors import UsageError
 
 
-class RememberingStage(ColumnStage):
+class HistoryStage(ColumnStage):
     """Holds nothing itself: its last output for an env is all its memory, which a `History` keeps."""
-
-    needs_reward = False
 
     def first(self, obs: Tree) -> Tree:
         raise NotImplementedError
@@ -31,7 +29,7 @@ class RememberingStage(ColumnStage):
 
 
 @dataclass(eq=False)
-class FrameStack(RememberingStage):
+class FrameStack(HistoryStage):
     """The last `frames` observations on a new first axis, oldest first. An episode's first one fills the stack."""
 
     kind = "frame_stack"
@@ -59,7 +57,7 @@ class FrameStack(RememberingStage):
 
 
 @dataclass(eq=False)
-class PreviousActionReward(RememberingStage):
+class PreviousActionReward(HistoryStage):
     """Makes a Dict of `obs`, and the latest `actions` and `rewards` as `prev_action` and `prev_reward`.
 
     They are in the env's units, oldest first, and zero before the episode's start. Discrete actions are one-hot.

@@ -8,7 +8,7 @@ from torch import nn
 
 from pipeline.connectors import Connectors, Float32, NumpyToTensor
 from pipeline.connectors.from_config import connectors_from
-from pipeline.connectors.policy_pipelines import ROUTES
+from pipeline.connectors.policy_pipelines import PIPELINE_NAMES
 from pipeline.data.spaces import Space
 from pipeline.kernel.errors import ConfigError
 from pipeline.models.encoders import Encoder, RecurrentEncoder, behind
@@ -21,7 +21,7 @@ def chosen_connectors(settings: Any, given: Connectors | None) -> Connectors:
         return connectors_from(settings)
     if not isinstance(given, Connectors):
         raise ConfigError(f"connectors= takes a Connectors(env_to_model=[...], ...), but got {given!r}.")
-    if any(settings.get(route) for route in ROUTES):
+    if any(settings.get(name) for name in PIPELINE_NAMES):
         raise ConfigError("policy.connectors: the config lists stages, which connectors= would replace. Use one way.")
     return given
 
@@ -62,8 +62,8 @@ def own_network(settings: Any, given: Any, connectors: Connectors, env_spaces: t
 
 def _network_spaces(connectors: Connectors, observation_space: Space, action_space: Space) -> tuple[Space, Space]:
     """The env's own objects, unless a stage has changed more than a float's width or an action's range."""
-    is_recast = all(type(stage) in (Float32, NumpyToTensor) for stage in connectors.env_to_model.busy)
-    is_rescaled = all(stage.kind for stage in connectors.model_to_env.busy)
+    is_recast = all(type(stage) in (Float32, NumpyToTensor) for stage in connectors.env_to_model.active_stages)
+    is_rescaled = all(stage.kind for stage in connectors.model_to_env.active_stages)
     return (
         observation_space if is_recast and not connectors.at_collection else connectors.observation_space,
         action_space if is_rescaled else connectors.action_space,

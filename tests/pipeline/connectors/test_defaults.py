@@ -11,7 +11,12 @@ FLAT = spaces.Box(0, 1, (2,), np.float32)
 
 def test_the_common_spaces_need_no_stage():
     connectors = Connectors().bind(FLAT, spaces.Discrete(2), flatten=True)
-    assert connectors.env_to_model.busy == connectors.model_to_env.busy == connectors.learner.busy == []
+    assert (
+        connectors.env_to_model.active_stages
+        == connectors.model_to_env.active_stages
+        == connectors.learner.active_stages
+        == []
+    )
 
 
 def test_flattening_agrees_with_gymnasium_and_leaves_the_batch_alone():
