@@ -2,13 +2,14 @@
 
 import json
 import signal
-from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
 
 import click
 
+from pipeline.cli.launch import launch, resume
 from pipeline.cli.outputs import COMMANDS
+from pipeline.cli.report import report_training
 from pipeline.kernel import startup
 from pipeline.kernel.errors import TrainingError, UsageError, error_text
 from pipeline.kernel.invocation import invoked
@@ -44,7 +45,7 @@ def main() -> None:
     """
 
 
-for _command in COMMANDS:
+for _command in (launch, resume, *COMMANDS):
     main.add_command(_command)
 
 
@@ -67,54 +68,7 @@ def train(config: str, overrides: tuple[str, ...], seeds: str | None, jobs: int 
 
     with invoked(is_command=True):
         cfg = load_config(config, overrides)
-        _report(training.train(cfg) | {"run_dir": cfg.run_dir})
-
-
-@main.command()
-@click.argument("run_dir")
-@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
-@click.option("--address", help="For a launched run: the cluster's address, if it has changed.")
-def resume(run_dir: str, overrides: tuple[str, ...], address: str | None) -> None:
-    """Go on from a run's newest whole checkpoint, or with a set of seeds."""
-    if (Path(run_dir).expanduser() / "experiment.json").is_file():
-        from pipeline.experiments.seeds import resume_seeds
-
-        if address is not None:
-            raise UsageError(f"--address: {run_dir} is a set of seeds, which runs on this machine. Leave it out.")
-        resume_seeds(run_dir, overrides)
-        return
-    from pipeline.cluster import launch as launching
-
-    _report(launching.resume(run_dir, overrides, address))
-
-
-@main.command(context_settings={"ignore_unknown_options": True})
-@click.argument("source", metavar="CONFIG_OR_SCRIPT")
-@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
-@click.option("--collectors", type=click.IntRange(min=0), required=True, help="0 only for offline learning.")
-@click.option("--learners", type=click.IntRange(min=1), default=1, show_default=True, help="More train data-parallel.")
-@click.option("--evaluators", type=click.IntRange(min=0), default=0, help="Without any, the learner evaluates.")
-@click.option(
-    "--backend", type=click.Choice(["process", "ray", "torch", "slurm"]), default="process", show_default=True
-)
-@click.option("--address", help="A Ray cluster's, or for torch without torchrun, rank 0's HOST:PORT.")
-def launch(source: str, overrides: tuple[str, ...], **plan: Any) -> None:
-    """Train on several nodes, split by role. A script gets everything from its first own option on."""
-    from pipeline.cluster import launch as launching
-    from pipeline.cluster.plan import Job, Plan
-
-    first_own = next((at for at, each in enumerate(overrides) if each.startswith("-")), len(overrides))
-    _report(launching.launch(Job(source, overrides[:first_own], Plan(**plan), arguments=overrides[first_own:])))
-
-
-def _report(summary: dict[str, Any] | None) -> None:
-    if summary is None:
-        return
-    score = "" if summary["eval_value"] is None else f" Evaluation return: {summary['eval_value']:.1f}."
-    click.echo(
-        f"Trained for {summary['env_step']:,} env steps and {summary['train_iter']:,} updates "
-        f"in {summary['train_seconds']:.1f} s.{score}\nRun directory: {summary['run_dir']}"
-    )
+        report_training(training.train(cfg) | {"run_dir": cfg.run_dir})
 
 
 @main.command("eval")

@@ -29,7 +29,7 @@ _SUBMITTED = {
 }
 
 
-def launch(job: Job) -> dict[str, Any] | None:
+def launch_job(job: Job) -> dict[str, Any] | None:
     """What summary.json holds, and the `run_dir`; or None for a script, and on the other ranks of a torch job."""
     plan, settings = job.plan, _settings_of(job)
     if job.arguments and not _is_script(job.source):
@@ -56,7 +56,7 @@ def launch(job: Job) -> dict[str, Any] | None:
     return None
 
 
-def resume(run_dir: str, overrides: Sequence[str], address: str | None = None) -> dict[str, Any] | None:
+def resume_job(run_dir: str, overrides: Sequence[str], address: str | None = None) -> dict[str, Any] | None:
     """With the roles and the backend that it was launched with, if it was."""
     plan = Origin.read(Path(run_dir).expanduser()).plan
     if plan is None:
@@ -64,7 +64,7 @@ def resume(run_dir: str, overrides: Sequence[str], address: str | None = None) -
             raise UsageError(f"--address: {run_dir} was not launched, so it runs in one process.")
         summary = resume_run(run_dir, overrides)
         return summary and summary | {"run_dir": run_dir}
-    return launch(
+    return launch_job(
         Job(run_dir, tuple(overrides), replace(Plan(**plan), address=address or plan["address"]), resumes=True)
     )
 

@@ -61,4 +61,4 @@ def test_offline_learners_need_no_collector_and_resume():
 
 def test_online_learning_without_collectors_is_refused():
     with pytest.raises(UsageError, match="only offline learning"):
-        launching.launch(Job("cartpole_ppo", (), Plan(collectors=0)))
+        launching.launch_job(Job("cartpole_ppo", (), Plan(collectors=0)))

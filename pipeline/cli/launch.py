@@ -1,0 +1,54 @@
+"""The commands that may start several nodes: `launch` and `resume`. Each imports what it needs when it runs."""
+
+from pathlib import Path
+
+import click
+
+from pipeline.cli.report import report_training
+from pipeline.kernel.errors import UsageError
+
+
+@click.command(context_settings={"ignore_unknown_options": True})
+@click.argument("source", metavar="CONFIG_OR_SCRIPT")
+@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+@click.option("--collectors", type=click.IntRange(min=0), required=True, help="0 only for offline learning.")
+@click.option("--learners", type=click.IntRange(min=1), default=1, show_default=True, help="More train data-parallel.")
+@click.option("--evaluators", type=click.IntRange(min=0), default=0, help="Without any, the learner evaluates.")
+@click.option(
+    "--backend", type=click.Choice(["process", "ray", "torch", "slurm"]), default="process", show_default=True
+)
+@click.option("--address", help="A Ray cluster's, or for torch without torchrun, rank 0's HOST:PORT.")
+def launch(
+    source: str,
+    overrides: tuple[str, ...],
+    collectors: int,
+    learners: int,
+    evaluators: int,
+    backend: str,
+    address: str | None,
+) -> None:
+    """Train on several nodes, split by role. A script gets everything from its first own option on."""
+    from pipeline.cluster.launch import launch_job
+    from pipeline.cluster.plan import Job, Plan
+
+    plan = Plan(collectors, learners, evaluators, backend, address)
+    first_own = next((at for at, each in enumerate(overrides) if each.startswith("-")), len(overrides))
+    report_training(launch_job(Job(source, overrides[:first_own], plan, arguments=overrides[first_own:])))
+
+
+@click.command()
+@click.argument("run_dir")
+@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+@click.option("--address", help="For a launched run: the cluster's address, if it has changed.")
+def resume(run_dir: str, overrides: tuple[str, ...], address: str | None) -> None:
+    """Go on from a run's newest whole checkpoint, or with a set of seeds."""
+    if (Path(run_dir).expanduser() / "experiment.json").is_file():
+        from pipeline.experiments.seeds import resume_seeds
+
+        if address is not None:
+            raise UsageError(f"--address: {run_dir} is a set of seeds, which runs on this machine. Leave it out.")
+        resume_seeds(run_dir, overrides)
+        return
+    from pipeline.cluster.launch import resume_job
+
+    report_training(resume_job(run_dir, overrides, address))
