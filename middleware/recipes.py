@@ -28,6 +28,7 @@ from middleware import (
 from pipeline import ConfigError, current_task
 from pipeline.config.validated import Config
 from pipeline.envs import make_env_manager
+from pipeline.kernel.chain import Step
 from pipeline.policies import make_policy
 from pipeline.replay import ReplayBuffer
 
@@ -35,30 +36,34 @@ __all__ = ["bookkeeping", "impala", "multi_agent", "off_policy", "offline", "on_
 
 
 def on_policy(cfg: Config) -> None:
+    """Collect a rollout, estimate its advantages by GAE, and train on it. This is the recipe of PPO and A2C."""
     _actor_critic(cfg, gae_estimator)
 
 
 def impala(cfg: Config) -> None:
+    """Collect a rollout, estimate its advantages by V-trace, and train on it."""
     _actor_critic(cfg, vtrace_estimator)
 
 
 def multi_agent(cfg: Config) -> None:
+    """Collect joint steps, estimate each agent's advantages by GAE, and train each module on its own."""
     _actor_critic(cfg, multi_agent_gae_estimator)
 
 
-def _actor_critic(cfg: Config, estimator: Callable[[Any, Any], Any]) -> None:
+def _actor_critic(cfg: Config, estimator: Callable[[Config, object], Step]) -> None:
     task = current_task()
-    policy = _collecting(cfg)
+    policy = _add_collector(cfg)
     task.use(estimator(cfg, policy))
     task.use(multistep_trainer(policy))
     bookkeeping(cfg, policy)
 
 
 def off_policy(cfg: Config) -> None:
+    """Collect steps, push them into a replay buffer, and train on samples of that."""
     task = current_task()
     if "eps" in cfg.policy:
         task.use(eps_greedy_handler(cfg))
-    policy = _collecting(cfg)
+    policy = _add_collector(cfg)
     buffer = ReplayBuffer.from_config(cfg, policy.connectors.recorded_space, policy.action_space)
     task.defer(buffer.close)
     task.use(data_pusher(cfg, buffer))
@@ -67,6 +72,7 @@ def off_policy(cfg: Config) -> None:
 
 
 def offline(cfg: Config) -> None:
+    """Train on batches of `cfg.dataset`. The env gives only the spaces and the evaluations."""
     if cfg.get("dataset") is None:
         raise ConfigError(f"dataset: {cfg.policy.type} learns offline. Set it to a .npz file or a Minari id.")
     task, env = current_task(), make_env_manager(cfg)
@@ -79,7 +85,7 @@ def offline(cfg: Config) -> None:
 
 
 def bookkeeping(cfg: Config, policy: object) -> None:
-    """What follows the learner in every recipe: evaluate, save, log, show progress, and stop at the budget."""
+    """Add what follows the learner in every recipe: evaluate, save, log, show progress, and stop at the budget."""
     task = current_task()
     if cfg.eval.every:
         task.use(interaction_evaluator(cfg, policy, make_env_manager(cfg, evaluation=True)))
@@ -90,7 +96,7 @@ def bookkeeping(cfg: Config, policy: object) -> None:
     task.use(termination_checker(max_env_step=cfg.max_env_step))
 
 
-def _collecting(cfg: Config) -> Any:
+def _add_collector(cfg: Config) -> Any:
     """Add the collector and what goes with it, and return the policy that it acts with."""
     task, env = current_task(), make_env_manager(cfg)
     as_seen = make_env_manager(cfg, evaluation=True) if cfg.get("self_play") else env

@@ -37,7 +37,7 @@ class _Stepper:
         self._random_steps: list[Step] = [inferencer(seed, random_policy, env), *self._policy_steps[1:]]
 
     def share(self, total: int) -> int:
-        """This node's part of a batch."""
+        """Return this node's part of a batch."""
         return total if self.router.has_own_batch_size else self.router.share(total)
 
     def run(self, ctx: OnlineRLContext, counter: str, goal: int, *, randomly: bool) -> None:

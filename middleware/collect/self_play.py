@@ -16,7 +16,7 @@ from pipeline.connectors.stages.multi_agent import agent_steps
 from pipeline.data import trees
 from pipeline.data.batch import to_arrays
 from pipeline.data.schedules import Every
-from pipeline.data.trees import Columns
+from pipeline.data.trees import Columns, Tree
 from pipeline.envs import EnvManager
 from pipeline.envs.multi_agent import LEARNER, OPPONENT, SEATS
 from pipeline.kernel.chain import Step
@@ -86,7 +86,7 @@ class _Duel(StandIn):
     def initial_state(self, rows: int) -> Columns | None:
         return {seat: self._policy.initial_state(rows) for seat in SEATS} if self._policy.has_memory else None
 
-    def collect(self, obs: Columns, state: Any = None, **kwargs: Any) -> Columns:
+    def collect(self, obs: Columns, state: Tree = None, **kwargs: object) -> Columns:
         inputs = {seat: _inputs(obs[seat], state and state[seat]) for seat in SEATS}
         own = to_arrays(self._policy.collect(**inputs[LEARNER], **kwargs))
         reply = trees.map_leaves(np.zeros_like, own)
@@ -140,6 +140,6 @@ class BattleCollector(_StepCollector):
         ctx.metrics["opponents"] = len(self._pool)
 
 
-def _inputs(seat: Columns, state: Any) -> Columns:
+def _inputs(seat: Columns, state: Tree) -> Columns:
     found = {"obs": seat["obs"], "mask": seat.get("action_mask"), "state": state}
     return {name: each for name, each in found.items() if each is not None}

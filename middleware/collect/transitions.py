@@ -1,4 +1,4 @@
-"""Where steps wait between the rolloutor and the end of a collection."""
+"""Buffers for the steps of a collection that is under way."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -55,10 +55,10 @@ class TransitionList:
         self._columns[name], self._admitted[name] = stored, layout
 
     def write(self, env_ids: np.ndarray, columns: Columns, steady: Columns) -> None:
-        """`append`, for columns like those that were admitted before.
+        """Add one step, as `append` does, with columns like those that were admitted before.
 
-        `steady` has flat ones that seldom change. For as long as the caller passes the same dict, with
-        the same content, they cost nothing: the whole stretch is filled in at its end.
+        `steady` has flat columns that seldom change. For as long as the caller passes the same dict, with
+        the same content, they cost nothing: all those steps are filled in at once, later.
         """
         index: Any = self._shared_cursor
         if index is not None and len(env_ids) == self.env_num:
@@ -80,7 +80,7 @@ class TransitionList:
             _zero_absent(self._columns, index, columns | steady)
 
     def to_trajectories(self) -> tuple[Batch, list[int]]:
-        """All of env 0's rows in time order, then env 1's, and so on; and the index of each env's last."""
+        """Return env 0's rows in time order, then env 1's, and so on; and the index of each env's last row."""
         steps = self._shared_cursor
         if steps is None:
             envs, times = np.nonzero(np.arange(self._capacity) < self._cursors[:, None])
@@ -111,7 +111,7 @@ class TransitionList:
                 self._columns["truncated"][last] = self._columns["done"][last] = True
 
     def to_episodes(self) -> list[Batch]:
-        """The finished episodes, env by env."""
+        """Return the finished episodes, env by env."""
         return [
             Batch(trees.copy_of(self._columns, (slice(start, stop), env)))
             for env, edges in enumerate(self._episode_edges())
@@ -168,7 +168,7 @@ class TransitionList:
 
 
 class InFlight:
-    """For each env, what is known of the step that it is taking: the observation, and the policy's outputs."""
+    """Holds the observation and the policy's outputs of each env that has been sent an action and not answered."""
 
     def __init__(self, env_num: int) -> None:
         self._env_num = env_num

@@ -15,7 +15,7 @@ from pipeline.system.seeding import derive_seed
 from pipeline.trained.evaluation import evaluate
 
 
-class EvaluationListeners(list[Callable[[LearningContext, Any], None]]):
+class EvaluationListeners(list[Callable[[LearningContext, object], None]]):
     """Each is called with the context and the policy, right after an evaluation."""
 
 

@@ -37,7 +37,7 @@ class online_logger(Observer):
         self._every = Every(1000 if cfg is None else cfg.log.every)
         self._returns: list[float] = []
         self._lengths: list[int] = []
-        self._train_outputs: deque[Any] = deque(maxlen=4)  # Several, because TD3's actor does not learn in each.
+        self._train_outputs: deque[object] = deque(maxlen=4)  # Several, because TD3's actor does not learn in each.
         self._metrics: dict[str, Any] = {}
         self._loggers: list[Logger] = []
         if cfg is not None and current_task().router.node_id == 0:  # Other nodes need no extra.
@@ -66,7 +66,7 @@ class online_logger(Observer):
         self._run().write_summary(ctx)
 
     def state_dict(self) -> dict[str, Any]:
-        """What the next line will say of the iterations so far."""
+        """Return the interval's state, and the metrics that are waiting for the next line."""
         *earlier, latest = [_means([each]) for each in self._train_outputs] or [{}]
         pending = self._returns, self._lengths, latest, _means([self._metrics])
         return {"schedule": self._every.state_dict(), "pending": pending, "earlier": earlier}
@@ -101,8 +101,8 @@ class online_logger(Observer):
         self._train_outputs.clear()
 
 
-def _means(records: list[Any]) -> dict[str, float]:
-    """The mean of each scalar over dicts, which may lie in nested lists. Anything else is left out."""
+def _means(records: list[object]) -> dict[str, float]:
+    """Average each scalar over dicts, which may lie in nested lists. Other values are left out."""
     values: dict[str, list[float]] = defaultdict(list)
     for record in _dicts_in(records):
         for name, value in record.items():
@@ -113,7 +113,7 @@ def _means(records: list[Any]) -> dict[str, float]:
     return {name: sum(each) / len(each) for name, each in values.items()}
 
 
-def _dicts_in(records: Any) -> Iterator[Mapping[Any, Any]]:
+def _dicts_in(records: object) -> Iterator[Mapping[Any, Any]]:
     if isinstance(records, dict | Mapping):
         yield records
     elif isinstance(records, list | tuple):

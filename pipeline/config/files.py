@@ -79,7 +79,7 @@ def _run(source: str, path: Path) -> dict[str, Any]:
 
 
 def _explain(error: BaseException, path: Path) -> str:
-    """The file's own line, and then the line in a module beside it, if the error arose there."""
+    """Describe an error with the config file's line, and that of a module beside it if the error arose there."""
     frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
     own = [(file, line) for file, line in frames if file == str(path)]
     beside = [(file, line) for file, line in frames if file != str(path) and Path(file).parent == path.resolve().parent]

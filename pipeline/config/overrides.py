@@ -18,8 +18,8 @@ class _BareWords(ast.NodeTransformer):
         return ast.Constant(_WORDS.get(node.id.lower(), node.id))
 
 
-def parse_value(text: str) -> Any:
-    """A Python or JSON literal, in which strings need no quotes. Anything else is a string."""
+def parse_value(text: str) -> object:
+    """Parse a Python or JSON literal, in which strings need no quotes. Any other text is returned as a string."""
     try:
         return ast.literal_eval(_BareWords().visit(ast.parse(text.strip(), mode="eval")))
     except (SyntaxError, ValueError, TypeError):
@@ -27,6 +27,7 @@ def parse_value(text: str) -> Any:
 
 
 def apply_overrides(config: dict[str, Any], overrides: Overrides) -> None:
+    """Set these dotted keys in a config of nested dicts, in place."""
     if isinstance(overrides, str):
         overrides = [overrides]
     for key, value in overrides.items() if isinstance(overrides, Mapping) else map(_split, overrides):
@@ -48,7 +49,7 @@ def apply_overrides(config: dict[str, Any], overrides: Overrides) -> None:
             section.pop("steps", None)
 
 
-def _split(override: str) -> tuple[str, Any]:
+def _split(override: str) -> tuple[str, object]:
     key, equals, text = override.partition("=")
     key = key.strip()
     if not equals or not all(key.split(".")):

@@ -42,7 +42,7 @@ def nearest(word: str, choices: Iterable[str]) -> str:
 
 
 def validate(raw: Mapping[str, Any]) -> dict[str, Any]:
-    """The config with every default filled in, and schedules in absolute steps."""
+    """Check a config, and return it with every default filled in and its schedules in absolute steps."""
     raw = {"env": {}, **raw}
     schema = _schema_for(raw)
     try:
@@ -54,7 +54,7 @@ def validate(raw: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def with_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """A run's stored config, plus the defaults of keys that are newer than the run."""
+    """Return a run's stored config, with the defaults of the keys that are newer than the run."""
     config: Any = _schema_for(stored).model_validate(stored, extra="ignore")
     if "cnn" not in config.policy.model.model_fields_set:  # Such a run's network flattens its images.
         config.policy.model.cnn = False
@@ -68,7 +68,7 @@ def valid_keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
             yield from valid_keys(child, f"{prefix}{name}.")
 
 
-def _sections_in(annotation: Any) -> Iterator[type[Section]]:
+def _sections_in(annotation: object) -> Iterator[type[Section]]:
     if isinstance(annotation, type) and issubclass(annotation, Section):
         yield annotation
     for argument in get_args(annotation):
@@ -88,7 +88,7 @@ def _schema_for(raw: Mapping[str, Any]) -> type[ConfigSchema]:
     return SCHEMAS[kind]
 
 
-def _dump(section: Any, max_env_step: int) -> Any:
+def _dump(section: object, max_env_step: int) -> Any:
     if isinstance(section, list):
         return [_dump(item, max_env_step) for item in section]
     if not isinstance(section, BaseModel):
@@ -147,7 +147,7 @@ def _explain_foreign_option(key: str, chosen: str, choices: Mapping[str, type[Se
     return f"{key}: unknown key. Did you mean {section}.{nearest(option, sorted(options))}?"
 
 
-def _leaf_keys(key: str, value: Any, algorithm: str) -> Iterator[str]:
+def _leaf_keys(key: str, value: object, algorithm: str) -> Iterator[str]:
     """Name `replay.size` rather than `replay`, since that is what the user typed."""
     if isinstance(value, Mapping) and value:
         for name, child in value.items():

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from pipeline.config.loading import checked
 from pipeline.config.overrides import apply_overrides
+from pipeline.config.validated import Config
 from pipeline.config.validation import with_defaults
 from pipeline.kernel.errors import UsageError
 from pipeline.runs.json_files import DamagedError, read_json, write_json
@@ -17,7 +18,7 @@ _MOST_SEEDS = 1000
 
 
 def parse_seeds(text: str) -> list[int]:
-    """From ranges that include both ends, and single seeds: "0-4" or "0,3,7"."""
+    """Parse single seeds and ranges that include both ends, such as "0-4" or "0,3,7"."""
     seeds: list[int] = []
     for part in text.split(","):
         match = re.fullmatch(r"\s*([0-9]{1,18})(?:-([0-9]{1,18}))?\s*", part)
@@ -34,6 +35,8 @@ def parse_seeds(text: str) -> list[int]:
 
 @dataclass
 class Experiment:
+    """A set of seeds: the content of experiment.json in `path`."""
+
     path: Path
     seeds: list[int]
     config: dict[str, Any]
@@ -57,12 +60,13 @@ class Experiment:
     def run_dir(self, seed: int) -> Path:
         return self.path / f"seed_{seed}"
 
-    def overridden(self) -> Any:
+    def overridden(self) -> Config:
+        """Return the set's config, with the overrides of all resumes applied."""
         config = with_defaults(copy.deepcopy(self.config))
         apply_overrides(config, self.overrides)
         return checked(config)
 
-    def config_of(self, seed: int) -> Any:
+    def config_of(self, seed: int) -> Config:
         cfg = self.overridden()
         cfg.seed, cfg.run_dir = seed, str(self.run_dir(seed))
         if (wandb := cfg.log.wandb) is not None:
@@ -74,7 +78,7 @@ class Experiment:
         write_json(self.run_dir(seed) / "score.json", {"returns": returns, "of": self._scored_state(seed)})
 
     def returns_of(self, seed: int) -> list[float] | None:
-        """None unless the seed is complete, and was scored as it now is."""
+        """Return a seed's scored returns, or None if it is unfinished or has changed since it was scored."""
         with suppress(DamagedError):
             score = read_json(self.run_dir(seed) / "score.json")
             if score.get("of") == self._scored_state(seed):

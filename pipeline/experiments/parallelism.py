@@ -1,12 +1,13 @@
 """How many runs of a config fit on this machine at once."""
 
 from collections.abc import Sequence
-from typing import Any
+
+from pipeline.config.validated import Config
 
 
-def runs_that_fit(cfg: Any, cores: int) -> int:
-    threads, env = int(cfg.threads or cores), cfg.env
-    workers = -(-int(env.num_envs) // int(env.envs_per_worker or 1))
+def runs_that_fit(cfg: Config, cores: int) -> int:
+    threads, env = cfg.threads or cores, cfg.env
+    workers = -(-env.num_envs // (env.envs_per_worker or 1))
     if env.type == "parallel":
         if env.envs_per_worker is None and isinstance(env.worker_affinity, Sequence):
             workers = len(env.worker_affinity)

@@ -1,4 +1,4 @@
-"""results.json, and the same in words."""
+"""Summarises a set of seeds, for results.json and for the terminal."""
 
 from collections.abc import Mapping
 from statistics import fmean

@@ -30,7 +30,7 @@ class _Process:
         self._unfinished = b""
 
     def new_lines(self) -> list[str]:
-        """What it has printed since the last call, less its statuses."""
+        """Return the lines that it has printed since the last call, and take the progress reports out of them."""
         has_ended = self.popen.returncode is not None
         with suppress(BlockingIOError):
             while len(self._unfinished) < 2**20 and not self.is_silent:
@@ -51,7 +51,7 @@ class _Process:
 
 
 class SeedProcesses:
-    """After `run`, `failures` says why each failed seed did, and `signal` is the one that stopped the set, if any."""
+    """Runs the seeds. Afterwards `failures` has each failed seed's reason, and `signal` the one that stopped them."""
 
     def __init__(self, experiment: Experiment, seeds: Sequence[int], jobs: int, shows_progress: bool) -> None:
         self._experiment, self._waiting, self._jobs = experiment, list(seeds), jobs

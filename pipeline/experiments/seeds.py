@@ -7,10 +7,9 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import chdir, contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from pipeline.config.loading import load_config, run_for_its_effects
-from pipeline.config.validated import buffers_of
+from pipeline.config.validated import Config, buffers_of
 from pipeline.experiments.experiment import Experiment, parse_seeds
 from pipeline.experiments.parallelism import runs_that_fit
 from pipeline.experiments.results import in_words, results_of
@@ -68,25 +67,25 @@ def _run(experiment: Experiment) -> None:
     jobs = min(experiment.jobs or runs_that_fit(cfg, usable_cores()), len(seeds))
     if seeds:
         print(f"Training {len(seeds)} of {len(experiment.seeds)} seeds, {jobs} at a time.", file=sys.stderr)
-    pool = SeedProcesses(experiment, seeds, jobs, cfg.log.progress)
+    processes = SeedProcesses(experiment, seeds, jobs, cfg.log.progress)
     startup.end()
-    pool.run()
-    if pool.signal is not None:
+    processes.run()
+    if processes.signal is not None:
         print(f"To go on with all seeds:\n  {_resume_command(path)}", file=sys.stderr)
-        raise Stopped.by(pool.signal)
-    results = results_of(experiment, pool.failures)
+        raise Stopped.by(processes.signal)
+    results = results_of(experiment, processes.failures)
     print(f"{in_words(results)}\nRun directory: {path}")
     with _writing(path):
         write_json(path / "results.json", results)
-    if pool.failures:
+    if processes.failures:
         raise TrainingError(
-            f"{len(pool.failures)} of {len(experiment.seeds)} seeds failed, for the reasons above. "
+            f"{len(processes.failures)} of {len(experiment.seeds)} seeds failed, for the reasons above. "
             f"To try those again: {_resume_command(path)}"
         )
 
 
 def _check(experiment: Experiment) -> None:
-    """What `rlpipe check` does, so that a mistake is reported once and not by every seed."""
+    """Check the config and its wiring, so that a mistake is reported once and not by every seed."""
     cfg = experiment.config_of(experiment.seeds[0])
     if any(buffer.storage.get("path") for buffer in buffers_of(cfg)):
         raise ConfigError("replay.storage.path: all seeds would write to the same place. Leave it out.")
@@ -96,7 +95,7 @@ def _check(experiment: Experiment) -> None:
         task.check()
 
 
-def _check_changes(experiment: Experiment, before: Any) -> None:
+def _check_changes(experiment: Experiment, before: Config) -> None:
     cfg = experiment.overridden()
     if cfg.run_dir != before.run_dir:
         raise ConfigError("run_dir: a set goes on in its own folder. Copy or move that, and resume it there.")

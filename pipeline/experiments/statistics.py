@@ -1,4 +1,4 @@
-"""What a handful of scores say, after Agarwal et al. (2021)."""
+"""Statistics for the scores of a few seeds, after Agarwal et al. (2021)."""
 
 from collections.abc import Sequence
 
@@ -8,12 +8,12 @@ _RESAMPLES = 10_000
 
 
 def interquartile_mean(scores: Sequence[float]) -> float:
-    """The mean without the lowest and the highest quarter, each rounded down to whole scores."""
+    """Return the mean without the lowest and the highest quarter, each rounded down to whole scores."""
     return float(_of_rows(np.array([scores], float))[0])
 
 
 def bootstrap_interval(scores: Sequence[float]) -> tuple[float, float] | None:
-    """The 95% percentile interval of the interquartile mean. One score has none. Their order does not matter."""
+    """Return the 95% percentile interval of the interquartile mean, or None for one score. Order does not matter."""
     if len(scores) < 2:
         return None
     resamples = np.random.default_rng(0).choice(np.sort(np.array(scores, float)), (_RESAMPLES, len(scores)))

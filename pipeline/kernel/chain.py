@@ -9,17 +9,17 @@ from contextlib import AbstractContextManager, suppress
 from types import GeneratorType, MethodType
 from typing import Any
 
-Step = Callable[[Any], Any]
-Stack = list[Generator[Any, None, Any]]
+Step = Callable[[Any], object]  # A middleware. Each takes the kind of context that it was written for.
+Stack = list[Generator[object, None, object]]
 
 
 def direct(step: Step) -> Step:
-    """An object's bound `__call__`, which the interpreter enters in half the time that it takes through the object."""
+    """Return an object's bound `__call__`, which takes half as long to call as the object does."""
     method = getattr(step, "__call__", None)  # noqa: B004
     return method if type(method) is MethodType else step
 
 
-def advance(steps: Sequence[Step], ctx: Any, stack: Stack) -> None:
+def advance(steps: Sequence[Step], ctx: object, stack: Stack) -> None:
     """Run each step's first half, and leave the generators that wait at a `yield` on `stack`."""
     for step in steps:
         result = step(ctx)
@@ -29,8 +29,8 @@ def advance(steps: Sequence[Step], ctx: Any, stack: Stack) -> None:
                 break
 
 
-def advance_together(pool: Executor, steps: Sequence[Step], ctx: Any, stack: Stack) -> None:
-    """`advance` on threads. Waits for every step, then raises the first error in list order."""
+def advance_together(pool: Executor, steps: Sequence[Step], ctx: object, stack: Stack) -> None:
+    """Run the first halves on threads. Wait for every step, and then raise the first error in list order."""
     stacks: list[Stack] = [[] for _ in steps]
     futures = [
         pool.submit(contextvars.copy_context().run, advance, [step], ctx, own)
@@ -61,7 +61,7 @@ def unwind(stack: Stack, error: BaseException | None = None) -> None:
         raise error
 
 
-def run_through(steps: Sequence[Step], ctx: Any) -> None:
+def run_through(steps: Sequence[Step], ctx: object) -> None:
     """Run both halves of `steps` now."""
     stack: Stack = []
     try:
@@ -81,7 +81,7 @@ class Serial:
     def __init__(self, parts: Sequence[Step]) -> None:
         self.parts = tuple(parts)
 
-    def __call__(self, ctx: Any) -> Iterator[None]:
+    def __call__(self, ctx: object) -> Iterator[None]:
         stack: Stack = []
         try:
             self._advance(ctx, stack)
@@ -91,7 +91,7 @@ class Serial:
         else:
             self._unwind(stack, None)
 
-    def _advance(self, ctx: Any, stack: Stack) -> None:
+    def _advance(self, ctx: object, stack: Stack) -> None:
         advance(self.parts, ctx, stack)
 
     def _unwind(self, stack: Stack, error: BaseException | None) -> None:
@@ -104,7 +104,7 @@ class Parallel(Serial):
     __name__ = "parallel"
     _pool: ThreadPoolExecutor | None = None
 
-    def _advance(self, ctx: Any, stack: Stack) -> None:
+    def _advance(self, ctx: object, stack: Stack) -> None:
         if self._pool is None:
             self._pool = ThreadPoolExecutor(max(1, len(self.parts)), "rlpipe-parallel")
         advance_together(self._pool, self.parts, ctx, stack)
@@ -120,11 +120,11 @@ class Locked(Serial):
 
     __name__ = "locked"
 
-    def __init__(self, step: Step, lock: AbstractContextManager[Any]) -> None:
+    def __init__(self, step: Step, lock: AbstractContextManager[object]) -> None:
         super().__init__([step])
         self._lock = lock
 
-    def _advance(self, ctx: Any, stack: Stack) -> None:
+    def _advance(self, ctx: object, stack: Stack) -> None:
         with self._lock:
             advance(self.parts, ctx, stack)
 
@@ -143,7 +143,7 @@ class Nested:
         self.parts = (step,)
         self._stack = stack
 
-    def __call__(self, ctx: Any) -> Callable[[], None]:
+    def __call__(self, ctx: object) -> Callable[[], None]:
         own: Stack = []
         advance(self.parts, ctx, own)
         self._stack.extend(own)

@@ -40,7 +40,7 @@ class Context:
         return hasattr(self, name)
 
     def renew(self) -> Self:
-        """The next iteration's context."""
+        """Return the next iteration's context, with the kept fields of this one."""
         fresh = type(self)()
         # Not through __dict__, after which Python would look up each of the instance's attributes more slowly.
         for name in self._kept:

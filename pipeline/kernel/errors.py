@@ -6,7 +6,7 @@ log = logging.getLogger("rlpipe")  # For what is probably a mistake, but may be 
 
 
 def error_text(error: BaseException) -> str:
-    """What a command prints in place of a traceback."""
+    """Return what a command prints for this error, in place of a traceback."""
     return "\n".join([f"Error: {error}", *getattr(error, "__notes__", [])])
 
 

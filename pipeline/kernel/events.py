@@ -16,7 +16,7 @@ Payload = tuple[tuple[Any, ...], dict[str, Any]]
 
 class _Listener(NamedTuple):
     event: str
-    function: Callable[..., Any]
+    function: Callable[..., object]
     once: bool
 
 
@@ -29,11 +29,11 @@ class EventBus:
         self._changed = threading.Condition()
         self._worker: ThreadPoolExecutor | None = None
 
-    def on(self, event: str, function: Callable[..., Any], *, once: bool = False) -> None:
+    def on(self, event: str, function: Callable[..., object], *, once: bool = False) -> None:
         with self._changed:
             self._listeners.append(_Listener(event, function, once))
 
-    def off(self, pattern: str, function: Callable[..., Any] | None = None) -> None:
+    def off(self, pattern: str, function: Callable[..., object] | None = None) -> None:
         with self._changed:
             self._listeners = [
                 listener

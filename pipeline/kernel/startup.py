@@ -14,6 +14,7 @@ _usual_thresholds: list[tuple[int, int, int]] = []
 
 
 def begin() -> None:
+    """Put off garbage collection until `end` is called."""
     if not _usual_thresholds:
         _usual_thresholds.append(gc.get_threshold())
         gc.set_threshold(2_000_000)
@@ -34,7 +35,7 @@ def without(module: str) -> Iterator[None]:
 
 
 def end() -> None:
-    """Call it before any long loop. It does nothing unless `begin` was called."""
+    """Let the garbage collector run as usual. Call it before any long loop; without `begin`, it does nothing."""
     if _usual_thresholds:
         gc.freeze()
         gc.set_threshold(*_usual_thresholds.pop())

@@ -195,7 +195,7 @@ class Task:
         self._stopwatch_of = stopwatch_of
         self._steps[:] = [self._decorated(fn, lock) for fn, lock in self._kept]
 
-    def wrap(self, fn: Step, lock: Lock = False) -> Callable[[Any], Callable[[], None]]:
+    def wrap(self, fn: Step, lock: Lock = False) -> Callable[[Context], Callable[[], None]]:
         """Make a middleware callable from another one. The call runs its first half, and returns
         a function that runs the second, which otherwise runs at the end of the iteration."""
         self._require_started("wrap")
@@ -203,15 +203,15 @@ class Task:
         return Nested(self._locked(fn, lock), self._waiting)
 
     def serial(self, *fns: Step) -> Step:
-        """One middleware that runs these in order."""
+        """Return one middleware that runs these in order."""
         return Serial(fns)
 
     def parallel(self, *fns: Step) -> Step:
-        """One middleware that runs the first halves of these on threads, and waits for them all."""
+        """Return one middleware that runs the first halves of these on threads, and waits for them all."""
         return Parallel(fns)
 
     def void(self) -> Step:
-        """A middleware that `use` drops."""
+        """Return a middleware that `use` drops."""
         return void
 
     @property
@@ -299,18 +299,18 @@ class Task:
         self.roles.add(Role(role))
 
     def has_role(self, role: Role) -> bool:
-        """True for every role while none has been added."""
+        """Tell whether this task runs that role. It runs every role until one has been added."""
         return not self.roles or role is Role.ALL or not self.roles.isdisjoint({role, Role.ALL})
 
     def match_labels(self, patterns: str | Iterable[str]) -> bool:
-        """Whether any of the glob patterns matches any label."""
+        """Tell whether any of the glob patterns matches any of the task's labels."""
         globs = [patterns] if isinstance(patterns, str) else patterns
         return any(fnmatchcase(label, glob) for glob in globs for label in self.labels)
 
     def emit(
         self, event: str, /, *args: object, only_remote: bool = False, only_local: bool = False, **kw: object
     ) -> None:
-        """Return at once; listeners run on a background thread. One that raises fails the run."""
+        """Send an event and return at once. Listeners run on a background thread, and one that raises fails the run."""
         if only_remote and only_local:
             raise UsageError("only_remote and only_local exclude each other: pass one of them at most.")
         if not only_remote:
@@ -333,7 +333,7 @@ class Task:
         self._events.off(event, fn)
 
     def wait_for(self, event: str, timeout: float = math.inf, ignore_timeout_exception: bool = True) -> Payload | None:
-        """The `(args, kwargs)` of the next such event, or None after `timeout` seconds."""
+        """Return the `(args, kwargs)` of the next such event, or None after `timeout` seconds."""
         if math.isinf(timeout) and self.router.link is not None and self.router.link.is_alone:
             raise UsageError(
                 "The other nodes start with the first iteration, so wait_for would wait forever before it."
@@ -349,7 +349,7 @@ class Task:
         self._cleanup.callback(close)
 
     def shared(self, kind: Callable[[], T]) -> T:
-        """The one `kind()` that this task's middleware share, made on first use."""
+        """Return the one `kind()` that this task's middleware share, which is made on first use."""
         if kind not in self._shared:
             self._shared[kind] = kind()
         instance: T = self._shared[kind]
@@ -412,5 +412,5 @@ _current: ContextVar[Task] = ContextVar("rlpipe_task", default=task)
 
 
 def current_task() -> Task:
-    """The task whose `with` block we are in; the default `task` outside any."""
+    """Return the task whose `with` block is running, or the default `task` outside any."""
     return _current.get()

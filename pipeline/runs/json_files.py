@@ -25,12 +25,12 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 
 def as_stored(content: Any) -> Any:
-    """What would be read back."""
+    """Return what this content would be after it is written as JSON and read back."""
     return json.loads(json.dumps(content, default=_plain))
 
 
 def _plain(value: Any) -> Any:
-    """For what users put into a config after loading it."""
+    """Convert a value that JSON lacks, which a user has put into a config after loading it."""
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
@@ -64,5 +64,5 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def finite_or_none(value: float) -> float | None:
-    """JSON has no NaN or infinity."""
+    """Replace NaN and infinity, which JSON lacks, by None."""
     return value if math.isfinite(value) else None

@@ -11,7 +11,7 @@ from pipeline.kernel.errors import UsageError
 
 @contextmanager
 def replacing(file: str | os.PathLike[str]) -> Iterator[Path]:
-    """A path in a scratch folder, which takes the place of `file` if the block ends well.
+    """Yield a path in a scratch folder, which takes the place of `file` if the block ends without an error.
 
     A place that can't be written to is refused before the block begins.
     """

@@ -25,11 +25,11 @@ class Stopped(SystemExit):
 
 
 class _Interrupted(Stopped, KeyboardInterrupt):
-    """Scripts that catch Ctrl-C still do."""
+    """The exit after Ctrl-C. It is also a `KeyboardInterrupt`, for scripts that catch that."""
 
 
 class StopRequest:
-    """`signal` is the one that has arrived, if any. A second Ctrl-C stops at once, and so does an env that hangs."""
+    """Records SIGINT or SIGTERM in `signal`. A second Ctrl-C stops the run at once, and so does an env that hangs."""
 
     def __init__(self) -> None:
         self.signal: int | None = None
@@ -38,7 +38,7 @@ class StopRequest:
         self._is_hung = False
 
     def listen(self) -> None:
-        """Leaves a handler of the user's own in place. Only the main thread gets signals."""
+        """Install the signal handlers, unless the user has their own or this is not the main thread."""
         if self._replaced or threading.current_thread() is not threading.main_thread():
             return
         self.signal = None
@@ -81,7 +81,7 @@ class StopRequest:
 
 
 def _say(message: str) -> None:
-    """Not through sys.stderr, in the midst of whose code the signal may have arrived."""
+    """Write to stderr without `sys.stderr`, whose own code the signal may have interrupted."""
     with suppress(OSError):
         over_the_bar = "\r\x1b[K" if os.isatty(2) and os.environ.get("TERM") != "dumb" else ""
         os.write(2, f"{over_the_bar}{message}\n".encode())

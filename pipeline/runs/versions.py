@@ -13,7 +13,7 @@ _IF_LOADED = ("ale_py", "Box2D", "minari", "mpe2", "mujoco", "pettingzoo", "ray"
 
 
 def package_versions(cfg: Mapping[str, Any] | None) -> dict[str, str]:
-    """It imports none of them. A module of the user's that has no version is left out."""
+    """Look up the versions of the packages that this run uses, without importing any. Unversioned ones are left out."""
     loaded = [name for name in (*_IF_LOADED, *_env_packages(cfg or {})) if name in sys.modules]
     found = {name: _version_of(name) for name in (*_ALWAYS, *loaded) if name != "pipeline"}
     own = {"python": platform.python_version(), "rlpipe": __version__}

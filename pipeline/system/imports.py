@@ -21,7 +21,7 @@ def make_importable(folder: str | Path) -> None:
 
 
 def run_script(script: Path, module: str | None, arguments: Sequence[str]) -> None:
-    """As `python script` would, or `python -m module`."""
+    """Run a script in this process as `python script` would, or as `python -m module` if a module is given."""
     own_arguments, search_path = sys.argv, list(sys.path)
     sys.argv = [str(script), *arguments]
     try:
@@ -55,7 +55,7 @@ def import_module(name: str, key: str) -> ModuleType:
 
 
 def import_extra(name: str, extra: str, purpose: str) -> Any:
-    """A module that one of rlpipe's extras installs."""
+    """Import a module that one of rlpipe's extras installs, or say which extra `purpose` needs."""
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
@@ -63,6 +63,7 @@ def import_extra(name: str, extra: str, purpose: str) -> Any:
 
 
 def import_object(spec: str, key: str) -> Any:
+    """Return what a "module:name" string names. `key` is the config key that holds the string."""
     module_name, _, name = spec.partition(":")
     module = import_module(module_name, key)
     if not hasattr(module, name):

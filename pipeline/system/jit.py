@@ -1,4 +1,4 @@
-"""How the kernels are compiled."""
+"""Decorators that compile functions with numba, with the options that all of rlpipe's kernels share."""
 
 from collections.abc import Callable
 from typing import Any
@@ -33,7 +33,7 @@ def kernel(signature: str, nogil: bool = False) -> Callable[[Callable[..., Any]]
 
 
 def cpu_has(feature: str) -> bool:
-    """Of the CPU that numba compiles for, by whose features it also keeps its cache apart."""
+    """Tell whether the CPU that numba compiles for has this feature. numba keeps a cache for each set of features."""
     chosen: Any = numba.config
     return f"+{feature}" in (
         codegen.get_host_cpu_features() if chosen.CPU_FEATURES is None else chosen.CPU_FEATURES
@@ -41,11 +41,11 @@ def cpu_has(feature: str) -> bool:
 
 
 def helper(function: Callable[..., Any]) -> Any:
-    """A function that only kernels call. It is compiled, and cached, as a part of them."""
+    """Compile a function that only kernels call. It is cached as a part of them."""
     options: dict[str, Any] = {**_OPTIONS, "no_cpython_wrapper": True}
     return numba.njit(**options)(function)
 
 
 def intrinsic(function: Callable[..., Any]) -> Any:
-    """A helper that emits LLVM instructions. Its first parameter is numba's, and callers leave it out."""
+    """Define a function that emits LLVM instructions. Its first parameter is numba's, and callers leave it out."""
     return numba.extending.intrinsic(function)

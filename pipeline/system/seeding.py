@@ -13,7 +13,7 @@ from pipeline.kernel.task import current_task
 
 
 def derive_seed(seed: int, name: str) -> int:
-    """A 31-bit seed, which every simulator accepts, from the run's seed, a part's name and the node."""
+    """Derive a 31-bit seed, which every simulator accepts, from the run's seed, a stream's name and the node."""
     digest = hashlib.sha256(f"{seed}/{name}/{current_task().router.stream}".encode()).digest()
     return int.from_bytes(digest[:4], "little") >> 1
 

@@ -15,6 +15,7 @@ from pipeline.data.spaces import (
     from_plain,
 )
 from pipeline.kernel.errors import UsageError
+from pipeline.policies.protocol import PolicyDescription
 from pipeline.policies.registry import make_policy
 from pipeline.runs.checkpoints.numbered import newest_whole
 from pipeline.runs.directory import check_is_run
@@ -29,9 +30,11 @@ def load_policy(
     *,
     connectors: Connectors | None = None,
     best: bool = False,
-) -> Any:
-    """The newest whole checkpoint's policy, or the `best` evaluated one, on the CPU. If the run passed a
-    `model=`, or connector stages of your own, pass the like here."""
+) -> TrainedPolicy | TrainedTeam:
+    """Load the policy of a run's newest whole checkpoint, or of its `best` evaluated one, on the CPU.
+
+    If the run was given a `model=`, or connector stages of your own, pass equivalent ones here.
+    """
     path = Path(run_dir).expanduser()
     components = _components(path, best)
     description = components.get("policy_description")
@@ -50,7 +53,7 @@ def load_policy(
     if family_of(cfg) is Family.MULTI_AGENT:
         team = make_policy(cfg, *spaces_of_run, model, connectors=connectors)
         team.load_state_dict(components["policy"])
-        return TrainedTeam(team, TrainedPolicy)
+        return TrainedTeam(team)
     cfg["policy"]["connectors"] = {}
     if connectors is not None:
         _add_reward_scale(connectors, description)
@@ -68,19 +71,19 @@ def load_policy(
 
 
 def load_policy_state(run_dir: str | os.PathLike[str], *, best: bool = False) -> Any:
-    """What the policy's `state_dict` returned at that checkpoint."""
+    """Return what the policy's `state_dict` returned when the newest or the `best` checkpoint was saved."""
     return _components(Path(run_dir).expanduser(), best)["policy"]
 
 
-def _add_reward_scale(connectors: Connectors, description: dict[str, Any]) -> None:
-    """Without it, `value` would not be in the env's reward units."""
-    stored = [each for each in description.get("connectors", {}).get("learner", ()) if each]
+def _add_reward_scale(connectors: Connectors, description: PolicyDescription) -> None:
+    """Add the reward normalisation that the run had, without which `value` would not be in the env's units."""
+    stored = [each for each in (description.get("connectors") or {}).get("learner", ()) if each]
     was_scaled = any(each["type"] == NormalizeRewards.kind for each in stored)
     if was_scaled and not any(isinstance(stage, NormalizeRewards) for stage in connectors.learner.stages):
         connectors.learner.prepend(NormalizeRewards())
 
 
-def _rebuilt_connectors(path: Path, description: dict[str, Any]) -> Connectors:
+def _rebuilt_connectors(path: Path, description: PolicyDescription) -> Connectors:
     if (stages := description.get("connectors")) is None:
         return Connectors()
     if None in stages["env_to_model"] + stages["model_to_env"]:

@@ -11,6 +11,7 @@ from pipeline.data import trees
 from pipeline.data.batch import to_tensors
 from pipeline.data.masks import check_allows_some, choice_sizes, flat_mask
 from pipeline.data.spaces import (
+    Space,
     allocate,
     children,
     is_composite,
@@ -38,10 +39,10 @@ class TrainedPolicy:
         self._history = History(policy.connectors.at_collection, 1) if policy.connectors.at_collection else None
         self._last: tuple[trees.Tree, trees.Tree] = None, None  # The latest observation, and the action taken there.
 
-    def act(self, obs: Any, *, mask: Any = None, agent: Any = None, reward: float | None = None) -> Any:
-        """The greedy action, ready for `env.step`. With a `mask`, the best action that it allows.
+    def act(self, obs: object, *, mask: object = None, agent: object = None, reward: float | None = None) -> Any:
+        """Return the greedy action, ready for `env.step`. With a `mask`, it is the best action that the mask allows.
 
-        `reward` is that of the step that led here, for a policy that is shown previous rewards.
+        `reward` is that of the step that led here, for a policy that is given previous rewards.
         """
         if agent is not None and not self.policy.cfg.get("self_play"):
             raise UsageError("This policy was trained for a single agent: leave out agent=.")
@@ -53,8 +54,8 @@ class TrainedPolicy:
         self._last_kwargs = kwargs
         return split_rows(self.policy.action_space, output["action"])[0]
 
-    def value(self, obs: Any, *, mask: Any = None, reward: float | None = None) -> float:
-        """The critic's estimate, in reward units, for the observation last acted on or for the one after it."""
+    def value(self, obs: object, *, mask: object = None, reward: float | None = None) -> float:
+        """Return the critic's estimate, in reward units, for the observation last acted on or for the one after it."""
         row, kwargs = self._as_row(obs), {} if mask is None else {"mask": self._checked_mask(mask)}
         if not self._first and trees.equal(row, self._last[0]):
             kwargs = kwargs or self._last_kwargs
@@ -65,7 +66,7 @@ class TrainedPolicy:
         return float(self.policy.value(to_tensors(seen), state, **kwargs))
 
     def reset(self) -> None:
-        """Start a new episode, for a policy with memory."""
+        """Start a new episode, which clears the RNN state and any frame stack."""
         self._first = True
 
     def state_dict(self) -> dict[str, torch.Tensor]:
@@ -83,7 +84,7 @@ class TrainedPolicy:
             raise UsageError("This policy is shown previous rewards. Pass reward=, or call reset() for a new episode.")
         return history.advance(_ONLY_ENV, row, self._last[1], np.array([reward or 0], np.float32))
 
-    def _as_row(self, obs: Any) -> trees.Tree:
+    def _as_row(self, obs: object) -> trees.Tree:
         space = self.policy.observation_space
         if not _has_shape_of(space, obs):
             raise UsageError(f"Expected one observation from {space}, but got {obs!r}.")
@@ -91,14 +92,14 @@ class TrainedPolicy:
         write_row(space, row, 0, obs)
         return row
 
-    def _checked_mask(self, mask: Any) -> np.ndarray:
+    def _checked_mask(self, mask: object) -> np.ndarray:
         space = self.policy.action_space
         if not choice_sizes(space):
             raise UsageError(f"A mask has one flag for each Discrete action, but {space} has none. Leave it out.")
         return check_allows_some(flat_mask(space, mask)[None], choice_sizes(space))
 
 
-def _has_shape_of(space: Any, obs: Any) -> bool:
+def _has_shape_of(space: Space, obs: Any) -> bool:
     if not is_composite(space):
         return bool(np.shape(obs) == space.shape)
     try:

@@ -21,7 +21,7 @@ from pipeline.trained.loading import load_policy
 
 
 def find_users_code(run_dir: str | os.PathLike[str]) -> None:
-    """Look for modules also where training did. If only its config file can have registered the env, run that."""
+    """Make the folders that training used importable, and run the config file if only it can register the env."""
     origin = Origin.read(path := check_is_run(run_dir))
     config_file = Path(origin.config_file) if origin.config_file else None
     for folder in (os.getcwd(), config_file and config_file.parent, origin.working_dir):
@@ -37,7 +37,7 @@ def first_env_seed(seed: int) -> int:
 
 
 def score_run(run_dir: str | os.PathLike[str], episodes: int, seed: int, *, best: bool = False) -> list[float]:
-    """The greedy returns of the newest or the best checkpoint."""
+    """List the returns of this many greedy episodes with a run's newest or `best` checkpoint."""
     find_users_code(run_dir)
     policy = load_policy(run_dir, best=best).policy
     # `load_policy` leaves torch its thread for each core, and those would spin while other runs need the cores.

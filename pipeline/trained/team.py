@@ -1,6 +1,6 @@
 """A trained multi-agent policy, which acts for one agent at a time."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,21 +12,24 @@ from pipeline.kernel.errors import UsageError
 from pipeline.policies.ippo import IPPOPolicy
 from pipeline.policies.mappo import MAPPOPolicy
 from pipeline.runs.checkpoints.encoding import encode
+from pipeline.trained.policy import TrainedPolicy
 
 
 class TrainedTeam:
-    """Each agent has a memory of its own. `policy` is the batched policy underneath."""
+    """Acts for one agent at a time, with an RNN state for each. `policy` is the batched policy underneath."""
 
-    def __init__(self, policy: IPPOPolicy, trained: Callable[[Any], Any]) -> None:
+    def __init__(self, policy: IPPOPolicy) -> None:
         self.policy = policy
-        self._agents = {agent: trained(policy.members[module]) for agent, module in policy.mapping.modules.items()}
+        self._agents = {
+            agent: TrainedPolicy(policy.members[module]) for agent, module in policy.mapping.modules.items()
+        }
 
-    def act(self, obs: Any, *, mask: Any = None, agent: Any = None) -> Any:
-        """The greedy action for this agent's own observation."""
+    def act(self, obs: object, *, mask: object = None, agent: object = None) -> Any:
+        """Return the greedy action for this agent's own observation."""
         return self._agents[self._name(agent)].act(self._seen(agent, obs), mask=mask)
 
-    def value(self, obs: Any, *, agent: Any = None) -> float:
-        """This agent's expected return. MAPPO's critic takes the env's dict of all active agents' observations."""
+    def value(self, obs: object, *, agent: object = None) -> float:
+        """Estimate this agent's return. MAPPO's critic takes the env's dict of all active agents' observations."""
         name, policy = self._name(agent), self.policy
         if not isinstance(policy, MAPPOPolicy):
             return float(self._agents[name].value(self._seen(agent, obs)))
@@ -51,12 +54,12 @@ class TrainedTeam:
         encode(self.policy.connectors.state_dict(), statistics, "connectors")
         return dict(self.policy.model.state_dict()) | {name: torch.as_tensor(each) for name, each in statistics.items()}
 
-    def _name(self, agent: Any) -> str:
+    def _name(self, agent: object) -> str:
         if str(agent) not in self._agents:
             raise UsageError(f"This policy plays several agents. Pass agent=, one of {list(self._agents)}.")
         return str(agent)
 
-    def _seen(self, agent: Any, obs: Any) -> Any:
+    def _seen(self, agent: object, obs: object) -> object:
         mapping = self.policy.mapping
         peers = mapping.agents[mapping.modules[str(agent)]]
         return {"agent": peers.index(str(agent)), "obs": obs} if len(peers) > 1 else obs

@@ -6,7 +6,7 @@ The string under a key is its description in docs/keys.md: after a change, run `
 from __future__ import annotations
 
 from enum import Enum
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, Tag, model_validator
 
@@ -197,7 +197,7 @@ class CollectSettings(Section):
     """act through `torch.compile`"""
 
 
-def _stage(given: Any) -> Any:
+def _stage(given: object) -> object:
     stage = given if isinstance(given, dict) else {"type": given}
     if not isinstance(stage.get("type"), str):
         raise ValueError('a stage is its type, or a dict with "type" and its options')

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, model_validator
 
 
-def _number(value: Any) -> Any:
+def _number(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("expected a number")
     return value
@@ -34,7 +34,7 @@ def _storable(value: dict[str, Any]) -> dict[str, Any]:
     return dict(stored)
 
 
-def _import_path(value: Any) -> Any:
+def _import_path(value: object) -> object:
     if not isinstance(value, str) or not all(part.isidentifier() for part in value.replace(":", ".", 1).split(".")):
         raise ValueError('expected a "module:name" string')
     if ":" not in value:
@@ -105,5 +105,5 @@ class Named(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _from_name_alone(cls, value: Any) -> Any:
+    def _from_name_alone(cls, value: object) -> object:
         return value if isinstance(value, dict) else {"name": value}

@@ -52,11 +52,11 @@ class PPOLearn(Section):
     clip_ratio: Scheduled = 0.2
     """how far the probability ratio may move from 1"""
     value_weight: Weight = 0.5
-    """of the critic's loss"""
+    """the weight of the critic's loss"""
     entropy_weight: Weight = 0.0
-    """of the entropy bonus"""
+    """the weight of the entropy bonus"""
     normalize_advantage: bool = True
-    """within each minibatch"""
+    """normalises the advantages within each minibatch"""
     max_grad_norm: Positive | None = 0.5
     """clips the gradient"""
 
@@ -98,9 +98,9 @@ class IMPALALearn(Section):
 class IMPALASettings(OnlinePolicySettings):
     gae_lambda: Fraction = 0.95
     max_rho: Positive = 1.0
-    """clips V-trace's first importance ratio"""
+    """V-trace's rho-bar: the upper limit of the importance weights"""
     max_c: Positive = 1.0
-    """clips the second"""
+    """V-trace's c-bar: the upper limit of the trace coefficients"""
     model: PPOModel = Field(default_factory=PPOModel)
     collect: IMPALACollect = Field(default_factory=IMPALACollect)
     learn: IMPALALearn = Field(default_factory=IMPALALearn)

@@ -18,7 +18,7 @@ _BIT_GENERATORS: dict[str, Any] = {
 
 
 def encode(state: Any, tensors: dict[str, Any], path: str = "") -> Any:
-    """JSON for `state`. Its tensors and arrays are added to `tensors`, uncopied, named by their dotted paths."""
+    """Return the JSON form of `state`, and add its tensors and arrays to `tensors`, uncopied, by their dotted paths."""
     if isinstance(state, torch.Tensor | np.ndarray):
         name = path or "."
         while name in tensors:  # {"a.b": x} and {"a": {"b": y}} have the same path.
@@ -61,6 +61,7 @@ def encode(state: Any, tensors: dict[str, Any], path: str = "") -> Any:
 
 
 def decode(encoded: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
+    """Rebuild a state from its JSON form and its tensors."""
     match encoded:
         case {"$tensor": name}:
             return tensors[name]

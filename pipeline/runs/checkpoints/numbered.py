@@ -19,7 +19,7 @@ class Checkpoint(NamedTuple):
 
 
 def list_checkpoints(folder: Path) -> list[Path]:
-    """Oldest first."""
+    """List the checkpoints in a folder, oldest first."""
     return sorted((path for path in folder.glob("*") if _NAME.fullmatch(path.name)), key=_serial_number)
 
 
@@ -40,12 +40,15 @@ def prune_checkpoints(folder: Path, keep: int) -> None:
 
 
 def load_checkpoint(path: Path) -> dict[str, Any]:
-    """Each component's state dict, by name."""
+    """Return the state dict of each of a checkpoint's components, by name."""
     return read_components(path)
 
 
 def newest_whole(folder: Path, names: Collection[str] | None = None) -> Checkpoint | None:
-    """With all components, or these. Warns of each damaged one that it passes. None if there are none at all."""
+    """Read the newest undamaged checkpoint, or only the components with these `names`.
+
+    Warns of each damaged checkpoint that it passes over, and returns None if the folder has none at all.
+    """
     problems = []
     for path in reversed(list_checkpoints(folder)):
         try:

@@ -48,7 +48,7 @@ def read_manifest(path: Path) -> dict[str, Any]:
 
 
 def read_components(path: Path, names: Collection[str] | None = None) -> dict[str, Any]:
-    """The state dicts of all components, or of those of these that it has. Large arrays are mapped, not read in."""
+    """Return the state dicts of all components, or of those with these `names`. Large arrays are mapped."""
     entries = {name: entry for name, entry in read_manifest(path)["components"].items() if not names or name in names}
     return {name: decode(entry["state"], _read_tensors(path, entry)) for name, entry in entries.items()}
 

@@ -12,7 +12,7 @@ _OPENING_RECORDS, _FRAMING_BYTES = 2, 16
 
 
 class TensorBoardEvents:
-    """Makes sure of the extra when it is built, and writes nothing before `open`."""
+    """Logs a run's metrics as TensorBoard events. It checks for the extra at once, and writes nothing before `open`."""
 
     def __init__(self) -> None:
         self._events, self._records = (
@@ -70,7 +70,7 @@ def trim_events(run_dir: Path, lines: int) -> int:
 
 
 def _files(run_dir: Path) -> list[Path]:
-    """Oldest first, and none that a writer of the user's has put there."""
+    """List the event files that rlpipe has written, oldest first."""
     return sorted(run_dir.glob("tensorboard/events.out.tfevents.*.rlpipe"))
 
 

@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
+from pipeline.config.validated import Config
 from pipeline.config.validation import nearest
 from pipeline.kernel.errors import ConfigError, log
 from pipeline.runs.json_files import as_stored, read_json, write_json
@@ -18,9 +19,9 @@ from pipeline.system.seeding import seeded_globals
 
 
 class WandbRun:
-    """Makes sure of the extra and of the arguments' names when it is built, and starts nothing before `open`."""
+    """Logs a run's metrics to Weights & Biases. It checks its arguments at once, and starts nothing before `open`."""
 
-    def __init__(self, cfg: Any) -> None:
+    def __init__(self, cfg: Config) -> None:
         with _own_randomness():
             self._wandb = import_extra("wandb", "wandb", "log.wandb")
         self._cfg, self._given = cfg, as_stored(cfg.log.wandb)
@@ -93,7 +94,7 @@ class WandbRun:
         self._digest.update(json.dumps(line).encode())
 
     def _set_earlier_files_aside(self) -> None:
-        """They lack lines, or hold some that the resume has dropped. `wandb sync` passes over them once renamed."""
+        """Rename earlier attempts' offline files, whose lines no longer match, so that `wandb sync` skips them."""
         own = Path(self._run.settings.sync_file)
         for file in own.parents[1].glob(f"offline-run-*/{own.name}"):
             if file != own:
@@ -101,5 +102,5 @@ class WandbRun:
 
 
 def _own_randomness() -> AbstractContextManager[None]:
-    """Whatever wandb draws from the global generators must not move the run's."""
+    """Keep what wandb draws from the global generators from changing the run's random streams."""
     return seeded_globals(secrets.randbits(31))
