@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import importlib
 import importlib.util
 import operator
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import torch
@@ -30,11 +29,15 @@ from pipeline.models.gradient_steps import Descent
 from pipeline.models.optimizers import FlatAdam
 from pipeline.policies.common import building, checks
 from pipeline.policies.common.masking import masks_for
+from pipeline.policies.common.subclassing import stock_class_of
 from pipeline.policies.common.td_targets import ReplayBatch, as_single_steps
 from pipeline.policies.protocol import ActingMethod, ArrayActor
 from pipeline.policies.stock import StockPolicy
 from pipeline.system.seeding import derive_seed, make_rng, seeded_globals
 from pipeline.system.threads import allowed_threads
+
+if TYPE_CHECKING:
+    from pipeline.fused.guard import Guard
 
 ActorFunction = Callable[[Tree], Sequence[np.ndarray]]
 DUMMY_ROWS = 5
@@ -128,7 +131,7 @@ class Policy(StockPolicy):
         # Deleting the fused package must cost nothing but speed.
         is_plain = is_stock and encoder_of(model) is None and not _replaces_internals(type(self))
         if cfg.fused and self._on_cpu and is_plain and importlib.util.find_spec("pipeline.fused"):
-            self._fused = self._build_fused(lambda name: importlib.import_module(f"pipeline.fused.{name}"))
+            self._fused = self._build_fused()
 
     @property
     def fused(self) -> bool:
@@ -137,7 +140,7 @@ class Policy(StockPolicy):
 
     @property
     def was_customized(self) -> bool:
-        stock = _stock_class(type(self))
+        stock = stock_class_of(type(self))
         methods = ("greedy", "value", "_exploit", "_actor_outputs")
         is_overridden = any(
             getattr(getattr(self, name), "__func__", None) is not getattr(stock, name) for name in methods
@@ -300,8 +303,8 @@ class Policy(StockPolicy):
     def _outline(self) -> object:
         return None if self.network_was_passed else repr(self.model)
 
-    def _build_fused(self, load: Callable[[str], Any]) -> Any:
-        """The algorithm's fast path, if it has one. `load` gives a module of `pipeline.fused`."""
+    def _build_fused(self) -> Guard | None:
+        """Build the algorithm's fused path, if it has one. Import it only here, because importing it loads numba."""
         return None
 
     def _stateful_parts(self) -> dict[str, Any]:
@@ -379,13 +382,9 @@ class Policy(StockPolicy):
             torch.set_rng_state(outer_state)
 
 
-def _stock_class(kind: type) -> type:
-    return next(each for each in kind.__mro__ if each.__module__.startswith("pipeline."))
-
-
 def _replaces_internals(kind: type) -> bool:
     """Whether a subclass overrides a private method, which the fused path would pass by."""
-    stock = _stock_class(kind)
+    stock = stock_class_of(kind)
     private = [name for name in dir(stock) if name[0] == "_" != name[1] and callable(getattr(stock, name))]
     return any(getattr(kind, name) is not getattr(stock, name) for name in private)
 

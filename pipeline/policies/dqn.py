@@ -1,7 +1,7 @@
 """Deep Q-learning (Mnih et al., 2015), with double Q-learning, dueling, noisy nets and n-step returns."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -19,6 +19,9 @@ from pipeline.policies.base import DUMMY_ROWS, ActorFunction, Policy
 from pipeline.policies.common.checks import expect_shape
 from pipeline.policies.common.td_targets import is_plain_sample, optional, row_weights, td_target, weighted_mean
 from pipeline.system.seeding import UniformStream
+
+if TYPE_CHECKING:
+    from pipeline.fused.guard import Guard
 
 
 class DQNPolicy(Policy):
@@ -45,8 +48,12 @@ class DQNPolicy(Policy):
         self.target_model = make_target(self.model)
         self.optimizer = self._keep_or_make("optimizer", list(self.model.parameters()))
 
-    def _build_fused(self, load: Callable[[str], Any]) -> Any:
-        return None if self._is_noisy or self._atoms else load("dqn").FusedDQN(self, _STOCK_LOSS)
+    def _build_fused(self) -> "Guard | None":
+        if self._is_noisy or self._atoms:
+            return None
+        from pipeline.fused.dqn import FusedDQN
+
+        return FusedDQN(self, _STOCK_LOSS)
 
     def _stateful_parts(self) -> dict[str, Any]:
         return {**super()._stateful_parts(), "target_model": self.target_model, "exploration": self._exploration}

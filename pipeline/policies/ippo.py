@@ -17,6 +17,7 @@ from pipeline.data.spaces import Space
 from pipeline.data.trees import Columns
 from pipeline.kernel.errors import ConfigError, UsageError
 from pipeline.policies.common.checks import check_remembers_nothing
+from pipeline.policies.common.subclassing import stock_class_of
 from pipeline.policies.ppo import PPOPolicy
 from pipeline.policies.protocol import ActingMethod
 from pipeline.policies.stock import StockPolicy
@@ -57,7 +58,7 @@ class IPPOPolicy(StockPolicy):
 
     @property
     def was_customized(self) -> bool:
-        is_subclassed = not type(self).__module__.startswith("pipeline.")
+        is_subclassed = type(self) is not stock_class_of(type(self))
         return is_subclassed or any(member.was_customized for member in self.members.values())
 
     def initial_state(self, rows: int) -> Columns | None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -23,6 +23,9 @@ from pipeline.policies.common.action_distribution import ActionDistribution
 from pipeline.policies.common.checks import expect_shape, expect_tuple
 from pipeline.policies.common.sequences import real_steps
 from pipeline.policies.common.td_targets import optional
+
+if TYPE_CHECKING:
+    from pipeline.fused.guard import Guard
 
 
 class PPOPolicy(Policy):
@@ -58,8 +61,12 @@ class PPOPolicy(Policy):
     def _build_learner(self) -> None:
         self.optimizer = self._keep_or_make("optimizer", list(self.model.parameters()), eps=1e-5)
 
-    def _build_fused(self, load: Callable[[str], Any]) -> Any:
-        return None if self._distribution.is_packed else load("ppo").FusedPPO(self, self._stock_loss)
+    def _build_fused(self) -> "Guard | None":
+        if self._distribution.is_packed:
+            return None
+        from pipeline.fused.ppo import FusedPPO
+
+        return FusedPPO(self, self._stock_loss)
 
     def _actor_outputs(self, obs: Any) -> Sequence[Tensor]:
         model = self.model

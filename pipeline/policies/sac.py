@@ -1,8 +1,8 @@
 """Soft actor-critic with a learned temperature (Haarnoja et al., 2018), for bounded Box actions."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -17,6 +17,9 @@ from pipeline.models.targets import make_target, sync_target
 from pipeline.policies.base import DUMMY_ROWS, ActorFunction, Policy
 from pipeline.policies.common.critics import check_gaussian_pair, parameters_of, stacked
 from pipeline.policies.common.td_targets import ReplayBatch, optional, td_target, weighted_mean
+
+if TYPE_CHECKING:
+    from pipeline.fused.guard import Guard
 
 
 class SACPolicy(Policy):
@@ -53,8 +56,12 @@ class SACPolicy(Policy):
         self.critic_optimizer = self._keep_or_make("critic_optimizer", of_critic)
         self.alpha_optimizer = self._keep_or_make("alpha_optimizer", list(self._temperature.parameters()))
 
-    def _build_fused(self, load: Callable[[str], Any]) -> Any:
-        return load("sac").FusedSAC(self) if self.algorithm == "sac" else None  # Its subclasses have other losses.
+    def _build_fused(self) -> "Guard | None":
+        if self.algorithm != "sac":  # Discrete SAC and CQL have other losses.
+            return None
+        from pipeline.fused.sac import FusedSAC
+
+        return FusedSAC(self)
 
     def _stateful_parts(self) -> dict[str, Any]:
         return {**super()._stateful_parts(), "target_critic": self.target_critic, "temperature": self._temperature}

@@ -1,7 +1,7 @@
 """Twin delayed DDPG (Fujimoto et al., 2018), for bounded Box actions."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -16,6 +16,9 @@ from pipeline.policies.base import DUMMY_ROWS, ActorFunction, Policy
 from pipeline.policies.common.checks import expect_shape
 from pipeline.policies.common.critics import check_q_values, parameters_of, stacked
 from pipeline.policies.common.td_targets import ReplayBatch, td_target, weighted_mean
+
+if TYPE_CHECKING:
+    from pipeline.fused.guard import Guard
 
 
 class TD3Policy(Policy):
@@ -49,8 +52,10 @@ class TD3Policy(Policy):
         self.actor_optimizer = self._keep_or_make("actor_optimizer", of_actor)
         self.critic_optimizer = self._keep_or_make("critic_optimizer", of_critic)
 
-    def _build_fused(self, load: Callable[[str], Any]) -> Any:
-        return load("td3").FusedTD3(self)
+    def _build_fused(self) -> "Guard | None":
+        from pipeline.fused.td3 import FusedTD3
+
+        return FusedTD3(self)
 
     def _stateful_parts(self) -> dict[str, Any]:
         return {**super()._stateful_parts(), "target_model": self.target_model}
