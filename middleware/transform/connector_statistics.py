@@ -5,7 +5,7 @@ from typing import cast
 from middleware.transform.reshape import collected
 from pipeline import Batch, OnlineRLContext
 from pipeline.kernel.context import LearningContext
-from pipeline.policies.common.td_targets import as_single_steps
+from pipeline.policies.common.replay_batch import as_single_steps
 from pipeline.policies.protocol import PolicyConnectors
 
 

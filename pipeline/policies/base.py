@@ -29,8 +29,8 @@ from pipeline.models.gradient_steps import Descent
 from pipeline.models.optimizers import FlatAdam
 from pipeline.policies.common import building, checks
 from pipeline.policies.common.masking import masks_for
+from pipeline.policies.common.replay_batch import ReplayBatch, as_single_steps
 from pipeline.policies.common.subclassing import stock_class_of
-from pipeline.policies.common.td_targets import ReplayBatch, as_single_steps
 from pipeline.policies.protocol import ActingMethod, ArrayActor
 from pipeline.policies.stock import StockPolicy
 from pipeline.system.seeding import derive_seed, make_rng, seeded_globals

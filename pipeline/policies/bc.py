@@ -14,7 +14,7 @@ from pipeline.models.optimizers import Optimizer
 from pipeline.policies.base import DUMMY_ROWS, ActorFunction, Policy
 from pipeline.policies.common.action_distribution import ActionDistribution
 from pipeline.policies.common.checks import expect_tuple
-from pipeline.policies.common.td_targets import optional, weighted_mean
+from pipeline.policies.common.replay_batch import optional, weighted_mean
 
 
 class BCPolicy(Policy):

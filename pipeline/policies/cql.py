@@ -9,7 +9,7 @@ from torch import Tensor
 from pipeline.data.batch import Batch, map_tensors
 from pipeline.models.encoders import Features, encoder_of
 from pipeline.policies.common.critics import stacked
-from pipeline.policies.common.td_targets import row_weights, weighted_mean
+from pipeline.policies.common.replay_batch import row_weights, weighted_mean
 from pipeline.policies.sac import SACPolicy
 
 

@@ -17,7 +17,7 @@ from pipeline.models.optimizers import Optimizer
 from pipeline.models.targets import make_target, sync_target
 from pipeline.policies.base import DUMMY_ROWS, ActorFunction, Policy
 from pipeline.policies.common.checks import expect_shape
-from pipeline.policies.common.td_targets import is_plain_sample, optional, row_weights, td_target, weighted_mean
+from pipeline.policies.common.replay_batch import is_plain_sample, optional, row_weights, td_target, weighted_mean
 from pipeline.system.seeding import UniformStream
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ from pipeline.models.targets import make_target, sync_target
 from pipeline.policies.base import DUMMY_ROWS, ActorFunction, Policy
 from pipeline.policies.common.checks import expect_shape
 from pipeline.policies.common.critics import check_gaussian_pair, parameters_of, stacked
-from pipeline.policies.common.td_targets import td_target, weighted_mean
+from pipeline.policies.common.replay_batch import td_target, weighted_mean
 
 _LOG_STD_RANGE = (-5.0, 2.0)
 

@@ -21,8 +21,8 @@ from pipeline.models.optimizers import Optimizer
 from pipeline.policies.base import DUMMY_ROWS, ActorFunction, Policy
 from pipeline.policies.common.action_distribution import ActionDistribution
 from pipeline.policies.common.checks import expect_shape, expect_tuple
+from pipeline.policies.common.replay_batch import optional
 from pipeline.policies.common.sequences import real_steps
-from pipeline.policies.common.td_targets import optional
 
 if TYPE_CHECKING:
     from pipeline.fused.guard import Guard

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from pipeline.data.batch import Batch
-from pipeline.policies.common.td_targets import td_target
+from pipeline.policies.common.replay_batch import td_target
 from pipeline.policies.dqn import DQNPolicy
 
 

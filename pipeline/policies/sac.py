@@ -16,7 +16,7 @@ from pipeline.models.optimizers import Optimizer
 from pipeline.models.targets import make_target, sync_target
 from pipeline.policies.base import DUMMY_ROWS, ActorFunction, Policy
 from pipeline.policies.common.critics import check_gaussian_pair, parameters_of, stacked
-from pipeline.policies.common.td_targets import ReplayBatch, optional, td_target, weighted_mean
+from pipeline.policies.common.replay_batch import ReplayBatch, optional, td_target, weighted_mean
 
 if TYPE_CHECKING:
     from pipeline.fused.guard import Guard

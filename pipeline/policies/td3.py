@@ -15,7 +15,7 @@ from pipeline.models.targets import make_target, sync_target
 from pipeline.policies.base import DUMMY_ROWS, ActorFunction, Policy
 from pipeline.policies.common.checks import expect_shape
 from pipeline.policies.common.critics import check_q_values, parameters_of, stacked
-from pipeline.policies.common.td_targets import ReplayBatch, td_target, weighted_mean
+from pipeline.policies.common.replay_batch import ReplayBatch, td_target, weighted_mean
 
 if TYPE_CHECKING:
     from pipeline.fused.guard import Guard
