@@ -12,7 +12,7 @@ from middleware.exchange.merging import Piece, merge
 from middleware.exchange.traffic import Layout
 from middleware.exchange.weights import Weights, load_weights, unpacked
 from pipeline import OnlineRLContext, Role, current_task
-from pipeline.cluster.node import FollowerLink
+from pipeline.cluster.links.follower import FollowerLink
 from pipeline.kernel.router import RunOver
 from pipeline.policies.adapter import adapt
 from pipeline.runs.checkpoints.snapshot import TaskState

@@ -92,7 +92,7 @@ class Backend:
     host = "127.0.0.1"  # Where further learners reach node 0.
 
     def connect(self, node: int, role: Role, settings: Any) -> Connection:
-        """Start the node, if it is not running yet. It then calls `pipeline.cluster.node.serve`."""
+        """Start the node, if it is not running yet. It then calls `pipeline.cluster.links.follower.serve`."""
         raise NotImplementedError
 
     def share_buffer(self, buffer: Any) -> Any:

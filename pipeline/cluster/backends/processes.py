@@ -4,7 +4,7 @@ import pickle
 import socket
 from typing import Any
 
-from pipeline.cluster.node import serve
+from pipeline.cluster.links.follower import serve
 from pipeline.cluster.plan import Backend
 from pipeline.kernel.errors import UsageError
 from pipeline.kernel.router import Role

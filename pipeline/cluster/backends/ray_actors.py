@@ -15,8 +15,8 @@ from typing import Any
 
 from pipeline.cluster.backends.outcome import Outcome
 from pipeline.cluster.backends.remote_replay import RemoteReplay
+from pipeline.cluster.links.follower import serve
 from pipeline.cluster.links.leader import LeaderLink
-from pipeline.cluster.node import serve
 from pipeline.cluster.plan import Backend, Job
 from pipeline.kernel.errors import TrainingError, UsageError
 from pipeline.kernel.invocation import current_invocation

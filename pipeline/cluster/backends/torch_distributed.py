@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from pipeline.cluster.node import serve
+from pipeline.cluster.links.follower import serve
 from pipeline.cluster.plan import Backend, Plan
 from pipeline.cluster.process_groups import address_towards, dist, gloo_group, host_store, reach_store
 from pipeline.kernel.errors import UsageError
