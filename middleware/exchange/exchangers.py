@@ -1,49 +1,65 @@
 """The middleware that join a launched run's nodes. In a single process they do nothing."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
-from pipeline import Role, Task, UsageError, current_task, declare
+from pipeline import Context, Role, Task, UsageError, current_task, declare
+from pipeline.kernel.chain import Step
 from pipeline.kernel.context import LearningContext
 from pipeline.kernel.declarations import Middleware, walk
 
+if TYPE_CHECKING:
+    from middleware.exchange.leader import LeaderExchange
+
 
 class ContextExchanger(Middleware):
-    """Brings the learner what the collectors gathered, and them the counters and weights, around each iteration.
+    """In each iteration, sends the collected data to the learner, and the counters and weights to the other nodes.
 
     The fields that collector steps declare travel anyway; `fields` names more. It runs first, wherever it is put.
     """
 
     def __init__(self, fields: Sequence[str] = ()) -> None:
         self.fields = [fields] if isinstance(fields, str) else list(fields)
-        self._side: Any = None
+        self._exchange: Callable[[Any], Iterator[None]] | None = None  # This node's side of it, once connected.
+        self._leader: LeaderExchange | None = None
         # It stands in for the collector in a script that leaves that out on the learner.
         writes = ["trajectories", "trajectory_end_idx", "episodes", *self.fields]
         declare(role=Role.ALL, writes=writes if current_task().router.is_active else [], runs_first=True)(self)
 
-    def __call__(self, ctx: Any) -> Any:
-        return None if self._side is None else self._side(ctx)
+    def __call__(self, ctx: Context) -> Iterator[None] | None:
+        return None if self._exchange is None else self._exchange(ctx)
 
     def connect(self, task: Task) -> None:
-        from middleware.exchange.follower import Follower
-        from middleware.exchange.leader import Leader
-        from middleware.exchange.traffic import Layout, check_crossings
+        """Check the task of a launched node, and take up the leader's or a follower's side of the exchange."""
+        # Imported here, so that a run in one process does not load the cluster's modules.
+        from middleware.exchange.checks import check_fields_can_travel, check_launch
+        from middleware.exchange.follower import FollowerExchange
+        from middleware.exchange.leader import LeaderExchange
+        from middleware.exchange.traffic import Traffic
+        from pipeline.cluster.links.follower import FollowerLink
+        from pipeline.cluster.links.leader import LeaderLink
 
         if not isinstance(task.ctx, LearningContext):
             raise UsageError("A launched task needs task.start(ctx=OnlineRLContext()), or an OfflineRLContext.")
-        if self._side is None:
-            check_crossings(task.middleware)
-            models = [each.model for each in _steps(task) if isinstance(each, ModelExchanger)]
-            side: Any = Leader if task.router.node_id == 0 else Follower
-            self._side = side(task.router.link, Layout(task, models, self.fields))
+        if self._exchange is not None:
+            return
+        check_fields_can_travel(task.middleware)
+        models = [each.model for each in _all_steps(task) if isinstance(each, ModelExchanger)]
+        traffic = Traffic(task, models, self.fields)
+        match link := task.router.link:
+            case LeaderLink():
+                check_launch(link, traffic, task.ctx)
+                self._exchange = self._leader = LeaderExchange(link, traffic)
+            case FollowerLink():
+                self._exchange = FollowerExchange(link, traffic)
 
     def state_dict(self) -> int:
-        """So that a resumed run's collectors repeat neither seeds nor episode ids."""
-        return int(getattr(self._side, "incarnations", 0))
+        """Return how often nodes have been started, so that a resumed run repeats neither seeds nor episode ids."""
+        return 0 if self._leader is None else self._leader.incarnations
 
     def load_state_dict(self, incarnations: int) -> None:
-        if self._side is not None:
-            self._side.incarnations = incarnations
+        if self._leader is not None:
+            self._leader.incarnations = incarnations
 
 
 @declare(role=Role.ALL)
@@ -53,16 +69,17 @@ class ModelExchanger(Middleware):
     The policies of the stock collectors and evaluators are sent anyway.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: object) -> None:
         self.model = model
 
-    def __call__(self, ctx: Any) -> None:
-        """The weights travel with the `ContextExchanger`'s orders, so that they and the counters agree."""
+    def __call__(self, ctx: Context) -> None:
+        """Do nothing. The weights travel with the `ContextExchanger`'s orders, so that they and the counters agree."""
 
 
 def add_exchangers(task: Task) -> None:
+    """Connect a launched task's `ContextExchanger`, and add one first if the task has none."""
     found = [each for each in task.middleware if isinstance(each, ContextExchanger)]
-    if len(found) > 1 or len(found) < sum(isinstance(each, ContextExchanger) for each in _steps(task)):
+    if len(found) > 1 or len(found) < sum(isinstance(each, ContextExchanger) for each in _all_steps(task)):
         raise UsageError("A task takes one ContextExchanger, passed straight to task.use.")
     if not found:
         task.use(exchanger := ContextExchanger())
@@ -70,5 +87,5 @@ def add_exchangers(task: Task) -> None:
     found[0].connect(task)
 
 
-def _steps(task: Task) -> list[Any]:
+def _all_steps(task: Task) -> list[Step]:
     return [part for step in task.middleware for part in walk(step)]

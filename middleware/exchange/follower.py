@@ -1,30 +1,43 @@
-"""The other nodes' side of the exchange: wait for node 0's order, run an iteration, and report."""
+"""A follower's side of the exchange: wait for the leader's order, run an iteration, and report."""
 
 import random
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import torch
 
-from middleware.exchange.merging import Piece, merge
-from middleware.exchange.traffic import Layout
-from middleware.exchange.weights import Weights, load_weights, unpacked
+from middleware.exchange.learners import join_learners
+from middleware.exchange.merging import merge
+from middleware.exchange.messages import (
+    Collect,
+    CollectedData,
+    Evaluate,
+    EvaluationResult,
+    FinishRequest,
+    JoinLearners,
+    Learn,
+    SetUpCollector,
+)
+from middleware.exchange.traffic import Traffic, read_fields
+from middleware.exchange.weights import Weights, load_weights
+from middleware.learn.replay import data_pusher
+from middleware.transform.compact import with_next_obs
 from pipeline import OnlineRLContext, Role, current_task
 from pipeline.cluster.links.follower import FollowerLink
+from pipeline.cluster.links.messages import EndRun
+from pipeline.data.batch import to_arrays
+from pipeline.data.segments import check_end_idx
 from pipeline.kernel.router import RunOver
-from pipeline.policies.adapter import adapt
-from pipeline.runs.checkpoints.snapshot import TaskState
 from pipeline.system.seeding import derive_seed
 
 
-class Follower:
-    """Never finishes the task by itself: it tells node 0, which tells everyone."""
+class FollowerExchange:
+    """Wraps each iteration of a follower. It never finishes the task itself, but tells the leader, which tells all."""
 
-    def __init__(self, link: FollowerLink, layout: Layout) -> None:
-        self._link, self._layout = link, layout
-        self._pushers: list[Any] = []
+    def __init__(self, link: FollowerLink, traffic: Traffic) -> None:
+        self._link, self._traffic = link, traffic
+        self._direct_pushers: list[data_pusher] = []
         self._sends_rows = True
         self._weights: Weights | None = None
         if Role.LEARNER not in current_task().router.roles:  # The script may have seeded them alike on every node.
@@ -33,50 +46,82 @@ class Follower:
             torch.manual_seed(derive_seed(int(torch.randint(2**31, ())), "globals"))
 
     def __call__(self, ctx: OnlineRLContext) -> Iterator[None]:
-        task = current_task()
-        while (order := self._link.receive())[0] in ("brief", "join"):
-            (self._take_brief if order[0] == "brief" else self._join_learners)(ctx, *order[1:])
-        for name, value in order[1].items():
-            setattr(ctx, name, value)
-        if order[0] == "finish":
-            raise RunOver
-        if order[0] == "learn":
-            if order[2]:
-                merge(ctx, *order[2:])
-        else:
-            load_weights(self._layout.policies, order[2], self._weights)
-            self._weights = order[2]
-            task.finish |= order[3]
-        before, began = (ctx.env_step, ctx.env_episode), time.perf_counter()
-        yield
-        finish, task.finish = task.finish, False
-        if Role.COLLECTOR in task.router.roles:
-            seconds = time.perf_counter() - began
-            piece = Piece(task.router.rank, ctx.env_step - before[0], ctx.env_episode - before[1], seconds, finish)
-            piece.fields = {name: getattr(ctx, name) for name in self._layout.from_collectors if hasattr(ctx, name)}
-            for pusher in self._pushers:
-                pusher(ctx)
-            if self._sends_rows:
-                piece.take_rows(ctx)
-            self._link.send("piece", piece, order[4])
-        elif Role.EVALUATOR in task.router.roles:
-            names = ["eval_value", *self._layout.from_evaluators]
-            self._link.send("scored", {name: getattr(ctx, name) for name in names if hasattr(ctx, name)}, finish)
-        elif finish:
-            self._link.send("wants_finish")
+        while True:
+            match order := self._link.receive():
+                case Collect():
+                    yield from self._collect(ctx, order)
+                    return
+                case Learn():
+                    yield from self._learn(ctx, order)
+                    return
+                case Evaluate():
+                    yield from self._evaluate(ctx, order)
+                    return
+                case SetUpCollector():
+                    self._set_up_collector(order)
+                case JoinLearners():
+                    join_learners(self._link, self._traffic, ctx, order)
+                case EndRun():
+                    _write_fields(ctx, order.counters)
+                    raise RunOver
 
-    def _take_brief(self, ctx: OnlineRLContext, buffers: list[Any] | None, sends_rows: bool) -> None:
-        self._sends_rows, self._pushers = sends_rows, [] if buffers is None else self._layout.pushers
-        for pusher, buffer in zip(self._pushers, buffers or (), strict=True):
+    def _collect(self, ctx: OnlineRLContext, order: Collect) -> Iterator[None]:
+        _write_fields(ctx, order.fields)
+        self._load(order.weights)
+        steps_before, episodes_before, began = ctx.env_step, ctx.env_episode, time.perf_counter()
+        yield
+        data = CollectedData(
+            collector=current_task().router.rank,
+            ticket=order.ticket,
+            env_steps=ctx.env_step - steps_before,
+            env_episodes=ctx.env_episode - episodes_before,
+            seconds=time.perf_counter() - began,
+            finish=_take_finish(),
+            fields=read_fields(ctx, self._traffic.collector_fields),
+        )
+        for pusher in self._direct_pushers:
+            pusher(ctx)
+        if self._sends_rows and ctx.trajectories is not None:
+            data.trajectories = to_arrays(with_next_obs(ctx, ctx.trajectories))
+            data.end_idx = check_end_idx(ctx.trajectory_end_idx, len(ctx.trajectories))
+        if self._sends_rows and ctx.episodes is not None:
+            data.episodes = [to_arrays(with_next_obs(ctx, each)) for each in ctx.episodes]
+        self._link.send(data)
+
+    def _learn(self, ctx: OnlineRLContext, order: Learn) -> Iterator[None]:
+        _write_fields(ctx, order.fields)
+        if order.collected:
+            merge(ctx, order.collected, order.env_counts)
+        yield
+        if _take_finish():
+            self._link.send(FinishRequest())
+
+    def _evaluate(self, ctx: OnlineRLContext, order: Evaluate) -> Iterator[None]:
+        _write_fields(ctx, order.fields)
+        self._load(order.weights)
+        current_task().finish |= order.is_last
+        yield
+        fields = read_fields(ctx, ["eval_value", *self._traffic.evaluator_fields])
+        self._link.send(EvaluationResult(fields, _take_finish()))
+
+    def _set_up_collector(self, order: SetUpCollector) -> None:
+        self._sends_rows = order.sends_rows
+        self._direct_pushers = [] if order.buffers is None else self._traffic.pushers
+        for pusher, buffer in zip(self._direct_pushers, order.buffers or (), strict=True):
             pusher.use_buffer(buffer)
 
-    def _join_learners(self, ctx: OnlineRLContext, host: str, port: int, state: Any) -> None:
-        from pipeline.cluster.process_groups import Learners, reach_store
+    def _load(self, weights: Weights) -> None:
+        load_weights(self._traffic.sent_policies, weights, self._weights)
+        self._weights = weights
 
-        router = current_task().router
-        TaskState(current_task(), None).adopt(ctx, unpacked(state))
-        self._link.send("joining")
-        for policy in self._layout.learned_policies[:1]:
-            learners = Learners(reach_store(host, port, router.peers), host, router.rank, router.peers, policy.device)
-            for each in self._layout.learned_policies:
-                adapt(each).share_updates(learners)
+
+def _write_fields(ctx: OnlineRLContext, fields: Mapping[str, object]) -> None:
+    for name, value in fields.items():
+        setattr(ctx, name, value)
+
+
+def _take_finish() -> bool:
+    """Return whether a step has asked to finish, and keep the task running until the leader ends it."""
+    task = current_task()
+    finish, task.finish = task.finish, False
+    return finish

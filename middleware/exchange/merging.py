@@ -1,56 +1,31 @@
-"""What a collector hands in, and how several of those become one context."""
+"""Merges what several collectors have handed in into one context."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
 
+from middleware.exchange.messages import CollectedData
 from middleware.transform.compact import with_next_obs
 from pipeline import Batch, OnlineRLContext, Role, declare
 from pipeline.connectors.stages.episodes import padded
-from pipeline.data.batch import to_arrays, with_same_columns
-from pipeline.data.segments import check_end_idx
+from pipeline.data.batch import with_same_columns
 
 
-@dataclass
-class Piece:
-    collector: int
-    env_steps: int = 0
-    env_episodes: int = 0
-    seconds: float = 0.0
-    finish: bool = False
-    trajectories: Any = None
-    end_idx: Sequence[int] = ()
-    episodes: list[Any] | None = None
-    fields: dict[str, Any] = field(default_factory=dict)
+def merge(ctx: OnlineRLContext, collected: Sequence[CollectedData], env_counts: Mapping[int, int]) -> None:
+    """Write the rows env after env, in the collectors' order, whether a collector has handed in no batch or several.
 
-    def take_rows(self, ctx: OnlineRLContext) -> None:
-        if ctx.trajectories is not None:
-            self.trajectories = to_arrays(with_next_obs(ctx, ctx.trajectories))
-            self.end_idx = check_end_idx(ctx.trajectory_end_idx, len(ctx.trajectories))
-        if ctx.episodes is not None:
-            self.episodes = [to_arrays(with_next_obs(ctx, each)) for each in ctx.episodes]
-
-
-def merge(ctx: OnlineRLContext, pieces: Sequence[Piece], lanes: Mapping[int, int]) -> None:
-    """Collector after collector, each with its `lanes` envs, whether it handed in no piece or several."""
-    pieces = sorted(pieces, key=lambda piece: piece.collector)
-    if with_rows := [piece for piece in pieces if piece.trajectories is not None]:
-        firsts = dict(
-            zip(sorted(lanes), np.cumsum([0, *(lanes[each] for each in sorted(lanes))]).tolist(), strict=False)
-        )
-        lane_of_row = np.concatenate([firsts[each.collector] + _lanes_of_rows(each.end_idx) for each in with_rows])
-        batch = _joined([Batch(piece.trajectories) for piece in with_rows])
-        is_in_order = (np.diff(lane_of_row) >= 0).all()
-        ctx.trajectories = batch if is_in_order else batch[torch.from_numpy(lane_of_row.argsort(kind="stable"))]
-        ctx.trajectory_end_idx = (np.bincount(lane_of_row, minlength=sum(lanes.values())).cumsum() - 1).tolist()
-        ctx.collector_end_idx = [ctx.trajectory_end_idx[firsts[each] + lanes[each] - 1] for each in sorted(lanes)]
-    if any(piece.episodes is not None for piece in pieces):
-        ctx.episodes = list(with_same_columns([Batch(each) for piece in pieces for each in piece.episodes or ()]))
-    for name in dict.fromkeys(name for piece in pieces for name in piece.fields):
-        setattr(ctx, name, _combined([piece.fields[name] for piece in pieces if name in piece.fields]))
+    `env_counts` says how many envs each collector has.
+    """
+    collected = sorted(collected, key=lambda data: data.collector)
+    if with_rows := [data for data in collected if data.trajectories is not None]:
+        _merge_trajectories(ctx, with_rows, env_counts)
+    if any(data.episodes is not None for data in collected):
+        ctx.episodes = list(with_same_columns([Batch(each) for data in collected for each in data.episodes or ()]))
+    for name in dict.fromkeys(name for data in collected for name in data.fields):
+        setattr(ctx, name, _combined([data.fields[name] for data in collected if name in data.fields]))
 
 
 @declare(
@@ -67,7 +42,18 @@ def stack_collectors(ctx: OnlineRLContext) -> None:
     ctx.train_data.mask = mask
 
 
-def _lanes_of_rows(end_idx: Iterable[int]) -> np.ndarray:
+def _merge_trajectories(ctx: OnlineRLContext, collected: list[CollectedData], env_counts: Mapping[int, int]) -> None:
+    collectors = sorted(env_counts)
+    first_env = dict(zip(collectors, accumulate((env_counts[each] for each in collectors), initial=0), strict=False))
+    env_of_row = np.concatenate([first_env[data.collector] + _env_of_each_row(data.end_idx) for data in collected])
+    batch = _joined([Batch(data.trajectories) for data in collected])
+    is_in_order = (np.diff(env_of_row) >= 0).all()
+    ctx.trajectories = batch if is_in_order else batch[torch.from_numpy(env_of_row.argsort(kind="stable"))]
+    ctx.trajectory_end_idx = (np.bincount(env_of_row, minlength=sum(env_counts.values())).cumsum() - 1).tolist()
+    ctx.collector_end_idx = [ctx.trajectory_end_idx[first_env[each] + env_counts[each] - 1] for each in collectors]
+
+
+def _env_of_each_row(end_idx: Iterable[int]) -> np.ndarray:
     lengths = np.diff([-1, *end_idx])
     return np.arange(len(lengths)).repeat(lengths)
 
@@ -77,7 +63,7 @@ def _joined(batches: list[Batch]) -> Batch:
 
 
 def _combined(values: list[Any]) -> Any:
-    """Lists and batches are joined and dicts merged. Of anything else, the last collector's holds."""
+    """Join lists and batches, and merge dicts. Of anything else, take the last collector's value."""
     if all(isinstance(each, list) for each in values):
         return [item for each in values for item in each]
     if all(isinstance(each, dict) for each in values):

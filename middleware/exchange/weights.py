@@ -1,6 +1,7 @@
 """What collectors and evaluators need of a policy, as a copy that no update can reach."""
 
 import copy
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,13 @@ from pipeline.data import trees
 from pipeline.policies.adapter import adapt
 from pipeline.runs.checkpoints.encoding import decode, encode
 
-Packed = tuple[Any, dict[str, np.ndarray]]
-Weights = list[dict[Any, Packed]]  # For each policy, its parts.
+# Self-play stores these in its checkpoints, so they must stay plain tuples, lists and dicts.
+PackedState = tuple[Any, dict[str, np.ndarray]]  # A state's structure, and its arrays by name.
+Weights = list[dict[Hashable, PackedState]]  # For each policy, the entries of its acting state.
 
 
-def packed(state: Any) -> Packed:
-    """As arrays, which pickle many times faster than tensors."""
+def packed(state: Any) -> PackedState:
+    """Copy a state, with its tensors as arrays, which pickle many times faster than tensors."""
     found: dict[str, Any] = {}
     plain = encode(state, found)
     return plain, {
@@ -24,17 +26,20 @@ def packed(state: Any) -> Packed:
     }
 
 
-def unpacked(state: Packed) -> Any:
-    return decode(copy.deepcopy(state[0]), {name: torch.tensor(each) for name, each in state[1].items()})
+def unpacked(state: PackedState) -> Any:
+    structure, arrays = state
+    return decode(copy.deepcopy(structure), {name: torch.tensor(each) for name, each in arrays.items()})
 
 
-def weights_of(policies: list[Any]) -> Weights:
+def weights_of(policies: Sequence[object]) -> Weights:
     return [{key: packed(state) for key, state in adapt(policy).acting_state().items()} for policy in policies]
 
 
-def load_weights(policies: list[Any], weights: Weights, before: Weights | None = None) -> None:
-    """Of a policy of your own, only what differs from `before` is loaded. What the learner leaves alone, such
-    as the stream that it explores with or a state for each env, thus stays this node's."""
+def load_weights(policies: Sequence[object], weights: Weights, before: Weights | None = None) -> None:
+    """Load each policy's weights. Of a user's own policy, only the entries that differ from `before` are loaded.
+
+    What the learner leaves alone, such as a random stream for exploring or a state for each env, so stays this node's.
+    """
     if len(policies) != len(weights):
         raise UsageError(
             f"The learner sent the weights of {len(weights)} policies, but this node has {len(policies)}. "
@@ -51,5 +56,5 @@ def load_weights(policies: list[Any], weights: Weights, before: Weights | None =
             ) from None
 
 
-def _is_same(one: Packed, other: Packed | None) -> bool:
+def _is_same(one: PackedState, other: PackedState | None) -> bool:
     return other is not None and one[0] == other[0] and trees.equal(one[1], other[1])

@@ -1,15 +1,16 @@
-"""Into and out of the replay buffer."""
+"""Middleware that write to the replay buffer and sample from it."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from middleware.transform.compact import with_next_obs
 from pipeline import Batch, ConfigError, OnlineRLContext, Role, UsageError, declare
+from pipeline.cluster.replay_handle import ReplayHandle
 from pipeline.config.validated import Config
 from pipeline.data.schedules import Every
+from pipeline.data.trees import Columns
 from pipeline.kernel.context import LearningContext
 from pipeline.kernel.declarations import Middleware
 from pipeline.kernel.errors import log
@@ -17,15 +18,20 @@ from pipeline.replay.base import Replay
 from pipeline.replay.rows import LazyRows, as_columns
 
 
-class _OnBuffer(Middleware):
-    def use_buffer(self, buffer: Replay) -> None:
-        self._buffer, self.holds = buffer, [buffer]
+class _BufferUser(Middleware):
+    """A step that works on a replay buffer. With `cluster.replay=direct`, the exchange gives it a shared one."""
+
+    buffer: ReplayHandle
+
+    def use_buffer(self, buffer: ReplayHandle) -> None:
+        """Work on this buffer from now on, and have checkpoints save it."""
+        self.buffer, self.holds = buffer, [buffer]
 
 
-class data_pusher(_OnBuffer):
+class data_pusher(_BufferUser):
     """Copies `ctx.trajectories`, or else `ctx.episodes`, into the buffer."""
 
-    runs_elsewhere = False  # On the collectors, with `cluster.replay=direct`.
+    _is_left_to_collectors = False
 
     def __init__(self, cfg: Config, buffer: Replay) -> None:
         if not buffer.is_writable:
@@ -41,12 +47,16 @@ class data_pusher(_OnBuffer):
             hint="Add a StepCollector or an EpisodeCollector before it.",
         )(self)
 
+    def leave_to_collectors(self) -> None:
+        """Do nothing on this node from now on, because each collector runs its own copy of this step."""
+        self._is_left_to_collectors = True
+
     def on_start(self, ctx: OnlineRLContext) -> None:
         if getattr(ctx, "started_episodes", None) == 0:  # Episode ids start over, and may meet stored ones.
-            self._buffer.end_episodes()
+            self.buffer.end_episodes()
 
     def __call__(self, ctx: OnlineRLContext) -> None:
-        if self.runs_elsewhere:
+        if self._is_left_to_collectors:
             return
         if ctx.trajectories is not None:
             self._push(ctx, ctx.trajectories, ctx.trajectory_end_idx)
@@ -56,11 +66,11 @@ class data_pusher(_OnBuffer):
 
     def _push(self, ctx: OnlineRLContext, batch: Batch, end_idx: Sequence[int] | None) -> None:
         batch = with_next_obs(ctx, batch)
-        self._buffer.add_columns(batch)  # The policy's outputs first appear after random warm-up.
-        self._buffer.extend(batch, end_idx)
+        self.buffer.add_columns(batch)  # The policy's outputs first appear after random warm-up.
+        self.buffer.extend(batch, end_idx)
 
 
-class offpolicy_data_fetcher(_OnBuffer):
+class offpolicy_data_fetcher(_BufferUser):
     """Samples `ctx.train_data`, which is None until the buffer holds one batch.
 
     With a prioritized buffer, it hands back the `td_error` in the `ctx.train_output` that follows.
@@ -68,7 +78,7 @@ class offpolicy_data_fetcher(_OnBuffer):
 
     def __init__(self, cfg: Config, buffer: Replay) -> None:
         self.use_buffer(buffer)
-        self._patience = Every(10_000)
+        self._warning_interval = Every(10_000)
         self._batch_size = cfg.policy.learn.batch_size
         if buffer.capacity < self._batch_size:
             raise ConfigError(
@@ -77,8 +87,8 @@ class offpolicy_data_fetcher(_OnBuffer):
             )
         buffer.check_batch_size(self._batch_size)
         self._is_prioritized = buffer.is_prioritized
-        has_memory = cfg.policy.get("model", {}).get("recurrent")  # It sums the rewards of its sequences itself.
-        if cfg.policy.get("nstep", 1) > buffer.unit.reward_steps and not has_memory:
+        is_recurrent = cfg.policy.get("model", {}).get("recurrent")  # Such a policy sums the n-step rewards itself.
+        if cfg.policy.get("nstep", 1) > buffer.unit.reward_steps and not is_recurrent:
             raise ConfigError(
                 f"policy.nstep: it is {cfg.policy.nstep}, but this buffer's samples span {buffer.unit.reward_steps}. "
                 "Build it with ReplayBuffer.from_config(cfg)."
@@ -91,28 +101,28 @@ class offpolicy_data_fetcher(_OnBuffer):
         )(self)
 
     def __call__(self, ctx: LearningContext) -> Iterator[None] | None:
-        if not self._buffer.can_sample(self._batch_size):
+        if not self.buffer.can_sample(self._batch_size):
             ctx.train_data = None
-            if self._patience.due(ctx.env_step) and ctx.total_step > 1:
+            if self._warning_interval.due(ctx.env_step) and ctx.total_step > 1:
                 self._warn_if_stuck(ctx)
             return None
         if self._is_prioritized:
             return self._with_feedback(ctx)
-        sample = self._buffer.sample(self._batch_size)
+        sample = self.buffer.sample(self._batch_size)
         ctx.train_data = Batch(as_columns(sample)) if type(sample) is LazyRows else sample
         return None
 
     def _warn_if_stuck(self, ctx: LearningContext) -> None:
-        if len(self._buffer) == 0:
+        if len(self.buffer) == 0:
             log.warning("The replay buffer is still empty after %d env steps. Is data_pusher missing?", ctx.env_step)
-        elif len(self._buffer) >= self._batch_size:
+        elif len(self.buffer) >= self._batch_size:
             log.warning(
                 "The replay buffer has no batch to give after %d env steps. Are its slices too long?", ctx.env_step
             )
 
     def _with_feedback(self, ctx: LearningContext) -> Iterator[None]:
-        self._buffer.set_step(ctx.env_step)
-        sample, info = self._buffer.sample_with_info(self._batch_size)
+        self.buffer.set_step(ctx.env_step)
+        sample, info = self.buffer.sample_with_info(self._batch_size)
         ctx.train_data = Batch(as_columns(sample)) if type(sample) is LazyRows else sample
         # The next trainer calls this, before a further one can replace ctx.train_output.
         ctx.after_update = feed_back = partial(self._feed_back, ctx, info, ctx.train_iter)
@@ -120,12 +130,12 @@ class offpolicy_data_fetcher(_OnBuffer):
         if ctx.after_update is feed_back:
             feed_back()
 
-    def _feed_back(self, ctx: LearningContext, info: Any, updates_before: int) -> None:
+    def _feed_back(self, ctx: LearningContext, info: Columns, updates_before: int) -> None:
         ctx.after_update = None
         output = ctx.train_output[-1] if isinstance(ctx.train_output, list) and ctx.train_output else ctx.train_output
         errors = output.get("td_error") if isinstance(output, Mapping) else None
         if errors is not None and np.ndim(errors) > 0:
-            self._buffer.update_priorities(info, errors)
+            self.buffer.update_priorities(info, errors)
         elif ctx.train_iter != updates_before:
             raise UsageError(
                 "Prioritized replay needs each row's TD error, or the priorities would never change. Have the "

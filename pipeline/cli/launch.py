@@ -6,6 +6,18 @@ import click
 
 from pipeline.cli.report import report_training
 from pipeline.kernel.errors import UsageError
+from pipeline.kernel.task import Task
+
+
+def add_exchangers(task: Task) -> None:
+    """Join a node's task to the exchange.
+
+    `pipeline.cluster` may not import middleware, so it is handed this function. The import waits for the call,
+    because it loads torch, which a follower must not do before its pulse has started.
+    """
+    from middleware.exchange import exchangers
+
+    exchangers.add_exchangers(task)
 
 
 @click.command(context_settings={"ignore_unknown_options": True})
@@ -28,12 +40,14 @@ def launch(
     address: str | None,
 ) -> None:
     """Train on several nodes, split by role. A script gets everything from its first own option on."""
+    from pipeline.cluster.job import Job
     from pipeline.cluster.launch import launch_job
-    from pipeline.cluster.plan import Job, Plan
+    from pipeline.cluster.plan import Plan
 
     plan = Plan(collectors, learners, evaluators, backend, address)
     first_own = next((at for at, each in enumerate(overrides) if each.startswith("-")), len(overrides))
-    report_training(launch_job(Job(source, overrides[:first_own], plan, arguments=overrides[first_own:])))
+    job = Job(source, overrides[:first_own], plan, add_exchangers, arguments=overrides[first_own:])
+    report_training(launch_job(job))
 
 
 @click.command()
@@ -51,4 +65,4 @@ def resume(run_dir: str, overrides: tuple[str, ...], address: str | None) -> Non
         return
     from pipeline.cluster.launch import resume_job
 
-    report_training(resume_job(run_dir, overrides, address))
+    report_training(resume_job(run_dir, overrides, address, add_exchangers))

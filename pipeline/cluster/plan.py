@@ -1,17 +1,14 @@
-"""What is launched, on which nodes, and what a backend must provide."""
+"""How many nodes a launched run has, and the role of each."""
 
-import os
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from dataclasses import dataclass
 
-from pipeline.kernel.errors import UsageError
 from pipeline.kernel.invocation import ReplayAccess
-from pipeline.kernel.router import Role, Router
+from pipeline.kernel.router import Link, Role, Router
 
 
 @dataclass(frozen=True)
 class Plan:
-    """The nodes are numbered in this order: learners, collectors, evaluators."""
+    """The nodes are numbered in this order: learners, collectors, evaluators. origin.json stores these fields."""
 
     collectors: int
     learners: int = 1
@@ -35,20 +32,21 @@ class Plan:
         role, word = self.role_of(node), "rank" if self.backend in ("torch", "slurm") else "node"
         return f"{role.value} {self.nodes(role).index(node)} ({word} {node})"
 
-    def router(self, node: int, link: Any, **more: Any) -> Router:
+    def router(self, node: int, link: Link | None, *, incarnation: int = 0, has_own_batch_size: bool = False) -> Router:
         role = self.role_of(node)
         roles = frozenset({role, Role.EVALUATOR} if node == 0 and not self.evaluators else {role})
-        peers, labels = self.nodes(role), frozenset(each.value for each in roles)
+        peers = self.nodes(role)
         return Router(
-            True,
-            node,
-            labels,
-            roles,
-            peers.index(node),
-            len(peers),
+            is_active=True,
+            node_id=node,
+            labels=frozenset(each.value for each in roles),
+            roles=roles,
+            rank=peers.index(node),
+            peers=len(peers),
+            incarnation=incarnation,
+            has_own_batch_size=has_own_batch_size,
             link=link,
             local_peers=len(peers) if self.backend == "process" else 1,
-            **more,
         )
 
     def replay_access(self, node: int) -> ReplayAccess:
@@ -58,49 +56,3 @@ class Plan:
             stores_rows=self.role_of(node) is Role.LEARNER,
             can_share_memory=self.backend == "process",
         )
-
-
-@dataclass(frozen=True)
-class Job:
-    """`source` is a config, a script, or if `resumes`, a run directory."""
-
-    source: str
-    overrides: tuple[str, ...]
-    plan: Plan
-    resumes: bool = False
-    arguments: tuple[str, ...] = ()  # A script's own.
-    working_dir: str = field(default_factory=os.getcwd)
-
-
-class Connection(Protocol):
-    """Carries Python objects, in order. One thread may send while another receives."""
-
-    def send(self, message: Any) -> None: ...
-
-    def recv(self) -> Any:
-        """Raises EOFError once the other side is gone."""
-
-    def close(self) -> None:
-        """On node 0, also ends the node at the other side, if the backend can."""
-
-
-class Backend:
-    """Node 0's means of reaching the others."""
-
-    can_replace = True
-    ships_code = False
-    host = "127.0.0.1"  # Where further learners reach node 0.
-
-    def connect(self, node: int, role: Role, settings: Any) -> Connection:
-        """Start the node, if it is not running yet. It then calls `pipeline.cluster.links.follower.serve`."""
-        raise NotImplementedError
-
-    def share_buffer(self, buffer: Any) -> Any:
-        """A handle on the buffer's rows that works here, and on other nodes once it is sent there."""
-        raise UsageError("cluster.replay: only the process and ray backends let collectors write straight to replay.")
-
-    def run_opened(self, path: str) -> None:
-        """The run has claimed this directory."""
-
-    def close(self) -> None:
-        pass

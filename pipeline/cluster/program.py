@@ -1,4 +1,4 @@
-"""The script or recipe that every node runs, with the configs that node 0 loaded."""
+"""The script or recipe that every node runs, with the configs that the leader loaded."""
 
 import copy
 import os
@@ -14,93 +14,96 @@ from pipeline.config.overrides import apply_overrides
 from pipeline.config.validated import Config
 from pipeline.data.trees import leaves
 from pipeline.kernel.errors import ConfigError
-from pipeline.kernel.invocation import current_invocation
+from pipeline.kernel.invocation import ConfigValues, current_invocation
 from pipeline.runs.entry_point import EntryPoint, ScriptEntry
 from pipeline.system.imports import make_importable
 from pipeline.training import run_entry_point
 
-_PER_COLLECTOR = ("env.", "device", "threads", "fused", "custom.", "policy.collect.", "policy.eps")
-_MOST_CODE_BYTES = 50 << 20
+_PER_COLLECTOR_KEYS = ("env.", "device", "threads", "fused", "custom.", "policy.collect.", "policy.eps")
+_MAX_CODE_BYTES = 50 << 20
 
 
 @dataclass(frozen=True)
 class Program:
+    """The leader's has only an `entry`. `for_follower` fills in the rest."""
+
     entry: EntryPoint
-    # Filled in for a node:
-    loaded: dict[int, dict[str, Any]] = field(default_factory=dict)
+    fixed_configs: dict[int, ConfigValues] = field(default_factory=dict)  # What each call of `load_config` returns.
     working_dir: str = ""
-    code: dict[str, bytes] = field(default_factory=dict)
+    shipped_files: dict[str, bytes] = field(default_factory=dict)  # The user's code, by its path on the leader.
     has_own_batch_size: bool = False
 
-    def for_node(self, own: Mapping[str, Any], *, with_code: bool) -> Self:
-        overrides = dict(leaves(_plain(own)))
-        loads, entry, loaded = current_invocation().config_loads, self.entry, {}
-        own_file: str | None
+    def for_follower(self, own_settings: Mapping[str, Any], *, with_code: bool) -> Self:
+        """Return the program to send to a follower. `own_settings` is its entry in `cluster.collectors`."""
+        overrides = dict(leaves(_plain_copy(own_settings)))
+        loads, entry, fixed_configs = current_invocation().config_loads, self.entry, {}
+        entry_file: str | None
         if isinstance(entry, ScriptEntry):
-            own_file, loaded = entry.script, {each.number: _with(each.values, overrides) for each in loads}
+            entry_file = entry.script
+            fixed_configs = {each.number: _overridden(each.values, overrides) for each in loads}
         else:
-            own_file, entry = entry.config_file, entry._replace(config=Config(_with(entry.config, overrides)))
-        files = [each for each in (own_file, *(each.file for each in loads)) if each]
+            entry_file, entry = entry.config_file, entry._replace(config=Config(_overridden(entry.config, overrides)))
+        files = [each for each in (entry_file, *(each.file for each in loads)) if each]
         return replace(
             self,
             entry=entry,
-            loaded=loaded,
+            fixed_configs=fixed_configs,
             working_dir=os.getcwd(),
-            code=_code_in([Path.cwd(), *(Path(file).parent for file in files)]) if with_code else {},
+            shipped_files=_read_code([Path.cwd(), *(Path(file).parent for file in files)]) if with_code else {},
             has_own_batch_size=any(key.endswith(("n_sample", "n_episode")) for key in overrides),
         )
 
     def run(self) -> None:
+        """Run it on a follower. The shipped files stand in for those that this machine lacks."""
         with tempfile.TemporaryDirectory(prefix="rlpipe-code-") as folder:
-            for name, content in self.code.items():
+            for name, content in self.shipped_files.items():
                 (path := Path(folder, name.lstrip("/"))).parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(content)
 
-            def here(name: str) -> Path:
+            def local_path(name: str) -> Path:
                 shipped = Path(folder, name.lstrip("/"))
                 return Path(name) if Path(name).exists() or not shipped.exists() else shipped
 
-            if here(self.working_dir).is_dir():
-                os.chdir(here(self.working_dir))
+            if local_path(self.working_dir).is_dir():
+                os.chdir(local_path(self.working_dir))
             make_importable(os.getcwd())
             if isinstance(entry := self.entry, ScriptEntry):
-                run_entry_point(entry._replace(script=str(here(entry.script))))
+                run_entry_point(entry._replace(script=str(local_path(entry.script))))
             else:
-                run_entry_point(entry._replace(config_file=entry.config_file and str(here(entry.config_file))))
+                run_entry_point(entry._replace(config_file=entry.config_file and str(local_path(entry.config_file))))
 
 
-def _with(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    edited = _plain(config)
-    if foreign := [key for key in overrides if not key.startswith(_PER_COLLECTOR)]:
-        raise ConfigError(f"{foreign[0]} can't differ between nodes. These can: {_PER_COLLECTOR}.")
+def _overridden(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> ConfigValues:
+    edited = _plain_copy(config)
+    if foreign := [key for key in overrides if not key.startswith(_PER_COLLECTOR_KEYS)]:
+        raise ConfigError(f"{foreign[0]} can't differ between nodes. These can: {_PER_COLLECTOR_KEYS}.")
     if overrides:
         apply_overrides(edited, overrides)
-        edited = _plain(checked(edited))
+        edited = _plain_copy(checked(edited))
     return dict(edited)
 
 
-def _plain(value: Any) -> Any:
+def _plain_copy(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {name: _plain(child) for name, child in value.items()}
-    return list(map(_plain, value)) if isinstance(value, list) else copy.deepcopy(value)
+        return {name: _plain_copy(child) for name, child in value.items()}
+    return list(map(_plain_copy, value)) if isinstance(value, list) else copy.deepcopy(value)
 
 
-def _code_in(folders: Sequence[Path]) -> dict[str, bytes]:
-    """The .py files in these folders, and in the packages under them."""
+def _read_code(folders: Sequence[Path]) -> dict[str, bytes]:
+    """Read the .py files in these folders, and in the packages under them."""
     code: dict[str, bytes] = {}
-    for path in (
-        path for folder in set(folders) if not folder.is_relative_to(sys.prefix) for path in _modules(folder, 0)
-    ):
+    users_folders = {folder for folder in folders if not folder.is_relative_to(sys.prefix)}
+    for path in (path for folder in users_folders for path in _python_files(folder, 0)):
         code[str(path)] = path.read_bytes()
-        if sum(map(len, code.values())) > _MOST_CODE_BYTES:
+        if sum(map(len, code.values())) > _MAX_CODE_BYTES:
             raise ConfigError(f"The code under {path.parent} is too large to ship. Launch from your project's folder.")
     return code
 
 
-def _modules(folder: Path, depth: int) -> Iterator[Path]:
+def _python_files(folder: Path, depth: int) -> Iterator[Path]:
     modules = [path for path in folder.glob("*.py") if path.is_file()]
     yield from modules
     if depth == 0 or modules:
         for child in folder.iterdir():
             if child.is_dir() and child.name.isidentifier() and not child.is_symlink() and os.access(child, os.R_OK):
-                yield from _modules(child, depth + 1)
+                yield from _python_files(child, depth + 1)

@@ -2,25 +2,29 @@
 
 import pickle
 import socket
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from pipeline.cluster.links.follower import serve
-from pipeline.cluster.plan import Backend
+from pipeline.cluster.follower import run_follower
+from pipeline.cluster.links.transport import Backend, ConnectionToFollower
+from pipeline.cluster.replay_handle import ReplayHandle
 from pipeline.kernel.errors import UsageError
 from pipeline.kernel.router import Role
 from pipeline.system.memory_files import anonymous_file
 from pipeline.system.processes import ChildProcess
 
+if TYPE_CHECKING:
+    from pipeline.config.schema.common import ClusterSettings
+
 _INLINE_BYTES = 4096
 
 
 class MemoryConnection:
-    """A message of any size is a file in memory, of which the socket carries only the descriptor."""
+    """A small message goes through the socket. A large one is a file in memory, and only its descriptor is sent."""
 
     def __init__(self, own: socket.socket, child: ChildProcess | None = None) -> None:
         self._socket, self._child = own, child
 
-    def send(self, message: Any) -> None:
+    def send(self, message: object) -> None:
         content = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         if len(content) <= _INLINE_BYTES:
             self._socket.send(content)
@@ -50,20 +54,20 @@ class MemoryConnection:
 
 
 class ProcessBackend(Backend):
-    def connect(self, node: int, role: Role, settings: Any) -> MemoryConnection:
+    def connect(self, node: int, role: Role, settings: "ClusterSettings") -> ConnectionToFollower:
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             return MemoryConnection(
-                ours, ChildProcess(_serve_on_socket, theirs.fileno(), descriptors=[theirs.fileno()])
+                ours, ChildProcess(_follow_on_socket, theirs.fileno(), descriptors=[theirs.fileno()])
             )
 
-    def share_buffer(self, buffer: Any) -> Any:
-        if not getattr(buffer, "is_shared", False):
+    def share_buffer(self, buffer: ReplayHandle) -> ReplayHandle:
+        if not buffer.is_shared:
             raise UsageError(
                 "cluster.replay: to write straight to it, collectors need a buffer with replay.shared=true."
             )
         return buffer
 
 
-def _serve_on_socket(descriptor: int) -> None:
-    serve(MemoryConnection(socket.socket(fileno=descriptor)))
+def _follow_on_socket(descriptor: int) -> None:
+    run_follower(MemoryConnection(socket.socket(fileno=descriptor)))

@@ -1,5 +1,6 @@
-"""The `ray` backend: every node is an actor. The first owns the others, so they end with it."""
+"""The `ray` backend: every node is an actor. The leader owns the others, so they end with it."""
 
+import math
 import os
 import pickle
 import secrets
@@ -7,17 +8,20 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 from pipeline.cluster.backends.outcome import Outcome
-from pipeline.cluster.backends.remote_replay import RemoteReplay
-from pipeline.cluster.links.follower import serve
+from pipeline.cluster.follower import run_follower
+from pipeline.cluster.job import Job, Summary
+from pipeline.cluster.leader import run_leader
 from pipeline.cluster.links.leader import LeaderLink
-from pipeline.cluster.plan import Backend, Job
+from pipeline.cluster.links.transport import Backend, ConnectionToFollower
+from pipeline.cluster.replay_handle import ReplayHandle
+from pipeline.config.schema.common import ClusterSettings
 from pipeline.kernel.errors import TrainingError, UsageError
 from pipeline.kernel.invocation import current_invocation
 from pipeline.kernel.router import Role
@@ -29,16 +33,25 @@ _STAY_LOCAL = {
     "RAY_USAGE_STATS_REPORT_URL": "disabled://",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
 }
+_Actor = Any  # A handle of Ray's, whose methods are made at run time.
+_Resources = dict[str, float]  # Ray's options `num_cpus` and `num_gpus`.
 
 
-class _Node:
-    """Messages are pickled by us, because arrays that Ray unpacks are read-only."""
+class _Need(NamedTuple):
+    """What one node asks of the cluster."""
+
+    role: Role
+    resources: _Resources
+
+
+class _FollowerActor:
+    """Runs a follower, and is its connection. We pickle the messages, because arrays that Ray unpacks are read-only."""
 
     def __init__(self) -> None:
         self._inward, self._outward = SimpleQueue[bytes](), SimpleQueue[bytes]()
 
-    def serve(self) -> None:
-        serve(self)
+    def run(self) -> None:
+        run_follower(self)
 
     def put(self, content: bytes) -> None:
         self._inward.put(content)
@@ -46,7 +59,7 @@ class _Node:
     def take(self) -> bytes:
         return self._outward.get()
 
-    def send(self, message: Any) -> None:
+    def send(self, message: object) -> None:
         self._outward.put(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
 
     def recv(self) -> Any:
@@ -57,11 +70,13 @@ class _Node:
 
 
 class _ActorConnection:
-    def __init__(self, actor: Any) -> None:
-        self._actor = actor
-        actor.serve.remote()
+    """The leader's connection to a `_FollowerActor`."""
 
-    def send(self, message: Any) -> None:
+    def __init__(self, actor: _Actor) -> None:
+        self._actor = actor
+        actor.run.remote()
+
+    def send(self, message: object) -> None:
         _get(self._actor.put.remote(pickle.dumps(message, pickle.HIGHEST_PROTOCOL)))
 
     def recv(self) -> Any:
@@ -71,7 +86,9 @@ class _ActorConnection:
         _ray().kill(self._actor)
 
 
-class _Holder:
+class _ReplayActor:
+    """Holds the buffer for `cluster.replay=direct`, and calls its methods by name."""
+
     def __init__(self, content: bytes) -> None:
         self._buffer = pickle.loads(content)
 
@@ -83,11 +100,13 @@ class _Holder:
             return pickle.dumps((None, error))
 
 
-class _HolderCall:
-    def __init__(self, actor: Any) -> None:
+class _ReplayActorCall:
+    """Calls a method of the buffer that a `_ReplayActor` holds."""
+
+    def __init__(self, actor: _Actor) -> None:
         self._actor = actor
 
-    def __call__(self, name: str, *arguments: Any) -> Any:
+    def __call__(self, name: str, *arguments: object) -> Any:
         try:
             result, error = pickle.loads(_get(self._actor.call.remote(pickle.dumps((name, arguments)))))
         except EOFError as lost:
@@ -103,43 +122,47 @@ class RayBackend(Backend):
     def __init__(self) -> None:
         self.host = _ray().util.get_node_ip_address()
 
-    def connect(self, node: int, role: Role, settings: Any) -> _ActorConnection:
-        options = _resources(settings, role) | {"max_concurrency": 4, "scheduling_strategy": "SPREAD"}
-        return _ActorConnection(_ray().remote(_Node).options(**options).remote())
+    def connect(self, node: int, role: Role, settings: ClusterSettings) -> ConnectionToFollower:
+        options = {**_resources(settings, role), "max_concurrency": 4, "scheduling_strategy": "SPREAD"}
+        return _ActorConnection(_ray().remote(_FollowerActor).options(**options).remote())
 
-    def share_buffer(self, buffer: Any) -> RemoteReplay:
-        if getattr(buffer, "outlives_process", False) or getattr(buffer, "is_shared", False):
+    def share_buffer(self, buffer: ReplayHandle) -> ReplayHandle:
+        from pipeline.cluster.backends.remote_replay import RemoteReplay  # It loads torch.
+
+        if buffer.outlives_process or buffer.is_shared:
             raise UsageError("cluster.replay: a replay actor may run on any machine. Drop replay.shared and its path.")
-        actor = _ray().remote(_Holder).options(num_cpus=0).remote(pickle.dumps(buffer))
-        return RemoteReplay(buffer, _HolderCall(actor))
+        actor = _ray().remote(_ReplayActor).options(num_cpus=0).remote(pickle.dumps(buffer))
+        return RemoteReplay(buffer.capacity, _ReplayActorCall(actor))
 
 
-class _Leader:
-    def run(self, lead: Callable[[Job, Backend], Any], job: Job, search_path: list[str], home: str) -> Outcome:
+class _LeaderActor:
+    def run(self, job: Job, search_path: list[str], home: str) -> Outcome:
         os.chdir(job.working_dir)
         os.environ["HOME"] = home
         sys.path += [each for each in search_path if each not in sys.path]
-        return Outcome.of(lambda: lead(job, RayBackend()))
+        return Outcome.of(lambda: run_leader(job, RayBackend()))
 
     def stop(self, number: int) -> bool:
-        """Whether the run will save and end by itself."""
+        """Pass on a signal that the launcher has received. Returns whether the run will save and end by itself."""
         link = current_invocation().router.link
-        if not isinstance(link, LeaderLink) or link.signal is not None or not link.can_save:
+        if not isinstance(link, LeaderLink) or link.stop_signal is not None or not link.can_save:
             return False
-        link.signal = number
+        link.stop_signal = number
         return True
 
 
-def submit(job: Job, settings: Any, lead: Callable[[Job, Backend], Any]) -> Any:
-    needs = [(job.plan.role_of(node), _resources(settings, job.plan.role_of(node))) for node in range(job.plan.size)]
-    with _cluster(job.plan.address, sum(each["num_cpus"] for _, each in needs)) as ray:
+def run_on_ray(job: Job, settings: ClusterSettings) -> Summary | None:
+    """Start the leader's actor, and wait for it."""
+    needs = [_Need(role, _resources(settings, role)) for role in map(job.plan.role_of, range(job.plan.size))]
+    with _cluster(job.plan.address, sum(each.resources["num_cpus"] for each in needs)) as ray:
         _check_resources(needs)
         # On this machine, where the script and the run directory are.
         here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
             ray.get_runtime_context().get_node_id(), False
         )
-        leader = ray.remote(_Leader).options(**needs[0][1], max_concurrency=2, scheduling_strategy=here).remote()
-        running = leader.run.remote(lead, job, [os.path.abspath(each) for each in sys.path], str(Path.home()))
+        options = {**needs[0].resources, "max_concurrency": 2, "scheduling_strategy": here}
+        leader = ray.remote(_LeaderActor).options(**options).remote()
+        running = leader.run.remote(job, [os.path.abspath(each) for each in sys.path], str(Path.home()))
         arrived: list[int] = []
         with ExitStack() as stack:
             stack.callback(ray.kill, leader)
@@ -158,6 +181,7 @@ def submit(job: Job, settings: Any, lead: Callable[[Job, Backend], Any]) -> Any:
 
 @contextmanager
 def _cluster(address: str | None, cpus: float) -> Iterator[Any]:
+    """Join the cluster at this address, or start one on this machine, and yield the `ray` module."""
     with ExitStack() as stack:
         if address is None:
             os.environ.update(_STAY_LOCAL | {"RAY_AUTH_MODE": "token"})
@@ -167,7 +191,7 @@ def _cluster(address: str | None, cpus: float) -> Iterator[Any]:
             Path(home, "ray_bootstrap_config.yaml").write_text("{}")
             os.environ["HOME"] = home
             try:
-                _ray().init("local", include_dashboard=False, num_cpus=-int(-cpus // 1), logging_level="ERROR")
+                _ray().init("local", include_dashboard=False, num_cpus=math.ceil(cpus), logging_level="ERROR")
             finally:
                 os.environ["HOME"] = real_home
         else:
@@ -179,8 +203,8 @@ def _cluster(address: str | None, cpus: float) -> Iterator[Any]:
         yield _ray()
 
 
-def _check_resources(needs: list[tuple[Role, dict[str, float]]]) -> None:
-    """Ray would wait for them without end."""
+def _check_resources(needs: list[_Need]) -> None:
+    """Refuse a run that the cluster has no room for, since Ray would wait for room without end."""
     deadline = time.monotonic() + _SECONDS_FOR_RESOURCES
     for name, option in (("CPU", "num_cpus"), ("GPU", "num_gpus")):
         total = sum(each[option] for _, each in needs)
@@ -203,11 +227,11 @@ def _check_resources(needs: list[tuple[Role, dict[str, float]]]) -> None:
                 )
 
 
-def _resources(settings: Any, role: Role) -> dict[str, Any]:
+def _resources(settings: ClusterSettings, role: Role) -> _Resources:
     return {"num_cpus": settings.cpus[role.value], "num_gpus": settings.gpus[role.value]}
 
 
-def _get(reference: Any) -> Any:
+def _get(reference: object) -> Any:
     try:
         return _ray().get(reference)
     except _ray().exceptions.RayError as error:
@@ -215,7 +239,7 @@ def _get(reference: Any) -> Any:
 
 
 def _ray() -> Any:
-    """Imported late, because it reads its switches from the environment as it loads."""
+    """Import Ray. That is done late, because it reads its switches from the environment as it loads."""
     import ray
     import ray.util.scheduling_strategies
 

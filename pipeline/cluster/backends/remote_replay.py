@@ -7,17 +7,18 @@ from typing import Any
 import numpy as np
 
 from pipeline.data.batch import Batch, column_names, to_arrays
+from pipeline.data.trees import Columns
 from pipeline.kernel.declarations import declare
 
 
 @declare(state_name="replay")
 class RemoteReplay:
-    """What `data_pusher`, the fetcher and a checkpoint need of `buffer`, through `call(method, *arguments)`."""
+    """A `ReplayHandle` that checkpoints can save. It reaches the buffer through `call(method, *arguments)`."""
 
-    outlives_process = False
+    is_shared = outlives_process = False
 
-    def __init__(self, buffer: Any, call: Callable[..., Any]) -> None:
-        self._call, self.capacity = call, buffer.capacity
+    def __init__(self, capacity: int, call: Callable[..., Any]) -> None:
+        self.capacity, self._call = capacity, call
         self._columns: set[str] = set()
 
     def __len__(self) -> int:
@@ -31,21 +32,30 @@ class RemoteReplay:
     def extend(self, batch: Batch, trajectory_end_idx: Sequence[int] | None = None) -> np.ndarray:
         return np.asarray(self._call("extend", to_arrays(batch), trajectory_end_idx))
 
+    def end_episodes(self) -> None:
+        self._call("end_episodes")
+
+    def can_sample(self, batch_size: int) -> bool:
+        return bool(self._call("can_sample", batch_size))
+
+    def sample(self, batch_size: int) -> Any:
+        return self._call("sample", batch_size)
+
+    def sample_with_info(self, batch_size: int) -> tuple[Any, Columns]:
+        sample, info = self._call("sample_with_info", batch_size)
+        return sample, info
+
+    def set_step(self, env_step: int) -> None:
+        self._call("set_step", env_step)
+
+    def update_priorities(self, sample: Any, priorities: Any) -> None:
+        self._call("update_priorities", sample, priorities)
+
+    def state_dict(self) -> Any:
+        return self._call("state_dict")
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._call("load_state_dict", state)
+
     def frozen(self) -> AbstractContextManager[None]:
         return nullcontext()  # Its state arrives as a copy.
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in _FORWARDED:
-            raise AttributeError(name)
-        return lambda *arguments: self._call(name, *arguments)
-
-
-_FORWARDED = (
-    "can_sample",
-    "sample",
-    "sample_with_info",
-    "set_step",
-    "update_priorities",
-    "state_dict",
-    "load_state_dict",
-)

@@ -6,75 +6,83 @@ import shlex
 import signal
 import sys
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import submitit
+from torch.distributed import Store
 
 from pipeline.cluster.backends.outcome import Outcome
-from pipeline.cluster.backends.torch_distributed import GlooBackend, serve_as_rank
+from pipeline.cluster.backends.torch_distributed import GlooBackend, follow_as_rank
+from pipeline.cluster.job import Job, Summary
+from pipeline.cluster.leader import run_leader
 from pipeline.cluster.links.leader import LeaderLink
-from pipeline.cluster.plan import Backend, Job
-from pipeline.cluster.process_groups import host_store, reach_store
+from pipeline.cluster.links.transport import LOOPBACK
+from pipeline.cluster.process_groups import connect_to_store, host_store
+from pipeline.config.schema.common import ClusterSettings
 from pipeline.kernel.errors import ConfigError, TrainingError
 from pipeline.kernel.invocation import current_invocation
 
 
-class _Requeueable(GlooBackend):
-    marker: Path
+class _SlurmBackend(GlooBackend):
+    """Writes the run directory's path to `run_dir_file`, from which a requeued job knows what to resume."""
 
-    def run_opened(self, path: str) -> None:
-        self.marker.write_text(path)
+    def __init__(self, store: Store, host: str, size: int, run_dir_file: Path) -> None:
+        super().__init__(store, host, size)
+        self._run_dir_file = run_dir_file
+
+    def on_run_opened(self, path: str) -> None:
+        self._run_dir_file.write_text(path)
 
 
 @dataclass
-class _Rank:
+class _RankMain:
+    """What submitit calls on every rank."""
+
     job: Job
     folder: Path
-    lead: Callable[[Job, Backend], Any]
 
     def __call__(self) -> Outcome | None:
         env, size = submitit.JobEnvironment(), self.job.plan.size
-        is_local = env.name() == "local"
-        host, port = (
-            Backend.host if is_local else env.hostnames[0],
-            20_000 + sum(self.folder.name.encode()) * 7 % 10_000,
-        )
+        host = LOOPBACK if env.name() == "local" else env.hostnames[0]
+        port = 20_000 + sum(self.folder.name.encode()) * 7 % 10_000  # Every rank must find it without asking.
         os.chdir(self.job.working_dir)
         if env.global_rank:
-            serve_as_rank(reach_store(host, port, size), host, env.global_rank, size)
+            follow_as_rank(connect_to_store(host, port, size), host, env.global_rank, size)
             return None
-        backend = _Requeueable(host_store(host, size, port), host, size)
-        backend.marker = marker = self.folder / "run_dir"
-        job = replace(self.job, source=marker.read_text(), overrides=(), resumes=True) if marker.exists() else self.job
+        job, run_dir_file = self.job, self.folder / "run_dir"
+        backend = _SlurmBackend(host_store(host, size, port), host, size, run_dir_file)
+        if run_dir_file.exists():
+            job = replace(job, source=run_dir_file.read_text(), overrides=(), resumes=True)
         warnings: list[int] = []
 
-        def save_first(number: int, frame: Any) -> None:
+        def save_first(number: int, frame: FrameType | None) -> None:
             warnings.append(number)
             if isinstance(link := current_invocation().router.link, LeaderLink):
-                link.signal = signal.SIGTERM
+                link.stop_signal = signal.SIGTERM
 
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # submitit ignores it, and the saver should have it.
         requeue: Any = signal.signal(signal.SIGUSR2, save_first)
-        outcome = Outcome.of(lambda: self.lead(job, backend))
+        outcome = Outcome.of(lambda: run_leader(job, backend))
         if warnings and outcome.exit_code:
             requeue(warnings[0], None)
         return outcome
 
-    def checkpoint(self) -> Any:
+    def checkpoint(self) -> submitit.helpers.DelayedSubmission:
+        """Tell submitit what to submit when it requeues the job."""
         return submitit.helpers.DelayedSubmission(self)
 
 
 def python_command() -> str:
-    """submitit adds `-m`, with which a user's pipeline.py or middleware.py would hide ours, unless `-P` is given."""
+    """Return the interpreter for submitit. It adds `-m`, so without `-P` a user's pipeline.py would hide ours."""
     is_in_checkout = Path(__file__).resolve().parents[2] == Path.cwd()  # Which may not be installed.
     return shlex.join([sys.executable] if is_in_checkout else [sys.executable, "-P"])
 
 
-def submit(job: Job, settings: Any, lead: Callable[[Job, Backend], Any]) -> Any:
-    """Waits for the job. Ctrl-C stops waiting, and leaves it running."""
+def run_on_slurm(job: Job, settings: ClusterSettings) -> Summary | None:
+    """Submit the job and wait for it. Ctrl-C stops waiting, and leaves it running."""
     parameters, size = dict(settings.slurm), job.plan.size
     folder = Path("runs", "slurm", f"{time.strftime('%Y%m%d-%H%M%S')}_{secrets.token_hex(3)}").resolve()
     kind = parameters.pop("executor", "slurm")
@@ -91,11 +99,11 @@ def submit(job: Job, settings: Any, lead: Callable[[Job, Backend], Any]) -> Any:
         raise ConfigError(
             f"cluster.slurm: {error} To try it without SLURM, set cluster.slurm.executor=local."
         ) from None
-    submitted = executor.submit(_Rank(job, folder, lead))
+    submitted = executor.submit(_RankMain(job, folder))
     print(f"Submitted job {submitted.job_id}. Its logs are in {folder}.", file=sys.stderr)
-    first = submitted.task(0)
     try:
-        outcome: Any = first.result()
+        outcome = submitted.task(0).result()
     except submitit.core.utils.UncompletedJobError as error:
         raise TrainingError(f"The learner (rank 0) did not finish. See the logs in {folder}.\n{error}") from None
+    assert outcome is not None  # Only followers return None.
     return outcome.result()

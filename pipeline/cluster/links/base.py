@@ -1,26 +1,30 @@
-"""What `task.router.link` is on every node."""
+"""What the leader's link and a follower's have in common: joining a task, and carrying its events."""
 
 import pickle
 import threading
-from typing import Any
+from abc import abstractmethod
+from collections.abc import Callable
 
 import cloudpickle
 
+from pipeline.cluster.links.messages import Event
 from pipeline.cluster.plan import Plan
+from pipeline.kernel.context import Context
 from pipeline.kernel.errors import UsageError
 from pipeline.kernel.events import Payload
-from pipeline.kernel.router import LaunchRecord
-from pipeline.kernel.task import current_task
-from pipeline.system.imports import import_object
+from pipeline.kernel.router import LaunchRecord, Link
+from pipeline.kernel.task import Task, current_task
 
 
-class Link:
+class BaseLink(Link):
+    """Implements `Link`, which documents the public members, as far as the two ends agree."""
+
     is_preempted = False
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        self._task: Any = None
-        self._early_events: list[tuple[str, bytes]] = []
+    def __init__(self, plan: Plan, add_exchangers: Callable[[Task], None]) -> None:
+        self.plan, self._add_exchangers = plan, add_exchangers
+        self._task: Task | None = None
+        self._early_events: list[Event] = []  # They wait for the first run, when the listeners are there.
         self._event_lock = threading.Lock()
 
     @property
@@ -31,28 +35,31 @@ class Link:
         return None
 
     def prepare(self) -> None:
-        """Before each run of a task. Events wait until now, when its listeners are there."""
         task = current_task()
-        import_object("middleware.exchange.exchangers:add_exchangers", "launch")(task)
+        self._add_exchangers(task)
         with self._event_lock:
             self._task = task
-            for event, payload in self._early_events:
-                task.emit_here(event, pickle.loads(payload))
+            for event in self._early_events:
+                task.emit_here(event.name, pickle.loads(event.pickled_payload))
             self._early_events.clear()
 
-    def deliver(self, event: str, payload: bytes) -> None:
-        with self._event_lock:
-            if self._task is None:
-                self._early_events.append((event, payload))
-            elif self._task.running:
-                self._task.emit_here(event, pickle.loads(payload))
-
-    def end_run(self, ctx: Any) -> None:
-        """After a run's last hook."""
-
-    @staticmethod
-    def packed(event: str, payload: Payload) -> bytes:
+    def emit(self, event: str, payload: Payload) -> None:
         try:
-            return bytes(cloudpickle.dumps(payload))
+            pickled = bytes(cloudpickle.dumps(payload))
         except Exception as error:
             raise UsageError(f"The event {event!r} can't go to other nodes ({error}). Pass only_local=True.") from error
+        self._send_event(Event(event, pickled))
+
+    def end_run(self, ctx: Context) -> None:
+        return None
+
+    @abstractmethod
+    def _send_event(self, event: Event) -> None: ...
+
+    def _deliver(self, event: Event) -> None:
+        """Hand another node's event to the listeners of this node's task."""
+        with self._event_lock:
+            if self._task is None:
+                self._early_events.append(event)
+            elif self._task.running:
+                self._task.emit_here(event.name, pickle.loads(event.pickled_payload))

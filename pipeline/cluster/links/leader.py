@@ -1,159 +1,186 @@
-"""Node 0's link to the others: a mailbox for each, and a watch on their pulse."""
+"""The leader's link to the followers. It starts them, carries their messages, and watches their pulse."""
 
 import itertools
 import pickle
 import threading
 import time
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import NamedTuple
 
-from pipeline.cluster.links.base import Link
-from pipeline.cluster.plan import Backend, Connection, Plan
+from pipeline.cluster.links.base import BaseLink
+from pipeline.cluster.links.messages import (
+    COUNTERS,
+    Abort,
+    Close,
+    Done,
+    EndRun,
+    Event,
+    Failed,
+    Lost,
+    Order,
+    PickledOrder,
+    Preempt,
+    Pulse,
+    Report,
+    Start,
+    ToFollower,
+)
+from pipeline.cluster.links.transport import Backend, ConnectionToFollower
+from pipeline.cluster.plan import Plan
 from pipeline.cluster.program import Program
+from pipeline.config.schema.common import ClusterSettings
+from pipeline.kernel.context import Context
 from pipeline.kernel.errors import TrainingError, UsageError
-from pipeline.kernel.events import Payload
 from pipeline.kernel.invocation import current_invocation
 from pipeline.kernel.router import LaunchRecord, Role
+from pipeline.kernel.task import Task
 
-COUNTERS = ("env_step", "env_episode", "train_iter", "last_eval_value")
 _SECONDS_TO_START = 90.0
-Message = tuple[Any, ...]
+
+
+class Received(NamedTuple):
+    node: int
+    report: Report
 
 
 class _Peer:
-    def __init__(self, node: int, connection: Connection, patience: float) -> None:
+    """The connection to one follower, and when that will count as lost unless it is heard from."""
+
+    def __init__(self, node: int, connection: ConnectionToFollower, seconds_to_start: float) -> None:
         self.node, self.connection = node, connection
-        self.outbox: SimpleQueue[Message | None] = SimpleQueue()
-        self.deadline = time.monotonic() + patience
+        self.outbox: SimpleQueue[ToFollower | None] = SimpleQueue()  # None ends the writer.
+        self.deadline = time.monotonic() + seconds_to_start
         self.was_heard = False
         self.threads: list[threading.Thread] = []
 
     def write(self) -> None:
-        """On a thread of its own, so that a node that has frozen holds up nobody."""
+        """Send what is put in the outbox. This has a thread of its own, so that a frozen node holds up nobody."""
         with suppress(EOFError, OSError):
             while (message := self.outbox.get()) is not None:
                 self.connection.send(message)
 
 
-class LeaderLink(Link):
-    def __init__(self, plan: Plan, backend: Backend, launched_with: Any) -> None:
-        super().__init__(plan)
+class LeaderLink(BaseLink):
+    """Lasts for the whole job, so that the followers stay up through all the tasks of a script."""
+
+    program: Program  # What the followers run. `run_leader` sets it before it runs the same itself.
+
+    def __init__(
+        self, plan: Plan, backend: Backend, launched_with: ClusterSettings, add_exchangers: Callable[[Task], None]
+    ) -> None:
+        super().__init__(plan, add_exchangers)
         self.backend, self._launched_with = backend, launched_with
-        self.program: Program | None = None
-        self.signal: int | None = None  # One that a launcher in another process has received.
-        self.can_save = self.has_run = False
-        self.ticket_numbers = itertools.count()
+        self.stop_signal: int | None = None  # Set by a backend whose signals do not reach the task's own handler.
+        self.can_save = False  # Whether the task has a run directory, and so would save on that signal.
+        self.has_run_task = False
+        self.ticket_numbers = itertools.count()  # Shared by all tasks, so that none takes another's late data.
         self._peers: dict[int, _Peer] = {}
-        self._inbox: SimpleQueue[tuple[_Peer, Message]] = SimpleQueue()
-        self._unsent_events: list[Message] = []
+        self._inbox: SimpleQueue[tuple[_Peer, Report | Failed]] = SimpleQueue()
+        self._unsent_events: list[Event] = []
         self._checked_at = time.monotonic()
         self._restarts = 0
 
     @property
-    def settings(self) -> Any:
+    def settings(self) -> ClusterSettings:
         """The `cluster` section: of the config that was loaded last, or else what the launcher knew."""
         loads = current_invocation().config_loads
         return loads[-1].result["cluster"] if loads else self._launched_with
 
     def launch_record(self) -> LaunchRecord:
-        return LaunchRecord(asdict(self.plan), self.settings)
+        return LaunchRecord(asdict(self.plan), dict(self.settings))
 
     @property
     def is_alone(self) -> bool:
         return not self._peers
 
-    def nodes(self, role: Role) -> list[int]:
+    def followers(self, role: Role) -> list[int]:
+        """List the followers with this role that are running."""
         return [node for node in self.plan.nodes(role) if node in self._peers]
 
-    def start_nodes(self, incarnation: int) -> bool:
-        """Returns False if they run already."""
+    def start_followers(self, incarnation: int) -> None:
+        """Start every follower, unless an earlier task has."""
         if self._peers:
-            return False
-        self._settings = self.settings
+            return
+        self._started_with = self.settings
         for node in range(1, self.plan.size):
             self._start(node, incarnation, _SECONDS_TO_START)
-        for message in self._unsent_events:
-            self.broadcast(message)
-        return True
+        for event in self._unsent_events:
+            self._broadcast(event)
 
-    def replace(self, node: int, problem: str, incarnation: int) -> str | None:
-        """Start another in a lost node's place, or drop it. Says what happened; raises if the run can't go on."""
-        was_heard, role = self._drop(node).was_heard, self.plan.role_of(node)
-        said = f"The {self.plan.name_of(node)} {problem}."
+    def replace_or_drop(self, node: int, problem: str, incarnation: int) -> str:
+        """Deal with a lost follower, and return a warning that says how. Raises if the run can't go on."""
+        was_heard, role, settings = self._drop(node).was_heard, self.plan.role_of(node), self._started_with
+        loss = f"The {self.plan.name_of(node)} {problem}."
         if role is Role.LEARNER or not self.backend.can_replace:
-            raise TrainingError(f"{said} The run can't go on without it; `rlpipe resume` continues it.")
-        if was_heard and self._restarts < self._settings.max_restarts:
+            raise TrainingError(f"{loss} The run can't go on without it; `rlpipe resume` continues it.")
+        if was_heard and self._restarts < settings.max_restarts:
             self._restarts += 1
-            self._start(node, incarnation, self._settings.timeout)
-            return f"{said} Replacing it (restart {self._restarts} of {self._settings.max_restarts})."
-        if not self.nodes(role):
-            raise TrainingError(f"{said} No {role.value} is left, after {self._restarts} restarts.")
-        return f"{said} Going on without it."
+            self._start(node, incarnation, settings.timeout)
+            return f"{loss} Replacing it (restart {self._restarts} of {settings.max_restarts})."
+        if not self.followers(role):
+            raise TrainingError(f"{loss} No {role.value} is left, after {self._restarts} restarts.")
+        return f"{loss} Going on without it."
 
-    def send(self, node: int, message: Message) -> None:
-        """Pickled at once, so what it holds may change afterwards."""
-        self._peers[node].outbox.put(("order", pickle.dumps(message, pickle.HIGHEST_PROTOCOL)))
+    def send(self, node: int, order: Order) -> None:
+        """Queue an order. It is pickled at once, so what it holds may change afterwards."""
+        self._peers[node].outbox.put(PickledOrder(pickle.dumps(order, pickle.HIGHEST_PROTOCOL)))
 
     def preempt(self, node: int) -> None:
-        self._peers[node].outbox.put(("preempt",))
+        self._peers[node].outbox.put(Preempt())
 
-    def broadcast(self, message: Message, but: int = 0) -> None:
-        for node, peer in list(self._peers.items()):
-            if node != but:
-                peer.outbox.put(message)
+    def receive(self) -> Received:
+        """Wait for the next report, which is `Lost` for a node that has died or frozen. Raises a follower's error."""
+        while (received := self._poll(0.5)) is None:
+            pass
+        return received
 
-    def receive(self, wait: bool = True) -> tuple[int, Message] | None:
-        """The next message and its sender; ("lost", why) for a node that died or froze. Raises a node's error."""
-        while True:
-            try:
-                peer, message = self._inbox.get(timeout=0.5) if wait else self._inbox.get_nowait()
-            except Empty:
-                if (silent := self._silent_peer()) is not None:
-                    return silent.node, ("lost", "has stopped answering" if silent.was_heard else "did not start")
-                if not wait:
-                    return None
-                continue
-            if self._peers.get(peer.node) is not peer:
-                continue
-            if message[0] == "error":
-                kind = UsageError if message[1] else TrainingError
-                raise kind(f"The {self.plan.name_of(peer.node)} failed: {message[2]}")
-            return peer.node, message
+    def receive_arrived(self) -> Iterator[Received]:
+        """Yield the reports that `receive` would return without waiting."""
+        while (received := self._poll(0)) is not None:
+            yield received
 
-    def emit(self, event: str, payload: Payload) -> None:
-        message = ("event", event, self.packed(event, payload))
-        self.broadcast(message) if self._peers else self._unsent_events.append(message)
-
-    def end_run(self, ctx: Any) -> None:
-        self.has_run = True
+    def end_run(self, ctx: Context) -> None:
+        self.has_run_task = True
         for node in list(self._peers):
-            self.send(node, ("finish", {name: getattr(ctx, name) for name in COUNTERS}))
+            self.send(node, EndRun({name: getattr(ctx, name) for name in COUNTERS}))
 
-    def wait_for_nodes(self) -> None:
-        """Until each has come to the end of the script."""
-        self.broadcast(("close",))
-        while self._peers and (received := self.receive()):
-            if received[1][0] in ("done", "lost"):
-                self._drop(received[0])
+    def wait_for_followers(self) -> None:
+        """Wait until each follower has come to the end of its script."""
+        self._broadcast(Close())
+        while self._peers:
+            node, report = self.receive()
+            if isinstance(report, Done | Lost):
+                self._drop(node)
 
     def close(self) -> None:
-        self.broadcast(("abort",))
+        self._broadcast(Abort())
         dropped = [self._drop(node) for node in list(self._peers)]
         self.backend.close()
         deadline = time.monotonic() + 2
         for thread in (thread for peer in dropped for thread in peer.threads):
             thread.join(max(0, deadline - time.monotonic()))
 
-    def _start(self, node: int, incarnation: int, patience: float) -> None:
-        assert self.program is not None
-        role = self.plan.role_of(node)
-        own = self._settings.collectors if role is Role.COLLECTOR else []
-        overrides = own[node - self.plan.learners] if own else {}
-        program = self.program.for_node(overrides, with_code=self.backend.ships_code)
-        peer = self._peers[node] = _Peer(node, self.backend.connect(node, role, self._settings), patience)
-        peer.outbox.put(("start", self.plan, node, incarnation, program, self._settings.timeout))
+    def _send_event(self, event: Event) -> None:
+        if self._peers:
+            self._broadcast(event)
+        else:
+            self._unsent_events.append(event)
+
+    def _broadcast(self, message: ToFollower, sender: int = 0) -> None:
+        for node, peer in list(self._peers.items()):
+            if node != sender:
+                peer.outbox.put(message)
+
+    def _start(self, node: int, incarnation: int, seconds_to_start: float) -> None:
+        role, settings = self.plan.role_of(node), self._started_with
+        has_overrides = role is Role.COLLECTOR and settings.collectors
+        overrides = settings.collectors[node - self.plan.learners] if has_overrides else {}
+        program = self.program.for_follower(overrides, with_code=self.backend.ships_code)
+        peer = self._peers[node] = _Peer(node, self.backend.connect(node, role, settings), seconds_to_start)
+        peer.outbox.put(Start(self.plan, node, incarnation, program, settings.timeout, self._add_exchangers))
         peer.threads = [
             threading.Thread(target=peer.write, daemon=True),
             threading.Thread(target=self._read, args=[peer], daemon=True),
@@ -168,20 +195,38 @@ class LeaderLink(Link):
         return peer
 
     def _read(self, peer: _Peer) -> None:
-        message: Message = ("pulse",)
+        message = None
         try:
-            while message[0] != "done":
+            while not isinstance(message, Done):
                 message = peer.connection.recv()
-                peer.deadline, peer.was_heard = time.monotonic() + self._settings.timeout, True
-                if message[0] == "event":
-                    self.broadcast(message, but=peer.node)
-                    self.deliver(*message[1:])
-                elif message[0] != "pulse":
-                    self._inbox.put((peer, message))
+                peer.deadline, peer.was_heard = time.monotonic() + self._started_with.timeout, True
+                match message:
+                    case Report() | Failed():
+                        self._inbox.put((peer, message))
+                    case Event():
+                        self._broadcast(message, sender=peer.node)
+                        self._deliver(message)
+                    case Pulse():
+                        pass
         except (EOFError, OSError):
-            self._inbox.put((peer, ("lost", "has died")))
+            self._inbox.put((peer, Lost("has died")))
         except Exception as error:
-            self._inbox.put((peer, ("error", False, f"what it sent can't be read here: {error!r}")))
+            self._inbox.put((peer, Failed(f"what it sent can't be read here: {error!r}")))
+
+    def _poll(self, seconds: float) -> Received | None:
+        while True:
+            try:
+                peer, message = self._inbox.get(timeout=seconds) if seconds else self._inbox.get_nowait()
+            except Empty:
+                if (silent := self._silent_peer()) is None:
+                    return None
+                return Received(silent.node, Lost("has stopped answering" if silent.was_heard else "did not start"))
+            if self._peers.get(peer.node) is not peer:  # It has been dropped since.
+                continue
+            if isinstance(message, Failed):
+                kind = UsageError if message.is_usage_error else TrainingError
+                raise kind(f"The {self.plan.name_of(peer.node)} failed: {message.text}")
+            return Received(peer.node, message)
 
     def _silent_peer(self) -> _Peer | None:
         now, before = time.monotonic(), self._checked_at

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 from pipeline import UsageError, load_policy
+from pipeline.cli.launch import add_exchangers
 from pipeline.cluster import launch as launching
-from pipeline.cluster.plan import Job, Plan
+from pipeline.cluster.job import Job
+from pipeline.cluster.plan import Plan
 from tests.support.helpers import metrics, recorded
 from tests.support.launcher import Launcher, notes, with_recipe
 from tests.support.learning import assert_echoes, returns
@@ -61,4 +63,4 @@ def test_offline_learners_need_no_collector_and_resume():
 
 def test_online_learning_without_collectors_is_refused():
     with pytest.raises(UsageError, match="only offline learning"):
-        launching.launch_job(Job("cartpole_ppo", (), Plan(collectors=0)))
+        launching.launch_job(Job("cartpole_ppo", (), Plan(collectors=0), add_exchangers))

@@ -1,6 +1,5 @@
 """What the exchange does whatever the backend."""
 
-import dataclasses
 import json
 import shutil
 import sys
@@ -10,11 +9,13 @@ import numpy as np
 import pytest
 
 import middleware as mw
-from middleware.exchange.merging import Piece, merge
-from middleware.exchange.traffic import check_crossings
+from middleware.exchange.checks import check_fields_can_travel
+from middleware.exchange.merging import merge
+from middleware.exchange.messages import CollectedData
 from pipeline import OnlineRLContext, Role, WiringError, declare, load_policy, load_policy_state, task
 from pipeline.cluster.program import Program
 from pipeline.kernel.wiring import check_roles
+from pipeline.runs.entry_point import ScriptEntry
 from tests.support.helpers import ROOT, Scripted, counters, metrics, run, same_tensors
 from tests.support.launcher import PROBE, Launcher, assert_episodes_are_unbroken, notes, with_recipe
 
@@ -131,6 +132,7 @@ import json, sys
 import numpy as np, torch
 import middleware as mw
 from pipeline import OnlineRLContext, Role, task
+from pipeline.runs.entry_point import ScriptEntry
 from tests.support.helpers import counters
 
 torch.manual_seed(0)
@@ -183,9 +185,9 @@ def test_a_gated_script_with_its_own_options_policy_loop_and_second_task(mode):
 def test_fields_that_cannot_cross_between_nodes_are_refused():
     collector = mw.PPOFStepCollector(0, Scripted(), counters(3), 4)
     with pytest.raises(WiringError, match="one step of one collector"):
-        check_crossings([collector, declare(role=Role.LEARNER, reads=["obs"])(lambda ctx: None)])
+        check_fields_can_travel([collector, declare(role=Role.LEARNER, reads=["obs"])(lambda ctx: None)])
     with pytest.raises(WiringError, match="run after the collectors'"):
-        check_crossings([declare(role=Role.LEARNER, writes=["collect_kwargs"])(lambda ctx: None), collector])
+        check_fields_can_travel([declare(role=Role.LEARNER, writes=["collect_kwargs"])(lambda ctx: None), collector])
 
 
 def test_a_chain_with_two_roles_is_refused():
@@ -203,7 +205,7 @@ def test_in_one_process_the_exchangers_do_nothing():
 
 def test_pieces_merge_by_lane_and_stack_by_collector():
     def piece(collector, numbers, end_idx):
-        return Piece(collector, trajectories={"number": np.array(numbers)}, end_idx=end_idx)
+        return CollectedData(collector, trajectories={"number": np.array(numbers)}, end_idx=end_idx)
 
     ctx = OnlineRLContext()
     merge(ctx, [piece(2, [20], [0]), piece(0, [0, 5], [0, 1]), piece(0, [1, 6], [0, 1])], {0: 2, 1: 1, 2: 1})
@@ -220,9 +222,9 @@ def test_shipped_code_runs_where_the_project_is_not(monkeypatch, tmp_path):
         f"from parts.shipped_part import WORD\nopen({str(tmp_path / 'said')!r}, 'x').close()"
     )
     monkeypatch.chdir("project")
-    program = Program(script=str(Path("main.py").resolve())).for_node({}, with_code=True)
+    program = Program(ScriptEntry(str(Path("main.py").resolve()))).for_follower({}, with_code=True)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.path", list(sys.path))
     shutil.rmtree("project")
-    dataclasses.replace(program, loaded={}).run()
+    program.run()
     assert (tmp_path / "said").exists()

@@ -1,0 +1,59 @@
+"""Refuses lists and settings that can't be split over nodes, before any follower is started."""
+
+from collections.abc import Sequence
+
+from middleware.exchange.traffic import Traffic
+from pipeline import ConfigError, Context, OnlineRLContext, Role, UsageError, WiringError
+from pipeline.cluster.links.leader import LeaderLink
+from pipeline.cluster.links.messages import COUNTERS
+from pipeline.kernel.chain import Step
+from pipeline.kernel.declarations import role_of
+from pipeline.kernel.wiring import summarize
+from pipeline.policies.adapter import adapt
+
+
+def check_launch(link: LeaderLink, traffic: Traffic, ctx: Context) -> None:
+    """Refuse numbers of nodes and `cluster` settings that fit neither each other nor this task."""
+    plan, settings = link.plan, link.settings
+    if not plan.collectors and isinstance(ctx, OnlineRLContext):
+        raise UsageError("--collectors: only offline learning does without any. Ask for 1 or more.")
+    if settings.collectors and len(settings.collectors) != plan.collectors:
+        raise ConfigError(
+            f"cluster.collectors: it has {len(settings.collectors)} entries for {plan.collectors} collectors."
+        )
+    if settings.preemptive_threshold is not None and settings.mode != "sync":
+        raise ConfigError("cluster.preemptive_threshold: this is for cluster.mode=sync. Remove one of them.")
+    if plan.learners > 1 and not all(adapt(each).can_share_updates for each in traffic.learned_policies):
+        raise UsageError("--learners: only the stock policies can split their updates. Launch with one learner.")
+    for number, own_settings in enumerate(settings.collectors):
+        try:
+            link.program.for_follower(own_settings, with_code=False)
+        except ConfigError as error:
+            raise ConfigError(f"cluster.collectors[{number}]: {error}") from None
+    if settings.replay == "direct":
+        edits_rows = any({"trajectories", "episodes"} & set(each.writes) for each in traffic.declarations(Role.LEARNER))
+        if not traffic.pushers or plan.learners > 1 or edits_rows:
+            raise ConfigError(
+                "cluster.replay: 'direct' needs a data_pusher, one learner, and no learner step that edits "
+                "what was collected. Give such a step the collector's role."
+            )
+
+
+def check_fields_can_travel(steps: Sequence[Step]) -> None:
+    """Refuse fields that would reach a step in one process, but not from one node to another."""
+    last_collector = max((at for at, step in enumerate(steps) if role_of(step) is Role.COLLECTOR), default=-1)
+    collectors_read = {name for step in steps if role_of(step) is Role.COLLECTOR for name in summarize(step).reads}
+    for at, step in enumerate(steps):
+        if role_of(step) is not Role.LEARNER:
+            continue
+        own = summarize(step)
+        if fields := set(own.reads) & {"obs", "action", "inference_output"}:
+            raise WiringError(
+                f"{own.name} (step {at + 1}) reads ctx.{min(fields)}, which belongs to one step of one collector. "
+                "Give it the collector's role, or read that column of ctx.trajectories."
+            )
+        if at < last_collector and (fields := set(own.writes) & collectors_read - set(COUNTERS)):
+            raise WiringError(
+                f"{own.name} (step {at + 1}) writes ctx.{min(fields)} for a collector, but a learner's steps run after "
+                "the collectors'. Give it the collector's role, or put it after them and keep the field."
+            )
