@@ -1,15 +1,27 @@
+"""Runs `rlpipe launch`, and checks what the nodes of probe_script.py and noting_recipe.py have written down."""
+
+import io
 import json
+import logging
 import os
 import subprocess
 import sys
 from pathlib import Path
 
-from tests.support.helpers import ROOT, config
+from click.testing import CliRunner
+
+from pipeline.cli.main import main
+from pipeline.kernel.errors import log
+from tests.support.helpers import ROOT, as_file, config
+from tests.support.processes import is_alive, wait_until
 
 PROBE = str(Path(__file__).with_name("probe_script.py"))
+SLURM = ["--backend=slurm", "cluster.slurm.executor=local"]
 
 
 class Launcher:
+    """Runs each command in a new process, with these options."""
+
     def __init__(self, *options, env=None):
         self.options, self.env = options, os.environ | {"PYTHONPATH": str(ROOT)} | (env or {})
 
@@ -25,14 +37,39 @@ class Launcher:
         return result
 
 
+class InProcessLauncher(Launcher):
+    """Runs the leader in the test's process, which has loaded torch already. The followers are real processes."""
+
+    def rlpipe(self, *arguments):
+        search_path, warnings = list(sys.path), logging.StreamHandler(io.StringIO())
+        log.addHandler(warnings)
+        try:
+            result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+        finally:
+            log.removeHandler(warnings)
+            sys.path[:] = search_path
+        said = warnings.stream.getvalue() + result.stderr
+        return subprocess.CompletedProcess(arguments, result.exit_code, result.stdout, said)
+
+
+def with_recipe(algorithm, overrides):
+    """Write a config file whose recipe is the algorithm's own inside `noting`, and return its name."""
+    recipes = {"recipe": "tests.support.noting_recipe:noting", "custom.recipe": config(algorithm).recipe}
+    return as_file(config(algorithm, recipes | {"run_dir": "run"} | overrides))
+
+
 def notes(node, key):
-    """What the probe wrote down there, of the kind that has this key."""
+    """Return those of the records that this node has written down which have this key."""
     records = map(json.loads, Path(f"node{node}.jsonl").read_text().splitlines())
     return [record for record in records if key in record]
 
 
+def summary():
+    return json.loads(Path("run/summary.json").read_text())
+
+
 def assert_episodes_are_unbroken(batches):
-    """Each runs from t = 0 without a gap, in one lane."""
+    """Check that each episode runs from t = 0 without a gap, and stays in one env."""
     newest = {}
     for batch in batches:
         for row, (obs, next_obs, episode) in enumerate(
@@ -44,31 +81,26 @@ def assert_episodes_are_unbroken(batches):
             newest[episode] = lane, next_obs[2]
 
 
-RECIPE = """
-import hashlib, json
-from middleware import recipes
-from pipeline import Role, current_task, declare
-
-def noting(cfg):
-    getattr(recipes, cfg.custom.recipe.partition(":")[2])(cfg)
-    policy = [each.policy for each in current_task().adopted if hasattr(each, "policy")][-1]
-
-    @declare(role=Role.ALL)
-    def note(ctx):
-        yield
-        weights = b"".join(each.numpy().tobytes() for each in policy.model.state_dict().values())
-        first = None if getattr(ctx, "trajectories", None) is None else str(ctx.trajectories.obs[0])
-        with open(f"node{current_task().router.node_id}.jsonl", "a") as file:
-            print(json.dumps({"weights": hashlib.sha256(weights).hexdigest(), "first": first}), file=file)
-
-    current_task().use(note)
-"""
+def assert_a_sound_run():
+    ends = [notes(node, "roles")[0] for node in range(3)]
+    assert [(end["roles"], end["has_envs"]) for end in ends] == [
+        (["evaluator", "learner"], False),
+        *[(["collector"], True)] * 2,
+    ]
+    assert [(end["heard"], end["finish"]) for end in ends] == [([0, 1, 2], True)] * 3
+    batches = notes(0, "obs")
+    assert [(batch["end_idx"], batch["ranks"]) for batch in batches] == [([1, 3, 5, 7], [0, 1])] * 6
+    # Every step saw the newest weights, and saw them whole.
+    assert [batch["seen"] for batch in batches] == [[[value, value]] * 8 for value in range(1, 7)]
+    assert_episodes_are_unbroken(batches)
+    assert (summary()["env_step"], summary()["env_episode"], summary()["train_iter"]) == (48, 8, 6)
 
 
-def with_recipe(algorithm, overrides):
-    Path("noting.py").write_text(RECIPE)
-    cfg = config(
-        algorithm, {"recipe": "noting:noting", "custom.recipe": config(algorithm).recipe, "run_dir": "run"} | overrides
-    )
-    Path("mine.py").write_text(f"config = {json.loads(json.dumps(cfg))!r}")
-    return "mine.py"
+def assert_all_ended():
+    pids = {record["pid"] for node in range(3) for record in notes(node, "pid")} - {os.getpid()}
+    assert wait_until(lambda: not any(map(is_alive, pids)), 30)
+
+
+def assert_learners_agree():
+    first, second = ([each["weights"] for each in notes(node, "weights")] for node in range(2))
+    assert (first == second, len(set(first)) > 3) == (True, True)

@@ -1,12 +1,24 @@
+"""The slurm backend, on submitit's local executor."""
+
 import os
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from pipeline.cluster.backends.slurm import python_command
 from tests.support.helpers import ROOT
+from tests.support.launcher import PROBE, SLURM, Launcher, notes
 
 
 def test_a_users_pipeline_py_does_not_hide_ours_from_a_job():
     Path("pipeline.py").write_text("raise SystemExit(3)")
     command, env = f"{python_command()} -m pipeline --version", os.environ | {"PYTHONPATH": str(ROOT)}
     assert subprocess.run(command, shell=True, env=env, capture_output=True, text=True).stdout.startswith("rlpipe")
+
+
+@pytest.mark.long
+def test_a_preempted_slurm_job_is_requeued_and_resumed():
+    Launcher(*SLURM)(PROBE, "custom.learner_fault=SIGUSR2", "custom.sleep=0.02")
+    assert len(notes(0, "pid")) == 2
+    assert [batch["seen"][0][0] for batch in notes(0, "obs")] == [1, 2, 3, 4, 5, 6]
