@@ -1,6 +1,7 @@
 """The slurm backend, on submitit's local executor."""
 
 import os
+import shlex
 import subprocess
 from pathlib import Path
 
@@ -22,3 +23,8 @@ def test_a_preempted_slurm_job_is_requeued_and_resumed():
     Launcher(*SLURM)(PROBE, "custom.learner_fault=SIGUSR2", "custom.sleep=0.02")
     assert len(notes(0, "pid")) == 2
     assert [batch["seen"][0][0] for batch in notes(0, "obs")] == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_job_submitted_from_a_checkout_can_import_it_uninstalled(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    assert "-P" not in shlex.split(python_command())
