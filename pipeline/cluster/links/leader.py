@@ -37,6 +37,7 @@ from pipeline.kernel.errors import TrainingError, UsageError
 from pipeline.kernel.invocation import current_invocation
 from pipeline.kernel.router import LaunchRecord, Role
 from pipeline.kernel.task import Task
+from pipeline.runs.entry_point import RecipeEntry
 
 _SECONDS_TO_START = 90.0
 
@@ -85,7 +86,9 @@ class LeaderLink(BaseLink):
 
     @property
     def settings(self) -> ClusterSettings:
-        """The `cluster` section: of the config that was loaded last, or else what the launcher knew."""
+        """The `cluster` section of the recipe's config, or of the last that a script loaded, or else the launcher's."""
+        if isinstance(entry := self.program.entry, RecipeEntry):
+            return entry.config.cluster
         loads = current_invocation().config_loads
         return loads[-1].result["cluster"] if loads else self._launched_with
 
