@@ -25,6 +25,16 @@ class Replay(ABC):
     batch_size: int | None
 
     @property
+    def is_shared(self) -> bool:
+        """Whether other processes that are given it work on the same rows."""
+        return False
+
+    @property
+    @abstractmethod
+    def outlives_process(self) -> bool:
+        """Whether the rows that are written to it go to a file that can be reopened."""
+
+    @property
     @abstractmethod
     def unit(self) -> Unit: ...
 
