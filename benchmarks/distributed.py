@@ -20,12 +20,12 @@ QUIET = ["eval.every=0", "log.progress=false"]
 Start = Callable[[list[str]], object]
 
 
-def here(arguments: Sequence[str], **env: str) -> None:
+def run_here(arguments: Sequence[str], **env: str) -> None:
     command = [sys.executable, "-m", "pipeline", *arguments]
     _check(subprocess.run(command, capture_output=True, text=True, env=os.environ | env, check=False))
 
 
-def under_agents(hosts: Sequence[Host], arguments: Sequence[str]) -> None:
+def run_under_torchrun(hosts: Sequence[Host], arguments: Sequence[str]) -> None:
     for result in torchrun(hosts, [*arguments, "--backend=torch"]):
         _check(result)
 
@@ -38,14 +38,14 @@ def score(start: Start, config: str, seed: int) -> float:
 
 
 def rate(*arguments: str) -> float:
-    """Env steps a second, from the first env step to the last update."""
+    """Return the env steps a second, from the first env step to the last update."""
     with tempfile.TemporaryDirectory() as folder:
-        here([*arguments, f"run_dir={folder}", *QUIET])
+        run_here([*arguments, f"run_dir={folder}", *QUIET])
         summary = json.loads(Path(folder, "summary.json").read_text())
     return summary["env_step"] / summary["train_seconds"]
 
 
-def sleepy(collectors: int) -> float:
+def sleepy_rate(collectors: int) -> float:
     """Each collector has one env, and takes 1,024 steps in batches of 128."""
     sizes = [f"policy.collect.n_sample={128 * collectors}", f"max_env_step={1024 * collectors}", "env.num_envs=1"]
     return rate(
@@ -53,7 +53,7 @@ def sleepy(collectors: int) -> float:
     )
 
 
-def cheetah(*command: str) -> float:
+def cheetah_rate(*command: str) -> float:
     return rate(command[0], "cartpole_impala", *command[1:], "env.id=HalfCheetah-v5", "max_env_step=100000")
 
 
@@ -73,16 +73,16 @@ def scores(seed: int) -> None:
         click.echo(f"| {name} | {' | '.join(f'{each:.1f}' for each in own)} |{' |' * (len(CONFIGS) - len(own))}")
 
     click.echo(f"| backend | {' | '.join(CONFIGS)} |\n|---|---|---|---|")
-    row("`process`", here)
+    row("`process`", run_here)
     with two_raylets() as ray:
         row(
             "`ray`, two raylets",
-            lambda each: here([*each, "--backend=ray", f"--address={ray.address}", *HALF_CPUS], **ray.env),
+            lambda each: run_here([*each, "--backend=ray", f"--address={ray.address}", *HALF_CPUS], **ray.env),
         )
-    row("`torch`, three agents", partial(under_agents, [LOOPBACK] * 3))
+    row("`torch`, three agents", partial(run_under_torchrun, [LOOPBACK] * 3))
     try:
         with two_namespaces() as (one, other):
-            row("`torch`, two network namespaces", partial(under_agents, [one, other, other]), CONFIGS[:1])
+            row("`torch`, two network namespaces", partial(run_under_torchrun, [one, other, other]), CONFIGS[:1])
     except (OSError, subprocess.CalledProcessError):
         click.echo("No network namespaces can be made here.")
     if min(found) < MUST_REACH:
@@ -95,13 +95,13 @@ def speed(pairs: int) -> None:
     """Env steps a second in wall time, in interleaved pairs. Run it on an idle machine."""
     click.echo("| workload | split | its rate | baseline | its rate | ratio | range | target |\n" + "|---" * 8 + "|")
     comparisons = [
-        ("sleepy", "8 collectors", partial(sleepy, 8), "1 collector", partial(sleepy, 1), "7x"),
+        ("sleepy", "8 collectors", partial(sleepy_rate, 8), "1 collector", partial(sleepy_rate, 1), "7x"),
         (
             "impala-halfcheetah",
             "2 nodes",
-            partial(cheetah, "launch", "--collectors=1"),
+            partial(cheetah_rate, "launch", "--collectors=1"),
             "1 process",
-            partial(cheetah, "train"),
+            partial(cheetah_rate, "train"),
             "above 1x",
         ),
     ]
@@ -126,7 +126,7 @@ def costs() -> None:
         for backend in ("process", "torch", "ray"):
             with tempfile.TemporaryDirectory() as folder:
                 settings = ["recipe=benchmarks.timed:impala", "max_env_step=50000", f"run_dir={folder}", *QUIET]
-                here(["launch", *arguments, "--collectors=1", f"--backend={backend}", *settings])
+                run_here(["launch", *arguments, "--collectors=1", f"--backend={backend}", *settings])
                 lines = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()[2:]]
             collecting, learning, whole = (
                 1e3 * median(line[key] for line in lines) for key in ("collecting", "learning", "iteration")

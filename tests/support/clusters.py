@@ -28,7 +28,7 @@ class Raylets(NamedTuple):
 
 @contextmanager
 def two_raylets(**more_env: str) -> Iterator[Raylets]:
-    """With every switch set that keeps Ray from reaching beyond loopback."""
+    """Start a Ray cluster, with every switch set that keeps it from reaching beyond loopback."""
     with tempfile.TemporaryDirectory() as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         env = {
@@ -58,7 +58,7 @@ LOOPBACK = Host([], "127.0.0.1")
 
 @contextmanager
 def two_namespaces() -> Iterator[list[Host]]:
-    """Joined by a veth pair, and by nothing else. Raises OSError or CalledProcessError without the privilege."""
+    """Make two network namespaces joined by a veth pair. Without the privilege, raise OSError or CalledProcessError."""
 
     def ip(*arguments: str) -> None:
         subprocess.run(["ip", *arguments], check=True, capture_output=True)
@@ -77,7 +77,7 @@ def two_namespaces() -> Iterator[list[Host]]:
 
 
 def torchrun(hosts: Sequence[Host], arguments: Sequence[str], **options: Any) -> list[subprocess.CompletedProcess[str]]:
-    """`rlpipe *arguments` under an agent of its own on each host."""
+    """Run `rlpipe *arguments` under a torchrun agent on each host."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     with ExitStack() as stack:
