@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 from pipeline.kernel.errors import ConfigError, UsageError
 from pipeline.replay import units, writers
-from pipeline.replay.component import Part
 from pipeline.replay.episodes import Episodes
+from pipeline.replay.part import Part
 from pipeline.replay.samplers import prioritized, slices, uniform
 from pipeline.replay.storages import arrays, lists, tensors
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipeline.kernel.errors import UsageError
-from pipeline.replay.component import Part
 from pipeline.replay.engine.arena import Memory
+from pipeline.replay.part import Part
 from pipeline.replay.rows import Rows, column
 from pipeline.replay.writers import RoundRobinWriter
 
@@ -52,7 +52,7 @@ class Episodes(Part):
     def attach(self, memory: Memory, ring: RoundRobinWriter) -> None:
         if memory.capacity >= 1 << 31:
             raise UsageError("replay.size: episodes can be followed through 2,147,483,647 rows at most. Lower it.")
-        self._kernels: Any = importlib.import_module("pipeline.replay.engine.lane_kernels")
+        self._kernels: Any = importlib.import_module("pipeline.replay.engine.episode_kernels")
         self._ring, self._capacity = ring, memory.capacity
         # How many rows later the env's next row was written, and how many earlier its last; 0 for none.
         # A link ahead can't go stale, because the ring drops the oldest. One back is checked by its age.

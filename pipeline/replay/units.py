@@ -7,8 +7,8 @@ import numpy as np
 
 from pipeline.data.returns import nstep_return
 from pipeline.kernel.errors import UsageError
-from pipeline.replay.component import Part
 from pipeline.replay.episodes import Episodes
+from pipeline.replay.part import Part
 from pipeline.replay.rows import Rows, merged
 from pipeline.replay.samplers.uniform import Draw
 from pipeline.replay.storages.arrays import Storage

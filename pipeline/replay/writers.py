@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from pipeline.kernel.errors import UsageError
-from pipeline.replay.component import Part
 from pipeline.replay.engine.arena import Memory
+from pipeline.replay.part import Part
 from pipeline.replay.rows import Rows, column, reduced
 from pipeline.replay.storages.arrays import Slots
 

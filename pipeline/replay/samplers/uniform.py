@@ -8,10 +8,10 @@ import numpy as np
 
 from pipeline.data.trees import Columns
 from pipeline.kernel.errors import UsageError
-from pipeline.replay.component import Part
 from pipeline.replay.engine.arena import Memory
 from pipeline.replay.engine.sum_tree import SumTree
 from pipeline.replay.episodes import Episodes
+from pipeline.replay.part import Part
 from pipeline.system.seeding import UniformStream
 
 

@@ -14,9 +14,9 @@ from pipeline.data import trees
 from pipeline.data.batch import Batch
 from pipeline.data.trees import Columns
 from pipeline.kernel.errors import UsageError
-from pipeline.replay.component import Part
 from pipeline.replay.engine.arena import Memory
 from pipeline.replay.engine.mapped_arena import MappedMemory
+from pipeline.replay.part import Part
 from pipeline.replay.rows import Rows, as_columns, column
 from pipeline.replay.storages import frames
 
