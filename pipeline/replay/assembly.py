@@ -7,13 +7,15 @@ from typing import Any, TypeVar
 from pipeline.kernel.errors import ConfigError, UsageError
 from pipeline.replay import units, writers
 from pipeline.replay.episodes import Episodes
-from pipeline.replay.part import Part
+from pipeline.replay.part import BufferPart
 from pipeline.replay.samplers import prioritized, slices, uniform
+from pipeline.replay.samplers.base import Sampler
 from pipeline.replay.storages import arrays, lists, tensors
+from pipeline.replay.storages.base import Storage
 
-P = TypeVar("P", bound=Part)
+P = TypeVar("P", bound=BufferPart)
 
-_CLASSES: dict[str, list[type[Part]]] = {  # The first is the default.
+_CLASSES: dict[str, list[type[BufferPart]]] = {  # The first is the default.
     "storage": [
         arrays.ArrayStorage,
         arrays.MemmapStorage,
@@ -40,18 +42,18 @@ ROLES = tuple(_CLASSES)
 
 
 def part_from(role: str, settings: Mapping[str, Any]) -> Any:
-    """The part that a config's section, or `Part.describe`, describes."""
+    """The part that a config's section, or `BufferPart.describe`, describes."""
     options = dict(settings)
     kind = options.pop("type", "episodes")
     return next(each for each in _CLASSES[role] if each.kind == kind)(**options)
 
 
 @dataclass
-class Parts:
+class BufferParts:
     capacity: int
-    storage: arrays.Storage
+    storage: Storage
     writer: writers.Writer
-    sampler: uniform.Sampler
+    sampler: Sampler
     unit: units.Unit
     episodes: Episodes
 
@@ -84,9 +86,9 @@ def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> str:
     return "; ".join(found)
 
 
-def assemble(size: int | None, given: Mapping[str, Any], *, shared: bool, prefetch: int) -> Parts:
-    chosen = {role: _own(role, given.get(role)) for role in ROLES}
-    parts = Parts(_capacity(size, chosen["storage"]), **chosen)
+def assemble(size: int | None, given: Mapping[str, Any], *, shared: bool, prefetch: int) -> BufferParts:
+    chosen = {role: _checked_copy(role, given.get(role)) for role in ROLES}
+    parts = BufferParts(_capacity(size, chosen["storage"]), **chosen)
     storage, writer, sampler, unit = parts.storage, parts.writer, parts.sampler, parts.unit
     is_consuming = isinstance(sampler, uniform.ConsumingSampler)
     is_ordered = isinstance(writer, writers.RoundRobinWriter)
@@ -136,16 +138,16 @@ def assemble(size: int | None, given: Mapping[str, Any], *, shared: bool, prefet
     return parts
 
 
-def _own(role: str, given: Any) -> Any:
+def _checked_copy(role: str, given: Any) -> Any:
     part = _CLASSES[role][0]() if given is None else given() if callable(given) else given
     if not isinstance(part, (*_CLASSES[role], writers.RefillWriter) if role == "writer" else tuple(_CLASSES[role])):
         names = ", ".join(each.__name__ for each in _CLASSES[role])
         raise UsageError(f"ReplayBuffer: {role}= takes one of {names}, but got {given!r}.")
-    assert isinstance(part, Part)
+    assert isinstance(part, BufferPart)
     return part.unused_copy()
 
 
-def _capacity(size: Any, storage: arrays.Storage) -> int:
+def _capacity(size: Any, storage: Storage) -> int:
     if isinstance(storage, tensors.TensorStorage):
         if size not in (None, len(storage.data)):
             raise UsageError(f"The size is {size}, but the TensorStorage has {len(storage.data)} rows. Leave it out.")

@@ -15,7 +15,7 @@ from pipeline.kernel.declarations import declare
 from pipeline.kernel.errors import UsageError
 from pipeline.replay import saving
 from pipeline.replay.rows import as_columns
-from pipeline.replay.samplers.uniform import Draw
+from pipeline.replay.samplers.base import Draw
 from pipeline.replay.units import Unit
 
 

@@ -19,13 +19,13 @@ from pipeline.replay import saving
 from pipeline.replay.assembly import ROLES, assemble, part_from
 from pipeline.replay.base import Replay
 from pipeline.replay.copying import transfer
-from pipeline.replay.engine.arena import Memory
-from pipeline.replay.engine.mapped_arena import MappedMemory
-from pipeline.replay.postprocessing import Delivery, Prefetcher, Transform
-from pipeline.replay.ring import Store
-from pipeline.replay.rows import as_columns, column, merged, select
-from pipeline.replay.samplers.prioritized import checked_slots
-from pipeline.replay.samplers.uniform import Draw
+from pipeline.replay.engine.arena import Arena
+from pipeline.replay.engine.mapped_arena import MappedArena
+from pipeline.replay.postprocessing import Postprocessor, Transform
+from pipeline.replay.prefetching import Prefetcher
+from pipeline.replay.ring import Ring
+from pipeline.replay.rows import as_columns, checked_slots, column, merged, select
+from pipeline.replay.samplers.base import Draw
 from pipeline.replay.storages.arrays import ArrayStorage, MemmapStorage
 from pipeline.replay.units import Unit
 
@@ -61,7 +61,7 @@ class ReplayBuffer(Replay):
             if is_mapped:  # Arrays in RAM that are never written to take no memory.
                 parts.storage = MemmapStorage() if access.stores_rows else ArrayStorage()
         self.batch_size, self._seed, self._prefetch, self._shared = batch_size, seed, prefetch, shared
-        self._delivery = Delivery([transforms] if callable(transforms) else transforms, collate, pin_memory)
+        self._postprocessor = Postprocessor([transforms] if callable(transforms) else transforms, collate, pin_memory)
         self._open(parts, parts.storage.make_memory(parts.capacity, shared=shared))
 
     @classmethod
@@ -79,7 +79,7 @@ class ReplayBuffer(Replay):
 
     @property
     def unit(self) -> Unit:
-        return self._store.unit
+        return self._ring.unit
 
     @property
     def is_writable(self) -> bool:
@@ -87,7 +87,7 @@ class ReplayBuffer(Replay):
 
     @property
     def is_prioritized(self) -> bool:
-        return self._store.prioritized is not None
+        return self._ring.prioritized is not None
 
     @property
     def is_shared(self) -> bool:
@@ -101,33 +101,35 @@ class ReplayBuffer(Replay):
     def nbytes(self) -> int:
         """The size of the arrays that it has allocated, index included. List and tensor storages hold rows apart."""
         with self._lock:
-            return sum(array.nbytes for array in self._store.memory.arrays.values())
+            return sum(array.nbytes for array in self._ring.arena.arrays.values())
 
     def extend(self, batch: Any, trajectory_end_idx: Sequence[int] | None = None) -> np.ndarray:
         """Copy rows in, and return their slots. Env i's rows end at `trajectory_end_idx[i]`; without it, all are
         env 0's. Columns that no earlier write had are refused, unless `add_columns` has made room for them."""
         if not self.writer.is_writable:
             raise self._immutable()
-        if self._delivery.inverses:
-            batch = self._delivery.inward(batch)
+        if self._postprocessor.inverses:
+            batch = self._postprocessor.invert(batch)
         with self._lock:
             if not self.storage.example:  # A first write that is refused must not decide the columns.
                 self._check_write(batch, trajectory_end_idx)
             rows, count = self.storage.accept(batch)
             if count == 0:
                 return np.zeros(0, np.int64)
-            return self._store.write(rows, count, check_end_idx(trajectory_end_idx, count))
+            return self._ring.write(rows, count, check_end_idx(trajectory_end_idx, count))
 
     def check_write(self, batch: Any, trajectory_end_idx: Sequence[int] | None = None) -> None:
         """Raise what `extend` would, and write nothing."""
         with self._lock:
-            self._check_write(self._delivery.inward(batch) if self._delivery.inverses else batch, trajectory_end_idx)
+            self._check_write(
+                self._postprocessor.invert(batch) if self._postprocessor.inverses else batch, trajectory_end_idx
+            )
 
     def add_columns(self, batch: Batch) -> None:
         """Make room for those columns of `batch` that are new. Rows already stored get zeros."""
         known = self.storage.example
         if known and not known.keys() >= column_names(batch):
-            columns = to_arrays(self._delivery.inward(batch) if self._delivery.inverses else batch)
+            columns = to_arrays(self._postprocessor.invert(batch) if self._postprocessor.inverses else batch)
             with self._lock:
                 if new := {name: each for name, each in columns.items() if name not in self.storage.example}:
                     self.storage.add_columns(new)
@@ -135,14 +137,14 @@ class ReplayBuffer(Replay):
     def end_episodes(self) -> None:
         """No later write continues a stored episode, whatever its id. For a new run on an old buffer."""
         with self._lock:
-            self._store.end_episodes()
+            self._ring.end_episodes()
 
     def clear(self) -> None:
         if not self.writer.is_writable:
             raise self._immutable()
         self._prefetcher.discard()
         with self._lock:
-            self._store.clear()
+            self._ring.clear()
             self.end_episodes()
 
     def check_batch_size(self, batch_size: int) -> None:
@@ -159,7 +161,7 @@ class ReplayBuffer(Replay):
             if (slots < 0).any() or (self.writer.generations(slots) < 0).any():
                 raise IndexError(f"Not all of these slots hold a row: {index}.")
             rows = self.storage.read(slots)
-        found = self._delivery.outward(rows, self.storage.collate, 0)
+        found = self._postprocessor.apply(rows, self.storage.collate, 0)
         return found if np.ndim(index) else found[0]
 
     def generations(self, index: Any) -> np.ndarray:
@@ -177,7 +179,7 @@ class ReplayBuffer(Replay):
             raise UsageError(f"The replay buffer refused an update: {problem}.")
         if generation is not None and np.size(generation) not in (1, len(slots)):
             raise UsageError(f"Got {np.size(generation)} generations for {len(slots)} slots.")
-        episodes = self._store.episodes
+        episodes = self._ring.episodes
         in_use = [*episodes.end_keys, episodes.id_key, episodes.step_key] if episodes else []
         for key in filter(None, [*in_use, getattr(self.writer, "rank_key", None)]):
             if column(columns, key) is not None:
@@ -187,43 +189,43 @@ class ReplayBuffer(Replay):
             applies: np.ndarray = (present >= 0) & (generation is None or present == to_arrays(generation).ravel())
             last = dict(zip(slots[applies].tolist(), np.flatnonzero(applies).tolist(), strict=True))
             if last:
-                self._store.patch(np.array(list(last)), select(columns, np.array(list(last.values()))))
+                self._ring.patch(np.array(list(last)), select(columns, np.array(list(last.values()))))
         return applies
 
     def update_priorities(self, sample: Any, priorities: Any = None) -> None:
-        if self._store.prioritized is not None:
+        if self._ring.prioritized is not None:
             with self._lock:
-                self._store.update_priorities(sample, priorities)
+                self._ring.update_priorities(sample, priorities)
 
     def priorities(self, index: Any) -> np.ndarray:
-        if self._store.prioritized is None:
+        if self._ring.prioritized is None:
             raise UsageError(f"A {self.sampler.kind} sampler keeps no priorities. Use sampler=PrioritizedSampler().")
         with self._lock:
-            return np.asarray(self._store.prioritized.priorities[checked_slots(to_arrays(index), self.capacity)])
+            return np.asarray(self._ring.prioritized.priorities[checked_slots(to_arrays(index), self.capacity)])
 
     def set_step(self, env_step: int) -> None:
-        if self._store.prioritized is not None:
-            self._store.prioritized.env_step = env_step
+        if self._ring.prioritized is not None:
+            self._ring.prioritized.env_step = env_step
 
     def state_dict(self) -> dict[str, Any]:
         """Views of its arrays, not copies: save them before the next write."""
         self._prefetcher.settle()
         with self._lock:
-            own = {"stream": self._store.stream.state_dict(), "transforms": self._delivery.state_dict()}
-            return self._store.state_dict() | own
+            own = {"stream": self._ring.stream.state_dict(), "transforms": self._postprocessor.state_dict()}
+            return self._ring.state_dict() | own
 
     def check_state(self, state: dict[str, Any]) -> None:
-        if problem := "it is an ensemble's" if "members" in state else self._store.differences_from(state):
+        if problem := "it is an ensemble's" if "members" in state else self._ring.differences_from(state):
             raise UsageError(f"The stored replay buffer does not fit this one: {problem}.")
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.check_state(state)
         self._prefetcher.discard()
-        self._store.memory.is_writing[0] = 0  # Whatever a killed process left is about to be replaced.
+        self._ring.arena.is_writing[0] = 0  # Whatever a killed process left is about to be replaced.
         with self._lock:
-            self._store.load_state_dict(state)
-            self._store.stream.load_state_dict(state["stream"])
-            self._delivery.load_state_dict(state["transforms"])
+            self._ring.load_state_dict(state)
+            self._ring.stream.load_state_dict(state["stream"])
+            self._postprocessor.load_state_dict(state["transforms"])
 
     def frozen(self) -> AbstractContextManager[Any]:
         self._prefetcher.settle()
@@ -235,13 +237,13 @@ class ReplayBuffer(Replay):
         if not current_invocation().replay.owns_content:
             return
         state = saving.read_state(path)
-        if "members" in state or not self._store.differences_from(state):
+        if "members" in state or not self._ring.differences_from(state):
             self.load_state_dict(state)
         else:
             self._prefetcher.discard()
             source = _from_state(state)
             with self._lock:
-                transfer(source._store, self._store)
+                transfer(source._ring, self._ring)
             source.close()
         self.end_episodes()
 
@@ -255,14 +257,14 @@ class ReplayBuffer(Replay):
     def close(self) -> None:
         """Stop prefetching, and flush and give up a mapped file."""
         self._prefetcher.discard()
-        self._store.memory.close()
+        self._ring.arena.close()
 
     def __getstate__(self) -> dict[str, Any]:
         """A shared buffer arrives as another handle on the same rows, and any other as a copy."""
-        memory = self._store.memory
-        plain = {name: vars(self)[name] for name in ("batch_size", "_seed", "_prefetch", "_shared", "_delivery")}
-        if isinstance(memory, MappedMemory) and self._shared:
-            where = {"parts": self._store.parts.describe(), "address": memory.address, "folder": memory.folder}
+        arena = self._ring.arena
+        plain = {name: vars(self)[name] for name in ("batch_size", "_seed", "_prefetch", "_shared", "_postprocessor")}
+        if isinstance(arena, MappedArena) and self._shared:
+            where = {"parts": self._ring.parts.describe(), "address": arena.address, "folder": arena.folder}
             return where | {"plain": plain, "size": self.capacity}
         return self.state_dict() | {"plain": plain, "size": self.capacity}
 
@@ -271,33 +273,33 @@ class ReplayBuffer(Replay):
         given = {role: part_from(role, state["parts"][role]) for role in ROLES}
         parts = assemble(state["size"], given, shared=self._shared, prefetch=self._prefetch)
         if "address" in state:
-            self._open(parts, MappedMemory.at_address(parts.capacity, state["address"], state["folder"]))
+            self._open(parts, MappedArena.at_address(parts.capacity, state["address"], state["folder"]))
         else:
             self._open(parts, parts.storage.make_memory(parts.capacity, shared=False))
             self.load_state_dict(state)
 
-    def _open(self, parts: Any, memory: Memory) -> None:
+    def _open(self, parts: Any, arena: Arena) -> None:
         self._prefetcher = Prefetcher[tuple[Any, Draw]](self._prefetch)
-        self._lock = memory.lock
+        self._lock = arena.lock
         try:
             if self.batch_size is not None:
                 self._size_of(None)
-            self._store = store = Store(parts, memory, self._seed, shared=self._shared)
+            self._ring = store = Ring(parts, arena, self._seed, shared=self._shared)
             self.capacity = store.capacity
             self.storage, self.writer, self.sampler = store.storage, store.writer, store.sampler
             if self.batch_size is not None:
                 self.check_batch_size(self.batch_size)
         except BaseException:
-            memory.close()
+            arena.close()
             raise
-        self._tells_more = store.tracks_generations or self.sampler.keeps_index or self.unit.kind == "sequence"
+        self._samples_carry_info = store.tracks_generations or self.sampler.keeps_index or self.unit.kind == "sequence"
 
     def _check_write(self, batch: Any, trajectory_end_idx: Sequence[int] | None) -> None:
         is_first = not (len(self.writer) or self.storage.example)
         try:
             rows, count = self.storage.accept(batch)
             if count:
-                self._store.inspect(rows, check_end_idx(trajectory_end_idx, count))
+                self._ring.inspect(rows, check_end_idx(trajectory_end_idx, count))
         except BaseException:
             if is_first:
                 self.storage.forget_columns()
@@ -310,11 +312,11 @@ class ReplayBuffer(Replay):
 
     def _sample(self, batch_size: int) -> tuple[Any, Draw]:
         with self._lock:
-            rows, draw = self._store.draw(batch_size)
+            rows, draw = self._ring.draw(batch_size)
         draw.info["index"] = draw.slots
-        if self._tells_more:
+        if self._samples_carry_info:
             rows = merged(rows, draw.info)
-        return self._delivery.outward(rows, self.storage.collate, draw.time_steps), draw
+        return self._postprocessor.apply(rows, self.storage.collate, draw.time_steps), draw
 
     def _immutable(self) -> UsageError:
         return UsageError("This replay buffer has an immutable writer. To change it, use replay.writer=round_robin.")

@@ -7,16 +7,16 @@ import numpy as np
 
 from pipeline.data import trees
 from pipeline.kernel.errors import UsageError
-from pipeline.replay.engine.arena import Memory
+from pipeline.replay.engine.arena import Arena
 from pipeline.replay.episodes import Episodes
-from pipeline.replay.ring import Store
+from pipeline.replay.ring import Ring
 from pipeline.replay.rows import as_columns, column, is_record
 from pipeline.replay.writers import RoundRobinWriter
 
 _ROWS_AT_ONCE = 1024
 
 
-def transfer(source: Store, target: Store) -> None:
+def transfer(source: Ring, target: Ring) -> None:
     """Replace the target's rows, with their priorities and episodes. Whatever refuses them does so first."""
     slots = source.writer.live_slots()
     if len(slots) > target.capacity:
@@ -25,7 +25,7 @@ def transfer(source: Store, target: Store) -> None:
         )
     links = None if target.episodes is None or not len(slots) else _links(source, slots, target.episodes)
     own_priorities = []
-    for rows in _pieces(source, slots):
+    for rows in _chunks(source, slots):
         rows, _ = target.storage.accept(rows)
         target.writer.check(rows)
         own_priorities.append(target.prioritized.priorities_in(rows) if target.prioritized else None)
@@ -34,28 +34,28 @@ def transfer(source: Store, target: Store) -> None:
         priorities = source.prioritized.priorities[slots]
     elif own_priorities and all(each is not None for each in own_priorities):
         priorities = np.concatenate(own_priorities)  # type: ignore[arg-type]
-    target.refill(_pieces(source, slots), links, priorities)
+    target.refill(_chunks(source, slots), links, priorities)
 
 
-def _pieces(source: Store, slots: np.ndarray) -> Iterator[Any]:
+def _chunks(source: Ring, slots: np.ndarray) -> Iterator[Any]:
     for start in range(0, len(slots), _ROWS_AT_ONCE):
         rows = source.storage.read(slots[start : start + _ROWS_AT_ONCE])
         is_uniform = source.storage.kind == "list" and source.storage.example and all(map(is_record, rows))
         yield as_columns(rows) if is_uniform else rows
 
 
-def _links(source: Store, slots: np.ndarray, wanted: Episodes) -> tuple[np.ndarray, np.ndarray]:
+def _links(source: Ring, slots: np.ndarray, wanted: Episodes) -> tuple[np.ndarray, np.ndarray]:
     if not isinstance(source.writer, RoundRobinWriter):
         raise UsageError("The saved buffer has lost the order of time. Load it into one that samples single rows.")
     if source.episodes is not None and source.episodes.describe() == wanted.describe():
         return source.episodes.links_of(slots)
-    episodes, ring, memory = wanted.unused_copy(), RoundRobinWriter(), Memory(len(slots))
-    ring.attach(memory)
-    episodes.attach(memory, ring)
-    breaks = [row - source.writer.rows[0] for row in source.memory.notes.get("breaks", [])]
+    episodes, ring, arena = wanted.unused_copy(), RoundRobinWriter(), Arena(len(slots))
+    ring.attach(arena)
+    episodes.attach(arena, ring)
+    breaks = [row - source.writer.rows[0] for row in source.arena.notes.get("breaks", [])]
     for run in np.split(slots, [row for row in breaks if 0 < row < len(slots)]):
         episodes.forget_open()
-        for rows in _pieces(source, run):
+        for rows in _chunks(source, run):
             if wanted.id_key is not None and column(rows, wanted.id_key) is None:
                 raise UsageError(
                     f"replay.episodes.id_key: the saved rows have no column {wanted.id_key!r}, by which their "

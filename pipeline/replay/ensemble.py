@@ -15,15 +15,15 @@ from pipeline.replay import saving
 from pipeline.replay.base import Replay
 from pipeline.replay.buffer import ReplayBuffer
 from pipeline.replay.rows import LazyRows
-from pipeline.replay.samplers.prioritized import FEEDBACK, per_index, told_by
-from pipeline.replay.samplers.uniform import Draw
+from pipeline.replay.samplers.base import Draw
+from pipeline.replay.samplers.prioritized import INDEX_COLUMNS, columns_of, per_index
 from pipeline.replay.units import Unit
 from pipeline.system.seeding import UniformStream
 
 # What a member that does not tell these means.
-_IMPLIED = {"priority_weight": np.float32(1), "validity_mask": True, "learning_mask": True}
+_INFO_DEFAULTS = {"priority_weight": np.float32(1), "validity_mask": True, "learning_mask": True}
 
-_OF_A_STEP = ("obs", "action", "reward", "next_obs", "terminated")
+_TRANSITION_COLUMNS = ("obs", "action", "reward", "next_obs", "terminated")
 
 
 class ReplayEnsemble(Replay):
@@ -49,7 +49,7 @@ class ReplayEnsemble(Replay):
         ):
             raise UsageError(f"shares has a number of 0 or more for each of {len(self.members)} members, not {shares}.")
         self.batch_size = batch_size
-        self._granule = _slice_len(self.members[0])
+        self._slice_len = _slice_len(self.members[0])
         for number, member in enumerate(self.members):
             if _shape_of_samples(member) != _shape_of_samples(self.members[0]):
                 raise UsageError(
@@ -127,7 +127,7 @@ class ReplayEnsemble(Replay):
 
     def update_priorities(self, sample: Any, priorities: Any = None) -> None:
         key = next((member.sampler.priority_key for member in self.members if member.is_prioritized), "td_error")  # type: ignore[attr-defined]
-        told = told_by(sample, [*FEEDBACK, "member", key])
+        told = columns_of(sample, [*INDEX_COLUMNS, "member", key])
         values = told.get(key) if priorities is None else to_arrays(priorities)
         if (members := told.get("member")) is None or values is None:
             raise UsageError("An ensemble's update_priorities takes one of its samples, and a priority for each row.")
@@ -167,10 +167,10 @@ class ReplayEnsemble(Replay):
         shares = np.array([len(member) for member in self.members], float) if self._shares is None else self._shares
         if not shares.any():
             raise UsageError("The replay buffer is empty. Write to it, with data_pusher or extend, before sampling.")
-        return np.asarray(shares / shares.sum() * (batch_size // self._granule)).round(9)
+        return np.asarray(shares / shares.sum() * (batch_size // self._slice_len)).round(9)
 
     def _most_rows(self, batch_size: int) -> list[int]:
-        return [math.ceil(share) * self._granule for share in self._exact_shares(batch_size)]
+        return [math.ceil(share) * self._slice_len for share in self._exact_shares(batch_size)]
 
     def _next(self, batch_size: int) -> tuple[Batch, Draw]:
         self.members[0].check_batch_size(batch_size)
@@ -181,20 +181,22 @@ class ReplayEnsemble(Replay):
             if count and len(self.members[number]) == 0:
                 raise UsageError(f"Member {number} of the ensemble is empty, so it can't supply its share.")
             if count:
-                sample, info = self.members[number].sample_with_info(count * self._granule)
+                sample, info = self.members[number].sample_with_info(count * self._slice_len)
                 samples.append(sample.dense() if isinstance(sample, LazyRows) else Batch(sample))
                 if "sequence_id" in info:
                     info["sequence_id"] += edges[number] - count
                 infos.append(info | {"member": np.full(info["index"].shape, number)})
         info = {
             name: np.concatenate(
-                [each.get(name, np.full(each["index"].shape, _IMPLIED.get(name, -1))) for each in infos]
+                [each.get(name, np.full(each["index"].shape, _INFO_DEFAULTS.get(name, -1))) for each in infos]
             )
-            for name in dict.fromkeys([*(name for each in infos for name in each), *self._always_told()])
+            for name in dict.fromkeys([*(name for each in infos for name in each), *self._constant_info_names()])
         }
-        _fill_in_blanks(samples)
+        _add_zero_columns(samples)
         common = [name for name in column_names(samples[0]) if name not in info and all(name in s for s in samples)]
-        if lacking := [name for name in _OF_A_STEP if name not in common and any(name in each for each in samples)]:
+        if lacking := [
+            name for name in _TRANSITION_COLUMNS if name not in common and any(name in each for each in samples)
+        ]:
             raise UsageError(f"replay.members: not all of them have the column {lacking[0]!r}. Add it where it lacks.")
         device = next(iter(samples[0][name] for name in common if isinstance(samples[0][name], torch.Tensor)), None)
         try:
@@ -206,11 +208,11 @@ class ReplayEnsemble(Replay):
             batch[name] = torch.tensor(values, device=None if device is None else device.device)
         return batch, Draw(info["index"], info, info["index"].shape[1] if info["index"].ndim > 1 else 0)
 
-    def _always_told(self) -> list[str]:
+    def _constant_info_names(self) -> list[str]:
         return ["priority_weight"] if self.is_prioritized else []
 
 
-def _fill_in_blanks(samples: list[Batch]) -> None:
+def _add_zero_columns(samples: list[Batch]) -> None:
     """Learners take zeros for no mask and no memory, so demonstrations without them leave other rows theirs."""
     for name in ("action_mask", "next_action_mask", "state"):
         if given := next((each for each in samples if name in each), None):

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipeline.kernel.errors import UsageError
-from pipeline.replay.engine.arena import Memory
-from pipeline.replay.part import Part
+from pipeline.replay.engine.arena import Arena
+from pipeline.replay.part import BufferPart
 from pipeline.replay.rows import Rows, column
 from pipeline.replay.writers import RoundRobinWriter
 
 _DEFAULT_KEY = "env_data_id"
 
 
-class Stretch(NamedTuple):
+class Segment(NamedTuple):
     """Rows of a write that follow each other in one episode."""
 
     start: int
@@ -34,7 +34,7 @@ class Walk(NamedTuple):
 
 
 @dataclass(eq=False)
-class Episodes(Part):
+class Episodes(BufferPart):
     """How episodes are told apart, for the samplers and units that follow them.
 
     An env's rows with the same `id_key` are one episode; without that column, all its rows are. It ends at
@@ -49,11 +49,11 @@ class Episodes(Part):
     def __post_init__(self) -> None:
         self.end_keys = [self.end_keys] if isinstance(self.end_keys, str) else list(self.end_keys)
 
-    def attach(self, memory: Memory, ring: RoundRobinWriter) -> None:
+    def attach(self, memory: Arena, ring: RoundRobinWriter) -> None:
         if memory.capacity >= 1 << 31:
             raise UsageError("replay.size: episodes can be followed through 2,147,483,647 rows at most. Lower it.")
         self._kernels: Any = importlib.import_module("pipeline.replay.engine.episode_kernels")
-        self._ring, self._capacity = ring, memory.capacity
+        self._writer, self._capacity = ring, memory.capacity
         # How many rows later the env's next row was written, and how many earlier its last; 0 for none.
         # A link ahead can't go stale, because the ring drops the oldest. One back is checked by its age.
         self._gaps = memory.per_slot("episodes.gaps", np.int32, [2])
@@ -66,7 +66,7 @@ class Episodes(Part):
         self._ended: dict[int, int] = {}  # Lane to its newest row's number, if that ended an episode.
         self._prune_at = 1024
 
-    def stretches(self, rows: Rows, lane_ends: Sequence[int]) -> list[Stretch]:
+    def stretches(self, rows: Rows, lane_ends: Sequence[int]) -> list[Segment]:
         """Reads a write and changes nothing, so it is here that one is refused."""
         count = lane_ends[-1] + 1
         ids, steps = self._column(rows, self.id_key, count), self._column(rows, self.step_key, count)
@@ -94,15 +94,15 @@ class Episodes(Part):
                 lane += 1
             episode = lane if ids is None else int(ids[start])
             step = None if steps is None else int(steps[start])
-            found_stretches.append(Stretch(start, last, lane, episode, step, bool(ends[last])))
+            found_stretches.append(Segment(start, last, lane, episode, step, bool(ends[last])))
             start = last + 1
         if steps is not None:
             self._check_order(found_stretches)
         return found_stretches
 
-    def link(self, slots: np.ndarray, stretches: Sequence[Stretch], *, across_resets: bool = True) -> None:
+    def link(self, slots: np.ndarray, stretches: Sequence[Segment], *, across_resets: bool = True) -> None:
         """Record the rows of a write for which the ring has reserved these slots."""
-        oldest, first_row = self._ring.rows
+        oldest, first_row = self._writer.rows
         gaps, capacity = self._gaps, self._capacity
         gaps[slots], self._ends[slots] = 1, False
         for start, last, lane, episode, step, ends in stretches:
@@ -137,7 +137,7 @@ class Episodes(Part):
         """Cut the links that lead beyond these rows, which are all that are held, oldest first."""
         gaps = self._gaps[slots]
         gaps[np.arange(len(slots)) + gaps[:, 0] >= len(slots), 0] = 0
-        self._gaps[: self._ring.used_slots] = 0
+        self._gaps[: self._writer.used_slots] = 0
         self._gaps[slots] = gaps
 
     def walk(self, anchors: np.ndarray, back: int, forward: int, *, across_resets: bool = False) -> Walk:
@@ -168,7 +168,7 @@ class Episodes(Part):
         self._open, self._ended = dict(state["open"]), dict(state["ended"])
 
     def _links(self) -> tuple[np.ndarray, np.ndarray, int]:
-        return self._gaps, self._ends, self._ring.rows[0] % self._capacity
+        return self._gaps, self._ends, self._writer.rows[0] % self._capacity
 
     def _column(self, rows: Rows, key: str | None, count: int) -> np.ndarray | None:
         found = None if key is None else column(rows, key)
@@ -176,7 +176,7 @@ class Episodes(Part):
             raise UsageError(f"replay.episodes: the column {key!r} must have one number for each row.")
         return None if found is None else found.reshape(count)
 
-    def _check_order(self, stretches: Sequence[Stretch]) -> None:
+    def _check_order(self, stretches: Sequence[Segment]) -> None:
         newest: dict[tuple[int, int], int | None] = {}
         for start, last, lane, episode, step, ends in stretches:
             before = newest.get((lane, episode), self._open.get((lane, episode), (0, None))[1])

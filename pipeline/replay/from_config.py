@@ -107,7 +107,7 @@ def _fill(buffer: ReplayBuffer, dataset: Batch) -> None:
     source = ReplayBuffer(len(dataset))
     source.extend(dataset)
     with buffer.frozen():
-        transfer(source._store, buffer._store)
+        transfer(source._ring, buffer._ring)
     buffer.end_episodes()
     source.close()
 

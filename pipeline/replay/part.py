@@ -10,7 +10,7 @@ from pipeline.kernel.errors import UsageError
 
 
 @dataclasses.dataclass(eq=False)
-class Part:
+class BufferPart:
     """Its fields are its settings. A buffer works with a copy, so one instance can be given to many."""
 
     kind: ClassVar[str]  # Its `type` in a config.

@@ -1,21 +1,18 @@
 """What happens to sampled rows on their way to the caller, and ahead of the call."""
 
-from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 
 from pipeline.data.batch import Batch
 from pipeline.kernel.errors import UsageError, log
-from pipeline.replay.rows import Rows, is_record, own_copy
+from pipeline.replay.rows import Rows, deep_copy, is_record
 
-T = TypeVar("T")
 Transform = Callable[[Any], Any]
 
 
-class Delivery:
+class Postprocessor:
     """Collates, lays out, transforms and pins."""
 
     def __init__(self, transforms: Sequence[Transform], collate: Transform | None, pin_memory: bool) -> None:
@@ -27,14 +24,14 @@ class Delivery:
             log.warning("replay.pin_memory has no effect, because torch sees no GPU.")
         self.inverses = [each.inverse for each in reversed(self.transforms) if hasattr(each, "inverse")]
 
-    def inward(self, data: Any) -> Any:
+    def invert(self, data: Any) -> Any:
         if isinstance(data, list | tuple):  # An inverse always gets whole columns, where there are any.
-            return [self.inward(Batch(item)[None])[0] if is_record(item) else self._inverted(item) for item in data]
+            return [self.invert(Batch(item)[None])[0] if is_record(item) else self._inverted(item) for item in data]
         return self._inverted(Batch(data).clone())
 
-    def outward(self, rows: Rows, collate: Transform, time_steps: int) -> Any:
+    def apply(self, rows: Rows, collate: Transform, time_steps: int) -> Any:
         if isinstance(rows, list) and (self.transforms or self.collate):  # These are the stored items themselves.
-            rows = own_copy(rows)
+            rows = deep_copy(rows)
         sample = collate(rows) if self.collate is None else self.collate(rows if type(rows) is list else collate(rows))
         if type(sample) is dict:
             sample = Batch(sample)
@@ -75,30 +72,3 @@ def mark_slice_ends(batch: Batch) -> Batch:
     if "is_init" in batch:
         batch.is_init = batch.is_init.bool() | batch.slice_start
     return batch
-
-
-class Prefetcher(Generic[T]):
-    """Keeps `depth` results ready, made one after another on a thread that starts with the first request."""
-
-    def __init__(self, depth: int) -> None:
-        self._depth = depth
-        self._ahead: deque[Future[T]] = deque()
-        self._pool: ThreadPoolExecutor | None = None
-
-    def next(self, make: Callable[[], T]) -> T:
-        self._pool = self._pool or ThreadPoolExecutor(1, "rlpipe-prefetch")
-        while len(self._ahead) <= self._depth:
-            self._ahead.append(self._pool.submit(make))
-        try:
-            return self._ahead.popleft().result()
-        except BaseException:
-            self.discard()  # Or the same error would come again after its cause has gone.
-            raise
-
-    def settle(self) -> None:
-        wait(self._ahead)
-
-    def discard(self) -> None:
-        if self._pool is not None:
-            self._pool.shutdown(cancel_futures=True)
-        self._pool, self._ahead = None, deque()

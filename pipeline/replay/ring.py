@@ -1,4 +1,4 @@
-"""The four parts at work on one `Memory`. Every change to a buffer's content passes through here."""
+"""The four parts at work on one `Arena`. Every change to a buffer's content passes through here."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -6,49 +6,51 @@ from typing import Any
 import numpy as np
 
 from pipeline.kernel.errors import UsageError
-from pipeline.replay.assembly import Parts, differences
-from pipeline.replay.engine.arena import Memory
+from pipeline.replay.assembly import BufferParts, differences
+from pipeline.replay.engine.arena import Arena
 from pipeline.replay.rows import Rows, merged, select
+from pipeline.replay.samplers.base import Draw
 from pipeline.replay.samplers.prioritized import PrioritizedSampler
-from pipeline.replay.samplers.uniform import Draw
 from pipeline.replay.storages.tensors import TensorStorage
 from pipeline.replay.writers import RoundRobinWriter
 from pipeline.system.seeding import UniformStream
 
-_CHANGING, _LOADING = 1, 2  # Of `Memory.is_writing`.
+_CHANGING, _LOADING = 1, 2  # Of `Arena.is_writing`.
 _NO_SLOTS = np.zeros(0, np.int64)
 
 
-class Store:
-    """Its callers hold `memory.lock`."""
+class Ring:
+    """Its callers hold `arena.lock`."""
 
-    def __init__(self, parts: Parts, memory: Memory, seed: int, *, shared: bool) -> None:
-        self.parts, self.memory, self.capacity = parts, memory, parts.capacity
+    def __init__(self, parts: BufferParts, arena: Arena, seed: int, *, shared: bool) -> None:
+        self.parts, self.arena, self.capacity = parts, arena, parts.capacity
         self.storage, self.writer, self.sampler, self.unit = parts.storage, parts.writer, parts.sampler, parts.unit
         self.episodes = parts.episodes if parts.follow_episodes else None
         self.prioritized = self.sampler if isinstance(self.sampler, PrioritizedSampler) else None
         self.tracks_generations = self.prioritized is not None or getattr(self.writer, "track_generations", False)
-        self._is_plain = isinstance(self.writer, RoundRobinWriter) and not (self.episodes or self.sampler.keeps_index)
-        with memory.lock:
-            if problem := differences(memory.notes.get("structure", parts.structure()), parts.structure()):
+        self._has_no_index = isinstance(self.writer, RoundRobinWriter) and not (
+            self.episodes or self.sampler.keeps_index
+        )
+        with arena.lock:
+            if problem := differences(arena.notes.get("structure", parts.structure()), parts.structure()):
                 raise UsageError(
                     f"replay.storage.path holds a buffer of another build: {problem}. Open it as it was built, or "
                     "choose another folder. To convert it, `save` it and `load` that."
                 )
-            if "structure" not in memory.notes:
-                memory.note("structure", parts.structure())
-            self.storage.attach(memory)
-            self.writer.attach(memory)
+            if "structure" not in arena.notes:
+                arena.note("structure", parts.structure())
+            self.storage.attach(arena)
+            self.writer.attach(arena)
             if self.episodes is not None:
                 assert isinstance(self.writer, RoundRobinWriter)
-                self.episodes.attach(memory, self.writer)
-            self.sampler.attach(memory, self.writer, parts.episodes)
-            self._seed, self._handles = seed, memory.counters("handles", 1)
+                self.episodes.attach(arena, self.writer)
+            self.sampler.attach(arena, self.writer, parts.episodes)
+            self._seed, self._handles = seed, arena.counters("handles", 1)
             self._handles[0] *= shared
             self._begin_as_new_handle()
             if not shared:
                 self.end_episodes()
-            memory.on_torn_write, memory.on_fork = self._recover, self._begin_as_new_handle
+            arena.on_torn_write, arena.on_fork = self._recover, self._begin_as_new_handle
             if isinstance(self.storage, TensorStorage):
                 self._write(self.storage.data, self.capacity, [self.capacity - 1], in_place=True)
 
@@ -67,7 +69,7 @@ class Store:
     def refill(self, pieces: Iterable[Rows], links: Any, priorities: np.ndarray | None) -> None:
         """Replace the rows by these, which fit and have been checked."""
         self.clear()
-        self.memory.is_writing[0], written = _LOADING, [_NO_SLOTS]
+        self.arena.is_writing[0], written = _LOADING, [_NO_SLOTS]
         for piece in pieces:
             rows, count = self.storage.accept(piece)
             self.storage.write(place := self.writer.reserve(rows, count), rows)
@@ -77,7 +79,7 @@ class Store:
             if self.episodes is not None:
                 self.episodes.set_links(slots, links)
             self.sampler.written(slots, priorities)
-        self.memory.is_writing[0] = 0
+        self.arena.is_writing[0] = 0
 
     def end_episodes(self) -> None:
         if self.episodes is not None:
@@ -86,15 +88,15 @@ class Store:
             self.writer
         ):  # For a `transfer` that has only ids to go by.
             oldest, end = self.writer.rows
-            breaks = [row for row in self.memory.notes.get("breaks", []) if oldest < row < end]
-            self.memory.note("breaks", [*breaks[-1000:], end])
+            breaks = [row for row in self.arena.notes.get("breaks", []) if oldest < row < end]
+            self.arena.note("breaks", [*breaks[-1000:], end])
 
     def patch(self, slots: np.ndarray, columns: Rows) -> None:
         """Replace some columns of these different slots."""
         rows, _ = self.storage.accept(merged(self.storage.read(slots), columns))
-        self.memory.is_writing[0] = _CHANGING
+        self.arena.is_writing[0] = _CHANGING
         self.storage.write(slots, rows)
-        self.memory.is_writing[0] = 0
+        self.arena.is_writing[0] = 0
 
     def draw(self, batch_size: int) -> tuple[Rows, Draw]:
         if len(self.writer) == 0:
@@ -102,11 +104,11 @@ class Store:
         if not self.sampler.keeps_index:
             draw = self.sampler.draw(batch_size, self.stream)
         else:
-            self.memory.is_writing[0] = _CHANGING  # Some change their index as they draw.
+            self.arena.is_writing[0] = _CHANGING  # Some change their index as they draw.
             try:
                 draw = self.sampler.draw(batch_size, self.stream)
             finally:
-                self.memory.is_writing[0] = 0
+                self.arena.is_writing[0] = 0
         rows = self.unit.gather(draw, self.storage, self.parts.episodes)
         if "learning_mask" in draw.info and "learning_mask" in self.storage.example:
             draw.info["learning_mask"] &= np.asarray(self.storage.column("learning_mask", draw.slots), bool)
@@ -118,14 +120,14 @@ class Store:
 
     def update_priorities(self, sample: Any, priorities: Any) -> None:
         assert self.prioritized is not None
-        self.memory.is_writing[0] = _CHANGING
+        self.arena.is_writing[0] = _CHANGING
         try:
             self.prioritized.update(sample, priorities)
         finally:
-            self.memory.is_writing[0] = 0
+            self.arena.is_writing[0] = 0
 
     def clear(self) -> None:
-        self.memory.is_writing[0] = _CHANGING
+        self.arena.is_writing[0] = _CHANGING
         self.writer.clear()
         self._rebuild(_NO_SLOTS)
 
@@ -133,7 +135,7 @@ class Store:
         used = self.writer.used_slots
         return {
             "parts": self.parts.describe(),
-            "memory": self.memory.state_dict(used),
+            "memory": self.arena.state_dict(used),
             "storage": self.storage.state_dict(used),
             "episodes": None if self.episodes is None else self.episodes.state_dict(),
             "env_step": 0 if self.prioritized is None else self.prioritized.env_step,
@@ -143,14 +145,14 @@ class Store:
         return differences(state["memory"]["notes"]["structure"], self.parts.structure())
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.memory.is_writing[0] = _LOADING
-        self.memory.load_state_dict(state["memory"], self.writer.used_slots)
+        self.arena.is_writing[0] = _LOADING
+        self.arena.load_state_dict(state["memory"], self.writer.used_slots)
         self.storage.load_state_dict(state["storage"])
         if self.episodes is not None:
             self.episodes.load_state_dict(state["episodes"])
         if self.prioritized is not None:
             self.prioritized.env_step = state["env_step"]
-        self.memory.is_writing[0] = 0
+        self.arena.is_writing[0] = 0
 
     def inspect(self, rows: Rows, lane_ends: Sequence[int]) -> tuple[Any, np.ndarray | None]:
         """All that can refuse a write, before anything changes."""
@@ -159,11 +161,11 @@ class Store:
         return stretches, None if self.prioritized is None else self.prioritized.priorities_in(rows)
 
     def _write(self, rows: Rows, count: int, lane_ends: Sequence[int], in_place: bool = False) -> np.ndarray:
-        stretches, priorities = (None, None) if self._is_plain else self.inspect(rows, lane_ends)
-        self.memory.is_writing[0] = _CHANGING
+        stretches, priorities = (None, None) if self._has_no_index else self.inspect(rows, lane_ends)
+        self.arena.is_writing[0] = _CHANGING
         place = self.writer.reserve(rows, count)
         slots = placed = np.arange(place.start, place.stop) if type(place) is slice else np.asarray(place)
-        if not self._is_plain and (slots < 0).any():
+        if not self._has_no_index and (slots < 0).any():
             admitted = np.flatnonzero(slots >= 0)
             rows, priorities, place = select(rows, admitted), _pick(priorities, admitted), slots[admitted]
             placed = place
@@ -178,7 +180,7 @@ class Store:
             self.sampler.written(placed, priorities)
             if self.episodes is not None and len(orphans):
                 self.sampler.orphaned(orphans)
-        self.memory.is_writing[0] = 0
+        self.arena.is_writing[0] = 0
         return slots
 
     def _begin_as_new_handle(self) -> None:
@@ -190,7 +192,7 @@ class Store:
 
     def _recover(self) -> None:
         """After a process died in a write. The ring knows which rows are whole; all else is derived from them."""
-        if not isinstance(self.writer, RoundRobinWriter) or self.memory.is_writing[0] == _LOADING:
+        if not isinstance(self.writer, RoundRobinWriter) or self.arena.is_writing[0] == _LOADING:
             raise UsageError(
                 "A process died while it changed this replay buffer, and whole rows can't be told from torn ones. "
                 "Load a saved copy into it, or delete its folder."
@@ -204,7 +206,7 @@ class Store:
         self.sampler.clear()
         if len(slots):
             self.sampler.written(slots, None if self.prioritized is None else self.prioritized.priorities[slots])
-        self.memory.is_writing[0] = 0
+        self.arena.is_writing[0] = 0
 
 
 def _pick(values: np.ndarray | None, index: np.ndarray) -> np.ndarray | None:

@@ -13,6 +13,7 @@ from pipeline.data.trees import Columns
 from pipeline.kernel.errors import UsageError
 
 Rows = Columns | list[Any]
+Slots = slice | np.ndarray
 
 
 class LazyRows(list[Any]):
@@ -75,6 +76,13 @@ def column(rows: Rows, key: str) -> np.ndarray | None:
     return array
 
 
+def checked_slots(index: np.ndarray, capacity: int) -> np.ndarray:
+    """Flat. -1 passes, which is what a write returns for a row that was turned away."""
+    if index.size and (index.dtype.kind not in "iu" or index.min() < -1 or index.max() >= capacity):
+        raise UsageError(f"An index is a whole number from 0 to {capacity - 1}, as writes and samples return them.")
+    return index.ravel().astype(np.int64, copy=False)
+
+
 def select(rows: Rows, index: np.ndarray) -> Rows:
     return [rows[each] for each in index] if isinstance(rows, list) else dict(trees.take(rows, index))
 
@@ -96,12 +104,12 @@ def reduced(values: np.ndarray, leading_axes: int, reduction: str) -> np.ndarray
     return result
 
 
-def own_copy(value: Any) -> Any:
+def deep_copy(value: Any) -> Any:
     """So that later edits by the writer or the reader don't reach the buffer. Other objects are kept as they are."""
     if isinstance(value, dict):
-        return {name: own_copy(child) for name, child in value.items()}
+        return {name: deep_copy(child) for name, child in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(map(own_copy, value))
+        return type(value)(map(deep_copy, value))
     if isinstance(value, Batch | torch.Tensor):
-        return own_copy(to_arrays(value))
+        return deep_copy(to_arrays(value))
     return value.copy() if isinstance(value, np.ndarray) else value

@@ -8,16 +8,16 @@ import numpy as np
 from pipeline.data.returns import nstep_return
 from pipeline.kernel.errors import UsageError
 from pipeline.replay.episodes import Episodes
-from pipeline.replay.part import Part
+from pipeline.replay.part import BufferPart
 from pipeline.replay.rows import Rows, merged
-from pipeline.replay.samplers.uniform import Draw
-from pipeline.replay.storages.arrays import Storage
+from pipeline.replay.samplers.base import Draw
+from pipeline.replay.storages.base import Storage
 
 _FROM_LAST_ROW = ("next_obs", "terminated", "truncated", "done")
 
 
 @dataclass(eq=False)
-class Unit(Part):
+class Unit(BufferPart):
     follows_episodes: ClassVar[bool] = True
 
     @property

@@ -8,21 +8,20 @@ from typing import Any, ClassVar
 import numpy as np
 
 from pipeline.kernel.errors import UsageError
-from pipeline.replay.engine.arena import Memory
-from pipeline.replay.part import Part
-from pipeline.replay.rows import Rows, column, reduced
-from pipeline.replay.storages.arrays import Slots
+from pipeline.replay.engine.arena import Arena
+from pipeline.replay.part import BufferPart
+from pipeline.replay.rows import Rows, Slots, column, reduced
 
 REDUCTIONS = ("sum", "mean", "median", "min", "max")
 
 
 @dataclass(eq=False)
-class Writer(Part, ABC):
+class Writer(BufferPart, ABC):
     """A slot's generation tells the row in it from those before; it is -1 if the slot holds none."""
 
     is_writable: ClassVar[bool] = True
 
-    def attach(self, memory: Memory) -> None:
+    def attach(self, memory: Arena) -> None:
         self.capacity = memory.capacity
 
     @abstractmethod
@@ -68,7 +67,7 @@ class RoundRobinWriter(Writer):
     kind = "round_robin"
     track_generations: bool = False
 
-    def attach(self, memory: Memory) -> None:
+    def attach(self, memory: Arena) -> None:
         super().attach(memory)
         # Rows are numbered over all writes. These are the oldest that is held, and the next to come.
         self.rows = memory.counters("ring", 2)
@@ -122,7 +121,7 @@ class ImmutableWriter(RoundRobinWriter):
 
 @dataclass(eq=False)
 class _UnorderedWriter(Writer):
-    def attach(self, memory: Memory) -> None:
+    def attach(self, memory: Arena) -> None:
         super().attach(memory)
         self._writes = memory.per_slot("writer.writes", np.int64)  # Negative while the slot is empty.
         self._counters = memory.counters("writer.counters", 4)  # Rows held, slots used, and two for subclasses.
@@ -159,7 +158,7 @@ class MaxValueWriter(_UnorderedWriter):
     def __post_init__(self) -> None:
         self._require_choice("reduction", REDUCTIONS)
 
-    def attach(self, memory: Memory) -> None:
+    def attach(self, memory: Arena) -> None:
         super().attach(memory)
         self._kernels: Any = importlib.import_module("pipeline.replay.engine.tree_kernels")
         self._scores = memory.per_slot("writer.scores", np.float64)
@@ -192,7 +191,7 @@ class RefillWriter(_UnorderedWriter):
     kind = "round_robin"
     track_generations: bool = False
 
-    def attach(self, memory: Memory) -> None:
+    def attach(self, memory: Arena) -> None:
         super().attach(memory)
         self._retired = memory.array("writer.retired", (memory.capacity,), np.int64)  # A queue.
         self._cursor = memory.counters("writer.cursor", 1)

@@ -19,7 +19,7 @@ from pipeline.kernel.errors import UsageError
 CHUNK_BYTES = 16 << 20
 
 
-class Memory:
+class Arena:
     """Arrays in this process's RAM. `notes` is what parts need to know beside them, as JSON values."""
 
     def __init__(self, capacity: int) -> None:

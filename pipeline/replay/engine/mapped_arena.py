@@ -19,7 +19,7 @@ from typing import Any, Self
 import numpy as np
 
 from pipeline.kernel.errors import UsageError
-from pipeline.replay.engine.arena import Memory, gigabytes
+from pipeline.replay.engine.arena import Arena, gigabytes
 
 FORMAT_VERSION = 1
 _MAGIC = int.from_bytes(b"rlpipeRB", "little")
@@ -28,7 +28,7 @@ _ARRAYS_AT = _TABLES_AT + 2 * _TABLE_BYTES
 _ALIGNMENT = 1 << 16  # A multiple of every page size.
 
 
-class MappedMemory(Memory):
+class MappedArena(Arena):
     """Takes over an open file. `folder` is where that lies, or None if it lies in RAM."""
 
     def __init__(self, capacity: int, descriptor: int, folder: Path | None) -> None:
@@ -65,7 +65,7 @@ class MappedMemory(Memory):
             claim = os.open(folder, os.O_RDONLY)
             try:
                 fcntl.flock(claim, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-                memory = cls(capacity, os.open(folder / "replay.bin", os.O_RDWR | os.O_CREAT, 0o666), folder)
+                arena = cls(capacity, os.open(folder / "replay.bin", os.O_RDWR | os.O_CREAT, 0o666), folder)
             except BaseException:
                 os.close(claim)
                 raise
@@ -76,8 +76,8 @@ class MappedMemory(Memory):
             ) from None
         except OSError as error:
             raise UsageError(f"replay.storage.path: can't use {folder}: {error.strerror}. Choose another.") from error
-        memory._to_close.append(claim)
-        return memory
+        arena._to_close.append(claim)
+        return arena
 
     @classmethod
     def at_address(cls, capacity: int, address: str, folder: Path | None) -> Self:
@@ -153,14 +153,14 @@ class MappedMemory(Memory):
                 f"{self.folder} has format version {version}, and this rlpipe reads up to {FORMAT_VERSION}. "
                 "Upgrade rlpipe."
             )
-        self._front = mmap.mmap(self._descriptor, _ARRAYS_AT)
-        self._header = memoryview(self._front)[:32].cast("q")
+        self._metadata = mmap.mmap(self._descriptor, _ARRAYS_AT)
+        self._header = memoryview(self._metadata)[:32].cast("q")
         self.is_writing = self._header[3:]
 
     def _read_table(self) -> None:
         self._revision = self._header[2]
         start = _TABLES_AT + self._revision % 2 * _TABLE_BYTES
-        table = json.loads(self._front[start : self._front.find(b"\0", start)] or '{"notes": {}, "arrays": {}}')
+        table = json.loads(self._metadata[start : self._metadata.find(b"\0", start)] or '{"notes": {}, "arrays": {}}')
         self.arrays = {
             name: self.arrays[name] if self._places.get(name) == place else self._map(*place)
             for name, place in table["arrays"].items()
@@ -173,7 +173,7 @@ class MappedMemory(Memory):
             raise UsageError("The replay buffer has too many columns for one file. Join some of them into arrays.")
         self._revision += 1
         start = _TABLES_AT + self._revision % 2 * _TABLE_BYTES
-        self._front[start : start + len(text)] = text
+        self._metadata[start : start + len(text)] = text
         self._header[2] = self._revision
 
     def _allocate(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

@@ -5,22 +5,22 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.replay.engine.arena import Memory
+from pipeline.replay.engine.arena import Arena
 
 
 class SumTree:
     """Given a `floor`, it also knows the lowest weight above that."""
 
-    def __init__(self, memory: Memory, name: str, floor: float | None = None) -> None:
+    def __init__(self, arena: Arena, name: str, floor: float | None = None) -> None:
         # Loaded here, so that a buffer without a tree does not wait for numba.
         self.kernels: Any = importlib.import_module("pipeline.replay.engine.tree_kernels")
-        fan_out, nodes, sizes = self.kernels.FAN_OUT, memory.capacity, list[int]()
+        fan_out, nodes, sizes = self.kernels.FAN_OUT, arena.capacity, list[int]()
         while nodes > 1 or not sizes:
             nodes = -(-nodes // fan_out)
             sizes.insert(0, nodes * fan_out)
         self._starts = np.cumsum([0, fan_out, *sizes[:-1]])
-        self._sums = memory.array(f"{name}.sums", (fan_out + sum(sizes),), np.float64)
-        self._lows = memory.array(f"{name}.lows", (0 if floor is None else int(self._starts[-1]),), np.float64)
+        self._sums = arena.array(f"{name}.sums", (fan_out + sum(sizes),), np.float64)
+        self._lows = arena.array(f"{name}.lows", (0 if floor is None else int(self._starts[-1]),), np.float64)
         self._floor = floor or 0.0
         self.weights = self._sums[self._starts[-1] :]
 

@@ -11,14 +11,14 @@ import numpy as np
 from pipeline.data.batch import Batch, column_names, to_arrays
 from pipeline.data.schedules import make_schedule
 from pipeline.kernel.errors import TrainingError, UsageError
-from pipeline.replay.engine.arena import Memory
+from pipeline.replay.engine.arena import Arena
 from pipeline.replay.engine.sum_tree import SumTree
 from pipeline.replay.episodes import Episodes
-from pipeline.replay.rows import Rows, column, is_record, reduced
-from pipeline.replay.samplers.uniform import Draw, Sampler
+from pipeline.replay.rows import Rows, checked_slots, column, is_record, reduced
+from pipeline.replay.samplers.base import Draw, Sampler
 from pipeline.system.seeding import UniformStream
 
-FEEDBACK = ("index", "index_generation", "anchor_index", "anchor_index_generation", "validity_mask")
+INDEX_COLUMNS = ("index", "index_generation", "anchor_index", "anchor_index_generation", "validity_mask")
 
 
 class PriorityError(TrainingError, ValueError):
@@ -56,7 +56,7 @@ class PrioritizedSampler(Sampler):
         self._too_large = 1e280 ** (1 / max(1, self.alpha))  # The sum of all q must stay finite.
         self.env_step = 0
 
-    def attach(self, memory: Memory, writer: Any, episodes: Episodes) -> None:
+    def attach(self, memory: Arena, writer: Any, episodes: Episodes) -> None:
         super().attach(memory, writer, episodes)
         # One priority of 0 would otherwise shrink every other row's weight to nearly nothing.
         self._tree = SumTree(memory, "priorities", floor=self.eps**self.alpha * (1 + 1e-12))
@@ -74,7 +74,7 @@ class PrioritizedSampler(Sampler):
         self._assign(slots, np.full(len(slots), self._largest[0] or 1.0) if priorities is None else priorities)
 
     def update(self, sample: Any, priorities: Any) -> None:
-        part = told_by(sample, FEEDBACK if priorities is not None else [*FEEDBACK, self.priority_key]).get
+        part = columns_of(sample, INDEX_COLUMNS if priorities is not None else [*INDEX_COLUMNS, self.priority_key]).get
         prefix = "index" if part("anchor_index") is None else "anchor_index"
         index, values = part(prefix), part(self.priority_key) if priorities is None else to_arrays(priorities)
         if index is None or values is None:
@@ -128,14 +128,7 @@ class PrioritizedSampler(Sampler):
         return priorities
 
 
-def checked_slots(index: np.ndarray, capacity: int) -> np.ndarray:
-    """Flat. -1 passes, which is what a write returns for a row that was turned away."""
-    if index.size and (index.dtype.kind not in "iu" or index.min() < -1 or index.max() >= capacity):
-        raise UsageError(f"An index is a whole number from 0 to {capacity - 1}, as writes and samples return them.")
-    return index.ravel().astype(np.int64, copy=False)
-
-
-def told_by(sample: Any, names: Sequence[str]) -> dict[str, np.ndarray]:
+def columns_of(sample: Any, names: Sequence[str]) -> dict[str, np.ndarray]:
     """Those of these columns that a sample has. A bare index counts as a sample of that one column."""
     if is_record(sample):
         present = column_names(sample) if type(sample) is Batch else sample

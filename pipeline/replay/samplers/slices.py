@@ -8,16 +8,17 @@ import numpy as np
 
 from pipeline.data.trees import Columns
 from pipeline.kernel.errors import UsageError
-from pipeline.replay.engine.arena import Memory
+from pipeline.replay.engine.arena import Arena
 from pipeline.replay.engine.sum_tree import SumTree
 from pipeline.replay.episodes import Episodes
+from pipeline.replay.samplers.base import Draw, Sampler
+from pipeline.replay.samplers.epochs import Epochs
 from pipeline.replay.samplers.prioritized import PrioritizedSampler
-from pipeline.replay.samplers.uniform import Draw, Epochs, Sampler
 from pipeline.system.seeding import UniformStream
 
 
 @dataclass(eq=False)
-class Slices(Sampler):
+class BaseSliceSampler(Sampler):
     """The batch size counts steps. A window belongs to the first row that it covers.
 
     Each write updates the index for the few rows whose windows it changes, so a draw scans nothing.
@@ -44,7 +45,7 @@ class Slices(Sampler):
         if self.slice_len is not None:
             self._overhang(self.slice_len)
 
-    def attach(self, memory: Memory, writer: Any, episodes: Episodes) -> None:
+    def attach(self, memory: Arena, writer: Any, episodes: Episodes) -> None:
         super().attach(memory, writer, episodes)
         self._indexed_length = memory.counters("slices.length", 1)
         if self.slice_len is not None:
@@ -158,7 +159,7 @@ class Slices(Sampler):
 
 
 @dataclass(eq=False)
-class SliceSampler(Slices):
+class SliceSampler(BaseSliceSampler):
     """Every window is equally likely; with `by="episode"`, every episode, which favours the steps of short ones."""
 
     kind = "slice"
@@ -169,7 +170,7 @@ class SliceSampler(Slices):
         super().__post_init__()
         self._require_choice("by", ("window", "episode"))
 
-    def attach(self, memory: Memory, writer: Any, episodes: Episodes) -> None:
+    def attach(self, memory: Arena, writer: Any, episodes: Episodes) -> None:
         super().attach(memory, writer, episodes)
         self._tree = SumTree(memory, "slices")
 
@@ -195,7 +196,7 @@ class SliceSampler(Slices):
 
 
 @dataclass(eq=False)
-class SliceSamplerWithoutReplacement(Slices):
+class SliceSamplerWithoutReplacement(BaseSliceSampler):
     """An epoch visits each episode that is long enough once, and takes one random slice from it."""
 
     kind = "slice_without_replacement"
@@ -203,7 +204,7 @@ class SliceSamplerWithoutReplacement(Slices):
     shuffle: bool = True
     drop_last: bool = False
 
-    def attach(self, memory: Memory, writer: Any, episodes: Episodes) -> None:
+    def attach(self, memory: Arena, writer: Any, episodes: Episodes) -> None:
         super().attach(memory, writer, episodes)
         self._epochs = Epochs(memory, self.shuffle, self.drop_last)
 
@@ -229,13 +230,13 @@ class SliceSamplerWithoutReplacement(Slices):
 
 
 @dataclass(eq=False)
-class PrioritizedSliceSampler(Slices, PrioritizedSampler):
+class PrioritizedSliceSampler(BaseSliceSampler, PrioritizedSampler):
     """Draws a window by the priority of its first row, whose weight all its steps get."""
 
     kind = "prioritized_slice"
 
     def __post_init__(self) -> None:
-        Slices.__post_init__(self)
+        BaseSliceSampler.__post_init__(self)
         PrioritizedSampler.__post_init__(self)
         if self._sides[0]:
             raise UsageError(
@@ -245,7 +246,7 @@ class PrioritizedSliceSampler(Slices, PrioritizedSampler):
 
     def written(self, slots: np.ndarray, priorities: np.ndarray | None) -> None:
         PrioritizedSampler.written(self, slots, priorities)
-        Slices.written(self, slots, priorities)
+        BaseSliceSampler.written(self, slots, priorities)
 
     def _refresh(self, slots: np.ndarray) -> None:
         if self._indexed_length[0]:
@@ -273,7 +274,7 @@ class StreamingSliceSampler(SliceSampler):
             raise UsageError("replay.sampler.slice_len: a streaming sampler needs it, to cut rows as they arrive.")
         super().__post_init__()
 
-    def attach(self, memory: Memory, writer: Any, episodes: Episodes) -> None:
+    def attach(self, memory: Arena, writer: Any, episodes: Episodes) -> None:
         super().attach(memory, writer, episodes)
         self._places = memory.per_slot("streaming.places", np.int32)
         self._queue = memory.array("streaming.queue", (memory.capacity,), np.int64)  # The numbers of first rows.

@@ -2,92 +2,22 @@
 
 import math
 import os
-from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
 from pipeline.data import trees
-from pipeline.data.batch import Batch
 from pipeline.data.trees import Columns
-from pipeline.kernel.errors import UsageError
-from pipeline.replay.engine.arena import Memory
-from pipeline.replay.engine.mapped_arena import MappedMemory
-from pipeline.replay.part import Part
-from pipeline.replay.rows import Rows, as_columns, column
+from pipeline.replay.engine.arena import Arena
+from pipeline.replay.engine.mapped_arena import MappedArena
+from pipeline.replay.rows import Rows, Slots
 from pipeline.replay.storages import frames
+from pipeline.replay.storages.base import Storage
 
-Slots = slice | np.ndarray
 _NARROW_BYTES = 256
-
-
-@dataclass(eq=False)
-class Storage(Part, ABC):
-    """Holds the rows. `example` has the stored columns, with no rows in them."""
-
-    can_be_shared: ClassVar[bool] = False
-
-    def make_memory(self, capacity: int, *, shared: bool) -> Memory:
-        return MappedMemory.in_ram(capacity) if shared else Memory(capacity)
-
-    def attach(self, memory: Memory) -> None:
-        self._memory = memory
-        self.example: Columns = {}
-        self._accepted_layouts: list[object] = []  # A collector's columns come in more than one order.
-
-    def accept(self, data: Any) -> tuple[Rows, int]:
-        """The rows and their number. Refuses rows that don't match the stored ones, before anything has changed."""
-        rows = as_columns(data)
-        layout = trees.layout(rows)
-        if layout not in self._accepted_layouts:
-            if any(leaf.ndim == 0 for _, leaf in trees.leaves(rows)):
-                raise UsageError("extend takes columns with a row axis. Write a single row with add.")
-            if trees.row_count(rows) == 0:
-                return rows, 0
-            if problem := trees.describe_mismatch(self.example or rows, 1, rows, trees.row_count(rows)):
-                raise UsageError(f"The replay buffer refused a write: {problem}. Give every write the same columns.")
-            if not self.example:
-                self.add_columns(rows)
-            if not _is_narrowed(self.example, rows):
-                self._accepted_layouts = [layout, *self._accepted_layouts[:3]]
-        return rows, trees.row_count(rows)
-
-    @abstractmethod
-    def add_columns(self, examples: Columns) -> None:
-        """Allocate columns like these, which are new. Rows already stored get zeros."""
-
-    def forget_columns(self) -> None:
-        """Undo `add_columns`, while nothing is stored."""
-        self.attach(self._memory)
-
-    @abstractmethod
-    def write(self, slots: Slots, rows: Any) -> None: ...
-
-    @abstractmethod
-    def read(self, slots: np.ndarray, names: Collection[str] | None = None) -> Rows:
-        """A copy of these rows, with all columns or with those of these that it has."""
-
-    def read_at_least_all_but(self, slots: np.ndarray, names: Collection[str]) -> Rows:
-        """Whole rows, less any of these columns that are costly to read."""
-        return self.read(slots)
-
-    def column(self, name: str, slots: np.ndarray) -> np.ndarray | None:
-        return column(self.read(slots, [name]), name)
-
-    def collate(self, rows: Any) -> Any:
-        return Batch(rows)
-
-    def keep_only(self, slots: np.ndarray) -> None:
-        """Let go of what the other slots hold."""
-
-    def state_dict(self, used_slots: int) -> Any:
-        """What it holds outside the buffer's `Memory`."""
-
-    def load_state_dict(self, state: Any) -> None:
-        pass
 
 
 @dataclass(eq=False)
@@ -101,7 +31,7 @@ class ArrayStorage(Storage):
     kind = "array"
     can_be_shared = True
 
-    def attach(self, memory: Memory) -> None:
+    def attach(self, memory: Arena) -> None:
         super().attach(memory)
         memory.on_new_notes = self._bind
         self._bind()
@@ -112,7 +42,7 @@ class ArrayStorage(Storage):
         for leaf, (_, values) in zip(leaves, _paths(examples), strict=True):
             images.setdefault(leaf.pool, []).append(values)
         image_bytes = sum(frames.new_bytes_per_row(columns) for pool, columns in images.items() if pool)
-        self._memory.require(self._memory.capacity * (sum(leaf.size for leaf in leaves) + image_bytes))
+        self._arena.require(self._arena.capacity * (sum(leaf.size for leaf in leaves) + image_bytes))
         narrow = [leaf for leaf in leaves if len(leaf.path) == 1 and 0 < leaf.size <= _NARROW_BYTES]
         narrow.sort(key=lambda leaf: -leaf.stored[0].itemsize)  # Aligned, with padding at the end alone.
         groups = [narrow] if narrow else []
@@ -120,10 +50,10 @@ class ArrayStorage(Storage):
             widths = dict.fromkeys(leaf.stored[0].itemsize for leaf in narrow)
             groups = [[leaf for leaf in narrow if leaf.stored[0].itemsize == width] for width in widths]
         groups += [[leaf] for leaf in leaves if leaf not in narrow]
-        described = self._memory.notes.get("columns", []) + [[vars(leaf) for leaf in group] for group in groups]
+        described = self._arena.notes.get("columns", []) + [[vars(leaf) for leaf in group] for group in groups]
         try:
             self._bind(described)
-            self._memory.note("columns", described)
+            self._arena.note("columns", described)
         finally:
             self._bind()
 
@@ -131,14 +61,14 @@ class ArrayStorage(Storage):
         if self._images:
             rows = trees.map_leaves(np.asarray, rows)  # New dicts.
             for path, pool in self._images:
-                pool.release(_holder(self._columns, path)[path[-1]][slots])
+                pool.release(_parent(self._columns, path)[path[-1]][slots])
             for path, pool in self._images:
-                _holder(rows, path)[path[-1]] = pool.store(_holder(rows, path)[path[-1]])
+                _parent(rows, path)[path[-1]] = pool.store(_parent(rows, path)[path[-1]])
         trees.assign(self._columns, slots, rows)
 
     def read(self, slots: np.ndarray, names: Collection[str] | None = None) -> Columns:
         if names is None:
-            rows: Columns = trees.take(self._apart, slots) if self._apart else {}
+            rows: Columns = trees.take(self._separate, slots) if self._separate else {}
             for records, fields in self._records:
                 taken = records.take(slots)
                 for name in fields:
@@ -147,22 +77,22 @@ class ArrayStorage(Storage):
             rows = trees.map_leaves(lambda leaf: leaf[slots], {n: c for n, c in self._columns.items() if n in names})
         for path, pool in self._images:
             if path[0] in rows:
-                _holder(rows, path)[path[-1]] = pool.fetch(_holder(rows, path)[path[-1]])
+                _parent(rows, path)[path[-1]] = pool.fetch(_parent(rows, path)[path[-1]])
         return rows
 
     def read_at_least_all_but(self, slots: np.ndarray, names: Collection[str]) -> Rows:
         return self.read(slots, self.example.keys() - names if self._images else None)
 
     def forget_columns(self) -> None:
-        self._memory.note("columns", [])
-        for name in [name for name in self._memory.arrays if name.startswith(("columns.", "frames."))]:
-            self._memory.drop(name)
+        self._arena.note("columns", [])
+        for name in [name for name in self._arena.arrays if name.startswith(("columns.", "frames."))]:
+            self._arena.drop(name)
         self._bind()
 
     def keep_only(self, slots: np.ndarray) -> None:
         kept: dict[frames.FramePool, list[np.ndarray]] = {}
         for path, pool in self._images:
-            ids = _holder(self._columns, path)[path[-1]]
+            ids = _parent(self._columns, path)[path[-1]]
             kept.setdefault(pool, []).append(ids[slots])
             ids[:] = 0
             ids[slots] = kept[pool][-1]
@@ -173,25 +103,25 @@ class ArrayStorage(Storage):
         """Lay the columns over the arrays, as the memory's notes describe them."""
         self.example, self._accepted_layouts = {}, []
         self._columns: Columns = {}
-        self._apart: Columns = {}
+        self._separate: Columns = {}
         self._records: list[tuple[np.ndarray, list[str]]] = []
         self._images: list[tuple[list[str], frames.FramePool]] = []
         pools: dict[str, frames.FramePool] = {}
-        for number, members in enumerate(described or self._memory.notes.get("columns", [])):
+        for number, members in enumerate(described or self._arena.notes.get("columns", [])):
             group = [_Leaf(**member) for member in members]
             if len(group) == 1:
-                views = [self._memory.per_slot(f"columns.{number}", *group[0].stored)]
-                _holder(self._apart, group[0].path)[group[0].path[-1]] = views[0]
+                views = [self._arena.per_slot(f"columns.{number}", *group[0].stored)]
+                _parent(self._separate, group[0].path)[group[0].path[-1]] = views[0]
             else:
                 record = _record_of(group)
-                records = self._memory.per_slot(f"columns.{number}", np.uint8, [record.itemsize]).view(record)[:, 0]
+                records = self._arena.per_slot(f"columns.{number}", np.uint8, [record.itemsize]).view(record)[:, 0]
                 self._records.append((records, [leaf.path[0] for leaf in group]))
                 views = [records[leaf.path[0]] for leaf in group]
             for leaf, view in zip(group, views, strict=True):
-                _holder(self._columns, leaf.path)[leaf.path[-1]] = view
-                _holder(self.example, leaf.path)[leaf.path[-1]] = np.zeros((0, *leaf.shape), leaf.dtype)
+                _parent(self._columns, leaf.path)[leaf.path[-1]] = view
+                _parent(self.example, leaf.path)[leaf.path[-1]] = np.zeros((0, *leaf.shape), leaf.dtype)
                 if leaf.pool:
-                    pool = pools.setdefault(leaf.pool, frames.FramePool(self._memory, leaf.pool, leaf.shape))
+                    pool = pools.setdefault(leaf.pool, frames.FramePool(self._arena, leaf.pool, leaf.shape))
                     self._images.append((leaf.path, pool))
 
 
@@ -206,10 +136,10 @@ class MemmapStorage(ArrayStorage):
     kind = "memmap"
     path: str | os.PathLike[str] | None = None
 
-    def make_memory(self, capacity: int, *, shared: bool) -> Memory:
+    def make_memory(self, capacity: int, *, shared: bool) -> Arena:
         if self.path is None:
-            return MappedMemory.temporary(capacity)
-        return MappedMemory.in_folder(capacity, Path(self.path).expanduser(), shared=shared)
+            return MappedArena.temporary(capacity)
+        return MappedArena.in_folder(capacity, Path(self.path).expanduser(), shared=shared)
 
     def describe(self) -> dict[str, Any]:
         return {"type": self.kind}  # The path is where one buffer lies, not what it is like.
@@ -239,17 +169,6 @@ class _Leaf:
         return self.stored[0].itemsize * math.prod(self.stored[1])
 
 
-def _is_narrowed(stored: Columns, rows: Columns) -> bool:
-    """Whether whole numbers go into a narrower type. Refuses those that don't fit it."""
-    dtypes, found = {path: leaf.dtype for path, leaf in trees.leaves(stored)}, False
-    for path, leaf in trees.leaves(rows):
-        if dtypes[path].kind in "iu" and not np.can_cast(leaf.dtype, dtypes[path]):
-            found = True
-            if not np.array_equal(leaf.astype(dtypes[path]), leaf):
-                raise UsageError(f"The replay buffer refused a write: {path!r} has values beyond its {dtypes[path]}.")
-    return found
-
-
 def _record_of(group: list[_Leaf]) -> np.dtype:
     return np.dtype([(leaf.path[0], leaf.stored[0], tuple(leaf.stored[1])) for leaf in group], align=True)
 
@@ -262,7 +181,7 @@ def _paths(tree: Columns) -> Iterator[tuple[list[str], np.ndarray]]:
             yield [name], child
 
 
-def _holder(tree: Columns, path: list[str]) -> Columns:
+def _parent(tree: Columns, path: list[str]) -> Columns:
     """The dict that has, or is to have, the leaf at `path`."""
     for name in path[:-1]:
         tree = tree.setdefault(name, {})

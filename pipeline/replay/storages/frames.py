@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pipeline.replay.engine.arena import Memory
+from pipeline.replay.engine.arena import Arena
 
 _MOST_FRAMES = 16
 _SMALLEST_BYTES = 256  # Below this, the bookkeeping would outweigh the saving.
@@ -54,17 +54,17 @@ def _as_stacks(images: np.ndarray) -> np.ndarray:
 class FramePool:
     """Counted frames in blocks that are allocated as needed. Rows hold ids in their place; id 0 is all zeros."""
 
-    def __init__(self, memory: Memory, name: str, row_shape: Sequence[int]) -> None:
-        self._memory, self._name = memory, name
+    def __init__(self, arena: Arena, name: str, row_shape: Sequence[int]) -> None:
+        self._arena, self._name = arena, name
         self._axis, self._frame_shape = stack_axis(row_shape), frame_shape(row_shape)
         self._width = frames_per_row(row_shape)
-        self._block_size = max(16, -(-memory.capacity // 32))
+        self._block_size = max(16, -(-arena.capacity // 32))
         # How many rows use each frame. For a free one, minus the id of the next free one, or 0.
-        self._uses = memory.array(f"{name}.uses", (2 * self._width * memory.capacity + 1,), np.int32)
-        self._by_checksum = memory.array(
-            f"{name}.recent", (min(_RECENT, 64 + memory.capacity * math.prod(self._frame_shape) // 400),), np.int32
+        self._uses = arena.array(f"{name}.uses", (2 * self._width * arena.capacity + 1,), np.int32)
+        self._by_checksum = arena.array(
+            f"{name}.recent", (min(_RECENT, 64 + arena.capacity * math.prod(self._frame_shape) // 400),), np.int32
         )
-        self._counters = memory.counters(f"{name}.counters", 2)  # The highest id given out, and the first free one.
+        self._counters = arena.counters(f"{name}.counters", 2)  # The highest id given out, and the first free one.
 
     def store(self, images: np.ndarray) -> np.ndarray:
         """The ids, [rows, frames], of these images."""
@@ -111,8 +111,8 @@ class FramePool:
 
     def _frame(self, frame_id: int) -> np.ndarray:
         number, row = divmod(frame_id - 1, self._block_size)
-        block = self._memory.arrays.get(name := f"{self._name}.{number}")
+        block = self._arena.arrays.get(name := f"{self._name}.{number}")
         if block is None:
-            block = self._memory.array(name, (self._block_size, math.prod(self._frame_shape)), np.uint8)
+            block = self._arena.array(name, (self._block_size, math.prod(self._frame_shape)), np.uint8)
         frame: np.ndarray = block[row]
         return frame

@@ -11,9 +11,9 @@ from pipeline.data import trees
 from pipeline.data.batch import Batch
 from pipeline.data.trees import Columns
 from pipeline.kernel.errors import UsageError
-from pipeline.replay.engine.arena import Memory
-from pipeline.replay.rows import LazyRows, as_columns, is_record, own_copy
-from pipeline.replay.storages.arrays import Slots, Storage
+from pipeline.replay.engine.arena import Arena
+from pipeline.replay.rows import LazyRows, Slots, as_columns, deep_copy, is_record
+from pipeline.replay.storages.base import Storage
 from pipeline.replay.storages.tensors import checked_device
 
 UNBOUNDED = 1 << 62
@@ -21,20 +21,20 @@ UNBOUNDED = 1 << 62
 
 @dataclass(eq=False)
 class ItemStorage(Storage):
-    def attach(self, memory: Memory) -> None:
+    def attach(self, memory: Arena) -> None:
         super().attach(memory)
         self._items: dict[int, Any] = {}
 
     def accept(self, data: Any) -> tuple[list[Any], int]:
         if isinstance(data, list | tuple):
-            return list(map(own_copy, data)), len(data)
+            return list(map(deep_copy, data)), len(data)
         columns, count = self._accept_columns(data)
         return _split(columns, count), count
 
     def add_columns(self, examples: Columns) -> None:
         zeros = trees.map_leaves(itemgetter(0), trees.zeros_like_rows(examples, 1))
-        if self._memory.capacity != UNBOUNDED:
-            self._memory.require(self._memory.capacity * sum(leaf.nbytes for _, leaf in trees.leaves(zeros)))
+        if self._arena.capacity != UNBOUNDED:
+            self._arena.require(self._arena.capacity * sum(leaf.nbytes for _, leaf in trees.leaves(zeros)))
         self._items = {slot: zeros | item if type(item) is dict else item for slot, item in self._items.items()}
         self.example, self._accepted_layouts = self.example | trees.zeros_like_rows(examples, 0), []
 
@@ -60,7 +60,7 @@ class ItemStorage(Storage):
 
     def load_state_dict(self, state: Any) -> None:
         items = state["items"] if "items" in state else _split(state["columns"], len(state["slots"]))
-        self._items = dict(zip(state["slots"].tolist(), map(own_copy, items), strict=True))
+        self._items = dict(zip(state["slots"].tolist(), map(deep_copy, items), strict=True))
         self.example, self._accepted_layouts = state["example"], []
 
     def _accept_columns(self, data: Any) -> tuple[Any, int]:
@@ -74,12 +74,12 @@ class ListStorage(ItemStorage):
     kind = "list"
     device: str = "cpu"
 
-    def attach(self, memory: Memory) -> None:
+    def attach(self, memory: Arena) -> None:
         super().attach(memory)
         self._device = checked_device(self.device)
 
     def collate(self, rows: list[Any]) -> Any:
-        return Batch(as_columns(rows)).to(self._device) if all(map(is_record, rows)) else list(map(own_copy, rows))
+        return Batch(as_columns(rows)).to(self._device) if all(map(is_record, rows)) else list(map(deep_copy, rows))
 
     def describe(self) -> dict[str, Any]:
         return {"type": self.kind}  # A saved buffer opens without the device.

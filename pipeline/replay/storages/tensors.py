@@ -11,23 +11,23 @@ from pipeline.data import trees
 from pipeline.data.batch import Batch, to_arrays, to_device, to_dict
 from pipeline.data.trees import Columns
 from pipeline.kernel.errors import UsageError
-from pipeline.replay.engine.arena import Memory, chunks, gigabytes
-from pipeline.replay.rows import is_record
-from pipeline.replay.storages.arrays import Slots, Storage
+from pipeline.replay.engine.arena import Arena, chunks, gigabytes
+from pipeline.replay.rows import Slots, is_record
+from pipeline.replay.storages.base import Storage
 
 
 @dataclass(eq=False)
 class _TorchStorage(Storage):
-    def attach(self, memory: Memory) -> None:
+    def attach(self, memory: Arena) -> None:
         super().attach(memory)
         self._columns: Columns = {}
         self._device = torch.device("cpu")
 
     def add_columns(self, examples: Columns) -> None:
-        capacity = self._memory.capacity
+        capacity = self._arena.capacity
         size = capacity * sum(row.nbytes for _, row in trees.leaves(trees.zeros_like_rows(examples, 1)))
         if self._device.type != "cuda":
-            self._memory.require(size)
+            self._arena.require(size)
         elif size > (free := torch.cuda.mem_get_info(self._device)[0]):
             raise UsageError(
                 f"replay.size: {capacity:,} rows need {gigabytes(size)}, but {self._device} has {gigabytes(free)} "
@@ -73,7 +73,7 @@ class DeviceStorage(_TorchStorage):
     kind = "device"
     device: str = "auto"
 
-    def attach(self, memory: Memory) -> None:
+    def attach(self, memory: Arena) -> None:
         super().attach(memory)
         self._device = checked_device("cpu" if self.device == "auto" else self.device)
 
@@ -100,7 +100,7 @@ class TensorStorage(_TorchStorage):
         if len({leaf.shape[:1] for _, leaf in trees.leaves(_as_tensors(self.data))} - {()}) != 1 or len(self.data) == 0:
             raise UsageError(f"TensorStorage needs columns with the same number of rows, but got {self.data!r}.")
 
-    def attach(self, memory: Memory) -> None:
+    def attach(self, memory: Arena) -> None:
         super().attach(memory)
         self._columns = _as_tensors(self.data)
         self._device = next(trees.leaves(self._columns))[1].device

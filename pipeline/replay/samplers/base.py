@@ -1,0 +1,52 @@
+"""The base class of all samplers, and what they return."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from pipeline.data.trees import Columns
+from pipeline.replay.engine.arena import Arena
+from pipeline.replay.episodes import Episodes
+from pipeline.replay.part import BufferPart
+from pipeline.system.seeding import UniformStream
+
+
+@dataclass(slots=True)
+class Draw:
+    slots: np.ndarray
+    info: Columns  # What the sample gets beside the stored columns.
+    time_steps: int = 0  # If set, the sample is [slices, time_steps].
+    ends_epoch: bool = False
+
+
+@dataclass(eq=False)
+class Sampler(BufferPart, ABC):
+    follows_episodes: ClassVar[bool] = False
+    keeps_index: ClassVar[bool] = True
+
+    def attach(self, memory: Arena, writer: Any, episodes: Episodes) -> None:
+        self._writer, self._episodes = writer, episodes
+
+    def written(self, slots: np.ndarray, priorities: np.ndarray | None) -> None:
+        """These slots hold new rows."""
+
+    def orphaned(self, slots: np.ndarray) -> None:
+        """The rows before these in their episodes were overwritten."""
+
+    def clear(self) -> None:
+        pass
+
+    def check_batch_size(self, batch_size: int) -> None:
+        """Refuse a size that it could never serve."""
+
+    def can_draw(self, batch_size: int) -> bool:
+        return len(self._writer) >= batch_size
+
+    @abstractmethod
+    def draw(self, batch_size: int, stream: UniformStream) -> Draw: ...
+
+    def structure(self) -> dict[str, Any]:
+        """The settings that shape its index. A saved index serves only a sampler with the same ones."""
+        return {"type": self.kind}

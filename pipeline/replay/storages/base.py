@@ -1,0 +1,94 @@
+"""The base class of all storages."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from pipeline.data import trees
+from pipeline.data.batch import Batch
+from pipeline.data.trees import Columns
+from pipeline.kernel.errors import UsageError
+from pipeline.replay.engine.arena import Arena
+from pipeline.replay.engine.mapped_arena import MappedArena
+from pipeline.replay.part import BufferPart
+from pipeline.replay.rows import Rows, Slots, as_columns, column
+
+
+@dataclass(eq=False)
+class Storage(BufferPart, ABC):
+    """Holds the rows. `example` has the stored columns, with no rows in them."""
+
+    can_be_shared: ClassVar[bool] = False
+
+    def make_memory(self, capacity: int, *, shared: bool) -> Arena:
+        return MappedArena.in_ram(capacity) if shared else Arena(capacity)
+
+    def attach(self, memory: Arena) -> None:
+        self._arena = memory
+        self.example: Columns = {}
+        self._accepted_layouts: list[object] = []  # A collector's columns come in more than one order.
+
+    def accept(self, data: Any) -> tuple[Rows, int]:
+        """The rows and their number. Refuses rows that don't match the stored ones, before anything has changed."""
+        rows = as_columns(data)
+        layout = trees.layout(rows)
+        if layout not in self._accepted_layouts:
+            if any(leaf.ndim == 0 for _, leaf in trees.leaves(rows)):
+                raise UsageError("extend takes columns with a row axis. Write a single row with add.")
+            if trees.row_count(rows) == 0:
+                return rows, 0
+            if problem := trees.describe_mismatch(self.example or rows, 1, rows, trees.row_count(rows)):
+                raise UsageError(f"The replay buffer refused a write: {problem}. Give every write the same columns.")
+            if not self.example:
+                self.add_columns(rows)
+            if not _is_narrowed(self.example, rows):
+                self._accepted_layouts = [layout, *self._accepted_layouts[:3]]
+        return rows, trees.row_count(rows)
+
+    @abstractmethod
+    def add_columns(self, examples: Columns) -> None:
+        """Allocate columns like these, which are new. Rows already stored get zeros."""
+
+    def forget_columns(self) -> None:
+        """Undo `add_columns`, while nothing is stored."""
+        self.attach(self._arena)
+
+    @abstractmethod
+    def write(self, slots: Slots, rows: Any) -> None: ...
+
+    @abstractmethod
+    def read(self, slots: np.ndarray, names: Collection[str] | None = None) -> Rows:
+        """A copy of these rows, with all columns or with those of these that it has."""
+
+    def read_at_least_all_but(self, slots: np.ndarray, names: Collection[str]) -> Rows:
+        """Whole rows, less any of these columns that are costly to read."""
+        return self.read(slots)
+
+    def column(self, name: str, slots: np.ndarray) -> np.ndarray | None:
+        return column(self.read(slots, [name]), name)
+
+    def collate(self, rows: Any) -> Any:
+        return Batch(rows)
+
+    def keep_only(self, slots: np.ndarray) -> None:
+        """Let go of what the other slots hold."""
+
+    def state_dict(self, used_slots: int) -> Any:
+        """What it holds outside the buffer's `Arena`."""
+
+    def load_state_dict(self, state: Any) -> None:
+        pass
+
+
+def _is_narrowed(stored: Columns, rows: Columns) -> bool:
+    """Whether whole numbers go into a narrower type. Refuses those that don't fit it."""
+    dtypes, found = {path: leaf.dtype for path, leaf in trees.leaves(stored)}, False
+    for path, leaf in trees.leaves(rows):
+        if dtypes[path].kind in "iu" and not np.can_cast(leaf.dtype, dtypes[path]):
+            found = True
+            if not np.array_equal(leaf.astype(dtypes[path]), leaf):
+                raise UsageError(f"The replay buffer refused a write: {path!r} has values beyond its {dtypes[path]}.")
+    return found
