@@ -1,8 +1,8 @@
 """Picks a buffer's parts, and refuses those that can't work together."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from pipeline.kernel.errors import ConfigError, UsageError
 from pipeline.replay import units, writers
@@ -14,6 +14,7 @@ from pipeline.replay.storages import arrays, lists, tensors
 from pipeline.replay.storages.base import Storage
 
 P = TypeVar("P", bound=BufferPart)
+GivenPart: TypeAlias = P | Callable[[], P] | None  # An instance, its class, or None for the default.
 
 _CLASSES: dict[str, list[type[BufferPart]]] = {  # The first is the default.
     "storage": [
@@ -86,7 +87,7 @@ def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> str:
     return "; ".join(found)
 
 
-def assemble(size: int | None, given: Mapping[str, Any], *, shared: bool, prefetch: int) -> BufferParts:
+def assemble(size: int | None, given: Mapping[str, object], *, shared: bool, prefetch: int) -> BufferParts:
     chosen = {role: _checked_copy(role, given.get(role)) for role in ROLES}
     parts = BufferParts(_capacity(size, chosen["storage"]), **chosen)
     storage, writer, sampler, unit = parts.storage, parts.writer, parts.sampler, parts.unit
@@ -117,7 +118,7 @@ def assemble(size: int | None, given: Mapping[str, Any], *, shared: bool, prefet
             f"replay.sampler={sampler.kind} and replay.unit=sequence both make runs of steps. Keep one of them.",
         ),
         (
-            storage.kind == "lazy_stack" and "batch_time" in (getattr(each, "layout", "") for each in (sampler, unit)),
+            storage.kind == "lazy_stack" and (sampler.has_time_axis or unit.has_time_axis),
             "replay.storage=lazy_stack gives a list of rows, which has no time axis. Use layout='flat'.",
         ),
         (
@@ -134,11 +135,11 @@ def assemble(size: int | None, given: Mapping[str, Any], *, shared: bool, prefet
         if applies:
             raise ConfigError(message)
     if is_consuming:
-        parts.writer = writers.RefillWriter(getattr(writer, "track_generations", False))
+        parts.writer = writers.RefillWriter(writer.track_generations)
     return parts
 
 
-def _checked_copy(role: str, given: Any) -> Any:
+def _checked_copy(role: str, given: object) -> Any:
     part = _CLASSES[role][0]() if given is None else given() if callable(given) else given
     if not isinstance(part, (*_CLASSES[role], writers.RefillWriter) if role == "writer" else tuple(_CLASSES[role])):
         names = ", ".join(each.__name__ for each in _CLASSES[role])

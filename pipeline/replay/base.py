@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from pipeline.data import trees
 from pipeline.data.batch import Batch
@@ -14,8 +15,8 @@ from pipeline.data.trees import Columns
 from pipeline.kernel.declarations import declare
 from pipeline.kernel.errors import UsageError
 from pipeline.replay import saving
-from pipeline.replay.rows import as_columns
-from pipeline.replay.samplers.base import Draw
+from pipeline.replay.rows import Index, RowData, as_columns
+from pipeline.replay.samplers.base import Draw, Sampler
 from pipeline.replay.units import Unit
 
 
@@ -50,13 +51,13 @@ class Replay(ABC):
     def is_prioritized(self) -> bool: ...
 
     @abstractmethod
-    def extend(self, batch: Any, trajectory_end_idx: Sequence[int] | None = None) -> np.ndarray: ...
+    def extend(self, batch: RowData, trajectory_end_idx: Sequence[int] | None = None) -> np.ndarray: ...
 
-    def add(self, row: Any) -> int:
+    def add(self, row: object) -> int:
         """Write one row, and return its slot."""
         return int(self.extend([row])[0])
 
-    def extend_grid(self, batch: Any, time_axis: int = 1) -> np.ndarray:
+    def extend_grid(self, batch: RowData, time_axis: int = 1) -> np.ndarray:
         """Write columns of shape [envs, time, ...], or with `time_axis=0` [time, envs, ...], a lane for each env."""
         columns = as_columns(batch)
         shapes = {leaf.shape[:2] for _, leaf in trees.leaves(columns)}
@@ -99,7 +100,7 @@ class Replay(ABC):
             yield sample
 
     @abstractmethod
-    def update_priorities(self, sample: Any, priorities: Any = None) -> None:
+    def update_priorities(self, sample: Any, priorities: ArrayLike | None = None) -> None:
         """Set the priorities of a sample's rows; by default, to its `td_error` column. Does nothing without a
         prioritized sampler. Rows that were overwritten since are left out, unless `sample` is a bare index."""
 
@@ -123,12 +124,35 @@ class Replay(ABC):
             saving.write_state(path, self.state_dict())
 
     @abstractmethod
+    def load(self, path: str | os.PathLike[str]) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
     def _next(self, batch_size: int) -> tuple[Any, Draw]: ...
 
-    def _size_of(self, batch_size: Any) -> int:
+    def _size_of(self, batch_size: object) -> int:
         size = self.batch_size if batch_size is None else batch_size
         if size is None:
             raise UsageError("No batch size was given. Pass one to sample, or batch_size= to the buffer.")
         if not isinstance(size, int | np.integer) or size < 1:
             raise UsageError(f"A batch size is a whole number above 0, but got {size!r}.")
         return int(size)
+
+
+class EnsembleMember(Replay):
+    """What a `ReplayEnsemble` needs of each of its buffers. `ReplayBuffer` implements it."""
+
+    sampler: Sampler
+
+    @abstractmethod
+    def __getitem__(self, index: Index) -> Any: ...
+
+    @abstractmethod
+    def check_write(self, batch: RowData, trajectory_end_idx: Sequence[int] | None = None) -> None:
+        """Raise what `extend` would, and write nothing."""
+
+    @abstractmethod
+    def check_state(self, state: dict[str, Any]) -> None:
+        """Raise what `load_state_dict` would, and load nothing."""

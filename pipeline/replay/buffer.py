@@ -3,34 +3,44 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any
+from typing import Any, Self, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from pipeline.config.validated import Config
 from pipeline.data import trees
 from pipeline.data.batch import Batch, column_names, to_arrays
 from pipeline.data.segments import check_end_idx
-from pipeline.kernel.errors import UsageError
+from pipeline.data.spaces import Space
+from pipeline.kernel.errors import ConfigError, UsageError
 from pipeline.kernel.invocation import current_invocation
 from pipeline.replay import saving
-from pipeline.replay.assembly import ROLES, assemble, part_from
-from pipeline.replay.base import Replay
+from pipeline.replay.assembly import ROLES, BufferParts, GivenPart, assemble, part_from
+from pipeline.replay.base import EnsembleMember
 from pipeline.replay.copying import transfer
 from pipeline.replay.engine.arena import Arena
 from pipeline.replay.engine.mapped_arena import MappedArena
+from pipeline.replay.ensemble import ReplayEnsemble
+from pipeline.replay.episodes import Episodes
+from pipeline.replay.from_config import BufferSpec, replay_from_config
 from pipeline.replay.postprocessing import Postprocessor, Transform
 from pipeline.replay.prefetching import Prefetcher
 from pipeline.replay.ring import Ring
-from pipeline.replay.rows import as_columns, checked_slots, column, merged, select
-from pipeline.replay.samplers.base import Draw
+from pipeline.replay.rows import Index, RowData, as_columns, checked_slots, column, merged, select
+from pipeline.replay.samplers.base import Draw, Sampler
 from pipeline.replay.storages.arrays import ArrayStorage, MemmapStorage
+from pipeline.replay.storages.base import Storage
 from pipeline.replay.units import Unit
+from pipeline.replay.writers import Writer
+
+B = TypeVar("B", bound="ReplayBuffer")
 
 
-class ReplayBuffer(Replay):
+class ReplayBuffer(EnsembleMember):
     """A `storage` of `size` rows, a `writer` that picks their slots, a `sampler` that picks anchors, and a
     `unit` that expands them. The defaults make a ring in RAM, sampled uniformly. See docs/replay.md."""
 
@@ -38,13 +48,13 @@ class ReplayBuffer(Replay):
         self,
         size: int | None = None,
         *,
-        storage: Any = None,
-        writer: Any = None,
-        sampler: Any = None,
-        unit: Any = None,
-        episodes: Any = None,
+        storage: GivenPart[Storage] = None,
+        writer: GivenPart[Writer] = None,
+        sampler: GivenPart[Sampler] = None,
+        unit: GivenPart[Unit] = None,
+        episodes: GivenPart[Episodes] = None,
         batch_size: int | None = None,
-        transforms: Sequence[Transform] = (),
+        transforms: Transform | Sequence[Transform] = (),
         collate: Transform | None = None,
         prefetch: int = 0,
         pin_memory: bool = False,
@@ -65,14 +75,17 @@ class ReplayBuffer(Replay):
         self._open(parts, parts.storage.make_memory(parts.capacity, shared=shared))
 
     @classmethod
-    def from_config(cls, cfg: Any, observation_space: Any = None, action_space: Any = None) -> Any:
-        """The buffer that `cfg.replay` describes; with `replay.members`, a `ReplayEnsemble` of it and those.
+    def from_config(
+        cls,
+        cfg: Config | Mapping[str, Any],
+        observation_space: Space | None = None,
+        action_space: Space | None = None,
+    ) -> Self | ReplayEnsemble:
+        """Build the buffer that `cfg.replay` describes; with `replay.members`, a `ReplayEnsemble` of it and those.
 
         Datasets that it loads are fitted to the spaces, if those are given.
         """
-        from pipeline.replay.from_config import replay_from_config
-
-        return replay_from_config(cls, cfg, (observation_space, action_space))
+        return replay_from_config(cfg, observation_space, action_space, partial(_from_spec, cls))
 
     def __len__(self) -> int:
         return len(self.writer)
@@ -95,7 +108,7 @@ class ReplayBuffer(Replay):
 
     @property
     def outlives_process(self) -> bool:
-        return self.is_writable and getattr(self.storage, "path", None) is not None
+        return self.is_writable and self.storage.is_persistent
 
     @property
     def nbytes(self) -> int:
@@ -103,7 +116,7 @@ class ReplayBuffer(Replay):
         with self._lock:
             return sum(array.nbytes for array in self._ring.arena.arrays.values())
 
-    def extend(self, batch: Any, trajectory_end_idx: Sequence[int] | None = None) -> np.ndarray:
+    def extend(self, batch: RowData, trajectory_end_idx: Sequence[int] | None = None) -> np.ndarray:
         """Copy rows in, and return their slots. Env i's rows end at `trajectory_end_idx[i]`; without it, all are
         env 0's. Columns that no earlier write had are refused, unless `add_columns` has made room for them."""
         if not self.writer.is_writable:
@@ -118,8 +131,7 @@ class ReplayBuffer(Replay):
                 return np.zeros(0, np.int64)
             return self._ring.write(rows, count, check_end_idx(trajectory_end_idx, count))
 
-    def check_write(self, batch: Any, trajectory_end_idx: Sequence[int] | None = None) -> None:
-        """Raise what `extend` would, and write nothing."""
+    def check_write(self, batch: RowData, trajectory_end_idx: Sequence[int] | None = None) -> None:
         with self._lock:
             self._check_write(
                 self._postprocessor.invert(batch) if self._postprocessor.inverses else batch, trajectory_end_idx
@@ -154,7 +166,7 @@ class ReplayBuffer(Replay):
         with self._lock:
             return self.sampler.can_draw(batch_size)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: Index) -> Any:
         """The rows in these slots, after the transforms."""
         slots = checked_slots(to_arrays(index), self.capacity)
         with self._lock:
@@ -164,40 +176,40 @@ class ReplayBuffer(Replay):
         found = self._postprocessor.apply(rows, self.storage.collate, 0)
         return found if np.ndim(index) else found[0]
 
-    def generations(self, index: Any) -> np.ndarray:
+    def generations(self, index: Index) -> np.ndarray:
         """For each slot, a number that changes when it is written or cleared; -1 if it holds no row."""
         slots = checked_slots(to_arrays(index), self.capacity)
         with self._lock:
             return np.where(slots < 0, -1, self.writer.generations(slots))
 
-    def update(self, index: Any, columns: Any, generation: Any = None) -> np.ndarray:
+    def update(self, index: Index, columns: RowData, generation: ArrayLike | None = None) -> np.ndarray:
         """Replace stored columns in the slots that hold a row (of this `generation`). Returns which do."""
         if not self.writer.is_writable:
             raise self._immutable()
-        slots, columns = checked_slots(to_arrays(index), self.capacity), as_columns(columns)
-        if problem := trees.describe_mismatch(columns, 1, columns, len(slots)):
+        slots, values = checked_slots(to_arrays(index), self.capacity), as_columns(columns)
+        if problem := trees.describe_mismatch(values, 1, values, len(slots)):
             raise UsageError(f"The replay buffer refused an update: {problem}.")
         if generation is not None and np.size(generation) not in (1, len(slots)):
             raise UsageError(f"Got {np.size(generation)} generations for {len(slots)} slots.")
         episodes = self._ring.episodes
         in_use = [*episodes.end_keys, episodes.id_key, episodes.step_key] if episodes else []
-        for key in filter(None, [*in_use, getattr(self.writer, "rank_key", None)]):
-            if column(columns, key) is not None:
+        for key in filter(None, [*in_use, *self.writer.ranking_columns]):
+            if column(values, key) is not None:
                 raise UsageError(f"The buffer's index was built on {key!r}, so that can't be updated. Write new rows.")
         with self._lock:
             present = self.generations(slots)
             applies: np.ndarray = (present >= 0) & (generation is None or present == to_arrays(generation).ravel())
             last = dict(zip(slots[applies].tolist(), np.flatnonzero(applies).tolist(), strict=True))
             if last:
-                self._ring.patch(np.array(list(last)), select(columns, np.array(list(last.values()))))
+                self._ring.patch(np.array(list(last)), select(values, np.array(list(last.values()))))
         return applies
 
-    def update_priorities(self, sample: Any, priorities: Any = None) -> None:
+    def update_priorities(self, sample: Any, priorities: ArrayLike | None = None) -> None:
         if self._ring.prioritized is not None:
             with self._lock:
                 self._ring.update_priorities(sample, priorities)
 
-    def priorities(self, index: Any) -> np.ndarray:
+    def priorities(self, index: Index) -> np.ndarray:
         if self._ring.prioritized is None:
             raise UsageError(f"A {self.sampler.kind} sampler keeps no priorities. Use sampler=PrioritizedSampler().")
         with self._lock:
@@ -248,7 +260,7 @@ class ReplayBuffer(Replay):
         self.end_episodes()
 
     @classmethod
-    def from_saved(cls, path: str | os.PathLike[str], **options: Any) -> ReplayBuffer:
+    def from_saved(cls, path: str | os.PathLike[str], **options: Any) -> Self:
         """A saved buffer with the parts and size that it had, but for those among the constructor's `options`."""
         buffer = cls(**_settings_of(saving.read_state(path), path) | options)
         buffer.load(path)
@@ -278,7 +290,7 @@ class ReplayBuffer(Replay):
             self._open(parts, parts.storage.make_memory(parts.capacity, shared=False))
             self.load_state_dict(state)
 
-    def _open(self, parts: Any, arena: Arena) -> None:
+    def _open(self, parts: BufferParts, arena: Arena) -> None:
         self._prefetcher = Prefetcher[tuple[Any, Draw]](self._prefetch)
         self._lock = arena.lock
         try:
@@ -294,7 +306,7 @@ class ReplayBuffer(Replay):
             raise
         self._samples_carry_info = store.tracks_generations or self.sampler.keeps_index or self.unit.kind == "sequence"
 
-    def _check_write(self, batch: Any, trajectory_end_idx: Sequence[int] | None) -> None:
+    def _check_write(self, batch: RowData, trajectory_end_idx: Sequence[int] | None) -> None:
         is_first = not (len(self.writer) or self.storage.example)
         try:
             rows, count = self.storage.accept(batch)
@@ -320,6 +332,36 @@ class ReplayBuffer(Replay):
 
     def _immutable(self) -> UsageError:
         return UsageError("This replay buffer has an immutable writer. To change it, use replay.writer=round_robin.")
+
+
+def _from_spec(buffer_class: type[B], spec: BufferSpec) -> B:
+    if buffer_class.__init__ is ReplayBuffer.__init__:
+        buffer = buffer_class(spec.size, **spec.options)
+    else:  # A subclass need take no more than a size and a seed.
+        buffer = buffer_class(spec.size or spec.settings.size, seed=spec.options["seed"])
+        ReplayBuffer.__init__(buffer, spec.size, **spec.options)
+    # A reopened file already holds the loaded rows, and whatever was written since.
+    if spec.settings.load is not None and (spec.size is None or len(buffer) == 0):
+        if spec.dataset is None:
+            buffer.load(spec.settings.load)
+        else:
+            _load_dataset(buffer, spec.dataset)
+    if not buffer.is_writable and len(buffer) == 0 and current_invocation().replay.owns_content:
+        raise ConfigError(
+            "replay.writer: an immutable buffer that starts empty stays so. Fill it with replay.load, or use a "
+            "tensors storage, or a memmap storage whose path holds rows."
+        )
+    return buffer
+
+
+def _load_dataset(buffer: ReplayBuffer, dataset: Batch) -> None:
+    """Replace the buffer's rows by the dataset's. Unlike `extend`, this also works for an immutable buffer."""
+    source = ReplayBuffer(len(dataset))
+    source.extend(dataset)
+    with buffer.frozen():
+        transfer(source._ring, buffer._ring)
+    buffer.end_episodes()
+    source.close()
 
 
 def _settings_of(state: dict[str, Any], path: object = None) -> dict[str, Any]:

@@ -8,9 +8,9 @@ import numpy as np
 from pipeline.data import trees
 from pipeline.kernel.errors import UsageError
 from pipeline.replay.engine.arena import Arena
-from pipeline.replay.episodes import Episodes
+from pipeline.replay.episodes import Episodes, Links
 from pipeline.replay.ring import Ring
-from pipeline.replay.rows import as_columns, column, is_record
+from pipeline.replay.rows import Rows, as_columns, column, is_record
 from pipeline.replay.writers import RoundRobinWriter
 
 _ROWS_AT_ONCE = 1024
@@ -24,7 +24,7 @@ def transfer(source: Ring, target: Ring) -> None:
             f"replay.size: the saved buffer has {len(slots):,} rows, and {target.capacity:,} would lose some."
         )
     links = None if target.episodes is None or not len(slots) else _links(source, slots, target.episodes)
-    own_priorities = []
+    own_priorities: list[Any] = []  # For each chunk an array, or None if its rows bring none.
     for rows in _chunks(source, slots):
         rows, _ = target.storage.accept(rows)
         target.writer.check(rows)
@@ -33,18 +33,18 @@ def transfer(source: Ring, target: Ring) -> None:
     if source.prioritized is not None:
         priorities = source.prioritized.priorities[slots]
     elif own_priorities and all(each is not None for each in own_priorities):
-        priorities = np.concatenate(own_priorities)  # type: ignore[arg-type]
+        priorities = np.concatenate(own_priorities)
     target.refill(_chunks(source, slots), links, priorities)
 
 
-def _chunks(source: Ring, slots: np.ndarray) -> Iterator[Any]:
+def _chunks(source: Ring, slots: np.ndarray) -> Iterator[Rows]:
     for start in range(0, len(slots), _ROWS_AT_ONCE):
         rows = source.storage.read(slots[start : start + _ROWS_AT_ONCE])
         is_uniform = source.storage.kind == "list" and source.storage.example and all(map(is_record, rows))
         yield as_columns(rows) if is_uniform else rows
 
 
-def _links(source: Ring, slots: np.ndarray, wanted: Episodes) -> tuple[np.ndarray, np.ndarray]:
+def _links(source: Ring, slots: np.ndarray, wanted: Episodes) -> Links:
     if not isinstance(source.writer, RoundRobinWriter):
         raise UsageError("The saved buffer has lost the order of time. Load it into one that samples single rows.")
     if source.episodes is not None and source.episodes.describe() == wanted.describe():

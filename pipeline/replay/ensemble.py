@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from pipeline.data.batch import Batch, column_names, map_tensors, to_arrays
 from pipeline.kernel.errors import UsageError
 from pipeline.replay import saving
-from pipeline.replay.base import Replay
-from pipeline.replay.buffer import ReplayBuffer
-from pipeline.replay.rows import LazyRows
+from pipeline.replay.base import EnsembleMember, Replay
+from pipeline.replay.rows import Index, LazyRows, RowData
 from pipeline.replay.samplers.base import Draw
-from pipeline.replay.samplers.prioritized import INDEX_COLUMNS, columns_of, per_index
+from pipeline.replay.samplers.prioritized import INDEX_COLUMNS, PrioritizedSampler, columns_of, per_index
+from pipeline.replay.samplers.slices import BaseSliceSampler
 from pipeline.replay.units import Unit
 from pipeline.system.seeding import UniformStream
 
@@ -34,14 +35,14 @@ class ReplayEnsemble(Replay):
 
     def __init__(
         self,
-        members: Sequence[ReplayBuffer],
+        members: Sequence[EnsembleMember],
         shares: Sequence[float] | None = None,
         *,
         batch_size: int | None = None,
         seed: int = 0,
     ) -> None:
         self.members = list(members)
-        if not self.members or not all(isinstance(member, ReplayBuffer) for member in self.members):
+        if not self.members or not all(isinstance(member, EnsembleMember) for member in self.members):
             raise UsageError("A ReplayEnsemble takes a list of one or more ReplayBuffers.")
         self._shares = None if shares is None else np.array(shares, float)
         if self._shares is not None and not (
@@ -65,7 +66,7 @@ class ReplayEnsemble(Replay):
     def __len__(self) -> int:
         return sum(map(len, self.members))
 
-    def __getitem__(self, member_and_index: tuple[int, Any]) -> Any:
+    def __getitem__(self, member_and_index: tuple[int, Index]) -> Any:
         if not isinstance(member_and_index, tuple):
             raise UsageError("Read an ensemble as ensemble[member, slots].")
         member, index = member_and_index
@@ -94,7 +95,7 @@ class ReplayEnsemble(Replay):
                 stack.enter_context(member.frozen())
             yield
 
-    def extend(self, batch: Any, trajectory_end_idx: Sequence[int] | None = None) -> np.ndarray:
+    def extend(self, batch: RowData, trajectory_end_idx: Sequence[int] | None = None) -> np.ndarray:
         """Returns the slots in the first member that takes writes."""
         if not self._writable:
             raise UsageError("Every member of this ensemble is immutable. Add one that takes writes.")
@@ -125,16 +126,17 @@ class ReplayEnsemble(Replay):
         needs = zip(self.members, self._most_rows(batch_size), strict=True)
         return all(rows == 0 or member.can_sample(rows) for member, rows in needs)
 
-    def update_priorities(self, sample: Any, priorities: Any = None) -> None:
-        key = next((member.sampler.priority_key for member in self.members if member.is_prioritized), "td_error")  # type: ignore[attr-defined]
-        told = columns_of(sample, [*INDEX_COLUMNS, "member", key])
-        values = told.get(key) if priorities is None else to_arrays(priorities)
-        if (members := told.get("member")) is None or values is None:
+    def update_priorities(self, sample: Any, priorities: ArrayLike | None = None) -> None:
+        samplers = (member.sampler for member in self.members)
+        key = next((each.priority_key for each in samplers if isinstance(each, PrioritizedSampler)), "td_error")
+        columns = columns_of(sample, [*INDEX_COLUMNS, "member", key])
+        values = columns.get(key) if priorities is None else to_arrays(priorities)
+        if (members := columns.get("member")) is None or values is None:
             raise UsageError("An ensemble's update_priorities takes one of its samples, and a priority for each row.")
         values = per_index(values, members.shape)
         for number, member in enumerate(self.members):
             if member.is_prioritized and (own := members == number).any():
-                member.update_priorities({name: each[own] for name, each in told.items()}, values[own])
+                member.update_priorities({name: each[own] for name, each in columns.items()}, values[own])
 
     def set_step(self, env_step: int) -> None:
         for member in self.members:
@@ -221,14 +223,17 @@ def _add_zero_columns(samples: list[Batch]) -> None:
                 sample[name] = blank[[0] * len(sample)]
 
 
-def _slice_len(member: ReplayBuffer) -> int:
-    if getattr(member.sampler, "num_slices", None):
+def _slice_len(member: EnsembleMember) -> int:
+    if not isinstance(member.sampler, BaseSliceSampler):
+        return 1
+    if member.sampler.slice_len is None:
         raise UsageError(
             "replay.members: with num_slices, a member's share would set its slices' length. Use slice_len."
         )
-    return getattr(member.sampler, "slice_len", 1)
+    return member.sampler.slice_len
 
 
-def _shape_of_samples(member: ReplayBuffer) -> dict[str, Any]:
-    slices = {"slice_len": _slice_len(member), "layout": getattr(member.sampler, "layout", "flat")}
-    return member.unit.describe() | (slices if member.sampler.follows_episodes else {})
+def _shape_of_samples(member: EnsembleMember) -> dict[str, Any]:
+    if not isinstance(member.sampler, BaseSliceSampler):
+        return member.unit.describe()
+    return member.unit.describe() | {"slice_len": _slice_len(member), "layout": member.sampler.layout}

@@ -1,6 +1,5 @@
 """Links each row to the next of its episode, however the writes of many envs are interleaved in the ring."""
 
-import importlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -25,6 +24,13 @@ class Segment(NamedTuple):
     episode: int
     first_step: int | None
     ends: bool
+
+
+class Links(NamedTuple):
+    """What `Episodes` records for each of some rows."""
+
+    gaps: np.ndarray
+    ends: np.ndarray
 
 
 class Walk(NamedTuple):
@@ -52,7 +58,9 @@ class Episodes(BufferPart):
     def attach(self, memory: Arena, ring: RoundRobinWriter) -> None:
         if memory.capacity >= 1 << 31:
             raise UsageError("replay.size: episodes can be followed through 2,147,483,647 rows at most. Lower it.")
-        self._kernels: Any = importlib.import_module("pipeline.replay.engine.episode_kernels")
+        from pipeline.replay.engine import episode_kernels  # Imported late, because it loads numba.
+
+        self._kernels = episode_kernels
         self._writer, self._capacity = ring, memory.capacity
         # How many rows later the env's next row was written, and how many earlier its last; 0 for none.
         # A link ahead can't go stale, because the ring drops the oldest. One back is checked by its age.
@@ -126,11 +134,11 @@ class Episodes(BufferPart):
         gaps = self._gaps[slots, 0]
         return np.asarray((slots + gaps)[gaps > 0] % self._capacity)
 
-    def links_of(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def links_of(self, slots: np.ndarray) -> Links:
         """They are distances, so they hold wherever these rows are written in the same order."""
-        return self._gaps[slots], self._ends[slots]
+        return Links(self._gaps[slots], self._ends[slots])
 
-    def set_links(self, slots: np.ndarray, links: tuple[np.ndarray, np.ndarray]) -> None:
+    def set_links(self, slots: np.ndarray, links: Links) -> None:
         self._gaps[slots], self._ends[slots] = links
 
     def keep_only(self, slots: np.ndarray) -> None:

@@ -1,45 +1,66 @@
-"""Builds the buffer that a config's `replay` section describes."""
+"""Reads a config's `replay` section for `ReplayBuffer.from_config`."""
 
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import safetensors.torch
 
 from pipeline.config.loading import as_config, rechecked
 from pipeline.config.schema.common import Family
-from pipeline.config.validated import family_of
+from pipeline.config.schema.fields import Named
+from pipeline.config.schema.replay import BufferSettings
+from pipeline.config.validated import Config, family_of
 from pipeline.data.batch import Batch
+from pipeline.data.spaces import Space
 from pipeline.datasets.loading import is_dataset, load_dataset
 from pipeline.kernel.errors import ConfigError, UsageError
 from pipeline.kernel.invocation import current_invocation
 from pipeline.replay.assembly import part_from
-from pipeline.replay.base import Replay
-from pipeline.replay.buffer import ReplayBuffer
-from pipeline.replay.copying import transfer
+from pipeline.replay.base import EnsembleMember
 from pipeline.replay.ensemble import ReplayEnsemble
+from pipeline.replay.postprocessing import Transform
 from pipeline.replay.storages.tensors import TensorStorage
-from pipeline.replay.units import NStep, Sequence
+from pipeline.replay.units import NStep, Sequence, Unit
 from pipeline.system.imports import import_object
 from pipeline.system.seeding import derive_seed
 
+B = TypeVar("B", bound=EnsembleMember)
 
-def replay_from_config(buffer_class: type[ReplayBuffer], cfg: Any, spaces: tuple[Any, Any]) -> Replay:
-    cfg = as_config(cfg)
+
+@dataclass
+class BufferSpec:
+    """How to build and fill one buffer."""
+
+    settings: BufferSettings
+    size: int | None  # None for a storage that comes with its rows.
+    options: dict[str, Any]  # The constructor's keyword arguments.
+    dataset: Batch | None  # The rows of `settings.load`, if that is a dataset and not a saved buffer.
+
+
+def replay_from_config(
+    given_cfg: Mapping[str, Any],
+    observation_space: Space | None,
+    action_space: Space | None,
+    build: Callable[[BufferSpec], B],
+) -> B | ReplayEnsemble:
+    """Call `build` for each buffer that the config describes, and join several in an ensemble."""
+    cfg = as_config(given_cfg)
     if family_of(cfg) is not Family.OFF_POLICY:
         raise UsageError(f"{cfg.policy.type} has no replay settings. Build the buffer as ReplayBuffer(size).")
     settings, batch_size = rechecked(cfg, "replay").replay, cfg.policy.learn.batch_size
-    unit = _unit(settings.unit, cfg.policy)
+    unit = _unit(settings.unit, cfg)
     if current_invocation().replay.can_share_memory and cfg.cluster.replay == "direct":
         settings.shared = True
     for each in (settings, *settings.members):
         if each.storage.type == "device" and each.storage.device == "auto" and cfg.device != "cpu":
             each.storage.device = cfg.device  # Collected rows come from the host, so it can't follow them.
-    read = partial(_dataset, spaces, cfg.policy.get("reward_clip"))
+    read = partial(_dataset, observation_space, action_space, cfg.policy.get("reward_clip"))
     if not settings.members:
-        return _buffer(buffer_class, settings, read(settings.load), unit, batch_size, cfg.seed)
+        return build(_spec(settings, read(settings.load), unit, batch_size, cfg.seed))
     given = [member.share for member in settings.members if member.share is not None]
     if len(given) not in (0, len(settings.members)) or sum(given) > 1 + 1e-9:
         raise ConfigError(
@@ -49,33 +70,31 @@ def replay_from_config(buffer_class: type[ReplayBuffer], cfg: Any, spaces: tuple
     if any(each.prefetch for each in (settings, *settings.members)):
         raise ConfigError("replay.prefetch: an ensemble asks its members for batches of varying size. Set it to 0.")
     members = [
-        _buffer(buffer_class, each, read(each.load), unit, None, derive_seed(cfg.seed, f"replay member {number}"))
+        build(_spec(each, read(each.load), unit, None, derive_seed(cfg.seed, f"replay member {number}")))
         for number, each in enumerate([settings, *settings.members])
     ]
     shares = [max(0, 1 - sum(given)), *given] if given else None
     return ReplayEnsemble(members, shares, batch_size=batch_size, seed=cfg.seed)
 
 
-def _dataset(spaces: tuple[Any, Any], reward_clip: float | None, source: str | None) -> Batch | None:
-    dataset = load_dataset(source, *spaces) if source and is_dataset(source) else None
+def _dataset(
+    observation_space: Space | None, action_space: Space | None, reward_clip: float | None, source: str | None
+) -> Batch | None:
+    dataset = load_dataset(source, observation_space, action_space) if source and is_dataset(source) else None
     if dataset is not None and reward_clip:
         dataset.reward.clamp_(-reward_clip, reward_clip)
     return dataset
 
 
-def _buffer(
-    buffer_class: type[ReplayBuffer], settings: Any, dataset: Batch | None, unit: Any, batch_size: int | None, seed: int
-) -> ReplayBuffer:
-    is_given = settings.storage.type == "tensors"
-    size = None if is_given else max(settings.size, len(dataset or ()))
-    options: dict[str, Any] = dict(
-        storage=TensorStorage(_tensors(settings.storage.source))
-        if is_given
-        else part_from("storage", settings.storage),
+def _spec(settings: BufferSettings, dataset: Batch | None, unit: Unit, batch_size: int | None, seed: int) -> BufferSpec:
+    has_rows = settings.storage.type == "tensors"
+    storage = TensorStorage(_tensors(settings.storage.source)) if has_rows else part_from("storage", settings.storage)
+    options = dict(
+        storage=storage,
         writer=part_from("writer", settings.writer),
         sampler=part_from("sampler", settings.sampler),
         unit=unit,
-        episodes=part_from("episodes", settings.episodes),
+        episodes=part_from("episodes", dict(settings.episodes)),
         batch_size=batch_size,
         transforms=[_transform(each) for each in settings.transforms],
         collate=settings.collate and import_object(settings.collate, "replay.collate"),
@@ -84,37 +103,13 @@ def _buffer(
         shared=settings.shared,
         seed=seed,
     )
-    if buffer_class.__init__ is ReplayBuffer.__init__:
-        buffer = buffer_class(size, **options)
-    else:  # A subclass need take no more than a size and a seed.
-        buffer = buffer_class(size or settings.size, seed=seed)
-        ReplayBuffer.__init__(buffer, size, **options)
-    if settings.load is not None and (is_given or len(buffer) == 0):  # A reopened file has them already, and more.
-        if dataset is None:
-            buffer.load(settings.load)
-        else:
-            _fill(buffer, dataset)
-    if not buffer.is_writable and len(buffer) == 0 and current_invocation().replay.owns_content:
-        raise ConfigError(
-            "replay.writer: an immutable buffer that starts empty stays so. Fill it with replay.load, or use a "
-            "tensors storage, or a memmap storage whose path holds rows."
-        )
-    return buffer
+    return BufferSpec(settings, None if has_rows else max(settings.size, len(dataset or ())), options, dataset)
 
 
-def _fill(buffer: ReplayBuffer, dataset: Batch) -> None:
-    """As `load` does, which also an immutable buffer allows."""
-    source = ReplayBuffer(len(dataset))
-    source.extend(dataset)
-    with buffer.frozen():
-        transfer(source._ring, buffer._ring)
-    buffer.end_episodes()
-    source.close()
-
-
-def _unit(settings: Any, policy: Any) -> Any:
+def _unit(settings: Any, cfg: Config) -> Unit:
+    policy = cfg.policy
     if policy.model.recurrent:
-        return _sequences(settings, policy)
+        return _recurrent_unit(settings, cfg)
     if settings.type == "nstep" or (settings.type == "transition" and policy.nstep > 1):
         steps = settings.get("steps") or policy.nstep
         if policy.nstep not in (1, steps):
@@ -122,14 +117,17 @@ def _unit(settings: Any, policy: Any) -> Any:
         return NStep(steps, policy.gamma)
     if policy.nstep > 1:
         raise ConfigError(f"policy.nstep: a sequence's rows are single steps, not {policy.nstep}. Set it to 1.")
-    return part_from("unit", settings)
+    unit: Unit = part_from("unit", settings)
+    return unit
 
 
-def _sequences(settings: Any, policy: Any) -> Sequence:
-    """The policy sums n-step returns itself, over the `bootstrap` rows."""
+def _recurrent_unit(settings: Any, cfg: Config) -> Sequence:
+    """Build the unit for a recurrent policy, which sums n-step returns itself over the `bootstrap` rows."""
+    policy = cfg.policy
     if settings.type == "transition":
         model = policy.model
-        return Sequence(model.max_seq_len, burn_in=model.burn_in, bootstrap=policy.nstep - 1, boundary="stop")
+        burn_in = model["burn_in"]  # Only off-policy algorithms have this key.
+        return Sequence(model.max_seq_len, burn_in=burn_in, bootstrap=policy.nstep - 1, boundary="stop")
     if settings.type != "sequence" or settings.dilation > 1 or settings.boundary == "include_reset":
         raise ConfigError(
             "replay.unit: a policy with memory learns from consecutive steps of one episode. Leave this key out, "
@@ -139,12 +137,13 @@ def _sequences(settings: Any, policy: Any) -> Sequence:
     return replace(unit, bootstrap=max(unit.bootstrap, policy.nstep - 1))
 
 
-def _transform(settings: Any) -> Any:
+def _transform(settings: Named) -> Transform:
     found = import_object(settings.name, "replay.transforms")
     try:
-        return found(**settings.kwargs) if settings.kwargs or isinstance(found, type) else found
+        transform: Transform = found(**settings.kwargs) if settings.kwargs or isinstance(found, type) else found
     except TypeError as error:
         raise ConfigError(f"replay.transforms: can't build {settings.name} from its kwargs: {error}.") from error
+    return transform
 
 
 def _tensors(source: str) -> Any:

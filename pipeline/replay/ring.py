@@ -4,10 +4,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from pipeline.kernel.errors import UsageError
 from pipeline.replay.assembly import BufferParts, differences
 from pipeline.replay.engine.arena import Arena
+from pipeline.replay.episodes import Links, Segment
 from pipeline.replay.rows import Rows, merged, select
 from pipeline.replay.samplers.base import Draw
 from pipeline.replay.samplers.prioritized import PrioritizedSampler
@@ -27,7 +29,7 @@ class Ring:
         self.storage, self.writer, self.sampler, self.unit = parts.storage, parts.writer, parts.sampler, parts.unit
         self.episodes = parts.episodes if parts.follow_episodes else None
         self.prioritized = self.sampler if isinstance(self.sampler, PrioritizedSampler) else None
-        self.tracks_generations = self.prioritized is not None or getattr(self.writer, "track_generations", False)
+        self.tracks_generations = self.prioritized is not None or self.writer.track_generations
         self._has_no_index = isinstance(self.writer, RoundRobinWriter) and not (
             self.episodes or self.sampler.keeps_index
         )
@@ -66,7 +68,7 @@ class Ring:
             slots.append(self._write(select(rows, index), len(index), ends))
         return np.concatenate(slots)
 
-    def refill(self, pieces: Iterable[Rows], links: Any, priorities: np.ndarray | None) -> None:
+    def refill(self, pieces: Iterable[Rows], links: Links | None, priorities: np.ndarray | None) -> None:
         """Replace the rows by these, which fit and have been checked."""
         self.clear()
         self.arena.is_writing[0], written = _LOADING, [_NO_SLOTS]
@@ -77,6 +79,7 @@ class Ring:
             written.append(np.arange(place.start, place.stop) if isinstance(place, slice) else place)
         if len(slots := np.concatenate(written)):
             if self.episodes is not None:
+                assert links is not None
                 self.episodes.set_links(slots, links)
             self.sampler.written(slots, priorities)
         self.arena.is_writing[0] = 0
@@ -118,7 +121,7 @@ class Ring:
                 draw.info["anchor_index_generation"] = self.writer.generations(draw.info["anchor_index"])
         return rows, draw
 
-    def update_priorities(self, sample: Any, priorities: Any) -> None:
+    def update_priorities(self, sample: Any, priorities: ArrayLike | None) -> None:
         assert self.prioritized is not None
         self.arena.is_writing[0] = _CHANGING
         try:
@@ -154,7 +157,7 @@ class Ring:
             self.prioritized.env_step = state["env_step"]
         self.arena.is_writing[0] = 0
 
-    def inspect(self, rows: Rows, lane_ends: Sequence[int]) -> tuple[Any, np.ndarray | None]:
+    def inspect(self, rows: Rows, lane_ends: Sequence[int]) -> tuple[list[Segment] | None, np.ndarray | None]:
         """All that can refuse a write, before anything changes."""
         self.writer.check(rows)
         stretches = None if self.episodes is None else self.episodes.stretches(rows, lane_ends)

@@ -14,6 +14,8 @@ from pipeline.kernel.errors import UsageError
 
 Rows = Columns | list[Any]
 Slots = slice | np.ndarray
+RowData = Batch | Mapping[str, Any] | Sequence[object]  # What users write: columns, or a list of rows.
+Index = int | Sequence[int] | np.integer[Any] | np.ndarray | torch.Tensor  # How users name slots.
 
 
 class LazyRows(list[Any]):
@@ -39,7 +41,7 @@ class LazyRows(list[Any]):
         return batch.map(lambda leaf: leaf.movedim(0, min(self.stack_dim, leaf.ndim - 1)))
 
 
-def is_record(item: Any) -> bool:
+def is_record(item: object) -> bool:
     return isinstance(item, (dict, Batch, Mapping))
 
 

@@ -25,6 +25,11 @@ class Unit(BufferPart):
         """How many steps a sampled row's reward may span."""
         return 1
 
+    @property
+    def has_time_axis(self) -> bool:
+        """Whether its samples have the shape [sequences, time, ...]."""
+        return False
+
     def gather(self, draw: Draw, storage: Storage, episodes: Episodes) -> Rows:
         """The sample's rows. A unit that has several for each anchor also puts their slots and info in `draw`."""
         return storage.read(draw.slots)
@@ -93,6 +98,10 @@ class Sequence(Unit):
         self._require_whole(0, "burn_in", "bootstrap")
         self._require_choice("boundary", ("pad", "stop", "include_reset"))
         self._require_choice("layout", ("flat", "batch_time"))
+
+    @property
+    def has_time_axis(self) -> bool:
+        return self.layout == "batch_time"
 
     def gather(self, draw: Draw, storage: Storage, episodes: Episodes) -> Rows:
         anchors, steps = draw.slots, np.arange(self.burn_in + self.length + self.bootstrap)

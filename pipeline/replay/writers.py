@@ -1,9 +1,8 @@
 """Which slots new rows go to, and which slots hold a row."""
 
-import importlib
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
@@ -20,6 +19,12 @@ class Writer(BufferPart, ABC):
     """A slot's generation tells the row in it from those before; it is -1 if the slot holds none."""
 
     is_writable: ClassVar[bool] = True
+    track_generations = False  # A setting of the round-robin writers alone.
+
+    @property
+    def ranking_columns(self) -> tuple[str, ...]:
+        """The columns that decide which rows are kept, and so can't be updated."""
+        return ()
 
     def attach(self, memory: Arena) -> None:
         self.capacity = memory.capacity
@@ -158,9 +163,15 @@ class MaxValueWriter(_UnorderedWriter):
     def __post_init__(self) -> None:
         self._require_choice("reduction", REDUCTIONS)
 
+    @property
+    def ranking_columns(self) -> tuple[str, ...]:
+        return (self.rank_key,)
+
     def attach(self, memory: Arena) -> None:
+        from pipeline.replay.engine import tree_kernels  # Imported late, because it loads numba.
+
         super().attach(memory)
-        self._kernels: Any = importlib.import_module("pipeline.replay.engine.tree_kernels")
+        self._kernels = tree_kernels
         self._scores = memory.per_slot("writer.scores", np.float64)
         self._heap = memory.per_slot("writer.heap", np.int64)
 

@@ -1,8 +1,5 @@
 """Draws slots in proportion to their weights, in time that grows with the logarithm of their number."""
 
-import importlib
-from typing import Any
-
 import numpy as np
 
 from pipeline.replay.engine.arena import Arena
@@ -12,8 +9,9 @@ class SumTree:
     """Given a `floor`, it also knows the lowest weight above that."""
 
     def __init__(self, arena: Arena, name: str, floor: float | None = None) -> None:
-        # Loaded here, so that a buffer without a tree does not wait for numba.
-        self.kernels: Any = importlib.import_module("pipeline.replay.engine.tree_kernels")
+        from pipeline.replay.engine import tree_kernels  # Imported late, because it loads numba.
+
+        self.kernels = tree_kernels
         fan_out, nodes, sizes = self.kernels.FAN_OUT, arena.capacity, list[int]()
         while nodes > 1 or not sizes:
             nodes = -(-nodes // fan_out)
@@ -33,7 +31,7 @@ class SumTree:
         """Infinite if no weight is above the floor."""
         return self._lows.item(0) or np.inf
 
-    def set(self, slots: np.ndarray, weights: Any) -> None:
+    def set(self, slots: np.ndarray, weights: np.ndarray | float) -> None:
         weights = (
             np.asarray(weights, np.float64) if type(weights) is np.ndarray else np.full(len(slots), weights, np.float64)
         )

@@ -10,6 +10,7 @@ from pipeline.data.trees import Columns
 from pipeline.replay.engine.arena import Arena
 from pipeline.replay.episodes import Episodes
 from pipeline.replay.part import BufferPart
+from pipeline.replay.writers import Writer
 from pipeline.system.seeding import UniformStream
 
 
@@ -26,7 +27,12 @@ class Sampler(BufferPart, ABC):
     follows_episodes: ClassVar[bool] = False
     keeps_index: ClassVar[bool] = True
 
-    def attach(self, memory: Arena, writer: Any, episodes: Episodes) -> None:
+    @property
+    def has_time_axis(self) -> bool:
+        """Whether its samples have the shape [slices, time, ...]."""
+        return False
+
+    def attach(self, memory: Arena, writer: Writer, episodes: Episodes) -> None:
         self._writer, self._episodes = writer, episodes
 
     def written(self, slots: np.ndarray, priorities: np.ndarray | None) -> None:

@@ -1,7 +1,5 @@
 """The bookkeeping for sampling without replacement."""
 
-from typing import Any
-
 import numpy as np
 
 from pipeline.kernel.errors import UsageError
@@ -21,7 +19,7 @@ class Epochs:
     def __len__(self) -> int:
         return int(self._trees[0].total + self._trees[1].total)
 
-    def update(self, slots: np.ndarray, are_members: Any, *, are_new: bool) -> None:
+    def update(self, slots: np.ndarray, are_members: np.ndarray | bool, *, are_new: bool) -> None:
         waiting, served = self._in_order()
         were_served = np.zeros(len(slots), bool) if are_new else served.weights[slots] > 0
         served.set(slots, were_served & are_members)

@@ -7,6 +7,7 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from pipeline.data.batch import Batch, column_names, to_arrays
 from pipeline.data.schedules import make_schedule
@@ -16,6 +17,7 @@ from pipeline.replay.engine.sum_tree import SumTree
 from pipeline.replay.episodes import Episodes
 from pipeline.replay.rows import Rows, checked_slots, column, is_record, reduced
 from pipeline.replay.samplers.base import Draw, Sampler
+from pipeline.replay.writers import Writer
 from pipeline.system.seeding import UniformStream
 
 INDEX_COLUMNS = ("index", "index_generation", "anchor_index", "anchor_index_generation", "validity_mask")
@@ -56,7 +58,7 @@ class PrioritizedSampler(Sampler):
         self._too_large = 1e280 ** (1 / max(1, self.alpha))  # The sum of all q must stay finite.
         self.env_step = 0
 
-    def attach(self, memory: Arena, writer: Any, episodes: Episodes) -> None:
+    def attach(self, memory: Arena, writer: Writer, episodes: Episodes) -> None:
         super().attach(memory, writer, episodes)
         # One priority of 0 would otherwise shrink every other row's weight to nearly nothing.
         self._tree = SumTree(memory, "priorities", floor=self.eps**self.alpha * (1 + 1e-12))
@@ -73,7 +75,7 @@ class PrioritizedSampler(Sampler):
     def written(self, slots: np.ndarray, priorities: np.ndarray | None) -> None:
         self._assign(slots, np.full(len(slots), self._largest[0] or 1.0) if priorities is None else priorities)
 
-    def update(self, sample: Any, priorities: Any) -> None:
+    def update(self, sample: Any, priorities: ArrayLike | None) -> None:
         part = columns_of(sample, INDEX_COLUMNS if priorities is not None else [*INDEX_COLUMNS, self.priority_key]).get
         prefix = "index" if part("anchor_index") is None else "anchor_index"
         index, values = part(prefix), part(self.priority_key) if priorities is None else to_arrays(priorities)

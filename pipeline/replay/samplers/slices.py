@@ -14,6 +14,7 @@ from pipeline.replay.episodes import Episodes
 from pipeline.replay.samplers.base import Draw, Sampler
 from pipeline.replay.samplers.epochs import Epochs
 from pipeline.replay.samplers.prioritized import PrioritizedSampler
+from pipeline.replay.writers import RoundRobinWriter, Writer
 from pipeline.system.seeding import UniformStream
 
 
@@ -45,7 +46,11 @@ class BaseSliceSampler(Sampler):
         if self.slice_len is not None:
             self._overhang(self.slice_len)
 
-    def attach(self, memory: Arena, writer: Any, episodes: Episodes) -> None:
+    @property
+    def has_time_axis(self) -> bool:
+        return self.layout == "batch_time"
+
+    def attach(self, memory: Arena, writer: Writer, episodes: Episodes) -> None:
         super().attach(memory, writer, episodes)
         self._indexed_length = memory.counters("slices.length", 1)
         if self.slice_len is not None:
@@ -146,7 +151,7 @@ class BaseSliceSampler(Sampler):
         lengths, time = np.minimum(walk.forward + 1, length - early)[:, None], np.arange(length)
         valid = time < lengths
         slots = np.take_along_axis(walk.slots, np.minimum(time, lengths - 1), axis=1)
-        kept: Any = valid.ravel() if self.layout == "flat" and not self.pad else slice(None)
+        kept: np.ndarray | slice = valid.ravel() if self.layout == "flat" and not self.pad else slice(None)
         info = {
             "validity_mask": valid.ravel(),
             "learning_mask": valid.flatten(),
@@ -170,7 +175,7 @@ class SliceSampler(BaseSliceSampler):
         super().__post_init__()
         self._require_choice("by", ("window", "episode"))
 
-    def attach(self, memory: Arena, writer: Any, episodes: Episodes) -> None:
+    def attach(self, memory: Arena, writer: Writer, episodes: Episodes) -> None:
         super().attach(memory, writer, episodes)
         self._tree = SumTree(memory, "slices")
 
@@ -204,7 +209,7 @@ class SliceSamplerWithoutReplacement(BaseSliceSampler):
     shuffle: bool = True
     drop_last: bool = False
 
-    def attach(self, memory: Arena, writer: Any, episodes: Episodes) -> None:
+    def attach(self, memory: Arena, writer: Writer, episodes: Episodes) -> None:
         super().attach(memory, writer, episodes)
         self._epochs = Epochs(memory, self.shuffle, self.drop_last)
 
@@ -274,8 +279,10 @@ class StreamingSliceSampler(SliceSampler):
             raise UsageError("replay.sampler.slice_len: a streaming sampler needs it, to cut rows as they arrive.")
         super().__post_init__()
 
-    def attach(self, memory: Arena, writer: Any, episodes: Episodes) -> None:
+    def attach(self, memory: Arena, writer: Writer, episodes: Episodes) -> None:
         super().attach(memory, writer, episodes)
+        assert isinstance(writer, RoundRobinWriter)
+        self._row_numbers = writer.rows
         self._places = memory.per_slot("streaming.places", np.int32)
         self._queue = memory.array("streaming.queue", (memory.capacity,), np.int64)  # The numbers of first rows.
         self._queued = memory.counters("streaming.counters", 2)  # Windows that have left it, and that have entered.
@@ -300,7 +307,7 @@ class StreamingSliceSampler(SliceSampler):
         while len(fresh) < count and self._queued[0] < self._queued[1]:
             number = self._queue.item(self._queued[0] % len(self._queue))
             self._queued[0] += 1
-            if number >= self._writer.rows[0]:  # Not overwritten since.
+            if number >= self._row_numbers[0]:  # Not overwritten since.
                 fresh.append(number % len(self._queue))
         starts, early = super()._choose(count - len(fresh), stream)
         return np.append(np.array(fresh, np.int64), starts), np.append(np.zeros(len(fresh), np.int64), early)

@@ -1,7 +1,6 @@
 """Which stored rows anchor a sample: the base, and the samplers that treat all rows alike."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from pipeline.replay.engine.sum_tree import SumTree
 from pipeline.replay.episodes import Episodes
 from pipeline.replay.samplers.base import Draw, Sampler
 from pipeline.replay.samplers.epochs import Epochs
+from pipeline.replay.writers import RefillWriter, Writer
 from pipeline.system.seeding import UniformStream
 
 
@@ -33,7 +33,7 @@ class SamplerWithoutReplacement(Sampler):
     shuffle: bool = True
     drop_last: bool = False
 
-    def attach(self, memory: Arena, writer: Any, episodes: Episodes) -> None:
+    def attach(self, memory: Arena, writer: Writer, episodes: Episodes) -> None:
         super().attach(memory, writer, episodes)
         self._epochs = Epochs(memory, self.shuffle, self.drop_last)
 
@@ -58,8 +58,10 @@ class ConsumingSampler(Sampler):
     def __post_init__(self) -> None:
         self._require_whole(1, "max_sample_count")
 
-    def attach(self, memory: Arena, writer: Any, episodes: Episodes) -> None:
+    def attach(self, memory: Arena, writer: Writer, episodes: Episodes) -> None:
         super().attach(memory, writer, episodes)
+        assert isinstance(writer, RefillWriter)
+        self._retire = writer.retire
         self._live = SumTree(memory, "consuming")
         self._times_sampled = memory.per_slot("consuming.counts", np.int32)
 
@@ -75,5 +77,5 @@ class ConsumingSampler(Sampler):
         self._times_sampled[slots] += 1
         are_spent = self._times_sampled[slots] >= self.max_sample_count
         self._live.set(slots, ~are_spent)
-        self._writer.retire(slots[are_spent])
+        self._retire(slots[are_spent])
         return Draw(slots, {}, ends_epoch=len(self._writer) == 0)

@@ -136,6 +136,10 @@ class MemmapStorage(ArrayStorage):
     kind = "memmap"
     path: str | os.PathLike[str] | None = None
 
+    @property
+    def is_persistent(self) -> bool:
+        return self.path is not None
+
     def make_memory(self, capacity: int, *, shared: bool) -> Arena:
         if self.path is None:
             return MappedArena.temporary(capacity)

@@ -14,7 +14,7 @@ from pipeline.kernel.errors import UsageError
 from pipeline.replay.engine.arena import Arena
 from pipeline.replay.engine.mapped_arena import MappedArena
 from pipeline.replay.part import BufferPart
-from pipeline.replay.rows import Rows, Slots, as_columns, column
+from pipeline.replay.rows import RowData, Rows, Slots, as_columns, column
 
 
 @dataclass(eq=False)
@@ -22,6 +22,11 @@ class Storage(BufferPart, ABC):
     """Holds the rows. `example` has the stored columns, with no rows in them."""
 
     can_be_shared: ClassVar[bool] = False
+
+    @property
+    def is_persistent(self) -> bool:
+        """Whether the rows lie in a file that stays when the process ends."""
+        return False
 
     def make_memory(self, capacity: int, *, shared: bool) -> Arena:
         return MappedArena.in_ram(capacity) if shared else Arena(capacity)
@@ -31,7 +36,7 @@ class Storage(BufferPart, ABC):
         self.example: Columns = {}
         self._accepted_layouts: list[object] = []  # A collector's columns come in more than one order.
 
-    def accept(self, data: Any) -> tuple[Rows, int]:
+    def accept(self, data: RowData) -> tuple[Rows, int]:
         """The rows and their number. Refuses rows that don't match the stored ones, before anything has changed."""
         rows = as_columns(data)
         layout = trees.layout(rows)

@@ -12,7 +12,7 @@ from pipeline.data.batch import Batch
 from pipeline.data.trees import Columns
 from pipeline.kernel.errors import UsageError
 from pipeline.replay.engine.arena import Arena
-from pipeline.replay.rows import LazyRows, Slots, as_columns, deep_copy, is_record
+from pipeline.replay.rows import LazyRows, RowData, Slots, as_columns, deep_copy, is_record
 from pipeline.replay.storages.base import Storage
 from pipeline.replay.storages.tensors import checked_device
 
@@ -25,7 +25,7 @@ class ItemStorage(Storage):
         super().attach(memory)
         self._items: dict[int, Any] = {}
 
-    def accept(self, data: Any) -> tuple[list[Any], int]:
+    def accept(self, data: RowData) -> tuple[list[Any], int]:
         if isinstance(data, list | tuple):
             return list(map(deep_copy, data)), len(data)
         columns, count = self._accept_columns(data)
@@ -63,7 +63,7 @@ class ItemStorage(Storage):
         self._items = dict(zip(state["slots"].tolist(), map(deep_copy, items), strict=True))
         self.example, self._accepted_layouts = state["example"], []
 
-    def _accept_columns(self, data: Any) -> tuple[Any, int]:
+    def _accept_columns(self, data: RowData) -> tuple[Any, int]:
         return super().accept(data)
 
 
@@ -100,7 +100,7 @@ class LazyStackStorage(ItemStorage):
         stack.stack_dim = self.stack_dim
         return stack
 
-    def _accept_columns(self, data: Any) -> tuple[Any, int]:
+    def _accept_columns(self, data: RowData) -> tuple[Any, int]:
         columns = as_columns(data)
         count = trees.row_count(columns)
         if problem := trees.describe_mismatch(columns, 1, columns, count):

@@ -12,7 +12,7 @@ from pipeline.data.batch import Batch, to_arrays, to_device, to_dict
 from pipeline.data.trees import Columns
 from pipeline.kernel.errors import UsageError
 from pipeline.replay.engine.arena import Arena, chunks, gigabytes
-from pipeline.replay.rows import Slots, is_record
+from pipeline.replay.rows import RowData, Rows, Slots, is_record
 from pipeline.replay.storages.base import Storage
 
 
@@ -77,7 +77,7 @@ class DeviceStorage(_TorchStorage):
         super().attach(memory)
         self._device = checked_device("cpu" if self.device == "auto" else self.device)
 
-    def accept(self, data: Any) -> tuple[Any, int]:
+    def accept(self, data: RowData) -> tuple[Rows, int]:
         if self.device == "auto" and not self.example and is_record(data):
             self._device = next((leaf.device for _, leaf in trees.leaves(_as_tensors(data))), self._device)
         return super().accept(data)
