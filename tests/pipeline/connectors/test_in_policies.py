@@ -91,7 +91,7 @@ def test_without_the_default_stages_nothing_is_scaled():
 
 
 @pytest.mark.parametrize("fused", [True, False])
-def test_a_users_stages_are_on_the_route_of_acting_and_of_learning(fused):
+def test_a_users_stages_are_applied_in_acting_and_in_learning(fused):
     cfg, seen = config("dqn", {"fused": fused, "policy.eps": 0, "policy.collect.n_sample": 64}), []
     env = counters(5)
     connectors = Connectors([negated], [Flipped()])
@@ -126,7 +126,7 @@ def test_stacks_and_previous_steps_follow_each_envs_episode(manager):
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "dqn"])
-def test_a_frame_stack_gives_a_memory_that_survives_loading(algorithm):
+def test_a_frame_stack_shows_the_past_and_survives_loading(algorithm):
     stack = {"policy.connectors.env_to_model": [dict(type="frame_stack", frames=2)], "policy.learn.lr": 1e-2}
     run_dir = trained(algorithm, stack | {"env.id": "tests.support.toy_envs:Recall-v0", "max_env_step": 3000})
     assert score_run(run_dir, 20, seed=0) == [1] * 20
@@ -148,7 +148,7 @@ def test_a_loaded_policy_asks_for_the_rewards_that_it_was_shown():
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "dqn", "sac"])
-def test_case_19_statistics_are_saved_and_evaluation_leaves_them_alone(algorithm):
+def test_statistics_are_saved_and_evaluation_leaves_them_alone(algorithm):
     settings = {
         "env.id": "tests.support.toy_envs:FarOff-v0",
         "env.kwargs.continuous": algorithm == "sac",

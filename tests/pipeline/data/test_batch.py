@@ -13,7 +13,7 @@ def sample():
     return Batch({"obs": {"x": np.arange(6.0).reshape(3, 2), "keys": torch.arange(3)}, "reward": [1.0, 2.0, 3.0]})
 
 
-def test_rows_and_columns():
+def test_a_batch_is_indexed_by_row_and_by_column():
     batch = sample()
     assert isinstance(batch, TreeValue)
     assert (len(batch), len(batch.obs), len(batch[1:]), len(Batch({}))) == (3, 3, 2, 0)

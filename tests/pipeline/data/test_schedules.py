@@ -8,7 +8,7 @@ from pipeline.system.seeding import UniformStream, derive_seed
     ("kind", "expected"),
     [("linear", [16, 12.25, 8.5, 1, 1]), ("exp", [16, 8, 4, 1, 1]), ("cosine", [16, 13.8033, 8.5, 1, 1])],
 )
-def test_curves(kind, expected):
+def test_each_curve_runs_from_start_to_end_and_stays_there(kind, expected):
     schedule = make_schedule(dict(start=16, end=1, steps=100, type=kind))
     assert [schedule(step) for step in (0, 25, 50, 100, 999)] == pytest.approx(expected, abs=1e-4)
 

@@ -136,7 +136,7 @@ def test_an_immutable_buffer_refuses_every_change():
 
 
 @pytest.mark.parametrize("time_axis", [0, 1])
-def test_a_grid_gives_each_env_a_lane(time_axis):
+def test_a_grid_gives_each_env_its_own_trajectory(time_axis):
     buffer = ReplayBuffer(20, sampler=SliceSampler(4), episodes=Episodes(end_keys=[]))
     for start in (0, 2):
         grid = np.array([[0], [100]]) + np.arange(start, start + 2)
@@ -187,7 +187,7 @@ def test_prefetching_works_ahead_and_gives_the_same_samples():
     assert not any("prefetch" in thread.name for thread in threading.enumerate())
 
 
-def test_pinning(caplog):
+def test_pin_memory_pins_samples_or_warns_without_a_gpu(caplog):
     buffer = ReplayBuffer(2, pin_memory=True)
     buffer.extend(numbered(0, 2))
     assert buffer.sample(2).number.is_pinned() == torch.cuda.is_available() == ("no effect" not in caplog.text)

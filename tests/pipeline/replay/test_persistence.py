@@ -89,7 +89,7 @@ def test_loading_into_other_parts_keeps_apart_the_episodes_of_different_runs(sav
     assert set(slices_in(other.sample(99 * 2))) == {(0, 1), (100, 101)}
 
 
-def test_lanes_without_ids_survive_a_change_of_size():
+def test_trajectories_without_ids_survive_a_change_of_size():
     buffer = ReplayBuffer(9, sampler=SliceSampler(2), episodes=replay.Episodes(end_keys=[]))
     buffer.extend_grid({"number": np.array([[0, 1], [100, 101]])})
     buffer.save("saved")
@@ -175,7 +175,10 @@ def write_episodes(buffer, writer, count, samples):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-@pytest.mark.parametrize(("method", "storage"), [("spawn", None), ("fork", None), ("fork", MemmapStorage("disk"))])
+@pytest.mark.parametrize(
+    ("method", "storage"),
+    [pytest.param("spawn", None, marks=pytest.mark.long), ("fork", None), ("fork", MemmapStorage("disk"))],
+)
 def test_several_processes_write_to_one_buffer(method, storage):
     buffer = ReplayBuffer(2000, storage=storage, sampler=replay.PrioritizedSliceSampler(5), shared=True)
     context = multiprocessing.get_context(method)
@@ -190,6 +193,12 @@ def test_several_processes_write_to_one_buffer(method, storage):
     sample = buffer.sample(5 * 4000)
     assert set(slices_in(sample)) == {tuple(range(at + t, at + t + 5)) for at in (0, 10_000) for t in range(0, 500, 5)}
     assert np.array_equal(sample.obs, frames(sample.number.numpy()))
+
+
+def test_a_pickled_shared_buffer_is_a_handle_on_the_same_rows():
+    buffer = ReplayBuffer(4, shared=True)
+    pickle.loads(pickle.dumps(buffer)).extend(numbered(0, 3))
+    assert buffer[range(3)].number.tolist() == [0, 1, 2]
 
 
 def die_in_a_write(buffer, part, method):

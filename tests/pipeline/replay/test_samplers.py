@@ -93,7 +93,7 @@ def weights(buffer, rows=3000):
     ]
 
 
-def test_case_13_frequencies_and_weights():
+def test_priorities_set_the_frequencies_and_the_importance_weights():
     buffer = prioritized([1, 4, 9, 16], alpha=0.5, beta=1)
     buffer.extend(numbered(4, 5))
     frequencies = buffer.sample(100_000).number.bincount() / 100_000
@@ -103,7 +103,7 @@ def test_case_13_frequencies_and_weights():
         assert row.priority_weight.item() == pytest.approx(1 / min(row.number.item() + 1, 4))
 
 
-def test_case_14_stale_negative_and_nan_priorities():
+def test_stale_priorities_are_ignored_negative_ones_count_by_size_and_nan_is_refused():
     buffer = prioritized([1, 1], size=2)
     sample = buffer.sample(50)
     buffer.extend(numbered(2, 3))

@@ -27,7 +27,7 @@ def filled(sampler, *lengths, size=50, **options):
 
 
 @pytest.mark.parametrize("sampler", [SliceSampler, PrioritizedSliceSampler])
-def test_case_15_four_windows_in_the_second_episode(sampler):
+def test_slices_stay_within_one_episode(sampler):
     drawn = slices_in(filled(sampler(4), 7, 7, size=10).sample(8000))
     assert_frequencies(drawn, {tuple(range(start, start + 4)): 1 for start in range(7, 11)})
 

@@ -22,7 +22,7 @@ from tests.support.replay_model import WRITES, Model, episodes
     ("end", "expected"), [("truncated", [2.75, 2.75, 3.5, 5]), ("terminated", [2.75, 1.75, 1.5, 1])]
 )
 @pytest.mark.parametrize(("envs", "steps", "size"), [(1, 4, 1000), (8, 3, 1000), (8, 1, 1000), (8, 3, 101), (1, 6, 7)])
-def test_case_4_three_step_targets(end, expected, envs, steps, size):
+def test_three_step_targets_stop_at_an_episodes_end(end, expected, envs, steps, size):
     cfg = config(
         "dqn", {"policy.nstep": 3, "policy.gamma": 0.5, "replay.size": size, "policy.collect.n_sample": envs * steps}
     )
