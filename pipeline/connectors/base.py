@@ -1,8 +1,8 @@
-"""What a stage is."""
+"""The base classes of connector stages, and the optional methods that a stage may have."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Protocol, TypeGuard
 
 import numpy as np
 
@@ -17,33 +17,64 @@ class Connector:
     """The base for a stage of your own: a callable from a `Batch` to a `Batch`. docs/connectors.md has the rest."""
 
     kind: ClassVar[str | None] = None  # A stock stage's `type` in a config.
-    is_idle = False  # For the spaces at hand it changes nothing, so it is not called.
+    is_idle = False  # Set by `adapt` if the stage changes nothing for those spaces; it is then skipped.
     needs_reward = False  # Acting needs the reward of the step before.
-    spec: dict[str, Any] | None = None  # What it was built from, if that was a config.
+    reward_scale = 1.0  # The factor by which a learner stage multiplies rewards.
+    spec: dict[str, Any] | None = None  # The config entry that a user's stage was built from.
 
     @property
     def name(self) -> str:
         return type(self).__name__
 
     def adapt(self, observation_space: Space, action_space: Space) -> tuple[Space, Space]:
-        """Given the spaces on the env's side of this stage, those on the model's side."""
+        """Take the spaces on the env's side of this stage, and return those on the model's side."""
         return observation_space, action_space
 
     def __call__(self, batch: Batch) -> Any:
         raise NotImplementedError(f"{self.name} needs a __call__(batch).")
 
     def apply(self, columns: Columns) -> Columns:
-        """The same on a dict of arrays or tensors, as pipelines pass them."""
-        return on_a_copy(self, columns)
+        """Run the stage on a dict of arrays or tensors, which is the form in which pipelines pass data."""
+        return call_on_copy(self, columns)
 
     def describe(self) -> dict[str, Any] | None:
-        """What it can be built from again, if that is known."""
+        """Return the config entry from which the stage can be rebuilt, or None if only code can build it."""
         if self.spec is None and dataclasses.is_dataclass(self) and "kind" in vars(type(self)):
             return {"type": self.kind, **{field.name: getattr(self, field.name) for field in dataclasses.fields(self)}}
         return self.spec
 
 
-class Function(Connector):
+class WithStatistics(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def update(self, batch: Batch, end_idx: Sequence[int] | None, /) -> None: ...
+
+
+class WithInverse(Protocol):
+    def inverse(self, batch: Batch, /) -> Any: ...
+
+
+class WithState(Protocol):
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> None: ...
+
+
+# A stage opts in by defining the method, so `Connector` can't have defaults for these.
+def has_statistics(stage: Connector) -> TypeGuard[WithStatistics]:
+    return hasattr(stage, "update")
+
+
+def has_inverse(stage: Connector) -> TypeGuard[WithInverse]:
+    return hasattr(stage, "inverse")
+
+
+def has_state(stage: Connector) -> TypeGuard[WithState]:
+    return hasattr(stage, "state_dict")
+
+
+class FunctionStage(Connector):
     """Makes a stage of any callable."""
 
     def __init__(self, function: Callable[[Batch], Any]) -> None:
@@ -82,8 +113,8 @@ class ObservationStage(ColumnStage):
         raise NotImplementedError
 
 
-def on_a_copy(function: Callable[[Batch], Any], columns: Columns) -> Columns:
-    """A user's function may write into its batch, which must not reach what is being recorded."""
+def call_on_copy(function: Callable[[Batch], Any], columns: Columns) -> Columns:
+    """Call a user's function on a copy, so that its edits in place can't change what is being recorded."""
     batch = Batch(trees.map_leaves(lambda leaf: leaf.copy() if type(leaf) is np.ndarray else leaf.clone(), columns))
     result = function(batch)
     if not isinstance(result, Batch | dict | None):

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pipeline.config.validation import nearest
-from pipeline.connectors.base import Connector, Function
+from pipeline.connectors.base import Connector, FunctionStage
 from pipeline.connectors.policy_pipelines import PIPELINE_NAMES, Connectors
 from pipeline.connectors.stages import (
     action_packing,
@@ -28,14 +28,12 @@ _STOCK = {
 
 
 def connectors_from(settings: Mapping[str, Any]) -> Connectors:
-    stages = [
-        [_stage(spec, f"policy.connectors.{route}") for spec in settings.get(route, ())] for route in PIPELINE_NAMES
-    ]
+    stages = [[_stage(spec, f"policy.connectors.{name}") for spec in settings.get(name, ())] for name in PIPELINE_NAMES]
     return Connectors(*stages, defaults=settings.get("defaults", True))
 
 
-def _stage(spec: Any, key: str) -> Connector:
-    options = {"type": spec} if isinstance(spec, str) else dict(spec)
+def _stage(spec: str | Mapping[str, Any], key: str) -> Connector:
+    options: dict[str, Any] = {"type": spec} if isinstance(spec, str) else dict(spec)
     name = options.pop("type")
     if name not in _STOCK and ":" not in name:
         raise ConfigError(
@@ -47,7 +45,7 @@ def _stage(spec: Any, key: str) -> Connector:
         built = found(**options) if options or isinstance(found, type) else found
     except TypeError as error:
         raise ConfigError(f"{key}: can't build {name} from its options: {error}.") from error
-    stage = built if isinstance(built, Connector) else Function(built)
+    stage = built if isinstance(built, Connector) else FunctionStage(built)
     if name not in _STOCK:
         stage.spec = {"type": name, **options}
     return stage

@@ -1,4 +1,4 @@
-"""Runs the stages that remember, once for each env step, so that what is recorded is what the policy saw."""
+"""Runs history stages, such as frame stacks, once per env step, so that collectors record what the policy saw."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,7 +15,7 @@ from pipeline.envs.manager import EnvManager, Ready, Timestep
 
 
 class History:
-    """For each env, the latest output of each remembering stage. The last of `stages` is one."""
+    """Keeps each `HistoryStage`'s latest output for each env. The last of `stages` must be such a stage."""
 
     def __init__(self, stages: Sequence[Connector], env_num: int) -> None:
         self._stages, self._env_num = stages, env_num
@@ -53,7 +53,10 @@ class History:
 
 
 class HistoryWrapper:
-    """An env manager whose observations have passed through a `History`."""
+    """Wraps an env manager, and passes its observations through a `History`.
+
+    It forwards all else, and is no subclass of `EnvManager`, whose inherited methods would miss the wrapped state.
+    """
 
     def __init__(self, env: EnvManager, history: History) -> None:
         self._env, self.history = env, history
@@ -80,7 +83,7 @@ class HistoryWrapper:
 
 
 def with_history(stages: Sequence[Connector], env: EnvManager) -> EnvManager:
-    """Return the one view through these stages that all middleware share, or the env itself if there are none."""
+    """Return the wrapper for these stages, which all middleware share, or the env itself if there are none."""
     if not stages:
         return env
     if env.view is None or env.view[0] != list(map(id, stages)):

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.connectors.base import Connector, Function
-from pipeline.connectors.stages.episodes import EpisodeStage, Pieces, TimeAxis
+from pipeline.connectors.base import Connector, FunctionStage
+from pipeline.connectors.stages.episodes import EpisodeStage, PartialBatch, TimeAxis
 from pipeline.connectors.stages.tensors import NumpyToTensor
 from pipeline.data.batch import Batch, column_names, to_arrays, to_dict
 from pipeline.data.spaces import Space
@@ -17,12 +17,13 @@ from pipeline.data.trees import Columns, Tree
 from pipeline.kernel.errors import UsageError
 
 Selector = type | str | Connector
+Stage = Callable[[Batch], Any]  # A `Connector`, or any function of a batch.
 
 
 class ConnectorPipeline(Connector):
     """Stages in order, and itself a stage. A stage is named by its class, its name or itself."""
 
-    def __init__(self, stages: Iterable[Any] = ()) -> None:
+    def __init__(self, stages: Iterable[Stage] = ()) -> None:
         self._stages = _as_stages(stages)
         self._seconds: dict[str, float] | None = None
         self.on_edit: Callable[[], None] = self.plan
@@ -38,16 +39,16 @@ class ConnectorPipeline(Connector):
     def __getitem__(self, selector: Selector) -> Any:
         return self._stages[self._index(selector)]
 
-    def append(self, stage: Any) -> None:
+    def append(self, stage: Stage) -> None:
         self._edit(len(self._stages), 0, [stage])
 
-    def prepend(self, stage: Any) -> None:
+    def prepend(self, stage: Stage) -> None:
         self._edit(0, 0, [stage])
 
-    def insert_before(self, selector: Selector, stage: Any) -> None:
+    def insert_before(self, selector: Selector, stage: Stage) -> None:
         self._edit(self._index(selector), 0, [stage])
 
-    def insert_after(self, selector: Selector, stage: Any) -> None:
+    def insert_after(self, selector: Selector, stage: Stage) -> None:
         self._edit(self._index(selector) + 1, 0, [stage])
 
     def remove(self, selector: Selector) -> None:
@@ -60,7 +61,7 @@ class ConnectorPipeline(Connector):
         return observation_space, action_space
 
     def plan(self, skipped: int = 0) -> None:
-        """Work out which stages a batch needs. The first `skipped` are run by someone else."""
+        """Set `active_stages` to those that a batch must pass. The first `skipped` have run at collection."""
         self.active_stages = [
             stage
             for stage in self._stages[skipped:]
@@ -68,11 +69,11 @@ class ConnectorPipeline(Connector):
         ]
 
     def __call__(self, batch: Any) -> Any:
-        """A `Batch` of a batch, of a list of episodes or of a dict; but a dict of one that a `Batch` can't hold."""
+        """Convert a batch, a list of episodes or a dict to a `Batch`. A dict that no `Batch` can hold stays a dict."""
         if isinstance(batch, list):
-            batch = self._gathered(Pieces(batch, any(isinstance(stage, TimeAxis) for stage in self._stages)))
+            batch = self._gathered(PartialBatch(batch, any(isinstance(stage, TimeAxis) for stage in self._stages)))
         elif type(batch) is dict and batch:
-            if any(set(batch) <= set(getattr(stage, "modules", ())) for stage in self._stages):
+            if any(isinstance(stage, NumpyToTensor) and set(batch) <= set(stage.modules) for stage in self._stages):
                 return {module: self(own) for module, own in batch.items()}
             if passing := {name: value for name, value in batch.items() if _passes_through(name, value)}:
                 result = self({name: value for name, value in batch.items() if name not in passing})
@@ -96,12 +97,12 @@ class ConnectorPipeline(Connector):
         return self(Batch({name: value}))[name]
 
     def array(self, name: str, value: Tree) -> Tree:
-        """The same from arrays to arrays."""
+        """Send a single column through, and return it as an array or a tree of them."""
         return to_arrays(self.apply({name: value})[name])
 
     @contextmanager
     def timed(self) -> Iterator[dict[str, float]]:
-        """Adds up the seconds that each stage takes, by its name."""
+        """Add up the seconds that each stage takes, by its name."""
         self._seconds = defaultdict(float)
         try:
             yield self._seconds
@@ -120,13 +121,13 @@ class ConnectorPipeline(Connector):
 
     def _index(self, selector: Selector) -> int:
         for index, stage in enumerate(self._stages):
-            itself = getattr(stage, "function", stage)
+            itself = stage.function if isinstance(stage, FunctionStage) else stage
             is_of_class = isinstance(selector, type) and isinstance(itself, selector)
             if is_of_class or selector is itself or selector in (stage, stage.name, stage.kind):
                 return index
         raise UsageError(f"There is no stage {getattr(selector, '__name__', selector)} in {self!r}.")
 
-    def _edit(self, index: int, removed: int, added: list[Any]) -> None:
+    def _edit(self, index: int, removed: int, added: list[Stage]) -> None:
         before = self._stages
         self._stages = [*before[:index], *_as_stages(added), *before[index + removed :]]
         try:
@@ -137,7 +138,7 @@ class ConnectorPipeline(Connector):
             raise
 
 
-def _as_stages(given: Iterable[Any]) -> list[Connector]:
+def _as_stages(given: Iterable[Stage]) -> list[Connector]:
     stages: list[Connector] = []
     for stage in given:
         if isinstance(stage, type) or not callable(stage):
@@ -147,7 +148,7 @@ def _as_stages(given: Iterable[Any]) -> list[Connector]:
         if isinstance(stage, ConnectorPipeline):
             stages += stage.stages
         else:
-            stages.append(stage if isinstance(stage, Connector) else Function(stage))
+            stages.append(stage if isinstance(stage, Connector) else FunctionStage(stage))
     return stages
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from pipeline.connectors.base import Connector, ObservationStage
-from pipeline.connectors.pipelines import ConnectorPipeline
+from pipeline.connectors.base import Connector, ObservationStage, WithState, has_inverse, has_state, has_statistics
+from pipeline.connectors.pipelines import ConnectorPipeline, Stage
 from pipeline.connectors.stages.action_packing import UnpackActions, needs_packing
 from pipeline.connectors.stages.actions import ActionStage, ClipActions, RescaleActions, ShiftActions
 from pipeline.connectors.stages.as_when_acting import AsWhenActing
@@ -22,7 +22,7 @@ from pipeline.data.spaces import Space, same_layout
 from pipeline.kernel.errors import ConfigError, UsageError
 
 PIPELINE_NAMES = ("env_to_model", "model_to_env", "learner")
-_HOMES: dict[type, str] = {
+_PIPELINE_OF: dict[type, str] = {
     ObservationStage: "env_to_model",
     HistoryStage: "env_to_model",
     ActionStage: "model_to_env",
@@ -40,9 +40,9 @@ class Connectors:
 
     def __init__(
         self,
-        env_to_model: Iterable[Any] = (),
-        model_to_env: Iterable[Any] = (),
-        learner: Iterable[Any] = (),
+        env_to_model: Iterable[Stage] = (),
+        model_to_env: Iterable[Stage] = (),
+        learner: Iterable[Stage] = (),
         *,
         defaults: bool | Collection[str] = True,
     ) -> None:
@@ -65,7 +65,7 @@ class Connectors:
         if "learner" in with_defaults:
             self.learner.prepend(ConnectorPipeline([ObservationsFromEpisodes(), ColumnsFromEpisodes(), BatchItems()]))
             self.learner.append(NumpyToTensor())
-        self.at_collection: list[Connector] = []
+        self.at_collection: list[Connector] = []  # The stages that run once per env step, before it is recorded.
         self.has_statistics = False
         self._env_spaces: tuple[Space, Space] | None = None
         self._refused: tuple[type[Connector], ...] = ()
@@ -98,22 +98,23 @@ class Connectors:
             self.model_to_env.prepend(UnpackActions())
             self.observation_space, self.action_space = self._chain(observation_space, action_space)
         self._env_spaces, self._bound_at_collection = (observation_space, action_space), self.at_collection
-        for route in PIPELINE_NAMES:
-            getattr(self, route).on_edit = self._after_edit
+        for pipeline in self._pipelines.values():
+            pipeline.on_edit = self._after_edit
         return self
 
     @property
     def reward_scale(self) -> float:
         """The factor between the rewards that the learner sees and the env's."""
-        return float(math.prod(getattr(stage, "reward_scale", 1.0) for stage in self.learner.active_stages))
+        return float(math.prod(stage.reward_scale for stage in self.learner.active_stages))
 
     def update(self, batch: Batch, end_idx: Sequence[int] | None = None) -> None:
         """Let the running statistics see newly collected rows. The stock learners do, once an iteration."""
-        for route, columns in ((self.env_to_model, {"obs": to_dict(batch)["obs"]}), (self.learner, to_dict(batch))):
-            waiting = [stage for stage in route.active_stages if hasattr(stage, "update")]
-            for stage in route.active_stages:
-                if waiting and stage is waiting[0]:
-                    waiting.pop(0).update(Batch(columns), end_idx)
+        for pipeline, columns in ((self.env_to_model, {"obs": to_dict(batch)["obs"]}), (self.learner, to_dict(batch))):
+            waiting = sum(map(has_statistics, pipeline.active_stages))
+            for stage in pipeline.active_stages:
+                if has_statistics(stage):
+                    stage.update(Batch(columns), end_idx)
+                    waiting -= 1
                 if waiting:
                     columns = stage.apply(columns)
 
@@ -130,15 +131,20 @@ class Connectors:
             stage.load_state_dict(state[key])
 
     def describe(self) -> dict[str, list[dict[str, Any] | None]]:
-        """Each pipeline's stages as a config would list them; None for one that only code can build."""
-        return {route: [stage.describe() for stage in getattr(self, route).stages] for route in PIPELINE_NAMES}
+        """List each pipeline's stages as a config would, with None for a stage that only code can build."""
+        return {name: [stage.describe() for stage in pipeline.stages] for name, pipeline in self._pipelines.items()}
 
-    def _stateful(self) -> dict[str, Any]:
+    @property
+    def _pipelines(self) -> dict[str, ConnectorPipeline]:
+        return dict(zip(PIPELINE_NAMES, (self.env_to_model, self.model_to_env, self.learner), strict=True))
+
+    def _stateful(self) -> dict[str, WithState]:
         found, seen = {}, Counter[str]()
-        for route in PIPELINE_NAMES:
-            for stage in getattr(self, route).stages:
-                if hasattr(stage, "state_dict"):
-                    seen[key := f"{route}.{stage.name}"] += 1
+        for name, pipeline in self._pipelines.items():
+            for stage in pipeline.stages:
+                key = f"{name}.{stage.name}"  # These keys are stored in checkpoints.
+                if has_state(stage):
+                    seen[key] += 1
                     found[key if seen[key] == 1 else f"{key}.{seen[key]}"] = stage
         return found
 
@@ -160,31 +166,35 @@ class Connectors:
     def _chain(self, observation_space: Space, action_space: Space) -> tuple[Space, Space]:
         self._check_places()
         to_model, env_actions = self.env_to_model.stages, action_space
-        early = max((at + 1 for at, stage in enumerate(to_model) if isinstance(stage, HistoryStage)), default=0)
+        recorded_stages = max(
+            (at + 1 for at, stage in enumerate(to_model) if isinstance(stage, HistoryStage)), default=0
+        )
         self.recorded_space = observation_space
         for index, stage in enumerate(to_model):
             observation_space, _ = stage.adapt(observation_space, env_actions)
-            if index < early:
+            if index < recorded_stages:
                 self.recorded_space = observation_space
-                if hasattr(stage, "update"):
+                if has_statistics(stage):
                     raise ConfigError(
-                        f"policy.connectors.env_to_model: {to_model[early - 1].name} would store what {stage.name} "
-                        f"made with statistics that go stale. Put {stage.name} after it."
+                        f"policy.connectors.env_to_model: {to_model[recorded_stages - 1].name} would store what "
+                        f"{stage.name} made with statistics that go stale. Put {stage.name} after it."
                     )
         for stage in reversed(self.model_to_env.stages):
             toward_env, (_, action_space) = action_space, stage.adapt(observation_space, action_space)
-            if action_space != toward_env and not (isinstance(stage, ActionStage) or hasattr(stage, "inverse")):
+            if action_space != toward_env and not (isinstance(stage, ActionStage) or has_inverse(stage)):
                 raise ConfigError(
                     f"policy.connectors.model_to_env: {stage.name} changes the action space, so the learner needs "
                     "its inverse(batch) to take stored actions back."
                 )
-        self.at_collection = [each for each in to_model[:early] if not (each.is_idle or isinstance(each, EpisodeStage))]
+        self.at_collection = [
+            each for each in to_model[:recorded_stages] if not (each.is_idle or isinstance(each, EpisodeStage))
+        ]
         for stage in (*to_model, *self.learner.stages):
             if isinstance(stage, NumpyToTensor) and stage.device is None:
                 stage.target = self._device
             if isinstance(stage, NormalizeRewards):
                 stage.default_gamma = self._gamma
-        self.env_to_model.plan(early)
+        self.env_to_model.plan(recorded_stages)
         self.model_to_env.plan()
         spaces = self.recorded_space, env_actions
         for stage in self.learner.stages:
@@ -194,17 +204,17 @@ class Connectors:
             else:
                 spaces = stage.adapt(*spaces)
         self.learner.plan()
-        self.has_statistics = any(hasattr(stage, "update") for stage in (*to_model, *self.learner.stages))
+        self.has_statistics = any(has_statistics(stage) for stage in (*to_model, *self.learner.stages))
         return observation_space, action_space
 
     def _check_places(self) -> None:
-        for route in PIPELINE_NAMES:
-            for stage in getattr(self, route).stages:
-                home = next((home for kind, home in _HOMES.items() if isinstance(stage, kind)), route)
-                if home != route:
-                    raise ConfigError(f"policy.connectors.{route}: {stage.name} belongs in {home}. Move it there.")
+        for name, pipeline in self._pipelines.items():
+            for stage in pipeline.stages:
+                home = next((home for kind, home in _PIPELINE_OF.items() if isinstance(stage, kind)), name)
+                if home != name:
+                    raise ConfigError(f"policy.connectors.{name}: {stage.name} belongs in {home}. Move it there.")
                 if isinstance(stage, self._refused):
                     raise ConfigError(
-                        f"policy.connectors.{route}: this policy learns from single steps, so it can't use "
+                        f"policy.connectors.{name}: this policy learns from single steps, so it can't use "
                         f"{stage.name}. That is for a policy class of your own; for memory, set policy.model.recurrent."
                     )

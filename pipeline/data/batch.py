@@ -18,7 +18,7 @@ import torch
 from pipeline.data.trees import Tree, leaves
 from pipeline.kernel import startup
 
-with warnings.catch_warnings(), startup.without("jax"):  # That would take as long as torch.
+with warnings.catch_warnings(), startup.without("jax"):  # treevalue would load jax, which is slow.
     warnings.filterwarnings("ignore", r"`torch\.utils\._pytree\._register_pytree_node` is deprecated", FutureWarning)
     from treevalue import TreeValue
     from treevalue.tree.common import TreeStorage
@@ -91,7 +91,7 @@ class Batch(TreeValue):  # type: ignore[misc]
 
     @staticmethod
     def cat(batches: Sequence[Batch]) -> Batch:
-        """The rows of all these batches, which must have the same columns."""
+        """Concatenate the rows of batches, which must have the same columns."""
         if not batches:
             raise ValueError("Batch.cat needs at least one batch.")
         return Batch(_zip_storages(lambda *parts: torch.cat(parts), [TreeValue._detach(each) for each in batches]))
@@ -106,12 +106,12 @@ def to_device(data: torch.Tensor | np.ndarray, device: torch.device) -> torch.Te
 
 
 def to_tensors(tree: Tree) -> Any:
-    """An array tree as a tensor or a `Batch`, sharing its memory."""
+    """Convert an array tree to a tensor or a `Batch`, sharing its memory."""
     return Batch(tree) if type(tree) is dict else _from_numpy(tree)
 
 
 def to_arrays(data: Any) -> Tree:
-    """Tensors, batches or mappings as an array tree. CPU tensors share their memory with it."""
+    """Convert tensors, batches or mappings to an array tree. CPU tensors share their memory with it."""
     kind = type(data)
     if kind is np.ndarray:
         return data
@@ -131,14 +131,14 @@ def to_arrays(data: Any) -> Tree:
 
 
 def to_dict(batch: Any) -> dict[str, Any]:
-    """Plain nested dicts, with each column as it is now."""
+    """Convert a batch to plain nested dicts, in which arrays stay arrays and tensors stay tensors."""
     batch = batch if type(batch) is Batch else Batch(batch)
     columns = {name: raw_column(batch, name) for name in column_names(batch)}
     return {name: to_dict(column) if isinstance(column, Batch) else column for name, column in columns.items()}
 
 
 def raw_column(batch: Batch, name: str) -> Any:
-    """A tensor or a `Batch`, or else the array that has not been read as a tensor yet."""
+    """Return a column without converting it: an array that has not been read as a tensor yet stays an array."""
     child = TreeValue._detach(batch).detach()[name]
     if type(child) is DelayedFuncProxy and child.func is _from_numpy and not child.calculated:
         return child.args[0]

@@ -12,7 +12,7 @@ def gae(
     gamma: float,
     lam: float,
 ) -> np.ndarray:
-    """Generalised advantage estimates. All arrays are [rows], in time order.
+    """Compute generalised advantage estimates (Schulman et al., 2016). All arrays are [rows], in time order.
 
     `terminated` marks rows with no future, whose `next_value` is ignored. `last` marks rows that
     the next row does not continue: episode ends of either kind, and collection cuts.
@@ -35,7 +35,7 @@ def vtrace(
     rho: np.ndarray,
     trace: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """V-trace's advantages and value targets. The arrays are as for `gae`.
+    """Compute V-trace advantages and value targets (Espeholt et al., 2018). The arrays are as for `gae`.
 
     `rho` is the clipped importance ratio that weighs each step's error, and `trace` is lambda times
     the one that carries later errors back. The advantages are yet to be weighed by `rho`.
@@ -52,7 +52,7 @@ def vtrace(
 
 
 def nstep_return(reward: np.ndarray, valid: np.ndarray, gamma: float) -> tuple[np.ndarray, np.ndarray]:
-    """The discounted sum of each window's rewards, and the discount on the value that follows it.
+    """Compute the discounted sum of each window's rewards, and the discount on the value that follows it.
 
     `reward` and `valid` are [n, batch]; the valid steps of a window come first. Both results are [batch].
     """

@@ -8,7 +8,7 @@ Schedule = Callable[[int], float]
 
 
 def make_schedule(spec: float | Mapping[str, Any]) -> Schedule:
-    """A constant, or `dict(start, end, steps, type)`, which holds `end` from `steps` on.
+    """Build a schedule from a constant or from `dict(start, end, steps, type)`, which holds `end` from `steps` on.
 
     "linear" moves in equal steps, "exp" in equal ratios, and "cosine" along half a cosine wave.
     """

@@ -18,14 +18,14 @@ def map_leaves(function: Callable[[Any], Any], tree: Tree) -> Tree:
 
 
 def map_with_paths(function: Callable[[str, Any], Any], tree: Tree, path: str = "") -> Tree:
-    """`function(path, leaf)` for each leaf, with the paths that `leaves` gives."""
+    """Map `function(path, leaf)` over each leaf, with the paths that `leaves` gives."""
     if type(tree) is not dict:
         return function(path, tree)
     return {name: map_with_paths(function, child, f"{path}.{name}" if path else name) for name, child in tree.items()}
 
 
 def leaves(tree: Tree, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Each leaf with its dotted path."""
+    """Yield each leaf with its dotted path."""
     if type(tree) is dict:
         for name, child in tree.items():
             yield from leaves(child, f"{path}.{name}" if path else name)
@@ -40,28 +40,28 @@ def row_count(tree: Tree) -> int:
 
 
 def take(tree: Tree, rows: np.ndarray) -> Tree:
-    """A copy of these rows."""
+    """Return a copy of these rows."""
     if type(tree) is dict:
         return {name: take(child, rows) if type(child) is dict else child.take(rows, 0) for name, child in tree.items()}
     return tree.take(rows, 0)
 
 
 def joined(parts: Sequence[Tree]) -> Tree:
-    """The rows of trees that have the same leaves, end to end."""
+    """Concatenate the rows of trees that have the same leaves."""
     if type(parts[0]) is not dict:
         return np.concatenate(parts)
     return {name: joined([part[name] for part in parts]) for name in parts[0]}
 
 
 def copy_of(columns: Columns, index: Any) -> Columns:
-    """A copy of `leaf[index]`, for each leaf."""
+    """Return a copy of `leaf[index]`, for each leaf."""
     return {
         name: copy_of(child, index) if type(child) is dict else child[index].copy() for name, child in columns.items()
     }
 
 
 def assign(tree: Tree, index: Any, values: Tree) -> None:
-    """`leaf[index] = value`, for each leaf of `values`."""
+    """Set `leaf[index] = value`, for each leaf of `values`."""
     if type(tree) is not dict:
         tree[index] = values
         return
@@ -73,7 +73,7 @@ def assign(tree: Tree, index: Any, values: Tree) -> None:
 
 
 def zeros_like_rows(tree: Tree, *leading: int) -> Tree:
-    """Zeros with the rows' shapes and dtypes, and these leading axes in place of the row axis."""
+    """Return zeros with the rows' shapes and dtypes, and these leading axes in place of the row axis."""
     return map_leaves(lambda leaf: np.zeros((*leading, *leaf.shape[1:]), leaf.dtype), tree)
 
 
@@ -83,7 +83,7 @@ def equal(left: Tree, right: Tree) -> bool:
 
 
 def layout(tree: Tree) -> Any:
-    """The names, shapes and dtypes, to compare with `==`."""
+    """List the names, shapes and dtypes, to compare with `==`."""
     return [
         (name, layout(child)) if type(child) is dict else (name, child.shape, child.dtype)
         for name, child in tree.items()
@@ -91,7 +91,7 @@ def layout(tree: Tree) -> Any:
 
 
 def describe_mismatch(stored: Tree, leading_axes: int, new: Tree, rows: int) -> str | None:
-    """Why `rows` new rows can't be written to the stored columns, or None if they can."""
+    """Say why `rows` new rows can't be written to the stored columns, or return None if they can."""
     have, got = dict(leaves(stored)), dict(leaves(new))
     for path, leaf in got.items():
         if leaf.shape[:1] != (rows,):

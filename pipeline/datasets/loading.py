@@ -24,14 +24,14 @@ _MINARI = "minari:"
 
 
 def is_dataset(source: str | os.PathLike[str]) -> bool:
-    """As opposed to the folder of a saved buffer."""
+    """Whether `source` names a dataset, and not the folder of a saved replay buffer."""
     path = Path(source).expanduser()
     is_named_so = re.search(r"\.npz$|:", str(path)) or (re.search(r"-v\d+$", str(path)) and not path.exists())
     return not (path / "manifest.json").exists() and bool(is_named_so or _is_minari(path))
 
 
-def load_dataset(source: Any, observation_space: Space | None = None, action_space: Space | None = None) -> Batch:
-    """Rows like those that a collector delivers. Given the spaces, they are checked against them.
+def load_dataset(source: object, observation_space: Space | None = None, action_space: Space | None = None) -> Batch:
+    """Load a dataset as rows like those of a collector, and check them against the spaces, if those are given.
 
     `source` is a .npz file; a Minari dataset, its folder, or its id; a dict or `Batch` of columns, under D4RL's names
     or ours; or a "module:function" that returns any of these.
@@ -53,7 +53,7 @@ def _is_minari(folder: Path) -> bool:
     return (folder / "data" / "metadata.json").is_file()
 
 
-def _read(source: Any) -> Columns:
+def _read(source: object) -> Columns:
     if isinstance(source, Batch | Mapping):
         given: Columns = dict(source) if isinstance(source, Mapping) else to_arrays(source)
         return {FILE_NAMES.get(name, name): _as_tree(name, column) for name, column in given.items()}
@@ -68,7 +68,7 @@ def _read(source: Any) -> Columns:
         return _read(import_object(text, "dataset")())
     if path.suffix and not _is_minari(path):
         raise UsageError('it is not a .npz file, a Minari id or folder, or a "module:function".')
-    return minari.read_minari(minari.opened(text.removeprefix(_MINARI)))
+    return minari.read_minari(minari.open_minari(text.removeprefix(_MINARI)))
 
 
 def _as_tree(name: str, column: Any) -> Tree:
@@ -137,7 +137,7 @@ def _narrowed(leaf: np.ndarray) -> np.ndarray:
 
 
 def _fitted(column: Tree, space: Space, name: str) -> Tree:
-    """In the space's shapes and dtypes."""
+    """Check a column against a space, and give it the space's shapes and dtypes."""
     layout, given = allocate(space, 0), dict(trees.leaves(column, name))
     parts: dict[str, Any] = dict(zip(dict(trees.leaves(layout, name)), leaf_spaces(space), strict=True))
     if missing := [path for path in parts if path not in given]:

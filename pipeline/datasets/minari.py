@@ -11,8 +11,8 @@ from pipeline.data.trees import Columns, Tree
 from pipeline.kernel.errors import UsageError
 
 
-def opened(source: str) -> Any:
-    """By its id, or by its folder."""
+def open_minari(source: str) -> Any:
+    """Open a dataset by its id or its folder."""
     if importlib.util.find_spec("minari") is None:
         raise UsageError("a Minari dataset needs an extra: pip install 'rlpipe[offline]'")
     import minari
@@ -27,7 +27,7 @@ def opened(source: str) -> Any:
 
 
 def read_minari(dataset: Any) -> Columns:
-    """Under D4RL's names."""
+    """Read all episodes into columns with D4RL's names."""
     episodes = [_episode(episode) for episode in dataset.iterate_episodes() if len(episode.rewards)]
     if not episodes:
         raise UsageError("it has no steps.")

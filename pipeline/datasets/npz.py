@@ -26,7 +26,7 @@ FILE_NAMES = {
 
 
 def read_npz(path: Path) -> Columns:
-    """Under the file's own names, with those that are no columns of ours left out."""
+    """Read the columns that `FILE_NAMES` lists, under their names in the file."""
     columns: Columns = {}
     try:
         archive = np.load(path)

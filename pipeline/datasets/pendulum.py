@@ -1,7 +1,5 @@
 """The datasets of Pendulum-v1 that the shipped offline configs make for themselves."""
 
-from typing import Any
-
 import gymnasium as gym
 import numpy as np
 
@@ -16,16 +14,16 @@ def expert(obs: np.ndarray) -> np.ndarray:
     return np.array([np.clip(torque, -2, 2)], np.float32)
 
 
-def demonstrations() -> dict[str, Any]:
+def demonstrations() -> dict[str, np.ndarray]:
     return _played([True] * 100)
 
 
-def mixed() -> dict[str, Any]:
+def mixed() -> dict[str, np.ndarray]:
     """The even episodes are the `expert`'s, and the odd ones random."""
     return _played([True, False] * 100)
 
 
-def _played(by_expert: list[bool]) -> dict[str, Any]:
+def _played(by_expert: list[bool]) -> dict[str, np.ndarray]:
     env, rows = gym.make("Pendulum-v1"), []
     env.action_space.seed(0)
     for episode, is_expert in enumerate(by_expert):

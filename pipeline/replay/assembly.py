@@ -43,7 +43,7 @@ ROLES = tuple(_CLASSES)
 
 
 def part_from(role: str, settings: Mapping[str, Any]) -> Any:
-    """The part that a config's section, or `BufferPart.describe`, describes."""
+    """Build a part from its section in a config, or from the result of its `describe`."""
     options = dict(settings)
     kind = options.pop("type", "episodes")
     return next(each for each in _CLASSES[role] if each.kind == kind)(**options)
@@ -66,7 +66,7 @@ class BufferParts:
         return {role: getattr(self, role).describe() for role in ROLES}
 
     def structure(self) -> dict[str, Any]:
-        """The settings on which the stored arrays depend, by their config keys."""
+        """Return the settings on which the stored arrays depend, by their config keys."""
         is_ring = isinstance(self.writer, writers.RoundRobinWriter)
         sections = {
             "storage": {"type": "array"} if self.storage.can_be_shared else {"type": self.storage.describe()["type"]},
@@ -79,7 +79,7 @@ class BufferParts:
 
 
 def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> str:
-    """What sets two structures apart, in words; empty if nothing does."""
+    """Describe how two results of `BufferParts.structure` differ, or return an empty string."""
     keys = [key for key in stored if key in wanted and stored[key] != wanted[key]]
     found = [f"replay.{key} is {wanted[key]!r}, but was {stored[key]!r}" for key in keys]
     if ("episodes.type" in stored) != ("episodes.type" in wanted):

@@ -1,4 +1,4 @@
-"""What a buffer and an ensemble of buffers both offer."""
+"""The interface that a buffer and an ensemble of buffers share."""
 
 import os
 from abc import ABC, abstractmethod
@@ -58,7 +58,7 @@ class Replay(ABC):
         return int(self.extend([row])[0])
 
     def extend_grid(self, batch: RowData, time_axis: int = 1) -> np.ndarray:
-        """Write columns of shape [envs, time, ...], or with `time_axis=0` [time, envs, ...], a lane for each env."""
+        """Write one trajectory per env, from columns [envs, time, ...], or [time, envs, ...] with `time_axis=0`."""
         columns = as_columns(batch)
         shapes = {leaf.shape[:2] for _, leaf in trees.leaves(columns)}
         if time_axis not in (0, 1) or len(shapes) != 1 or len(grid := shapes.pop()) != 2:
@@ -76,7 +76,7 @@ class Replay(ABC):
 
     @abstractmethod
     def check_batch_size(self, batch_size: int) -> None:
-        """Refuse a size that it could never serve."""
+        """Refuse a batch size that the buffer could never serve."""
 
     @abstractmethod
     def can_sample(self, batch_size: int) -> bool:
@@ -86,13 +86,13 @@ class Replay(ABC):
         return self._next(batch_size if type(batch_size) is int and batch_size > 0 else self._size_of(batch_size))[0]
 
     def sample_with_info(self, batch_size: int | None = None) -> tuple[Any, Columns]:
-        """A sample, and apart from it the `index` of its rows and whatever else the sampler and the unit tell."""
+        """Return a sample, and a dict with the `index` of its rows and the columns that sampler and unit add."""
         sample, draw = self._next(self._size_of(batch_size))
         shape = (-1, draw.time_steps) if draw.time_steps else (-1,)
         return sample, {name: values.reshape(shape).copy() for name, values in draw.info.items()}
 
     def __iter__(self) -> Iterator[Any]:
-        """Samples of `batch_size`: without end, or to the end of the sampler's epoch."""
+        """Yield samples of `batch_size`: without end, or to the end of the sampler's epoch."""
         size, has_ended = self._size_of(None), False
         while not has_ended:
             sample, draw = self._next(size)
@@ -116,7 +116,7 @@ class Replay(ABC):
 
     @abstractmethod
     def frozen(self) -> AbstractContextManager[Any]:
-        """No other thread or process changes it within this block."""
+        """Return a context within which no other thread or process changes the buffer."""
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a folder that `load` reads. One that holds a saved buffer is replaced."""

@@ -147,7 +147,7 @@ class ReplayBuffer(EnsembleMember):
                     self.storage.add_columns(new)
 
     def end_episodes(self) -> None:
-        """No later write continues a stored episode, whatever its id. For a new run on an old buffer."""
+        """Keep later writes from continuing any stored episode, as when a new run starts on an old buffer."""
         with self._lock:
             self._ring.end_episodes()
 
@@ -167,7 +167,7 @@ class ReplayBuffer(EnsembleMember):
             return self.sampler.can_draw(batch_size)
 
     def __getitem__(self, index: Index) -> Any:
-        """The rows in these slots, after the transforms."""
+        """Return the rows in these slots, after the transforms."""
         slots = checked_slots(to_arrays(index), self.capacity)
         with self._lock:
             if (slots < 0).any() or (self.writer.generations(slots) < 0).any():
@@ -177,13 +177,13 @@ class ReplayBuffer(EnsembleMember):
         return found if np.ndim(index) else found[0]
 
     def generations(self, index: Index) -> np.ndarray:
-        """For each slot, a number that changes when it is written or cleared; -1 if it holds no row."""
+        """Return for each slot a number that changes when it is written or cleared; -1 if it holds no row."""
         slots = checked_slots(to_arrays(index), self.capacity)
         with self._lock:
             return np.where(slots < 0, -1, self.writer.generations(slots))
 
     def update(self, index: Index, columns: RowData, generation: ArrayLike | None = None) -> np.ndarray:
-        """Replace stored columns in the slots that hold a row (of this `generation`). Returns which do."""
+        """Replace stored columns in the slots that hold a row (of this `generation`). Return a mask of those."""
         if not self.writer.is_writable:
             raise self._immutable()
         slots, values = checked_slots(to_arrays(index), self.capacity), as_columns(columns)
@@ -220,7 +220,7 @@ class ReplayBuffer(EnsembleMember):
             self._ring.prioritized.env_step = env_step
 
     def state_dict(self) -> dict[str, Any]:
-        """Views of its arrays, not copies: save them before the next write."""
+        """Return views of the buffer's arrays, not copies: save them before the next write."""
         self._prefetcher.settle()
         with self._lock:
             own = {"stream": self._ring.stream.state_dict(), "transforms": self._postprocessor.state_dict()}
@@ -261,7 +261,7 @@ class ReplayBuffer(EnsembleMember):
 
     @classmethod
     def from_saved(cls, path: str | os.PathLike[str], **options: Any) -> Self:
-        """A saved buffer with the parts and size that it had, but for those among the constructor's `options`."""
+        """Open a saved buffer with the parts and size that it had. `options` for the constructor override those."""
         buffer = cls(**_settings_of(saving.read_state(path), path) | options)
         buffer.load(path)
         return buffer

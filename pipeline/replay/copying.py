@@ -17,7 +17,7 @@ _ROWS_AT_ONCE = 1024
 
 
 def transfer(source: Ring, target: Ring) -> None:
-    """Replace the target's rows, with their priorities and episodes. Whatever refuses them does so first."""
+    """Replace the target's rows, with their priorities and episodes. A refusal leaves the target unchanged."""
     slots = source.writer.live_slots()
     if len(slots) > target.capacity:
         raise UsageError(
@@ -62,8 +62,8 @@ def _links(source: Ring, slots: np.ndarray, wanted: Episodes) -> Links:
                     "episodes could be pieced together. If they are one env's, in order, set id_key=None."
                 )
             count = len(rows) if isinstance(rows, list) else trees.row_count(rows)
-            stretches = episodes.stretches(rows, [count - 1])
+            segments = episodes.stretches(rows, [count - 1])
             # With ids, the rows may be several envs', so an episode's end leads nowhere.
-            episodes.link(ring.rows[1] + np.arange(count), stretches, across_resets=wanted.id_key is None)
+            episodes.link(ring.rows[1] + np.arange(count), segments, across_resets=wanted.id_key is None)
             ring.commit(count)
     return episodes.links_of(np.arange(len(slots)))

@@ -21,7 +21,7 @@ from pipeline.replay.samplers.slices import BaseSliceSampler
 from pipeline.replay.units import Unit
 from pipeline.system.seeding import UniformStream
 
-# What a member that does not tell these means.
+# The values of these columns for the rows of a member whose sampler does not add them.
 _INFO_DEFAULTS = {"priority_weight": np.float32(1), "validity_mask": True, "learning_mask": True}
 
 _TRANSITION_COLUMNS = ("obs", "action", "reward", "next_obs", "terminated")
@@ -96,7 +96,7 @@ class ReplayEnsemble(Replay):
             yield
 
     def extend(self, batch: RowData, trajectory_end_idx: Sequence[int] | None = None) -> np.ndarray:
-        """Returns the slots in the first member that takes writes."""
+        """Write to every member that takes writes, and return the slots in the first of them."""
         if not self._writable:
             raise UsageError("Every member of this ensemble is immutable. Add one that takes writes.")
         for member in self._writable[1:]:  # So that a refusal leaves them all as they were.
@@ -165,7 +165,7 @@ class ReplayEnsemble(Replay):
             member.close()
 
     def _exact_shares(self, batch_size: int) -> np.ndarray:
-        """In slices, or else in rows."""
+        """Return each member's unrounded share of a batch, counted in slices if they sample those, else in rows."""
         shares = np.array([len(member) for member in self.members], float) if self._shares is None else self._shares
         if not shares.any():
             raise UsageError("The replay buffer is empty. Write to it, with data_pusher or extend, before sampling.")
@@ -215,7 +215,7 @@ class ReplayEnsemble(Replay):
 
 
 def _add_zero_columns(samples: list[Batch]) -> None:
-    """Learners take zeros for no mask and no memory, so demonstrations without them leave other rows theirs."""
+    """Give zeros to samples that lack masks or RNN states, so that the other members' rows can keep theirs."""
     for name in ("action_mask", "next_action_mask", "state"):
         if given := next((each for each in samples if name in each), None):
             blank = map_tensors(torch.zeros_like, given[name][:1])

@@ -16,7 +16,7 @@ _DEFAULT_KEY = "env_data_id"
 
 
 class Segment(NamedTuple):
-    """Rows of a write that follow each other in one episode."""
+    """Consecutive rows of a write that belong to one episode. `lane` is the env's place in the write."""
 
     start: int
     last: int
@@ -69,13 +69,13 @@ class Episodes(BufferPart):
         self.forget_open()
 
     def forget_open(self) -> None:
-        """Later writes continue nothing. These two are per process, so writers can't mix up their ids."""
+        """Keep later writes from continuing an episode. Each process tracks its own, so their ids can't clash."""
         self._open: dict[tuple[int, int], tuple[int, int | None]] = {}  # Lane and episode to its newest row and step.
         self._ended: dict[int, int] = {}  # Lane to its newest row's number, if that ended an episode.
         self._prune_at = 1024
 
     def stretches(self, rows: Rows, lane_ends: Sequence[int]) -> list[Segment]:
-        """Reads a write and changes nothing, so it is here that one is refused."""
+        """Check a write and split it into segments, changing nothing. `lane_ends` has each env's last row."""
         count = lane_ends[-1] + 1
         ids, steps = self._column(rows, self.id_key, count), self._column(rows, self.step_key, count)
         flags = [flag for key in self.end_keys if (flag := self._column(rows, key, count)) is not None]
@@ -96,17 +96,17 @@ class Episodes(BufferPart):
             cuts[:-1] |= ids[1:] != ids[:-1]
         if steps is not None:
             cuts[:-1] |= steps[1:] != steps[:-1] + 1
-        found_stretches, start, lane = [], 0, 0
+        segments, start, lane = [], 0, 0
         for last in np.flatnonzero(cuts).tolist():
             while lane_ends[lane] < start:
                 lane += 1
             episode = lane if ids is None else int(ids[start])
             step = None if steps is None else int(steps[start])
-            found_stretches.append(Segment(start, last, lane, episode, step, bool(ends[last])))
+            segments.append(Segment(start, last, lane, episode, step, bool(ends[last])))
             start = last + 1
         if steps is not None:
-            self._check_order(found_stretches)
-        return found_stretches
+            self._check_order(segments)
+        return segments
 
     def link(self, slots: np.ndarray, stretches: Sequence[Segment], *, across_resets: bool = True) -> None:
         """Record the rows of a write for which the ring has reserved these slots."""
@@ -130,12 +130,12 @@ class Episodes(BufferPart):
             self._prune_at = 1024 + 2 * len(self._open)
 
     def successors(self, slots: np.ndarray) -> np.ndarray:
-        """The rows that these slots link ahead to."""
+        """Return the slots of the rows that follow these in their episodes."""
         gaps = self._gaps[slots, 0]
         return np.asarray((slots + gaps)[gaps > 0] % self._capacity)
 
     def links_of(self, slots: np.ndarray) -> Links:
-        """They are distances, so they hold wherever these rows are written in the same order."""
+        """Return the rows' links. They are distances, so they hold wherever the rows are written in this order."""
         return Links(self._gaps[slots], self._ends[slots])
 
     def set_links(self, slots: np.ndarray, links: Links) -> None:
@@ -154,19 +154,19 @@ class Episodes(BufferPart):
         return Walk(slots, reach[0], reach[1])
 
     def measure(self, slots: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
-        """How many rows, up to `most`, each one's episode has from it on; and whether it is the first that is held."""
+        """Count the rows, up to `most`, from each slot to its episode's end, and flag episodes' first held rows."""
         rows, is_first = np.empty(len(slots), np.int64), np.empty(len(slots), bool)
         self._kernels.measure(*self._links(), slots, most, rows, is_first)
         return rows, is_first
 
     def advance(self, slots: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        """The rows this many steps later, which must exist."""
+        """Return the slots of the rows this many steps later, which must exist."""
         moved = slots.copy()
         self._kernels.advance(*self._links(), moved, steps)
         return moved
 
     def count_off(self, slots: np.ndarray, period: int, places: np.ndarray) -> None:
-        """Give each of these rows in turn the place after its predecessor's, from 0 to `period - 1` and round."""
+        """Number each of these rows in `places`: one more than its predecessor, modulo `period`."""
         self._kernels.count_off(*self._links(), slots, period, places)
 
     def state_dict(self) -> dict[str, Any]:

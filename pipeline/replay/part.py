@@ -1,4 +1,4 @@
-"""What storages, writers, samplers and units have in common."""
+"""The base class of a buffer's parts: its storage, writer, sampler, unit and `Episodes`."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ from pipeline.kernel.errors import UsageError
 
 @dataclasses.dataclass(eq=False)
 class BufferPart:
-    """Its fields are its settings. A buffer works with a copy, so one instance can be given to many."""
+    """A part's dataclass fields are its settings. A buffer works with a copy, so one instance can be given to many."""
 
     kind: ClassVar[str]  # Its `type` in a config.
 
@@ -19,7 +19,7 @@ class BufferPart:
         return dataclasses.replace(self)
 
     def describe(self) -> dict[str, Any]:
-        """Its kind and settings, as a config would give them."""
+        """Return the part's type and settings, as a config would give them."""
         return {"type": self.kind, **{field.name: getattr(self, field.name) for field in dataclasses.fields(self)}}
 
     def _require_whole(self, minimum: int, *names: str) -> None:

@@ -1,4 +1,4 @@
-"""What happens to sampled rows on their way to the caller, and ahead of the call."""
+"""Turns sampled rows into the sample that the caller gets."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +13,7 @@ Transform = Callable[[Any], Any]
 
 
 class Postprocessor:
-    """Collates, lays out, transforms and pins."""
+    """Collates, reshapes, transforms and pins samples, and applies the transforms' inverses to writes."""
 
     def __init__(self, transforms: Sequence[Transform], collate: Transform | None, pin_memory: bool) -> None:
         self.transforms: list[Any] = [each() if isinstance(each, type) else each for each in transforms]

@@ -1,4 +1,4 @@
-"""The four parts at work on one `Arena`. Every change to a buffer's content passes through here."""
+"""Coordinates a buffer's parts on one `Arena`. Every change to the buffer's content passes through here."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -17,12 +17,12 @@ from pipeline.replay.storages.tensors import TensorStorage
 from pipeline.replay.writers import RoundRobinWriter
 from pipeline.system.seeding import UniformStream
 
-_CHANGING, _LOADING = 1, 2  # Of `Arena.is_writing`.
+_CHANGING, _LOADING = 1, 2  # The values of `Arena.is_writing` during a change.
 _NO_SLOTS = np.zeros(0, np.int64)
 
 
 class Ring:
-    """Its callers hold `arena.lock`."""
+    """The slots of a buffer, with the storage and the indexes kept in agreement. Callers hold `arena.lock`."""
 
     def __init__(self, parts: BufferParts, arena: Arena, seed: int, *, shared: bool) -> None:
         self.parts, self.arena, self.capacity = parts, arena, parts.capacity
@@ -57,23 +57,23 @@ class Ring:
                 self._write(self.storage.data, self.capacity, [self.capacity - 1], in_place=True)
 
     def write(self, rows: Rows, count: int, lane_ends: Sequence[int]) -> np.ndarray:
-        """Rows that the storage has accepted. Returns their slots."""
+        """Write rows that the storage has accepted, and return their slots. `lane_ends` has each env's last row."""
         if count <= self.capacity:
             return self._write(rows, count, lane_ends)
         self.inspect(rows, lane_ends)
         slots = []
-        for start in range(0, count, self.capacity):  # In pieces, so that no write laps itself.
+        for start in range(0, count, self.capacity):  # In chunks, so that no write overwrites its own rows.
             index = np.arange(start, min(count, start + self.capacity))
             ends = [min(end, int(index[-1])) - start for end in lane_ends]
             slots.append(self._write(select(rows, index), len(index), ends))
         return np.concatenate(slots)
 
-    def refill(self, pieces: Iterable[Rows], links: Links | None, priorities: np.ndarray | None) -> None:
+    def refill(self, chunks: Iterable[Rows], links: Links | None, priorities: np.ndarray | None) -> None:
         """Replace the rows by these, which fit and have been checked."""
         self.clear()
         self.arena.is_writing[0], written = _LOADING, [_NO_SLOTS]
-        for piece in pieces:
-            rows, count = self.storage.accept(piece)
+        for chunk in chunks:
+            rows, count = self.storage.accept(chunk)
             self.storage.write(place := self.writer.reserve(rows, count), rows)
             self.writer.commit(count)
             written.append(np.arange(place.start, place.stop) if isinstance(place, slice) else place)
@@ -87,9 +87,8 @@ class Ring:
     def end_episodes(self) -> None:
         if self.episodes is not None:
             self.episodes.forget_open()
-        if isinstance(self.writer, RoundRobinWriter) and len(
-            self.writer
-        ):  # For a `transfer` that has only ids to go by.
+        if isinstance(self.writer, RoundRobinWriter) and len(self.writer):
+            # Episode ids may start over here, which `transfer` must know to rebuild episodes from ids.
             oldest, end = self.writer.rows
             breaks = [row for row in self.arena.notes.get("breaks", []) if oldest < row < end]
             self.arena.note("breaks", [*breaks[-1000:], end])
@@ -107,7 +106,7 @@ class Ring:
         if not self.sampler.keeps_index:
             draw = self.sampler.draw(batch_size, self.stream)
         else:
-            self.arena.is_writing[0] = _CHANGING  # Some change their index as they draw.
+            self.arena.is_writing[0] = _CHANGING  # Some samplers change their index as they draw.
             try:
                 draw = self.sampler.draw(batch_size, self.stream)
             finally:
@@ -158,13 +157,13 @@ class Ring:
         self.arena.is_writing[0] = 0
 
     def inspect(self, rows: Rows, lane_ends: Sequence[int]) -> tuple[list[Segment] | None, np.ndarray | None]:
-        """All that can refuse a write, before anything changes."""
+        """Run every check that can refuse a write, and return its segments and priorities. Nothing is changed."""
         self.writer.check(rows)
-        stretches = None if self.episodes is None else self.episodes.stretches(rows, lane_ends)
-        return stretches, None if self.prioritized is None else self.prioritized.priorities_in(rows)
+        segments = None if self.episodes is None else self.episodes.stretches(rows, lane_ends)
+        return segments, None if self.prioritized is None else self.prioritized.priorities_in(rows)
 
     def _write(self, rows: Rows, count: int, lane_ends: Sequence[int], in_place: bool = False) -> np.ndarray:
-        stretches, priorities = (None, None) if self._has_no_index else self.inspect(rows, lane_ends)
+        segments, priorities = (None, None) if self._has_no_index else self.inspect(rows, lane_ends)
         self.arena.is_writing[0] = _CHANGING
         place = self.writer.reserve(rows, count)
         slots = placed = np.arange(place.start, place.stop) if type(place) is slice else np.asarray(place)
@@ -175,9 +174,9 @@ class Ring:
         if len(placed) and not in_place:
             self.storage.write(place, rows)
         if self.episodes is not None:
-            assert stretches is not None
+            assert segments is not None
             orphans = self.episodes.successors(slots)
-            self.episodes.link(slots, stretches)
+            self.episodes.link(slots, segments)
         self.writer.commit(count)
         if len(placed) and self.sampler.keeps_index:
             self.sampler.written(placed, priorities)
@@ -194,7 +193,7 @@ class Ring:
             self.episodes.forget_open()
 
     def _recover(self) -> None:
-        """After a process died in a write. The ring knows which rows are whole; all else is derived from them."""
+        """Repair the buffer after a process died in a write: rebuild the indexes from the rows that are whole."""
         if not isinstance(self.writer, RoundRobinWriter) or self.arena.is_writing[0] == _LOADING:
             raise UsageError(
                 "A process died while it changed this replay buffer, and whole rows can't be told from torn ones. "

@@ -46,7 +46,7 @@ def is_record(item: object) -> bool:
 
 
 def as_columns(data: Any) -> Columns:
-    """A batch, a dict of columns, or a list of rows, as arrays."""
+    """Convert a batch, a dict of columns or a list of rows to a dict of arrays."""
     if type(data) is Batch or is_record(data):
         columns: Columns = to_arrays(data)
         return columns
@@ -65,7 +65,7 @@ def as_columns(data: Any) -> Columns:
 
 
 def column(rows: Rows, key: str) -> np.ndarray | None:
-    """The column at a dotted path, or None if there is none."""
+    """Return the column at a dotted path, or None if there is none."""
     if isinstance(rows, list):
         values = [column(item, key) if is_record(item) else None for item in rows]
         return None if any(value is None for value in values) else np.array(values)
@@ -79,7 +79,7 @@ def column(rows: Rows, key: str) -> np.ndarray | None:
 
 
 def checked_slots(index: np.ndarray, capacity: int) -> np.ndarray:
-    """Flat. -1 passes, which is what a write returns for a row that was turned away."""
+    """Check an index and flatten it. -1 is allowed, because a write returns it for a row that was not kept."""
     if index.size and (index.dtype.kind not in "iu" or index.min() < -1 or index.max() >= capacity):
         raise UsageError(f"An index is a whole number from 0 to {capacity - 1}, as writes and samples return them.")
     return index.ravel().astype(np.int64, copy=False)
@@ -90,7 +90,7 @@ def select(rows: Rows, index: np.ndarray) -> Rows:
 
 
 def merged(rows: Rows, other: Rows) -> Rows:
-    """`rows`, with the columns of `other` added or put in their place."""
+    """Return `rows`, with the columns of `other` added or put in their place."""
     if not isinstance(rows, list):
         return rows | dict(other)
     if not isinstance(other, list):
@@ -99,7 +99,7 @@ def merged(rows: Rows, other: Rows) -> Rows:
 
 
 def reduced(values: np.ndarray, leading_axes: int, reduction: str) -> np.ndarray:
-    """One number for each row, where it has several."""
+    """Reduce the numbers of each row to one."""
     if values.ndim <= leading_axes:
         return values
     result: np.ndarray = getattr(np, reduction)(values.reshape(*values.shape[:leading_axes], -1), axis=-1)
@@ -107,7 +107,7 @@ def reduced(values: np.ndarray, leading_axes: int, reduction: str) -> np.ndarray
 
 
 def deep_copy(value: Any) -> Any:
-    """So that later edits by the writer or the reader don't reach the buffer. Other objects are kept as they are."""
+    """Copy containers, arrays and tensors, so that a caller's edits don't reach the buffer. Keep other objects."""
     if isinstance(value, dict):
         return {name: deep_copy(child) for name, child in value.items()}
     if type(value) in (list, tuple):

@@ -1,4 +1,4 @@
-"""What a sampled anchor row expands to."""
+"""Units, which expand each sampled anchor row to a transition, an n-step transition or a sequence."""
 
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
@@ -31,7 +31,7 @@ class Unit(BufferPart):
         return False
 
     def gather(self, draw: Draw, storage: Storage, episodes: Episodes) -> Rows:
-        """The sample's rows. A unit that has several for each anchor also puts their slots and info in `draw`."""
+        """Read the sample's rows. A unit that has several for each anchor also puts their slots and info in `draw`."""
         return storage.read(draw.slots)
 
 

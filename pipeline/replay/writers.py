@@ -1,4 +1,4 @@
-"""Which slots new rows go to, and which slots hold a row."""
+"""Writers, which choose the slots of new rows and know which slots hold a row."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ REDUCTIONS = ("sum", "mean", "median", "min", "max")
 
 @dataclass(eq=False)
 class Writer(BufferPart, ABC):
-    """A slot's generation tells the row in it from those before; it is -1 if the slot holds none."""
+    """The base class of all writers. A slot's generation changes with each new row in it, and is -1 without one."""
 
     is_writable: ClassVar[bool] = True
     track_generations = False  # A setting of the round-robin writers alone.
@@ -35,17 +35,17 @@ class Writer(BufferPart, ABC):
     @property
     @abstractmethod
     def used_slots(self) -> int:
-        """No slot from here on was ever written."""
+        """The number of leading slots beyond which none was ever written."""
 
     def check(self, rows: Rows) -> None:
         """Refuse rows that `reserve` could not place."""
 
     @abstractmethod
     def reserve(self, rows: Rows, count: int) -> Slots:
-        """Different slots for at most `capacity` rows; -1 for a row that is turned away."""
+        """Choose distinct slots for at most `capacity` rows, with -1 for a row that is not kept."""
 
     def commit(self, count: int) -> None:
-        """The reserved slots have been written."""
+        """Record that the reserved slots have been written."""
 
     @abstractmethod
     def generations(self, slots: np.ndarray) -> np.ndarray: ...
@@ -55,7 +55,7 @@ class Writer(BufferPart, ABC):
         return ranks
 
     def live_slots(self) -> np.ndarray:
-        """Oldest first, if the writer keeps an order."""
+        """Return the slots that hold a row; oldest first, if the writer keeps an order."""
         return np.flatnonzero(self.generations(np.arange(self.used_slots)) >= 0)
 
     @abstractmethod

@@ -32,10 +32,10 @@ def needs_packing(space: Space) -> bool:
 
 
 def choices_and_dimensions(space: Any) -> tuple[list[int], int]:
-    """The discrete and the continuous side of a model's action space."""
+    """Return the sizes of a model's discrete choices, and its number of continuous dimensions."""
     if isinstance(space, spaces.Discrete):
         return [int(space.n)], 0
-    choices = getattr(space, "choices", [])
+    choices = space.choices if isinstance(space, PackedActions) else []
     return choices, int(np.prod(space.shape)) - len(choices)
 
 

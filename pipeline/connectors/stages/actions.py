@@ -89,7 +89,7 @@ class ShiftActions(ActionStage):
 
 
 def bounded_dimensions(space: spaces.Box) -> np.ndarray:
-    """Flat mask. Some envs write "unbounded" as the largest float32."""
+    """Return a flat mask of the dimensions with finite bounds. Some envs write "unbounded" as the largest float32."""
     return np.ravel(np.maximum(np.abs(space.low), np.abs(space.high)).astype(np.float64) < 1e30)
 
 

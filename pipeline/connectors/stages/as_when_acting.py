@@ -1,9 +1,9 @@
-"""The learner stage that keeps learning in step with acting."""
+"""The learner stage that converts stored data as it is converted for acting."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pipeline.connectors.base import ColumnStage, Connector, on_a_copy
+from pipeline.connectors.base import ColumnStage, Connector, call_on_copy, has_inverse
 from pipeline.connectors.stages.actions import ActionStage
 from pipeline.connectors.stages.episodes import TimeAxis
 from pipeline.connectors.stages.tensors import NumpyToTensor
@@ -19,9 +19,7 @@ class AsWhenActing(ColumnStage):
     def follow(self, to_model: Sequence[Connector], to_env: Sequence[Connector]) -> None:
         # The learner has a time axis and tensors of its own.
         self._to_model = [stage for stage in to_model if not isinstance(stage, NumpyToTensor | TimeAxis)]
-        self._from_env = [
-            each for each in reversed(to_env) if isinstance(each, ActionStage) or hasattr(each, "inverse")
-        ]
+        self._from_env = [each for each in reversed(to_env) if isinstance(each, ActionStage) or has_inverse(each)]
         self.is_idle = not (self._to_model or self._from_env)
 
     def apply(self, columns: Columns) -> Columns:
@@ -29,9 +27,9 @@ class AsWhenActing(ColumnStage):
         for name in [name for name in ("obs", "next_obs") if name in columns]:
             for stage in self._to_model:
                 columns[name] = stage.apply({"obs": columns[name]})["obs"]
-        for stage in self._from_env if "action" in columns else ():
-            if isinstance(stage, ActionStage):
-                columns["action"] = stage.revert(columns["action"])
+        for reverse in self._from_env if "action" in columns else ():
+            if isinstance(reverse, ActionStage):
+                columns["action"] = reverse.revert(columns["action"])
             else:
-                columns["action"] = on_a_copy(stage.inverse, {"action": columns["action"]})["action"]
+                columns["action"] = call_on_copy(reverse.inverse, {"action": columns["action"]})["action"]
         return columns

@@ -1,4 +1,4 @@
-"""Stages that make one batch of a list of episodes. A batch that is already whole passes the first three untouched."""
+"""Stages that make one batch of a list of episodes. They also lay a batch out along a time axis."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -16,12 +16,12 @@ from pipeline.data.trees import Columns
 from pipeline.kernel.errors import UsageError
 
 _OBSERVATIONS = ("obs", "next_obs")
-PIECE_END = "_piece_end"  # The column by which `TimeAxis` knows where the listed episodes were joined.
+_END_COLUMN = "_piece_end"  # The column by which `TimeAxis` knows where the listed episodes were joined.
 
 
 @dataclass
-class Pieces:
-    """A batch in the making: the episodes, and for each the columns that have been taken from it."""
+class PartialBatch:
+    """A list of episodes, with the columns that stages have taken from each so far. `BatchItems` joins those."""
 
     episodes: Sequence[Batch]
     marks_ends: bool = False
@@ -41,10 +41,10 @@ class Pieces:
 
 class EpisodeStage(Connector):
     def __call__(self, batch: Any) -> Any:
-        data = Pieces(batch) if isinstance(batch, list) else batch
-        return self.gather(data) if isinstance(data, Pieces) else data
+        data = PartialBatch(batch) if isinstance(batch, list) else batch
+        return self.gather(data) if isinstance(data, PartialBatch) else data
 
-    def gather(self, pieces: Pieces) -> Pieces | Batch:
+    def gather(self, pieces: PartialBatch) -> PartialBatch | Batch:
         raise NotImplementedError
 
 
@@ -55,7 +55,7 @@ class ObservationsFromEpisodes(EpisodeStage):
     kind = "observations_from_episodes"
     newest: bool = False
 
-    def gather(self, pieces: Pieces) -> Pieces:
+    def gather(self, pieces: PartialBatch) -> PartialBatch:
         if not self.newest:
             pieces.take(name for name in _OBSERVATIONS if name in pieces.episodes[0])
             return pieces
@@ -71,7 +71,7 @@ class ColumnsFromEpisodes(EpisodeStage):
     kind = "columns_from_episodes"
     names: Sequence[str] | None = None
 
-    def gather(self, pieces: Pieces) -> Pieces:
+    def gather(self, pieces: PartialBatch) -> PartialBatch:
         present = [name for name in column_names(pieces.episodes[0]) if name not in _OBSERVATIONS]
         if missing := set(self.names or ()) - set(present):
             raise UsageError(f"ColumnsFromEpisodes: the episodes have no {sorted(missing)}, but {present}.")
@@ -85,10 +85,10 @@ class BatchItems(EpisodeStage):
 
     kind = "batch_items"
 
-    def gather(self, pieces: Pieces) -> Batch:
+    def gather(self, pieces: PartialBatch) -> Batch:
         parts = [Batch(taken) for taken in pieces.taken]
         for part in parts if pieces.marks_ends else ():
-            part[PIECE_END] = torch.arange(len(part)) == len(part) - 1
+            part[_END_COLUMN] = torch.arange(len(part)) == len(part) - 1
         return Batch.cat(parts)
 
 
@@ -107,8 +107,8 @@ class TimeAxis(ColumnStage):
             raise UsageError(f"TimeAxis: max_seq_len is a whole number above 0, but got {self.max_seq_len!r}.")
 
     def apply(self, columns: Columns) -> Columns:
-        batch = Batch({name: column for name, column in columns.items() if name != PIECE_END})
-        is_last = to_arrays(columns[PIECE_END]) if PIECE_END in columns else None
+        batch = Batch({name: column for name, column in columns.items() if name != _END_COLUMN})
+        is_last = to_arrays(columns[_END_COLUMN]) if _END_COLUMN in columns else None
         if "terminated" in columns and "truncated" in columns:
             is_last = segment_ends(batch, None) | (False if is_last is None else is_last)
         if is_last is None:
@@ -134,7 +134,7 @@ class StartStates(ColumnStage):
 
 
 def padded(batch: Batch, lengths: Sequence[int], width: int) -> tuple[Batch, torch.Tensor]:
-    """Consecutive runs of these lengths as [runs, width, ...], zero-padded; and the mask of the real steps."""
+    """Cut the rows into sequences of these lengths, zero-padded to `width`. Also return the mask of real steps."""
     mask = torch.arange(width) < torch.tensor(lengths)[:, None]
 
     def pad(column: torch.Tensor) -> torch.Tensor:

@@ -11,7 +11,7 @@ from pipeline.data.spaces import Space
 
 
 def is_image(space: Space) -> bool:
-    """A grid of 5 x 5 or more with channels. One without could be a stack of vectors, so it takes more to count."""
+    """An image is at least 5 x 5. Without channels it could be a stack of vectors, so it needs uint8 or 20 x 20."""
     if not isinstance(space, spaces.Box | spaces.MultiBinary) or len(shape := space.shape) < 2:
         return False
     if len(shape) == 2:
@@ -20,7 +20,7 @@ def is_image(space: Space) -> bool:
 
 
 def channels_first(images: Any) -> Any:
-    """[rows, channels, height, width], as uint8 or else float32. Leading axes, such as frames, join the channels."""
+    """Return [rows, channels, height, width] in uint8 or float32. Leading axes, such as frames, become channels."""
     if _has_channels_last(images.shape[1:]):
         images = np.moveaxis(images, -1, -3) if type(images) is np.ndarray else images.movedim(-1, -3)
     images = images.reshape(images.shape[0], -1, *images.shape[-2:])
@@ -35,7 +35,7 @@ def channels_first_space(space: Any) -> spaces.Box:
 
 
 def _has_channels_last(shape: tuple[int, ...]) -> bool:
-    """The sides are the two neighbours that are equal, or else the two larger."""
+    """Height and width are taken to be the two adjacent axes that are equal, or else the two larger ones."""
     if len(shape) < 3:
         return False
     first, middle, last = shape[-3:]

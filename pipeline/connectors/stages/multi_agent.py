@@ -1,7 +1,6 @@
 """From the joint steps of several agents to the rows of each model."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from pipeline.data.trees import Columns, Tree
 
 
 def agent_steps(agent: str, joint: Columns) -> Columns:
-    """A row of single-agent columns for each joint step, whether the agent was active in it or not."""
+    """Return one agent's view of each joint step, whether the agent was active in it or not."""
     before, after = joint["obs"][agent], joint["next_obs"][agent]
     done = ~after["active"] | joint["terminated"] | joint["truncated"]
     rows = {"obs": before["obs"], "action": joint["action"][agent], "reward": after["reward"], "next_obs": after["obs"]}
@@ -29,7 +28,7 @@ def agent_steps(agent: str, joint: Columns) -> Columns:
 class AgentToModuleMapping(Connector):
     """Regroups joint steps by module, so that the agents who share one share a forward pass.
 
-    `modules` names each agent's. A module of several agents observes a Dict of the `agent`'s number and its `obs`.
+    `modules` maps agents to modules. A shared module observes a Dict of the `agent`'s number and its `obs`.
     """
 
     def __init__(self, modules: Mapping[str, str]) -> None:
@@ -40,17 +39,17 @@ class AgentToModuleMapping(Connector):
         return {module: self.rows_of(module, batch)[0] for module in self.agents}
 
     def observed(self, agent: str, obs: Tree) -> Tree:
-        """The agent's observations as its module takes them."""
+        """Return the agent's observations as its module takes them."""
         peers = self.agents[self.modules[agent]]
         return {"agent": np.full(trees.row_count(obs), peers.index(agent)), "obs": obs} if len(peers) > 1 else obs
 
     def rows_of(self, module: str, batch: Batch, end_idx: Sequence[int] | None = None) -> tuple[Batch, list[int]]:
-        """The steps in which its agents were active, agent by agent and env by env; and where each of those ends.
+        """Return the active steps of the module's agents, by agent and then env, and each trajectory's last row.
 
         `joint_row` says where in `batch` a row comes from.
         """
-        joint, parts, lengths = to_arrays(batch), [], list[Any]()
-        lane_ends = np.asarray(check_end_idx(end_idx, len(batch)))
+        joint, parts, lengths = to_arrays(batch), [], list[int]()
+        env_ends = np.asarray(check_end_idx(end_idx, len(batch)))
         for number, agent in enumerate(self.agents[module]):
             active = np.flatnonzero(joint["obs"][agent]["active"])
             rows = trees.take(agent_steps(agent, joint), active) | {"joint_row": active}
@@ -58,5 +57,5 @@ class AgentToModuleMapping(Connector):
             if "env_data_id" in rows:  # Two agents' episodes are not one.
                 rows["env_data_id"] ^= number << 32
             parts.append(Batch(rows))
-            lengths += np.diff(np.searchsorted(active, lane_ends, side="right"), prepend=0).tolist()
+            lengths += np.diff(np.searchsorted(active, env_ends, side="right"), prepend=0).tolist()
         return Batch.cat(parts), (np.cumsum(lengths) - 1).tolist()

@@ -1,4 +1,4 @@
-"""Stages with running statistics. These change in `update` alone, so acting and evaluating leave them as they are."""
+"""Stages with running statistics, which change only in `update` and never in acting or evaluation."""
 
 import math
 from collections.abc import Sequence
@@ -55,7 +55,7 @@ class NormalizeObservations(ObservationStage):
             raise UsageError(f"NormalizeObservations: clip must be above 0, but got {self.clip}.")
         self.parts = [str(self.parts)] if isinstance(self.parts, str | int) else self.parts
         self.moments: dict[str, Moments] = {}
-        self._known: dict[object, Moments] = {}  # So that they outlast an edit of the pipeline, even a refused one.
+        self._known: dict[object, Moments] = {}  # Keeps statistics across edits of the pipeline, even refused ones.
 
     def adapt(self, observation_space: Space, action_space: Space) -> tuple[Space, Space]:
         self.input_space, parts = observation_space, dict(trees.leaves(allocate(observation_space, 0)))
@@ -125,18 +125,18 @@ class NormalizeRewards(ColumnStage):
         self._open: dict[int, tuple[int, float]] = {}  # Env to its unfinished episode's id and return.
 
     @property
-    def reward_scale(self) -> float:
-        # The mean bounds it where the return hardly varies.
+    def reward_scale(self) -> float:  # type: ignore[override]
+        # A tenth of the mean bounds the divisor where the return hardly varies.
         return 1 / (max(math.sqrt(self.moments.variance), abs(float(self.moments.mean)) / 10) or 1.0)
 
     def update(self, batch: Batch, end_idx: Sequence[int] | None = None) -> None:
         batch = batch if "truncated" in batch else Batch(to_dict(batch) | {"truncated": batch.terminated})
         columns, gamma = to_arrays(batch), self.default_gamma if self.gamma is None else self.gamma
         returns, start = columns["reward"].tolist(), 0
-        lane_ends = check_end_idx(end_idx, len(returns))
+        env_ends = check_end_idx(end_idx, len(returns))
         ids = columns.get("env_data_id", np.zeros(len(returns), int))
         for last in np.flatnonzero(segment_ends(batch, end_idx)).tolist():
-            env = int(np.searchsorted(lane_ends, start))
+            env = int(np.searchsorted(env_ends, start))
             episode, running = self._open.pop(env, (None, 0.0))
             running = running if episode == ids[start] else 0.0
             for row in range(start, last + 1):

@@ -77,7 +77,7 @@ def unbounded(shape: tuple[int, ...]) -> spaces.Box:
 
 
 def map_spaces(space: Space, function: Callable[[str, Any], Space], path: str = "") -> Space:
-    """`function(path, leaf)` in place of each space that is neither a Dict nor a Tuple."""
+    """Put `function(path, leaf)` in place of each space that is neither a Dict nor a Tuple."""
     if not is_composite(space):
         return function(path, space)
     parts = [

@@ -16,12 +16,14 @@ from pipeline.kernel.errors import UsageError
 
 
 class HistoryStage(ColumnStage):
-    """Holds nothing itself: its last output for an env is all its memory, which a `History` keeps."""
+    """A stage whose output depends on earlier steps. Its only state is its last output, which a `History` keeps."""
 
     def first(self, obs: Tree) -> Tree:
+        """Return the output for the first observation of an episode."""
         raise NotImplementedError
 
     def following(self, before: Tree, obs: Tree, action: Tree, reward: np.ndarray) -> Tree:
+        """Return the output after a step, given the output `before` it."""
         raise NotImplementedError
 
     def apply(self, columns: Columns) -> Columns:

@@ -1,4 +1,4 @@
-"""Where a buffer's parts keep their state: named arrays, for which zeros mean an empty buffer.
+"""The arena, in which a buffer's parts keep their state: named arrays, for which zeros mean an empty buffer.
 
 Parts hold nothing else that changes. So saving, reopening and sharing work alike for all of them.
 """
@@ -34,19 +34,19 @@ class Arena:
         self._per_slot: set[str] = set()
 
     def array(self, name: str, shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
-        """The array of this name; zeros, if it is new."""
+        """Return the array of this name. A new one is filled with zeros."""
         present = self.arrays.get(name)
         if present is None or present.shape != tuple(shape) or present.dtype != dtype:
             present = self.arrays[name] = self._allocate(name, tuple(shape), np.dtype(dtype))
         return present
 
     def per_slot(self, name: str, dtype: DTypeLike, row_shape: Sequence[int] = ()) -> np.ndarray:
-        """An array with a row for each slot, of which only the slots in use are saved."""
+        """Return an array with a row for each slot, of which only the slots in use are saved."""
         self._per_slot.add(name)
         return self.array(name, (self.capacity, *row_shape), dtype)
 
     def counters(self, name: str, count: int) -> Any:
-        """Whole numbers, which read as Python's own."""
+        """Return stored integers as a memoryview, whose items are Python ints and quick to read."""
         return memoryview(self.array(name, (count,), np.int64).data)
 
     def note(self, key: str, value: Any) -> None:
@@ -58,7 +58,7 @@ class Arena:
             raise self._too_large(size, f"{gigabytes(free)} of memory is available")
 
     def state_dict(self, used_slots: int) -> dict[str, Any]:
-        """Views, not copies."""
+        """Return views of the arrays, not copies."""
         arrays = {
             name: {
                 "shape": list(array.shape),
@@ -99,7 +99,7 @@ class Arena:
 
 
 def chunks(array: np.ndarray) -> list[np.ndarray]:
-    """Pieces that are saved one at a time, and again only when they have changed. There is at least one."""
+    """Split an array into one or more chunks, so that a checkpoint need only save those that changed."""
     rows = max(1, CHUNK_BYTES // max(1, array[:1].nbytes))
     return [array[start : start + rows] for start in range(0, max(1, len(array)), rows)]
 
@@ -118,7 +118,7 @@ def gigabytes(size: int) -> str:
 
 
 def available_memory() -> int:
-    """Bytes. Inside a container, no more than its limit."""
+    """Return the bytes of free RAM, or the container's limit if that is lower."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     with suppress(OSError, IndexError):
         limits.append(int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) * 1024)

@@ -6,7 +6,7 @@ from pipeline.replay.engine.arena import Arena
 
 
 class SumTree:
-    """Given a `floor`, it also knows the lowest weight above that."""
+    """A sum tree over the slots' weights. Given a `floor`, it also tracks the lowest weight above that."""
 
     def __init__(self, arena: Arena, name: str, floor: float | None = None) -> None:
         from pipeline.replay.engine import tree_kernels  # Imported late, because it loads numba.
@@ -28,7 +28,7 @@ class SumTree:
 
     @property
     def lowest(self) -> float:
-        """Infinite if no weight is above the floor."""
+        """The lowest weight above the floor, or infinity if there is none."""
         return self._lows.item(0) or np.inf
 
     def set(self, slots: np.ndarray, weights: np.ndarray | float) -> None:
@@ -38,13 +38,13 @@ class SumTree:
         self.kernels.set_leaves(self._sums, self._lows, self._starts, self._floor, slots, weights)
 
     def draw(self, fractions: np.ndarray) -> np.ndarray:
-        """A slot for each number in [0, 1)."""
+        """Draw a slot for each random number in [0, 1)."""
         slots = np.zeros(len(fractions), np.int64)
         self.kernels.find_leaves(self._sums, self._starts, fractions * self.total, slots)
         return slots
 
     def pop(self, fractions: np.ndarray) -> np.ndarray:
-        """The same, setting each drawn slot's weight to 0 before the next is drawn."""
+        """Draw slots without replacement, setting each one's weight to 0."""
         slots = np.empty(len(fractions), np.int64)
         self.kernels.pop_leaves(self._sums, self._starts, fractions, slots)
         return slots

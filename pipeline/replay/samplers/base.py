@@ -36,16 +36,16 @@ class Sampler(BufferPart, ABC):
         self._writer, self._episodes = writer, episodes
 
     def written(self, slots: np.ndarray, priorities: np.ndarray | None) -> None:
-        """These slots hold new rows."""
+        """Index the new rows in these slots."""
 
     def orphaned(self, slots: np.ndarray) -> None:
-        """The rows before these in their episodes were overwritten."""
+        """Update the index for rows whose predecessors in their episodes were overwritten."""
 
     def clear(self) -> None:
         pass
 
     def check_batch_size(self, batch_size: int) -> None:
-        """Refuse a size that it could never serve."""
+        """Refuse a batch size that the sampler could never serve."""
 
     def can_draw(self, batch_size: int) -> bool:
         return len(self._writer) >= batch_size
@@ -54,5 +54,5 @@ class Sampler(BufferPart, ABC):
     def draw(self, batch_size: int, stream: UniformStream) -> Draw: ...
 
     def structure(self) -> dict[str, Any]:
-        """The settings that shape its index. A saved index serves only a sampler with the same ones."""
+        """Return the settings that shape the sampler's index. A saved index serves only the same settings."""
         return {"type": self.kind}

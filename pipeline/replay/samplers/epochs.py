@@ -26,7 +26,7 @@ class Epochs:
         waiting.set(slots, ~were_served & are_members)
 
     def take(self, count: int, stream: UniformStream) -> tuple[np.ndarray, bool]:
-        """`count` slots, or the fewer that the epoch has left; and whether they end it."""
+        """Return `count` slots, or all that the epoch has left, and whether they end the epoch."""
         if self._drop_last and count > len(self):
             raise UsageError(
                 f"drop_last leaves nothing to sample: a batch takes {count}, but the buffer has {len(self)}. "

@@ -122,7 +122,7 @@ class PrioritizedSampler(Sampler):
 
     def _checked(self, values: np.ndarray, leading_axes: int) -> np.ndarray:
         priorities = reduced(np.abs(values, dtype=np.float64), leading_axes, self.reduction)
-        if not priorities.max(initial=0) < self._too_large:  # Which NaN is not, either.
+        if not priorities.max(initial=0) < self._too_large:  # This also catches NaN.
             raise PriorityError(
                 f"A priority is {'NaN' if np.isnan(priorities).any() else 'infinite or huge'}, so nothing was "
                 "changed. If it is a TD error, look for NaN or huge observations and rewards, or lower policy.learn.lr."
@@ -131,7 +131,7 @@ class PrioritizedSampler(Sampler):
 
 
 def columns_of(sample: Any, names: Sequence[str]) -> dict[str, np.ndarray]:
-    """Those of these columns that a sample has. A bare index counts as a sample of that one column."""
+    """Return those of the named columns that a sample has. A bare index counts as a sample with only `index`."""
     if is_record(sample):
         present = column_names(sample) if type(sample) is Batch else sample
         found = {name: column(sample, name) for name in names if name.partition(".")[0] in present}
@@ -143,7 +143,7 @@ def columns_of(sample: Any, names: Sequence[str]) -> dict[str, np.ndarray]:
 
 
 def per_index(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """With these leading axes, given as such, flat, or as one number for all."""
+    """Give priorities the leading axes `shape`. They may have those already, be flat, or be a single number."""
     if values.shape[: len(shape)] == shape:
         return values
     if values.shape not in ((), (math.prod(shape),)):

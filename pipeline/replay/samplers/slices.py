@@ -20,7 +20,7 @@ from pipeline.system.seeding import UniformStream
 
 @dataclass(eq=False)
 class BaseSliceSampler(Sampler):
-    """The batch size counts steps. A window belongs to the first row that it covers.
+    """The base class of slice samplers. The batch size counts steps, and a window belongs to its first row.
 
     Each write updates the index for the few rows whose windows it changes, so a draw scans nothing.
     """
@@ -122,7 +122,7 @@ class BaseSliceSampler(Sampler):
         return left, right
 
     def _windows(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """How many windows each row has, and whether it is the first of its episode."""
+        """Return how many windows each row has, and whether it is the first of its episode."""
         length = self._indexed_length[0]
         left, right = self._overhang(length)
         rows, is_first = self._episodes.measure(slots, length)
@@ -131,14 +131,14 @@ class BaseSliceSampler(Sampler):
         return windows if self.strict_length else np.maximum(windows, is_first), is_first
 
     def _window_at(self, slots: np.ndarray, stream: UniformStream) -> tuple[np.ndarray, np.ndarray]:
-        """One of each row's own windows: its first row, and how many steps before that it starts."""
+        """Choose one of each row's windows. Return its first row, and how many steps before that it starts."""
         if not (left := self._overhang(self._indexed_length[0])[0]):
             return slots, np.zeros(len(slots), np.int64)
         windows, is_first = self._windows(slots)
         return slots, left * is_first - (stream.take(len(slots)) * windows).astype(np.int64)
 
     def _window_in_episode(self, firsts: np.ndarray, stream: UniformStream) -> tuple[np.ndarray, np.ndarray]:
-        """The same for one of all the windows in each of these first rows' episodes."""
+        """Choose a window in each episode that starts at `firsts`, and return it as `_window_at` does."""
         length = self._indexed_length[0]
         left, right = self._overhang(length)
         rows, _ = self._episodes.measure(firsts, self._writer.capacity)

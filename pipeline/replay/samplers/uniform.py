@@ -1,4 +1,4 @@
-"""Which stored rows anchor a sample: the base, and the samplers that treat all rows alike."""
+"""The samplers that treat all rows alike."""
 
 from dataclasses import dataclass
 

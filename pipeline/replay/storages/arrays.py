@@ -100,7 +100,7 @@ class ArrayStorage(Storage):
             pool.recount(np.concatenate(id_columns))
 
     def _bind(self, described: list[list[dict[str, Any]]] | None = None) -> None:
-        """Lay the columns over the arrays, as the memory's notes describe them."""
+        """Lay the columns over the arrays, as the arena's notes describe them."""
         self.example, self._accepted_layouts = {}, []
         self._columns: Columns = {}
         self._separate: Columns = {}
@@ -186,7 +186,7 @@ def _paths(tree: Columns) -> Iterator[tuple[list[str], np.ndarray]]:
 
 
 def _parent(tree: Columns, path: list[str]) -> Columns:
-    """The dict that has, or is to have, the leaf at `path`."""
+    """Return the dict that holds the leaf at `path`, creating it if need be."""
     for name in path[:-1]:
         tree = tree.setdefault(name, {})
     return tree

@@ -19,7 +19,7 @@ from pipeline.replay.rows import RowData, Rows, Slots, as_columns, column
 
 @dataclass(eq=False)
 class Storage(BufferPart, ABC):
-    """Holds the rows. `example` has the stored columns, with no rows in them."""
+    """Holds a buffer's rows. `example` has the stored columns, with no rows in them."""
 
     can_be_shared: ClassVar[bool] = False
 
@@ -37,7 +37,7 @@ class Storage(BufferPart, ABC):
         self._accepted_layouts: list[object] = []  # A collector's columns come in more than one order.
 
     def accept(self, data: RowData) -> tuple[Rows, int]:
-        """The rows and their number. Refuses rows that don't match the stored ones, before anything has changed."""
+        """Convert data to rows, and return them and their number. Refuse rows that don't match the stored ones."""
         rows = as_columns(data)
         layout = trees.layout(rows)
         if layout not in self._accepted_layouts:
@@ -66,10 +66,10 @@ class Storage(BufferPart, ABC):
 
     @abstractmethod
     def read(self, slots: np.ndarray, names: Collection[str] | None = None) -> Rows:
-        """A copy of these rows, with all columns or with those of these that it has."""
+        """Copy these rows out, with all columns or with those of `names` that are stored."""
 
     def read_at_least_all_but(self, slots: np.ndarray, names: Collection[str]) -> Rows:
-        """Whole rows, less any of these columns that are costly to read."""
+        """Read whole rows, but possibly without the named columns, where those are costly to read."""
         return self.read(slots)
 
     def column(self, name: str, slots: np.ndarray) -> np.ndarray | None:
@@ -79,10 +79,10 @@ class Storage(BufferPart, ABC):
         return Batch(rows)
 
     def keep_only(self, slots: np.ndarray) -> None:
-        """Let go of what the other slots hold."""
+        """Free what all other slots hold."""
 
     def state_dict(self, used_slots: int) -> Any:
-        """What it holds outside the buffer's `Arena`."""
+        """Return what the storage holds outside the buffer's `Arena`."""
 
     def load_state_dict(self, state: Any) -> None:
         pass

@@ -38,7 +38,7 @@ def frames_per_row(row_shape: Sequence[int]) -> int:
 
 
 def new_bytes_per_row(columns: Sequence[np.ndarray]) -> int:
-    """An estimate from the first row: the frames in which `obs` and `next_obs` differ, or else a colour image's."""
+    """Estimate a row's new bytes: the frames in which the first `obs` and `next_obs` differ, or else one image."""
     shape, count = columns[0].shape[1:], 0
     if len(columns) == 2 and len(columns[0]):
         one, other = ({frame.tobytes() for frame in _as_stacks(each[:1])[0]} for each in columns)
@@ -52,7 +52,7 @@ def _as_stacks(images: np.ndarray) -> np.ndarray:
 
 
 class FramePool:
-    """Counted frames in blocks that are allocated as needed. Rows hold ids in their place; id 0 is all zeros."""
+    """Reference-counted frames in blocks allocated as needed. Rows hold ids in their place; id 0 is all zeros."""
 
     def __init__(self, arena: Arena, name: str, row_shape: Sequence[int]) -> None:
         self._arena, self._name = arena, name
@@ -67,7 +67,7 @@ class FramePool:
         self._counters = arena.counters(f"{name}.counters", 2)  # The highest id given out, and the first free one.
 
     def store(self, images: np.ndarray) -> np.ndarray:
-        """The ids, [rows, frames], of these images."""
+        """Store these images, and return their frames' ids as [rows, frames]."""
         stacks = _as_stacks(images)
         ids = [[self._store(frame.astype(np.uint8, copy=False).tobytes()) for frame in stack] for stack in stacks]
         return np.array(ids, np.int32)
@@ -86,7 +86,7 @@ class FramePool:
         return stacks[:, 0] if self._axis is None else np.ascontiguousarray(np.moveaxis(stacks, 1, self._axis + 1))
 
     def recount(self, ids: np.ndarray) -> None:
-        """Start over from the ids that are in use."""
+        """Rebuild the reference counts and the free list from the ids that are in use."""
         highest = self._counters[0]
         self._uses[: highest + 1] = np.bincount(ids.ravel(), minlength=highest + 1)
         self._uses[0] = 0

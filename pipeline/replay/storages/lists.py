@@ -115,7 +115,7 @@ def _split(columns: Columns, count: int) -> list[Any]:
 
 
 def _layout(item: Any) -> dict[str, Any] | None:
-    """None unless it is a dict of NumPy's numbers and arrays."""
+    """Return each leaf's shape and dtype, or None unless the item is a dict of NumPy's numbers and arrays."""
     leaves = dict(trees.leaves(item))
     if type(item) is dict and all(isinstance(leaf, np.ndarray | np.number | np.bool_) for leaf in leaves.values()):
         return {path: (leaf.shape, leaf.dtype) for path, leaf in leaves.items()}

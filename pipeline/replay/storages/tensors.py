@@ -107,7 +107,7 @@ class TensorStorage(_TorchStorage):
         self.example = to_arrays(self.data[:0])
 
     def describe(self) -> dict[str, Any]:
-        return {"type": DeviceStorage.kind}  # Which is what it is, once saved.
+        return {"type": DeviceStorage.kind}  # A saved one is reopened as a device storage.
 
 
 def checked_device(name: str | torch.device) -> torch.device:
