@@ -23,7 +23,7 @@ from pipeline.kernel.chain import Step
 from pipeline.kernel.declarations import Middleware
 from pipeline.policies.adapter import StandIn, adapt
 from pipeline.policies.base import Policy
-from pipeline.policies.common.checks import check_remembers_nothing
+from pipeline.policies.common.checks import check_no_history_stages
 from pipeline.policies.protocol import ActingMethod, ArrayActor
 from pipeline.policies.random_actions import RandomPolicy
 from pipeline.system.seeding import derive_seed
@@ -121,7 +121,7 @@ class BattleCollector(_StepCollector):
         *,
         between: Sequence[Step] = (),
     ) -> None:
-        check_remembers_nothing(policy.connectors, "self-play")
+        check_no_history_stages(policy.connectors, "self-play")
         self.policy, warm_up = policy, RandomPolicy(policy, derive_seed(cfg.seed, "warm-up"), policy)
         self.holds = [policy, warm_up]
         stepper = _Stepper(cfg.seed, _Duel(policy, pool), env, between, _Duel(warm_up, None))

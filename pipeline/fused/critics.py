@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.config.schema.off_policy import CriticLearn
 from pipeline.data.trees import Columns
 from pipeline.fused.adam import FusedAdam
 from pipeline.fused.guard import per_row
@@ -17,8 +18,8 @@ from pipeline.system.jit import kernel
 
 
 @kernel("void(f4[::1], f4[::1], f4)")
-def follow(target: np.ndarray, online: np.ndarray, tau: np.float32) -> None:
-    """Not torch's `lerp_`, whose idle threads would spin on the core that our second one needs."""
+def soft_update(target: np.ndarray, online: np.ndarray, tau: np.float32) -> None:
+    """Do what torch's `lerp_` does, whose idle threads would spin on the core that our second thread needs."""
     for i in range(len(target)):
         target[i] += tau * (online[i] - target[i])
 
@@ -32,15 +33,21 @@ class FusedCritics:
         self._adam, self._gamma, self._threads = FusedAdam(optimizer), gamma, threads
 
     def side_by_side(self, jobs: Sequence[Callable[[], Any]], rows: int) -> list[Any]:
-        """For jobs that cost about as much as a member's pass."""
+        """Run jobs that each cost about as much as one critic's pass, on two threads if that pays."""
         return run_all(jobs, rows * len(self._weights) // len(self._members), self._threads)
 
     def fit(
-        self, rows: Columns, share: np.ndarray, next_action: np.ndarray, bonus: Any, scale: float, settings: Any
-    ) -> tuple[dict[str, Any], np.ndarray]:
-        """One step on `scale` times the squared errors, of which each row has its `share`.
+        self,
+        rows: Columns,
+        share: np.ndarray,
+        next_action: np.ndarray,
+        entropy_bonus: np.ndarray | float,
+        scale: float,
+        settings: CriticLearn,
+    ) -> tuple[dict[str, float], np.ndarray]:
+        """Take one step on `scale` times the squared errors, of which each row has its `share`.
 
-        Returns the metrics, and the errors [members, rows]. `bonus` is added to the next step's lowest Q value.
+        Returns the metrics, and the TD errors [members, rows]. `entropy_bonus` is added to the lowest next Q value.
         """
         count = len(share)
         reward, terminated = per_row(count, (rows["reward"], rows["terminated"]), (f32, np.bool_))
@@ -48,7 +55,7 @@ class FusedCritics:
         now, then = _joined(rows["obs"], rows["action"]), _joined(rows["next_obs"], next_action)
         passes = [partial(_both_forward, *pair, now, then) for pair in zip(self._members, self._targets, strict=True)]
         q, next_q = np.array(self.side_by_side(passes, count))[..., 0].swapaxes(0, 1)
-        errors = q - (reward + discount * np.where(terminated, 0, next_q.min(axis=0) + bonus))
+        errors = q - (reward + discount * np.where(terminated, 0, next_q.min(axis=0) + entropy_bonus))
         pulls = errors * share
         loss = check_finite("loss", scale * float((pulls * errors).sum()))
         for member, pull in zip(self._members, pulls, strict=True):
@@ -58,7 +65,7 @@ class FusedCritics:
         return {"critic_loss": loss, "q_value": float(q.mean())}, errors
 
     def lowest(self, obs: np.ndarray, action: np.ndarray, members: int | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """The lowest Q value [rows] among the first `members`, and its gradient by the action."""
+        """Return the lowest Q value [rows] among the first `members`, and its gradient by the action."""
         joined = _joined(obs, action)
         passes = [partial(_value_and_slope, member, joined, action.shape[1]) for member in self._members[:members]]
         found = self.side_by_side(passes, len(obs))
@@ -69,11 +76,11 @@ class FusedCritics:
         return np.minimum(q, other_q), slope * (1 - to_other) + other_slope * to_other
 
     def sync_targets(self, tau: float) -> None:
-        follow(self._target_weights, self._weights, tau)
+        soft_update(self._target_weights, self._weights, tau)
 
 
 def row_shares(rows: Columns, weight: np.ndarray | None) -> np.ndarray:
-    """What each row counts for in a mean."""
+    """Return each row's factor in a weighted mean."""
     count = len(rows["obs"])
     return np.full(count, 1 / count, f32) if weight is None else per_row(count, [weight], [f32])[0] / count
 

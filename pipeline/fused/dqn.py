@@ -1,10 +1,11 @@
-"""DQN. Mirrors `DQNPolicy.loss`."""
+"""The fused update of DQN, which computes the same as `DQNPolicy.loss`."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from pipeline.config.schema.off_policy import DQNSettings
 from pipeline.data.trees import Columns
 from pipeline.fused.adam import FusedAdam
 from pipeline.fused.guard import Guard, per_row
@@ -83,7 +84,7 @@ class FusedDQN(Guard):
         # A dueling head's value and mean advantage are the same for all actions.
         return ((output[:, 1:] if self._dueling else output).argmax(1),)
 
-    def update(self, rows: Columns, weight: np.ndarray | None, settings: Any) -> dict[str, Any]:
+    def update(self, rows: Columns, weight: np.ndarray | None, settings: DQNSettings) -> dict[str, Any]:
         obs, next_obs, discount = rows["obs"], rows["next_obs"], rows.get("discount")
         if discount is None:
             if (len(obs), settings.gamma) != self._gammas_for:

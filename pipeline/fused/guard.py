@@ -13,7 +13,7 @@ _training_flags = attrgetter("requires_grad", "_backward_hooks", "_post_accumula
 
 
 class NetworkSnapshot:
-    """A network's layers, memory and hooks. Checked in every iteration, so it is built to be quick."""
+    """Records a network's layers, parameter addresses and hooks. `matches` runs in every iteration, and is quick."""
 
     def __init__(self, network: nn.Module) -> None:
         self._network = network
@@ -43,14 +43,15 @@ class NetworkSnapshot:
             return False
 
     def trains_plainly(self) -> bool:
-        """No parameter is frozen, and none was given a hook on its gradient."""
+        """Check that no parameter is frozen or has a hook on its gradient."""
         return list(map(_training_flags, self._parameters)) == self._plain_flags
 
 
 class Guard:
     """Base of the fused algorithms. Its methods say whether the policy may take the fused path now.
 
-    `optimizers` and `targets` name attributes of the policy. `loss` is the method that the kernels mirror, if any.
+    `optimizers` and `targets` name attributes of the policy. `loss` is the method that the kernels compute, if any.
+    The policy is untyped here, because this package must not import `pipeline.policies`.
     Initialise it once the targets' parameters are where they will stay.
     """
 
@@ -82,7 +83,7 @@ class Guard:
 
 
 def per_row(rows: int, columns: Sequence[np.ndarray], dtypes: Sequence[Any]) -> list[np.ndarray]:
-    """Columns of one number a row, as the kernels take them. Kernels check no bounds, so this checks the length."""
+    """Cast columns of one number a row for the kernels, and check their lengths, since kernels check no bounds."""
     for column in columns:
         if column.shape != (rows,):
             raise ValueError(f"The batch has {rows} rows, but a column of one number a row has shape {column.shape}.")

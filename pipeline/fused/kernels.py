@@ -354,7 +354,7 @@ def predict(weights: np.ndarray, layout: np.ndarray, x: np.ndarray, tile: np.nda
 def forward(
     weights: np.ndarray, layout: np.ndarray, x: np.ndarray, tiles: np.ndarray, tile_size: int, out: np.ndarray
 ) -> None:
-    """The same, leaving in `tiles` what `backward` needs."""
+    """Write the outputs of `x` to `out`, and leave in `tiles` what `backward` needs."""
     _forward(weights, layout, x, tiles, tile_size, out)
 
 

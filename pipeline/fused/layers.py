@@ -45,20 +45,20 @@ class FusedMLP:
         self._out = self.out_gradient = np.empty((0, self._outputs), f32)
 
     def predict(self, x: np.ndarray) -> np.ndarray:
-        """[rows, outputs], in a new array."""
+        """Return the outputs [rows, outputs] in a new array, and keep nothing for `backward`."""
         out = np.empty((len(x), self._outputs), f32)
         kernels.predict(self._weights, self._layout, _as_input(x), self._one_tile, out)
         return out
 
     def forward(self, x: np.ndarray) -> np.ndarray:
-        """The outputs, which the next call overwrites. Fill `out_gradient` before going backward, once."""
+        """Return the outputs, which the next call overwrites. Fill `out_gradient` before going backward, once."""
         if len(x) != len(self._out):
             self._out, self.out_gradient = np.empty((2, len(x), self._outputs), f32)
             if len(self._tiles) < (tiles := -(-len(x) // TILE)) * self._tile_size:
                 self._tiles = _aligned(tiles * self._tile_size)
                 self._scratch = _aligned(max(self._tile_size, tiles * TILE * TILE))
-        kept = self._tile_size if len(self._gradient) else 0
-        kernels.forward(self._weights, self._layout, _as_input(x), self._tiles, kept, self._out)
+        tile_stride = self._tile_size if len(self._gradient) else 0
+        kernels.forward(self._weights, self._layout, _as_input(x), self._tiles, tile_stride, self._out)
         return self._out
 
     def backward(self) -> None:
@@ -66,7 +66,7 @@ class FusedMLP:
         self._backward(self._gradient, _NO_INPUTS)
 
     def input_gradient(self, count: int) -> np.ndarray:
-        """The gradient of the last `count` inputs, [rows, count]."""
+        """Return the gradient of the last `count` inputs, [rows, count]."""
         self._backward(_NO_GRADIENT, found := np.empty((len(self._out), count), f32))
         return found
 
@@ -80,7 +80,7 @@ def _as_input(x: np.ndarray) -> np.ndarray:
 
 
 def _aligned(size: int) -> np.ndarray:
-    """Starts on a cache line, so that no vector straddles two."""
+    """Allocate floats that start on a cache line, so that no vector straddles two."""
     padded = np.zeros(size + _LINE, f32)
     start = -padded.ctypes.data % 64 // 4
     return padded[start : start + size]

@@ -20,7 +20,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def run_all(jobs: Sequence[Callable[[], Any]], work: int, threads: int) -> list[Any]:
-    """The results of one job or two, of `work` multiplications each."""
+    """Run one job or two, of `work` multiplications each, and return their results."""
     if threads < 2 or work < _LEAST_WORK or len(jobs) < 2:
         return [job() for job in jobs]
     first, second = jobs

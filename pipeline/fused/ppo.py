@@ -1,4 +1,4 @@
-"""PPO, A2C and IMPALA, for Discrete or Box actions. Mirrors `PPOPolicy.loss` and `A2CPolicy.loss`."""
+"""The fused update of PPO, A2C and IMPALA for Discrete or Box actions, which computes the same as their `loss`."""
 
 import math
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.config.schema.on_policy import IMPALALearn, PPOLearn
 from pipeline.data.trees import Columns
 from pipeline.fused.adam import FusedAdam
 from pipeline.fused.guard import Guard, per_row
@@ -149,8 +150,10 @@ class FusedPPO(Guard):
     def value(self, obs: np.ndarray) -> np.ndarray:
         return self._critic.predict(obs)[:, 0]
 
-    def updater(self, rows: Columns, limit: float, settings: Any) -> Callable[[np.ndarray], dict[str, float]]:
-        """A function that makes one step on the picked rows. `limit` is PPO's clip ratio, or IMPALA's rho."""
+    def updater(
+        self, rows: Columns, limit: float, settings: PPOLearn | IMPALALearn
+    ) -> Callable[[np.ndarray], dict[str, float]]:
+        """Return a function that makes one step on the picked rows. `limit` is PPO's clip ratio, or IMPALA's rho."""
         count, actor, critic = len(rows["obs"]), self._actor, self._critic
         logp, adv, target = per_row(count, _loss_columns(rows), [f32] * 3)
         if self._log_std is None:

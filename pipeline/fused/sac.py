@@ -1,4 +1,4 @@
-"""SAC. Mirrors `SACPolicy._autograd_update`."""
+"""The fused update of SAC, which computes the same as `SACPolicy._autograd_update`."""
 
 import math
 from functools import partial
@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.config.schema.off_policy import SoftLearn
 from pipeline.data.trees import Columns
 from pipeline.fused.adam import FusedAdam
 from pipeline.fused.critics import FusedCritics, row_shares
@@ -40,9 +41,14 @@ class FusedSAC(Guard):
         return _mean_and_log_std(self._actor.predict(obs))
 
     def update(
-        self, rows: Columns, weight: np.ndarray | None, noise: np.ndarray, entropy_goal: float | None, settings: Any
-    ) -> tuple[dict[str, Any], np.ndarray]:
-        """The metrics and the critics' errors. `noise` is [2, rows, dimensions]: for the next step, and for this."""
+        self,
+        rows: Columns,
+        weight: np.ndarray | None,
+        noise: np.ndarray,
+        target_entropy: float | None,
+        settings: SoftLearn,
+    ) -> tuple[dict[str, float], np.ndarray]:
+        """Return the metrics and the TD errors. `noise` [2, rows, dimensions] is for the next step and then this."""
         share, alpha = row_shares(rows, weight), math.exp(self._log_alpha[0])
         passes = partial(self._actor.forward, rows["obs"]), partial(self._next_actor.forward, rows["next_obs"])
         output, next_output = self._critics.side_by_side(passes, len(share))
@@ -60,8 +66,8 @@ class FusedSAC(Guard):
         self._adam.clip_and_step(settings.max_grad_norm)
 
         entropy = -float((share * logp).sum()) / max(float(share.sum()), 1e-30)
-        if entropy_goal is not None:
-            self._alpha_gradient[0] = entropy - entropy_goal
+        if target_entropy is not None:
+            self._alpha_gradient[0] = entropy - target_entropy
             self._alpha_adam.clip_and_step(None)
         self._critics.sync_targets(settings.tau)
         return metrics | {"actor_loss": actor_loss, "entropy": entropy, "alpha": alpha}, errors
@@ -73,7 +79,7 @@ def _mean_and_log_std(output: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _squashed(output: np.ndarray, noise: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """What `squashed_gaussian` gives, and how far the sample lies from the mean before tanh."""
+    """Return what `squashed_gaussian` does, and how far the sample lies from the mean before tanh."""
     mean, log_std = _mean_and_log_std(output)
     spread = np.exp(log_std) * noise
     size = np.abs(raw := mean + spread)

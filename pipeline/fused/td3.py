@@ -1,13 +1,14 @@
-"""TD3 and DDPG. Mirrors `TD3Policy._autograd_update`."""
+"""The fused update of TD3 and DDPG, which computes the same as `TD3Policy._autograd_update`."""
 
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from pipeline.config.schema.off_policy import CriticLearn
 from pipeline.data.trees import Columns
 from pipeline.fused.adam import FusedAdam
-from pipeline.fused.critics import FusedCritics, follow, row_shares
+from pipeline.fused.critics import FusedCritics, row_shares, soft_update
 from pipeline.fused.guard import Guard
 from pipeline.fused.layers import FusedMLP
 from pipeline.models.optimizers import check_finite, gather_parameters
@@ -30,9 +31,14 @@ class FusedTD3(Guard):
         return (np.tanh(self._actor.predict(obs)),)
 
     def update(
-        self, rows: Columns, weight: np.ndarray | None, noise: np.ndarray | None, moves_actor: bool, settings: Any
-    ) -> tuple[dict[str, Any], np.ndarray]:
-        """The metrics and the critics' errors. `noise` is added to the target's actions."""
+        self,
+        rows: Columns,
+        weight: np.ndarray | None,
+        noise: np.ndarray | None,
+        moves_actor: bool,
+        settings: CriticLearn,
+    ) -> tuple[dict[str, float], np.ndarray]:
+        """Return the metrics and the TD errors. `noise` is added to the target's actions."""
         share, passes = row_shares(rows, weight), [partial(self._target_actor.forward, rows["next_obs"])]
         passes += [partial(self._actor.forward, rows["obs"])] if moves_actor else []
         next_action, *own = map(np.tanh, self._critics.side_by_side(passes, len(share)))
@@ -46,5 +52,5 @@ class FusedTD3(Guard):
             self._actor.backward()
             self._adam.clip_and_step(settings.max_grad_norm)
             self._critics.sync_targets(settings.tau)
-            follow(self._target_weights, self._weights, settings.tau)
+            soft_update(self._target_weights, self._weights, settings.tau)
         return metrics, errors

@@ -1,3 +1,3 @@
-"""Torch modules, action distributions, and the optimizer that the policies share."""
+"""The building blocks of the policies: networks, encoders, action distributions, optimizers and target networks."""
 
 __all__: list[str] = []

@@ -7,19 +7,22 @@ draws from the caller's generator; learning works on tensors.
 import math
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-RULED_OUT = -1e30  # Finite, so that it can be multiplied by a probability of 0, and saved.
-LOG_STD_RANGE = (-20.0, 2.0)  # Of a squashed Gaussian.
+RULED_OUT = (
+    -1e30
+)  # A masked action's score. It is finite so that it can be saved, and multiplied by a probability of 0.
+LOG_STD_RANGE = (-20.0, 2.0)  # The limits for a squashed Gaussian.
 LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
+TensorOrArray = TypeVar("TensorOrArray", Tensor, np.ndarray)
 
 
 class Categorical:
-    """Outputs: logits [rows, actions]."""
+    """One discrete choice. Its only output is the logits [rows, actions]."""
 
     output_names: tuple[str, ...] = ("logit",)
 
@@ -39,7 +42,7 @@ class Categorical:
 
 
 class Gaussian:
-    """Outputs: mean and log std, each [rows, dimensions]."""
+    """A diagonal Gaussian. Its outputs are the mean and the log std, each [rows, dimensions]."""
 
     output_names: tuple[str, ...] = ("mean", "log_std")
 
@@ -57,9 +60,10 @@ class Gaussian:
 
 
 class Mixed:
-    """Independent choices, and a Gaussian if there are `dimensions`. Actions are packed: indices, and then reals.
+    """Independent discrete choices, and a Gaussian if there are continuous `dimensions`.
 
-    Outputs: the logits of all choices side by side, and then the Gaussian's.
+    Its outputs are the logits of all choices side by side, and then the Gaussian's. An action is one packed vector:
+    the index of each choice, and then the continuous values.
     """
 
     def __init__(self, choices: Sequence[int], dimensions: int) -> None:
@@ -78,22 +82,22 @@ class Mixed:
         return logp, entropy
 
     def _parts(self, outputs: Sequence[Any]) -> list[tuple[Any, Sequence[Any], int | slice]]:
-        """Each distribution, its outputs, and its place in an action."""
+        """List each independent distribution with its outputs and its place in a packed action."""
         parts: list[Any] = [(Categorical(), [outputs[0][:, span]], at) for at, span in enumerate(self._spans)]
         return [*parts, (Gaussian(), outputs[1:], slice(len(parts), None))] if len(outputs) > 1 else parts
 
 
-def masked(scores: Any, mask: Any) -> Any:
-    """Logits or Q values, with those that `mask` rules out at the bottom. Both are arrays, or both tensors."""
+def masked(scores: TensorOrArray, mask: TensorOrArray | None) -> TensorOrArray:
+    """Replace the logits or Q values that `mask` rules out by `RULED_OUT`."""
     if mask is None:
         return scores
-    return (
-        np.where(mask, scores, np.float32(RULED_OUT)) if type(scores) is np.ndarray else scores.where(mask, RULED_OUT)
-    )
+    if isinstance(scores, np.ndarray):
+        return np.where(mask, scores, np.float32(RULED_OUT))
+    return scores.where(mask, RULED_OUT)
 
 
 def squashed_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """`tanh(mean + std * noise)` [rows, dimensions], and its log-probability [rows]."""
+    """Return `tanh(mean + std * noise)` [rows, dimensions], and its log-probability [rows]."""
     raw = mean + log_std.exp() * noise
     # log(1 - tanh(raw)^2), in a form that stays exact where tanh saturates.
     log_slope = 2 * (math.log(2) - raw - torch.nn.functional.softplus(-2 * raw))

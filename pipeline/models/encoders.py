@@ -1,14 +1,15 @@
-"""What goes before a stock network when observations have images or the policy has memory."""
+"""The encoders that go before a stock network: a CNN for each image, and an RNN for a recurrent policy."""
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from pipeline.data.batch import map_tensors
+from pipeline.data.batch import Batch, map_tensors
+from pipeline.data.spaces import Space
 
 _NATURE = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Filters, kernel and stride (Mnih et al., 2015).
 _SMALLEST_FOR_NATURE = 36
@@ -17,13 +18,16 @@ _IMAGES_AT_ONCE = 256
 
 @dataclass
 class Features:
-    """A front's output. Given in place of observations, it goes straight to the head."""
+    """An encoder's output. A network that is given this in place of observations skips its encoder."""
 
     values: Tensor
 
 
+NetworkInput = Tensor | Batch | Features
+
+
 class ImageEncoder(nn.Module):
-    """For [rows, channels, height, width], scaled to [0, 1] if the space has such bounds."""
+    """A CNN for images [rows, channels, height, width]. It scales them to [0, 1] if their bounds are 0 or more."""
 
     def __init__(self, space: spaces.Box) -> None:
         super().__init__()
@@ -59,9 +63,9 @@ class ImageEncoder(nn.Module):
 
 
 class Encoder(nn.Module):
-    """One vector a row of what `Flatten(keep_images=True)` gives: a vector, or a Dict of one and images."""
+    """Makes one feature vector of what `Flatten(keep_images=True)` gives: a vector, or a Dict that has images."""
 
-    def __init__(self, space: Any) -> None:
+    def __init__(self, space: Space) -> None:
         super().__init__()
         parts: dict[str, Any] = dict(space.spaces) if isinstance(space, spaces.Dict) else {"vector": space}
         self._vector = parts.pop("vector").shape[0] if "vector" in parts else 0
@@ -71,7 +75,7 @@ class Encoder(nn.Module):
 
     def forward(self, obs: Any) -> Tensor:
         if not self.images:
-            return obs  # type: ignore[no-any-return]
+            return cast(Tensor, obs)
         parts = [encoder(obs[name]) for name, encoder in self.images.items()]
         return torch.cat([*parts, obs["vector"]] if self._vector else parts, dim=1)
 
@@ -88,56 +92,65 @@ class RecurrentEncoder(nn.Module):
             self.rnn.get_parameter("bias_hh_l0")[size : 2 * size] += 1
         self.width, self.state_size = encoder.width + size, size * (2 if kind == "lstm" else 1)
 
-    def step(self, obs: Any, state: Tensor) -> tuple[Tensor, Tensor]:
-        """Each row's features and next state."""
-        seen = self.encoder(obs)
-        remembered, state = self._run(seen[:, None], state)
-        return torch.cat([seen, remembered[:, 0]], dim=1), state
+    def step(self, obs: NetworkInput, state: Tensor) -> tuple[Tensor, Tensor]:
+        """Advance each row by one step, and return its features and its next state."""
+        encoded = self.encoder(obs)
+        rnn_output, state = self._run(encoded[:, None], state)
+        return torch.cat([encoded, rnn_output[:, 0]], dim=1), state
 
-    def forward(self, runs: Any) -> Tensor:
-        """Takes `steps` [runs, time, ...] and `state_in`, and gives the features at the flat positions `pick`.
+    def forward(self, sequences: Batch) -> Tensor:
+        """Unroll `steps` [sequences, time, ...] from `state_in`, and return the features at the flat positions `pick`.
 
-        With `burn_in` [runs, n], the first n steps have no positions. Those that it flags advance the state.
+        With `burn_in` [sequences, n], the first n steps have no position and no gradient. They only advance the
+        state, where `burn_in` is true.
         """
-        state, steps, skipped = runs.state_in, runs.steps, runs.burn_in.shape[1] if "burn_in" in runs else 0
+        state, steps = sequences.state_in, sequences.steps
+        skipped = sequences.burn_in.shape[1] if "burn_in" in sequences else 0
         if skipped:
             with torch.no_grad():
                 early = self._encoded(steps[:, :skipped], len(state))
                 for time in range(skipped):
-                    state = torch.where(runs.burn_in[:, time, None], self._run(early[:, time, None], state)[1], state)
-        seen = self._encoded(steps[:, skipped:], len(state))
-        return torch.cat([seen, self._run(seen, state)[0]], dim=2).flatten(0, 1).index_select(0, runs.pick)
+                    advanced = self._run(early[:, time, None], state)[1]
+                    state = torch.where(sequences.burn_in[:, time, None], advanced, state)
+        encoded = self._encoded(steps[:, skipped:], len(state))
+        return torch.cat([encoded, self._run(encoded, state)[0]], dim=2).flatten(0, 1).index_select(0, sequences.pick)
 
-    def _encoded(self, steps: Any, runs: int) -> Tensor:
-        seen: Tensor = self.encoder(map_tensors(lambda leaf: leaf.flatten(0, 1), steps))
-        return seen.unflatten(0, (runs, -1))  # type: ignore[no-any-return]
+    def _encoded(self, steps: Tensor | Batch, sequences: int) -> Tensor:
+        encoded: Tensor = self.encoder(map_tensors(lambda leaf: leaf.flatten(0, 1), steps))
+        return encoded.unflatten(0, (sequences, -1))  # type: ignore[no-any-return]
 
-    def _run(self, seen: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    def _run(self, encoded: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         if isinstance(self.rnn, nn.GRU):
-            output, last = self.rnn(self.embedding(seen), state[None].contiguous())
+            output, last = self.rnn(self.embedding(encoded), state[None].contiguous())
             return output, last[0]
-        output, pair = self.rnn(self.embedding(seen), [part.contiguous() for part in state[None].chunk(2, dim=2)])
+        output, pair = self.rnn(self.embedding(encoded), [part.contiguous() for part in state[None].chunk(2, dim=2)])
         return output, torch.cat(pair, dim=2)[0]
 
 
 class EncoderAndHead(nn.Module):
-    """A head that gets a front's features in place of observations."""
+    """A network whose `head` gets an encoder's features. The encoder is named `front`, which is a checkpoint key."""
 
-    def __init__(self, front: nn.Module, head: nn.Module) -> None:
+    def __init__(self, encoder: nn.Module, head: nn.Module) -> None:
         super().__init__()
-        self.front, self.head = front, head
+        self.front, self.head = encoder, head
 
-    def forward(self, obs: Any, *further: Tensor) -> Any:
+    def forward(self, obs: NetworkInput, *further: Tensor) -> Any:
         return self.head(obs.values if isinstance(obs, Features) else self.front(obs), *further)
 
 
-def behind(front: nn.Module, network: nn.Module) -> nn.Module:
-    """The members of a ModuleDict, such as an actor and a critic, share the front."""
+def with_encoder(encoder: nn.Module, network: nn.Module) -> nn.Module:
+    """Put the encoder before the network. The members of a ModuleDict, such as an actor and a critic, share it."""
     if isinstance(network, nn.ModuleDict):
-        return nn.ModuleDict({name: EncoderAndHead(front, head) for name, head in network.items()})
-    return EncoderAndHead(front, network)
+        return nn.ModuleDict({name: EncoderAndHead(encoder, head) for name, head in network.items()})
+    return EncoderAndHead(encoder, network)
 
 
-def encoder_of(network: nn.Module) -> Any:
+def encoder_of(network: nn.Module) -> nn.Module | None:
+    """Return the encoder that `with_encoder` has put before this network, if any."""
     first = next(network.children(), None) if isinstance(network, nn.ModuleDict) else network
     return first.front if isinstance(first, EncoderAndHead) else None
+
+
+def recurrent_encoder_of(network: nn.Module) -> RecurrentEncoder:
+    """Return the encoder of a network that is known to be recurrent."""
+    return cast(RecurrentEncoder, encoder_of(network))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -10,36 +10,38 @@ from torch import Tensor, nn
 from pipeline.models.optimizers import FlatAdam, Optimizer, check_finite
 
 
-def kept(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    """For `finish` after further steps: without their graphs, and copied if they may be a parameter's memory."""
+class _Averaging(Protocol):
+    """What a step needs of the learners that share an update."""
+
+    def average(self, tensors: Sequence[Tensor]) -> None: ...
+
+
+def detached(metrics: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Detach the metrics, and copy those that may be views of a parameter, which later steps would change."""
     return {
-        name: value
-        if not isinstance(value, Tensor)
-        else value.detach().clone()
-        if _is_borrowed(value)
-        else value.detach()
+        name: value if not isinstance(value, Tensor) else value.detach().clone() if _is_view(value) else value.detach()
         for name, value in metrics.items()
     }
 
 
-def _is_borrowed(value: Tensor) -> bool:
+def _is_view(value: Tensor) -> bool:
     return value.untyped_storage().nbytes() > value.nbytes
 
 
-class Descent:
-    """The steps of one call to `learn`.
+class GradientSteps:
+    """Takes the gradient steps of one call to `learn`.
 
     A step whose loss or gradient is not finite is skipped on the device, as are all that follow.
     `finish` then reports it, with the one read that also fetches the metrics.
     """
 
-    def __init__(self, learners: Any = None) -> None:
+    def __init__(self, learners: _Averaging | None = None) -> None:
         self._learners = learners
         self._steps: list[tuple[Optimizer, Tensor, Tensor]] = []
         self._has_failed: Tensor | None = None
 
     def step(self, optimizer: Optimizer, loss: Tensor, max_norm: float | None) -> Tensor:
-        """One clipped step on `loss`, which moves this optimizer's parameters only. Returns the gradient's norm."""
+        """Take one clipped step on `loss` with this optimizer's parameters only, and return the gradient's norm."""
         if isinstance(optimizer, FlatAdam):
             parameters = optimizer.parameters
         else:
@@ -51,20 +53,20 @@ class Descent:
             self._learners.average([parameter.grad for parameter in parameters if parameter.grad is not None])
         if isinstance(optimizer, FlatAdam):
             norm = optimizer.gather_gradient()
-            optimizer.step(norm, max_norm, self._note(optimizer, loss.detach(), norm))
+            optimizer.step(norm, max_norm, self._record(optimizer, loss.detach(), norm))
         else:
             norm = nn.utils.clip_grad_norm_(parameters, max_norm or math.inf)
-            if not self._note(optimizer, loss.detach(), norm):  # Another's optimizer can only be stopped from here.
+            if not self._record(optimizer, loss.detach(), norm):  # A torch optimizer can't skip on the device.
                 optimizer.step()
         return norm
 
     def finish(self, metrics: Sequence[Mapping[str, Tensor]]) -> list[dict[str, Any]]:
-        """The metrics as floats. Raises if a step was skipped."""
+        """Return the metrics as Python numbers, or raise `TrainingError` if a step was skipped."""
         if self._has_failed is None:
             return []
         flag = self._has_failed.reshape(())
 
-        def is_like_flag(value: Any) -> bool:
+        def is_like_flag(value: object) -> bool:
             return type(value) is Tensor and value.dtype is flag.dtype and value.device == flag.device
 
         with torch.no_grad():
@@ -82,8 +84,8 @@ class Descent:
             for each in metrics
         ]
 
-    def _note(self, optimizer: Optimizer, loss: Tensor, norm: Tensor) -> Tensor:
-        """1 if this step or an earlier one failed, and else 0."""
+    def _record(self, optimizer: Optimizer, loss: Tensor, norm: Tensor) -> Tensor:
+        """Record a step, and return a flag that is 1 if it or an earlier one has failed, and else 0."""
         self._steps.append((optimizer, loss, norm))
         flag = (loss + norm).float().mul_(0).nan_to_num_(1.0)
         self._has_failed = flag if self._has_failed is None else torch.maximum(flag, self._has_failed)

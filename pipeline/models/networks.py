@@ -3,11 +3,14 @@
 import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from pipeline.config.schema.common import ModelSettings
+from pipeline.config.schema.off_policy import DQNModel
+from pipeline.config.schema.offline import BCModel
+from pipeline.config.schema.on_policy import PPOModel
 from pipeline.models.noisy import NoisyLinear
 
 ACTIVATIONS: dict[str, type[nn.Module]] = {"tanh": nn.Tanh, "relu": nn.ReLU}
@@ -23,7 +26,7 @@ def mlp(
 
 
 def orthogonal(network: nn.Sequential, output_gain: float) -> nn.Sequential:
-    """A small `output_gain` starts a policy near uniform, whatever the scale of its inputs."""
+    """Initialise the layers orthogonally. A small `output_gain` starts a policy near uniform, whatever its inputs."""
     layers = [layer for layer in network if isinstance(layer, nn.Linear)]
     for layer in layers:
         nn.init.orthogonal_(layer.weight, output_gain if layer is layers[-1] else math.sqrt(2))
@@ -34,7 +37,7 @@ def orthogonal(network: nn.Sequential, output_gain: float) -> nn.Sequential:
 class Actor(nn.Module):
     """Gives `logits` for discrete choices, a Gaussian's mean and log std for continuous `dimensions`, or all three."""
 
-    def __init__(self, inputs: int, logits: int, dimensions: int, settings: Any) -> None:
+    def __init__(self, inputs: int, logits: int, dimensions: int, settings: PPOModel | BCModel) -> None:
         super().__init__()
         self.actor = orthogonal(mlp(inputs, settings.hidden_sizes, logits + dimensions, settings.activation), 0.01)
         self.log_std = nn.Parameter(torch.full((dimensions,), float(settings.log_std_init))) if dimensions else None
@@ -52,9 +55,9 @@ class Actor(nn.Module):
 
 
 class ActorCritic(Actor):
-    """With a separate critic, whose value comes last."""
+    """An actor and a separate critic, whose value is the last output."""
 
-    def __init__(self, inputs: int, logits: int, dimensions: int, settings: Any) -> None:
+    def __init__(self, inputs: int, logits: int, dimensions: int, settings: PPOModel | BCModel) -> None:
         super().__init__(inputs, logits, dimensions, settings)
         self.critic = orthogonal(mlp(inputs, settings.hidden_sizes, 1, settings.activation), output_gain=1.0)
 
@@ -63,12 +66,12 @@ class ActorCritic(Actor):
 
 
 class QNetwork(nn.Module):
-    """Gives [rows, actions], or with `atoms`, [rows, actions, atoms].
+    """Gives Q values [rows, actions], or with `atoms`, their distributions [rows, actions, atoms].
 
     With `dueling`, the last layer gives the state's value and then the advantages.
     """
 
-    def __init__(self, inputs: int, actions: int, settings: Any, atoms: int | None = None) -> None:
+    def __init__(self, inputs: int, actions: int, settings: DQNModel, atoms: int | None = None) -> None:
         super().__init__()
         self.dueling, self._atoms = settings.dueling, atoms
         outputs, linear = (actions + self.dueling) * (atoms or 1), NoisyLinear if settings.noisy else nn.Linear
@@ -95,9 +98,9 @@ class GaussianActor(nn.Module):
 
 
 class Critics(nn.Module):
-    """Each member's Q value of an action [rows]; or if no action is given, those of all `outputs` [rows, outputs]."""
+    """An ensemble of Q networks. Each gives an action's Q value [rows], or without an action, [rows, outputs]."""
 
-    def __init__(self, inputs: int, settings: Any, outputs: int = 1, members: int = 2) -> None:
+    def __init__(self, inputs: int, settings: ModelSettings, outputs: int = 1, members: int = 2) -> None:
         super().__init__()
         self.members = nn.ModuleList(
             mlp(inputs, settings.hidden_sizes, outputs, settings.activation) for _ in range(members)
@@ -112,7 +115,7 @@ class Critics(nn.Module):
         return outputs if action is None else tuple(output.squeeze(-1) for output in outputs)
 
     def _batched(self, inputs: Tensor) -> tuple[Tensor, ...]:
-        """One product a layer for all members."""
+        """Run all members together, with one batched matrix product for each layer."""
         values = inputs.expand(len(self.members), -1, -1)
         for layers in self._depths():
             if type(layers[0]) is nn.Linear:
@@ -125,7 +128,7 @@ class Critics(nn.Module):
         return values.unbind()
 
     def _are_twins(self) -> bool:
-        """Whether there are several members, as they were built, and without a hook or a `forward` of the user's."""
+        """Check that there are several members, and that the user has not hooked, patched or replaced a layer."""
         modules = list(self.members.modules())
         for each in modules:
             hooks = each._forward_hooks, each._forward_pre_hooks, each._backward_hooks, each._backward_pre_hooks

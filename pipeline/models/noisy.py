@@ -29,7 +29,7 @@ class NoisyLinear(nn.Linear):
 
 @contextmanager
 def noise(rng: np.random.Generator, *networks: nn.Module) -> Iterator[None]:
-    """One draw for each noisy layer of these networks."""
+    """Draw noise once for each noisy layer of these networks, and apply it inside the block."""
     layers = [each for network in networks for each in network.modules() if isinstance(each, NoisyLinear)]
     for layer in layers:
         draw = rng.standard_normal(layer.in_features + layer.out_features, dtype=np.float32)

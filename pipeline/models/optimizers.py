@@ -10,7 +10,7 @@ from torch import Tensor
 from pipeline.kernel.errors import TrainingError, UsageError
 
 BETAS = (0.9, 0.999)
-_FLUSH_EVERY = 256  # Too few steps for what a flush leaves to decay below 1e-38.
+_FLUSH_EVERY = 256  # In this many steps, a moment that a flush has left can't decay below 1e-38.
 
 
 def gather_parameters(parameters: Sequence[Tensor]) -> Tensor:
@@ -45,7 +45,7 @@ class FlatAdam:
         self._gradient_views = _views_of(self.gradient, self.parameters)
 
     def begin_step(self) -> tuple[float, float]:
-        """Count a step. Returns its size, and the bias correction of the root of the variance."""
+        """Count a step, and return its size and the bias correction for the root of the variance."""
         self.steps += 1
         if self.steps % _FLUSH_EVERY == 0:
             # The moments of a dead unit decay into denormals, which are many times slower.
@@ -66,7 +66,7 @@ class FlatAdam:
         return norm
 
     def show_gradient(self) -> None:
-        """The other way round: let each `.grad` be its part of `gradient`, for those who look."""
+        """Make each parameter's `.grad` a view of `gradient`, so that users can inspect a fused update's gradients."""
         if self.parameters[0].grad is not self._gradient_views[0]:
             for parameter, view in zip(self.parameters, self._gradient_views, strict=True):
                 parameter.grad = view
@@ -107,7 +107,7 @@ Optimizer = FlatAdam | torch.optim.Optimizer
 
 
 def check_finite(what: str, value: float) -> float:
-    """Stops the run before an update would ruin the weights."""
+    """Return the value, or stop the run if it is not finite, before an update would ruin the weights."""
     if not math.isfinite(value):
         raise TrainingError(
             f"The {what} is not finite, so this update was not applied. "

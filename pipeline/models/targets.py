@@ -7,17 +7,17 @@ from torch import Tensor, nn
 
 
 def make_target(online: nn.Module) -> nn.Module:
-    """A frozen copy. It stays in eval mode, so that dropout and batch statistics leave targets alone."""
+    """Make a frozen copy. It stays in eval mode, so that dropout and batch statistics leave targets alone."""
     return copy.deepcopy(online).requires_grad_(False).eval()
 
 
 @torch.no_grad()
 def sync_target(target: nn.Module, online: nn.Module, tau: float = 1.0) -> None:
     """Move the target's weights a share `tau` of the way. Buffers are running statistics already, and are copied."""
-    behind, ahead = list[Tensor](target.parameters()), list[Tensor](online.parameters())
+    target_weights, online_weights = list[Tensor](target.parameters()), list[Tensor](online.parameters())
     if tau == 1.0:
-        torch._foreach_copy_(behind, ahead)
+        torch._foreach_copy_(target_weights, online_weights)
     else:
-        torch._foreach_lerp_(behind, ahead, tau)
+        torch._foreach_lerp_(target_weights, online_weights, tau)
     for stale, current in zip(target.buffers(), online.buffers(), strict=True):
         stale.copy_(current)

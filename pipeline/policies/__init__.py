@@ -1,4 +1,4 @@
-"""One file per algorithm."""
+"""The policies: one file for each algorithm, their base class, and the protocol by which middleware use them."""
 
 from pipeline.policies.a2c import A2CPolicy
 from pipeline.policies.bc import BCPolicy

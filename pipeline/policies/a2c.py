@@ -7,7 +7,7 @@ from pipeline.policies.ppo import PPOPolicy
 
 
 class A2CPolicy(PPOPolicy):
-    """Has PPO's networks and minibatches, and the plain policy gradient for a loss."""
+    """A2C has PPO's networks and minibatches, and the plain policy gradient as its loss."""
 
     algorithm = "a2c"
 
@@ -19,5 +19,5 @@ class A2CPolicy(PPOPolicy):
     _stock_loss = staticmethod(loss)
 
     def _weighed(self, adv: Tensor, log_ratio: Tensor) -> Tensor:
-        """A2C takes its rows to be the present policy's."""
+        """Leave the advantages unweighted, because A2C assumes that the present policy has collected the rows."""
         return adv

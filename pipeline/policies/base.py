@@ -1,4 +1,4 @@
-"""What the stock policies share: the network, connectors, random streams and saved state."""
+"""The base class of the single-agent algorithms: their network, connectors, random streams and saved state."""
 
 from __future__ import annotations
 
@@ -24,14 +24,14 @@ from pipeline.data.schedules import make_schedule
 from pipeline.data.spaces import Space, check_supported, example_rows
 from pipeline.data.trees import Columns, Tree
 from pipeline.kernel.errors import ConfigError, TrainingError, log
-from pipeline.models.encoders import Features, RecurrentEncoder, encoder_of
-from pipeline.models.gradient_steps import Descent
-from pipeline.models.optimizers import FlatAdam
+from pipeline.models.encoders import Features, NetworkInput, RecurrentEncoder, encoder_of, recurrent_encoder_of
+from pipeline.models.gradient_steps import GradientSteps
+from pipeline.models.optimizers import FlatAdam, Optimizer
 from pipeline.policies.common import building, checks
 from pipeline.policies.common.masking import masks_for
 from pipeline.policies.common.replay_batch import ReplayBatch, as_single_steps
 from pipeline.policies.common.subclassing import stock_class_of
-from pipeline.policies.protocol import ActingMethod, ArrayActor
+from pipeline.policies.protocol import ActingMethod, ArrayActor, Metrics, Observations
 from pipeline.policies.stock import StockPolicy
 from pipeline.system.seeding import derive_seed, make_rng, seeded_globals
 from pipeline.system.threads import allowed_threads
@@ -39,8 +39,9 @@ from pipeline.system.threads import allowed_threads
 if TYPE_CHECKING:
     from pipeline.fused.guard import Guard
 
-ActorFunction = Callable[[Tree], Sequence[np.ndarray]]
-DUMMY_ROWS = 5
+ActorFunction = Callable[[Tree], Sequence[np.ndarray]]  # Computes `_actor_outputs` from arrays to arrays.
+RNNState = Tensor | np.ndarray  # [rows, state size]
+DUMMY_ROWS = 5  # The size of the batch on which a new network is checked.
 
 
 class Policy(StockPolicy):
@@ -76,7 +77,7 @@ class Policy(StockPolicy):
         self.device = checks.check_device(cfg.device)
         self._on_cpu = self.device.type == "cpu"
         if cfg.threads is not None:
-            torch.set_num_threads(1)  # Until the weights are drawn, whose last bits would depend on it.
+            torch.set_num_threads(1)  # The last bits of the initial weights would depend on the number of threads.
 
         self.network_was_passed = model is not None
         is_stock = model is None and cfg.policy.model.network is None
@@ -102,7 +103,7 @@ class Policy(StockPolicy):
         self._dropout_state = torch.Generator().manual_seed(derive_seed(cfg.seed, "dropout")).get_state()
         if self.device.type == "cuda":  # Dropout there draws on the device's generator, which checkpoints hold.
             torch.cuda.manual_seed_all(derive_seed(cfg.seed, "dropout"))
-        self._fused: Any = None
+        self._fused: Any = None  # What `_build_fused` returns. Each algorithm's has other methods.
         self._configure(cfg.policy)
 
         with seeded_globals(derive_seed(cfg.seed, "weights")):
@@ -125,7 +126,7 @@ class Policy(StockPolicy):
         self._trained_parameters = list(self.model.parameters())
         self._build_learner()
         self._as_built = self._outline()
-        self._compiled_actor: Any = None
+        self._compiled_actor: Callable[[NetworkInput], Sequence[Tensor]] | None = None
         if cfg.policy.collect.compile:
             self.compile()
         # Deleting the fused package must cost nothing but speed.
@@ -151,16 +152,16 @@ class Policy(StockPolicy):
         """Act through `torch.compile`, with these options. Learning is not affected."""
         self._compiled_actor = torch.compile(self._actor_outputs, **options)
 
-    def collect(self, obs: Any, **kwargs: Any) -> Batch:
-        """An exploring `action` for each row (with `greedy=True`, the best), and further columns to record."""
+    def collect(self, obs: Observations, **kwargs: Any) -> Batch:
+        """Return an exploring `action` for each row, or the best with `greedy=True`, and further columns to record."""
         return Batch(self._decide(self._explore, self._actor_for(obs := to_arrays(obs)), obs, **kwargs))
 
-    def greedy(self, obs: Any, mask: np.ndarray | None = None, state: Any = None) -> Batch:
-        """The best `action` for each row that `mask` allows. Draws no random numbers."""
+    def greedy(self, obs: Observations, mask: np.ndarray | None = None, state: RNNState | None = None) -> Batch:
+        """Return each row's best `action` among those that `mask` allows, without drawing random numbers."""
         return Batch(self._decide(self._exploit, self._actor_for(obs := to_arrays(obs)), obs, mask, state))
 
     def on_arrays(self, method: ActingMethod, with_masks: bool = False) -> ArrayActor | None:
-        """`collect` or `greedy` from arrays to arrays, for the network as it is now. None if it was overridden."""
+        """Return `collect` or `greedy` as a function on arrays, for the network as it is now, unless overridden."""
         if getattr(getattr(self, method), "__func__", None) is not _STOCK_METHODS[method]:
             return None
         choose = self._explore if method == "collect" else self._exploit
@@ -169,27 +170,27 @@ class Policy(StockPolicy):
         return partial(choose, self._actor())
 
     def initial_state(self, rows: int) -> np.ndarray | None:
-        """The memory at an episode's start, if there is any."""
-        return np.zeros((rows, encoder_of(self.model).state_size), np.float32) if self.has_memory else None
+        """Return the RNN state at an episode's start, or None if the network is not recurrent."""
+        return np.zeros((rows, recurrent_encoder_of(self.model).state_size), np.float32) if self.has_memory else None
 
-    def next_state(self, obs: Any, state: Any) -> Tensor:
-        """The memory after these observations."""
+    def next_state(self, obs: Observations, state: RNNState) -> Tensor:
+        """Return the RNN state after these observations."""
         return self._remembering(self._model_input(obs), state)[1].cpu()
 
     @abstractmethod
-    def value(self, obs: Any, state: Any = None, mask: np.ndarray | None = None) -> Tensor:
+    def value(self, obs: Observations, state: RNNState | None = None, mask: np.ndarray | None = None) -> Tensor:
         """Return the critic's estimate for each row, in reward units. Only Q values depend on the action `mask`."""
 
     @abstractmethod
-    def learn(self, batch: Batch) -> Any:
-        """Update on a batch. Returns a dict of metrics, or a list with one for each update."""
+    def learn(self, batch: Batch) -> Metrics | list[Metrics]:
+        """Update on a batch, and return a dict of metrics, or a list with one for each update."""
 
     @property
     def updates(self) -> int:
         return self._updates
 
     def reset(self, env_ids: Sequence[int] | None = None) -> None:
-        """Nothing to clear: whoever acts holds the memory, and passes it as `state`."""
+        """Do nothing, because the caller holds each env's RNN state and passes it as `state`."""
 
     def set_step(self, env_step: int) -> None:
         """Move the schedules to this env step. An optimizer that the user put in keeps its own rate."""
@@ -232,13 +233,14 @@ class Policy(StockPolicy):
 
     @abstractmethod
     def _configure(self, settings: Any) -> None:
-        """Read the algorithm's settings from `cfg.policy`."""
+        """Read `cfg.policy`. Each algorithm annotates `settings` with its own class from `pipeline.config.schema`."""
 
     @abstractmethod
-    def _stock_network(self, inputs: int, settings: Any) -> nn.Module: ...
+    def _stock_network(self, inputs: int, settings: Any) -> nn.Module:
+        """Build the network for `inputs` features from `cfg.policy.model`, without its encoder."""
 
     @abstractmethod
-    def _check_network(self, obs: Any) -> None:
+    def _check_network(self, obs: NetworkInput) -> None:
         """Raise if the network's outputs for `DUMMY_ROWS` rows are not as documented."""
 
     @abstractmethod
@@ -246,43 +248,52 @@ class Policy(StockPolicy):
         """Make the optimizers and targets for the network's present parameters."""
 
     @abstractmethod
-    def _actor_outputs(self, obs: Any) -> Sequence[Tensor]:
-        """What acting needs from the network."""
+    def _actor_outputs(self, obs: NetworkInput) -> Sequence[Tensor]:
+        """Compute what acting needs from the network, such as logits or a mean action."""
 
     @abstractmethod
-    def _explore(self, actor: ActorFunction, obs: Tree, **kwargs: Any) -> Columns: ...
+    def _explore(self, actor: ActorFunction, obs: Tree, **kwargs: Any) -> Columns:
+        """Choose the actions for `collect` from `actor(obs)`, and add the columns that learning needs."""
 
     @abstractmethod
-    def _exploit(self, actor: ActorFunction, obs: Tree, mask: np.ndarray | None = None) -> Columns: ...
+    def _exploit(self, actor: ActorFunction, obs: Tree, mask: np.ndarray | None = None) -> Columns:
+        """Choose the actions for `greedy` from `actor(obs)`."""
 
     def _decide(
-        self, choose: Any, actor: ActorFunction, obs: Tree, mask: Any = None, state: Any = None, **kwargs: Any
+        self,
+        choose: Callable[..., Columns],
+        actor: ActorFunction,
+        obs: Tree,
+        mask: np.ndarray | None = None,
+        state: RNNState | None = None,
+        **kwargs: Any,
     ) -> Columns:
-        """`_explore` or `_exploit`, under the mask and with the memory."""
+        """Find the mask and step the RNN, and then call `choose`, which is `_explore` or `_exploit`."""
         mask, after = self.masks.for_acting(obs, mask), {}
         if self.has_memory:
-            obs, state = self._remembering(self._model_input(obs), state)
-            after["next_state"] = state.numpy(force=True)
+            obs, next_state = self._remembering(self._model_input(obs), state)
+            after["next_state"] = next_state.numpy(force=True)
         return {**choose(actor, obs, mask=mask, **kwargs), **after}
 
     @torch.no_grad()
-    def _remembering(self, seen: Any, state: Any) -> tuple[Features, Tensor]:
+    def _remembering(self, seen: Tensor | Batch, state: RNNState | None) -> tuple[Features, Tensor]:
+        """Step the RNN on the network's input `seen`, and return the features and the next state."""
         state = self.initial_state(len(seen)) if state is None else state
-        features, state = encoder_of(self.model).step(seen, torch.as_tensor(state, device=self.device))
-        return Features(features), state
+        features, next_state = recurrent_encoder_of(self.model).step(seen, torch.as_tensor(state, device=self.device))
+        return Features(features), next_state
 
-    def _seen(self, obs: Any, state: Any) -> Any:
-        """The network's input for single steps."""
+    def _seen(self, obs: Observations, state: RNNState | None) -> NetworkInput:
+        """Turn the observations of single steps into the network's input, through the RNN if there is one."""
         return self._remembering(self._model_input(obs), state)[0] if self.has_memory else self._model_input(obs)
 
     @torch.no_grad()
-    def _once_through_front(self, seen: Any) -> Any:
-        """The same input, for passes that leave the front as it is."""
-        front = encoder_of(self.model)
-        return seen if front is None else Features(front(seen))
+    def _once_through_front(self, seen: NetworkInput) -> NetworkInput:
+        """Run the encoder once without a gradient, for the passes that must not train it."""
+        encoder = encoder_of(self.model)
+        return seen if encoder is None else Features(encoder(seen))
 
     def _actor(self) -> ActorFunction:
-        """`_actor_outputs` from the env's arrays to arrays, by the quickest route that is open now."""
+        """Return the quickest form of `_actor_outputs` on the env's arrays: the fused one if it applies, or torch's."""
         if self._fused is None or self._compiled_actor is not None or not self._fused.can_act(self):
             return self._torch_actor
         fused: ActorFunction = self._fused.actor_outputs
@@ -290,7 +301,7 @@ class Policy(StockPolicy):
         return (lambda obs: fused(to_model.array("obs", obs))) if to_model.active_stages else fused
 
     def _actor_for(self, obs: Tree) -> ActorFunction:
-        """Torch's layers take any number of leading axes, and the fused ones only rows."""
+        """Return `_actor()`, or torch's form if `obs` has other leading axes than rows, which only torch takes."""
         shape = self.connectors.recorded_space.shape
         return self._actor() if type(obs) is dict or shape is None or obs.ndim == len(shape) + 1 else self._torch_actor
 
@@ -300,7 +311,8 @@ class Policy(StockPolicy):
             # Copies, because an output such as log_std may be a view of a parameter.
             return [output.numpy(force=True).copy() for output in outputs_of(self._model_input(obs))]
 
-    def _outline(self) -> object:
+    def _outline(self) -> str | None:
+        """Describe the network's layers, so that `was_customized` notices when they are changed."""
         return None if self.network_was_passed else repr(self.model)
 
     def _build_fused(self) -> Guard | None:
@@ -308,16 +320,18 @@ class Policy(StockPolicy):
         return None
 
     def _stateful_parts(self) -> dict[str, Any]:
+        """Name the objects, besides the network and the connectors, whose state dicts go into a checkpoint."""
         return {name: getattr(self, name) for name in self._optimizer_names}
 
-    def _keep_or_make(self, name: str, parameters: Sequence[Tensor], eps: float = 1e-8) -> Any:
-        """The optimizer that the user put in under this name, or else a new one of ours."""
-        present = getattr(self, name, None)
+    def _keep_or_make(self, name: str, parameters: Sequence[Tensor], eps: float = 1e-8) -> Optimizer:
+        """Return the optimizer that the user has set as this attribute, or else a new `FlatAdam`."""
+        present: Optimizer | None = getattr(self, name, None)
         if present is None or isinstance(present, FlatAdam):
             return FlatAdam(parameters, self._lr(self._env_step), eps)
         return present
 
-    def _model_input(self, obs: Any) -> Any:
+    def _model_input(self, obs: Observations | Features) -> Any:
+        """Apply the `env_to_model` stages, and move the result to the device. `Features` pass as they are."""
         if type(obs) is Features:
             return obs
         to_model = self.connectors.env_to_model
@@ -340,23 +354,23 @@ class Policy(StockPolicy):
     def _own_rows(self, rows: int) -> slice:
         return slice(None) if self.learners is None else self.learners.own_rows(rows)
 
-    def _with_masks(self, batch: Any) -> Any:
+    def _with_masks(self, batch: Batch | list[Batch]) -> Batch | list[Batch]:
         if isinstance(batch, list):
             return [self.masks.for_learning(episode) for episode in batch]
         return self.masks.for_learning(batch if type(batch) is Batch else Batch(batch))
 
-    def _replayed(self, sample: Any) -> ReplayBatch:
+    def _replayed(self, sample: Batch) -> ReplayBatch:
         rows = self._learner_input(as_single_steps(sample))
-        memory = encoder_of(self.model).state_size if self.has_memory else 0
-        return ReplayBatch(rows, self.learners, memory, self.cfg.policy.get("nstep", 1), self.cfg.policy.gamma)
+        state_size = recurrent_encoder_of(self.model).state_size if self.has_memory else 0
+        return ReplayBatch(rows, self.learners, state_size, self.cfg.policy.get("nstep", 1), self.cfg.policy.gamma)
 
     def _in_reward_units(self, value: Tensor) -> Tensor:
         scale = self.connectors.reward_scale
         return value if scale == 1 else value / scale
 
     @contextmanager
-    def _training(self) -> Iterator[Descent]:
-        """Train mode, with dropout on a random stream that nothing else draws from. Finish the descent within it."""
+    def _training(self) -> Iterator[GradientSteps]:
+        """Enter train mode, with dropout on a random stream of its own. Call `finish` on the steps inside the block."""
         parameters = list(self.model.parameters())
         if len(parameters) != len(self._trained_parameters) or any(
             map(operator.is_not, parameters, self._trained_parameters)
@@ -369,10 +383,10 @@ class Policy(StockPolicy):
         self.model.train()
         try:
             with torch.enable_grad():
-                yield Descent(self.learners)
+                yield GradientSteps(self.learners)
             if self.learners is not None:
                 self.learners.average([buffer for buffer, _ in buffers if buffer.is_floating_point()])
-        except TrainingError:  # The forward pass that found it has moved batch statistics.
+        except TrainingError:  # Undo what the failed update's forward pass did to the batch statistics.
             for buffer, before in buffers:
                 buffer.copy_(before)
             raise
@@ -383,7 +397,7 @@ class Policy(StockPolicy):
 
 
 def _replaces_internals(kind: type) -> bool:
-    """Whether a subclass overrides a private method, which the fused path would pass by."""
+    """Check whether a subclass overrides a private method, which the fused path would not call."""
     stock = stock_class_of(kind)
     private = [name for name in dir(stock) if name[0] == "_" != name[1] and callable(getattr(stock, name))]
     return any(getattr(kind, name) is not getattr(stock, name) for name in private)

@@ -2,42 +2,52 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal, cast
 
 import numpy as np
 from gymnasium import spaces
 from torch import nn
 
 from pipeline.config.loading import as_config
+from pipeline.config.schema.multi_agent import TeamSettings
 from pipeline.config.validated import Config
-from pipeline.connectors import AgentToModuleMapping
+from pipeline.connectors import AgentToModuleMapping, Connectors
 from pipeline.data import trees
 from pipeline.data.batch import Batch, to_arrays
 from pipeline.data.spaces import Space
-from pipeline.data.trees import Columns
+from pipeline.data.trees import Columns, Tree
 from pipeline.kernel.errors import ConfigError, UsageError
-from pipeline.policies.common.checks import check_remembers_nothing
+from pipeline.policies.common.checks import check_no_history_stages
 from pipeline.policies.common.subclassing import stock_class_of
 from pipeline.policies.ppo import PPOPolicy
-from pipeline.policies.protocol import ActingMethod
+from pipeline.policies.protocol import ActingMethod, Metrics, Observations
 from pipeline.policies.stock import StockPolicy
 
-# Adds `adv` and `value_target` to rows that end where the indices say, by this policy's critic.
+# Takes a policy, rows and each trajectory's last index, and adds `adv` and `value_target` by that policy's critic.
 Estimate = Callable[[PPOPolicy, Batch, Sequence[int]], Batch]
 
 
 class IPPOPolicy(StockPolicy):
-    """Acts on joint observations. `members` has the policy of each module, and `mapping` says whose it is."""
+    """A team that acts on joint observations.
+
+    `mapping` assigns each agent to a module, and `members` has the PPO policy of each module.
+    """
 
     algorithm = "ippo"
     network_was_passed = False
-    masks = None  # Each agent's is in its part of the joint observation.
-    has_memory = False  # `value` and `next_state` are its members'.
-    observation_space: Any
+    masks = None  # Each agent's mask is in its part of the joint observation.
+    has_memory = False  # Only the members have `value` and `next_state`.
+    observation_space: Any  # Both are Dict spaces with a part for each agent.
     action_space: Any
 
     def __init__(
-        self, cfg: Config, observation_space: Any, action_space: Any, model: None = None, *, connectors: None = None
+        self,
+        cfg: Config,
+        observation_space: Space,
+        action_space: Space,
+        model: nn.Module | None = None,
+        *,
+        connectors: Connectors | None = None,
     ) -> None:
         self.cfg, self.observation_space, self.action_space = as_config(cfg), observation_space, action_space
         if self.cfg.policy.type != self.algorithm:
@@ -66,11 +76,11 @@ class IPPOPolicy(StockPolicy):
             return None
         return {agent: self.members[module].initial_state(rows) for agent, module in self.mapping.modules.items()}
 
-    def collect(self, obs: Any, **kwargs: Any) -> Batch:
-        """Each agent's `action`, and under `outputs` what its module records."""
+    def collect(self, obs: Observations, **kwargs: Any) -> Batch:
+        """Return each agent's `action`, and under `outputs` the further columns that its module records."""
         return Batch(self._act("collect", to_arrays(obs), **kwargs))
 
-    def greedy(self, obs: Any, state: Any = None) -> Batch:
+    def greedy(self, obs: Observations, state: Batch | Tree = None) -> Batch:
         return Batch(self._act("greedy", to_arrays(obs), state))
 
     def on_arrays(self, method: ActingMethod, with_masks: bool = False) -> None:
@@ -84,7 +94,7 @@ class IPPOPolicy(StockPolicy):
             member.set_step(env_step)
 
     def training_rows(self, joint: Batch, end_idx: Sequence[int], estimate: Estimate) -> dict[str, Batch]:
-        """What `learn` takes: for each member whose agents took a step, its rows with their advantages."""
+        """Split joint steps into what `learn` takes: the rows and advantages of each member whose agents have acted."""
         found: dict[str, Batch] = {}
         for module in self.mapping.agents:
             rows, ends = self.mapping.rows_of(module, joint, end_idx)
@@ -92,7 +102,7 @@ class IPPOPolicy(StockPolicy):
                 found |= self._estimated(module, rows, ends, joint, estimate)
         return found
 
-    def learn(self, batches: Mapping[str, Batch]) -> list[dict[str, float]]:
+    def learn(self, batches: Mapping[str, Batch]) -> list[Metrics]:
         if not isinstance(batches, dict):
             raise UsageError(f"{self.algorithm} learns from what multi_agent_gae_estimator writes. Put that before it.")
         metrics = []
@@ -102,7 +112,7 @@ class IPPOPolicy(StockPolicy):
         return metrics
 
     def state_dict(self) -> dict[str, Any]:
-        """`model` and `connectors`, as any stock policy has them, and the rest of each member's state."""
+        """Return `model` and `connectors` as any stock policy does, and the rest of each member's state."""
         members = {name: member.state_dict() for name, member in self.members.items()}
         for state in members.values():
             del state["model"], state["connectors"]
@@ -122,25 +132,26 @@ class IPPOPolicy(StockPolicy):
     ) -> dict[str, Batch]:
         return {module: estimate(self.members[module], rows, ends)}
 
-    def _reported(self, member: str, updates: list[dict[str, float]]) -> list[dict[str, float]]:
-        """With several modules, each metric starts with its module's name."""
+    def _reported(self, member: str, updates: list[Metrics]) -> list[Metrics]:
+        """Prefix each metric with its module's name, if there are several modules."""
         prefix = f"{member.partition('/')[0]}/" if len(self.mapping.agents) > 1 else ""
         return [{prefix + name: value for name, value in update.items()} for update in updates]
 
     def _seen_by(self, module: str) -> Space:
+        """Return a module's observation space, which includes the agent's number if agents share the module."""
         agents = self.mapping.agents[module]
         own: Space = self.observation_space[agents[0]]["obs"]
         return spaces.Dict(agent=spaces.Discrete(len(agents)), obs=own) if len(agents) > 1 else own
 
-    def _member(self, seen: Space, actions: Space, edit: Callable[[Any], Any] = id) -> PPOPolicy:
+    def _member(self, seen: Space, actions: Space, edit: Callable[[TeamSettings], object] = id) -> PPOPolicy:
         cfg = copy.deepcopy(self.cfg)
         cfg.policy.type, cfg.seed = "ppo", cfg.seed * 1000 + len(self.members)
-        edit(cfg.policy)
+        edit(cast(TeamSettings, cfg.policy))
         member = PPOPolicy(cfg, seen, actions)
-        check_remembers_nothing(member.connectors, self.algorithm)
+        check_no_history_stages(member.connectors, self.algorithm)
         return member
 
-    def _act(self, method: str, obs: Columns, state: Any = None, **kwargs: Any) -> Columns:
+    def _act(self, method: ActingMethod, obs: Columns, state: Batch | Tree = None, **kwargs: Any) -> Columns:
         result: Columns = {"action": {}, "outputs": {}, "next_state": {}}
         for module, agents in self.mapping.agents.items():
             inputs = [{"obs": self.mapping.observed(agent, obs[agent]["obs"])} for agent in agents]
@@ -150,7 +161,7 @@ class IPPOPolicy(StockPolicy):
             output = to_arrays(getattr(self.members[module], method)(**trees.joined(inputs), **kwargs))
             for agent, own in zip(agents, _split(output, len(agents)), strict=True):
                 result["action"][agent] = own.pop("action")
-                if "next_state" in own:  # An agent that joins later starts with no memory.
+                if "next_state" in own:  # An agent that joins later starts from a zero RNN state.
                     result["next_state"][agent] = own.pop("next_state") * obs[agent]["active"][:, None]
                 result["outputs"] |= {agent: own} if own else {}
         return {name: column for name, column in result.items() if column}
@@ -176,7 +187,7 @@ class _AllConnectors:
             member.connectors.load_state_dict(state[name])
 
     def describe(self) -> None:
-        """The config says it all."""
+        """Return nothing, because a team's stages all come from its config."""
 
 
 def _split(columns: Columns, count: int) -> Iterator[Columns]:
@@ -184,8 +195,10 @@ def _split(columns: Columns, count: int) -> Iterator[Columns]:
     return (trees.take(columns, np.arange(rows * part, rows * (part + 1))) for part in range(count))
 
 
-def _modules(wanted: Any, observation_space: Any, action_space: Any) -> dict[str, str]:
-    """Each agent's module. Shared ones are named after their first agent."""
+def _modules(
+    wanted: Literal["shared", "separate"] | dict[str, str], observation_space: Any, action_space: Any
+) -> dict[str, str]:
+    """Assign each agent to a module, as `policy.modules` asks. A shared module is named after its first agent."""
     parts = observation_space.values() if isinstance(observation_space, spaces.Dict) else [None]
     if not all(isinstance(part, spaces.Dict) and "active" in part.spaces for part in parts):
         raise ConfigError("env.id: a multi-agent policy takes the spaces of make_env_manager(cfg), with its config.")

@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from pipeline.config.schema.multi_agent import TeamSettings
 from pipeline.data import trees
 from pipeline.data.batch import Batch, to_arrays
 from pipeline.data.trees import Columns, Tree
 from pipeline.policies.ippo import Estimate, IPPOPolicy
+from pipeline.policies.protocol import Metrics
 
 
 class MAPPOPolicy(IPPOPolicy):
@@ -19,7 +21,7 @@ class MAPPOPolicy(IPPOPolicy):
     algorithm = "mappo"
 
     def critic_input(self, own: Tree, joint_obs: Columns) -> Columns:
-        """From an agent's observations as its module takes them, and the joint ones."""
+        """Build the critic's input from an agent's observations, as its module takes them, and the joint ones."""
         return {"own": own, "team": {agent: _public(part) for agent, part in joint_obs.items()}}
 
     def _add_members(self, module: str) -> None:
@@ -47,19 +49,20 @@ class MAPPOPolicy(IPPOPolicy):
         self.members[module].connectors.update(rows, ends)
         return {module: rows, f"{module}/critic": valued}
 
-    def _reported(self, member: str, updates: list[dict[str, float]]) -> list[dict[str, float]]:
+    def _reported(self, member: str, updates: list[Metrics]) -> list[Metrics]:
         is_critic = member not in self.mapping.agents
-        kept = [
+        trained: list[Metrics] = [
             {name: each for name, each in update.items() if (name == "value_loss") == is_critic} for update in updates
         ]
-        return super()._reported(member, kept)
+        return super()._reported(member, trained)
 
 
 def _public(part: Any) -> dict[str, Any]:
     return {"active": part["active"], "obs": part["obs"]}
 
 
-def _as_critic(settings: Any) -> None:
+def _as_critic(settings: TeamSettings) -> None:
+    """Edit a module's settings into those of its central critic."""
     settings.action_mask = None
     settings.model.update(recurrent=None, network=None, kwargs={})
     # The user's own stages and named parts are made for an agent's observations.

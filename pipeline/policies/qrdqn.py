@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from pipeline.data.batch import Batch
-from pipeline.policies.common.replay_batch import td_target
+from pipeline.policies.common.td_target import td_target
 from pipeline.policies.dqn import DQNPolicy
 
 
@@ -21,7 +21,10 @@ class QRDQNPolicy(DQNPolicy):
 
 
 def quantile_huber(quantiles: Tensor, targets: Tensor) -> Tensor:
-    """[rows], from two of [rows, atoms]: summed over the quantiles, and averaged over the targets."""
+    """Compute each row's quantile Huber loss: summed over its `quantiles`, and averaged over its `targets`.
+
+    Both are [rows, atoms].
+    """
     levels = (torch.arange(quantiles.shape[1], device=quantiles.device)[:, None] + 0.5) / quantiles.shape[1]
     estimate, target = torch.broadcast_tensors(quantiles[:, :, None], targets[:, None])
     huber = torch.nn.functional.huber_loss(estimate, target, reduction="none")

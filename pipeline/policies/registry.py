@@ -1,6 +1,4 @@
-"""From `policy.type` to a policy."""
-
-from typing import Any
+"""Builds the policy that `policy.type` names."""
 
 from torch import nn
 
@@ -8,6 +6,7 @@ from pipeline.config.validated import Config
 from pipeline.connectors import Connectors
 from pipeline.data.spaces import Space
 from pipeline.policies.a2c import A2CPolicy
+from pipeline.policies.base import Policy
 from pipeline.policies.bc import BCPolicy
 from pipeline.policies.c51 import C51Policy
 from pipeline.policies.cql import CQLPolicy
@@ -23,7 +22,7 @@ from pipeline.policies.qrdqn import QRDQNPolicy
 from pipeline.policies.sac import SACPolicy
 from pipeline.policies.td3 import TD3Policy
 
-_POLICIES: dict[str, Any] = {
+_POLICIES: dict[str, type[Policy] | type[IPPOPolicy]] = {
     policy.algorithm: policy
     for policy in (
         *(PPOPolicy, A2CPolicy, IMPALAPolicy),
@@ -42,6 +41,6 @@ def make_policy(
     model: nn.Module | None = None,
     *,
     connectors: Connectors | None = None,
-) -> Any:
-    """The policy that `cfg.policy.type` names."""
+) -> Policy | IPPOPolicy:
+    """Build the policy that `cfg.policy.type` names. `model` and `connectors` replace those that the config gives."""
     return _POLICIES[cfg.policy.type](cfg, observation_space, action_space, model, connectors=connectors)

@@ -7,15 +7,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from pipeline.config.schema.common import ModelSettings
+from pipeline.config.schema.off_policy import TD3Settings
 from pipeline.data.batch import Batch
 from pipeline.data.trees import Columns, Tree
+from pipeline.models.encoders import NetworkInput
 from pipeline.models.networks import Critics, mlp
 from pipeline.models.optimizers import Optimizer
 from pipeline.models.targets import make_target, sync_target
-from pipeline.policies.base import DUMMY_ROWS, ActorFunction, Policy
+from pipeline.policies.base import DUMMY_ROWS, ActorFunction, Policy, RNNState
 from pipeline.policies.common.checks import expect_shape
 from pipeline.policies.common.critics import check_q_values, parameters_of, stacked
-from pipeline.policies.common.replay_batch import ReplayBatch, td_target, weighted_mean
+from pipeline.policies.common.replay_batch import ReplayBatch, weighted_mean
+from pipeline.policies.common.td_target import td_target
+from pipeline.policies.protocol import Observations
 
 if TYPE_CHECKING:
     from pipeline.fused.guard import Guard
@@ -34,15 +39,15 @@ class TD3Policy(Policy):
     actor_optimizer: Optimizer
     critic_optimizer: Optimizer
 
-    def _configure(self, settings: Any) -> None:
+    def _configure(self, settings: TD3Settings) -> None:
         self._settings, self._gamma, self._noise = settings.learn, settings.gamma, settings.noise
 
-    def _stock_network(self, inputs: int, settings: Any) -> nn.Module:
+    def _stock_network(self, inputs: int, settings: ModelSettings) -> nn.Module:
         actor = mlp(inputs, settings.hidden_sizes, self._action_size, settings.activation)
         critic = Critics(inputs + self._action_size, settings, members=self._critics)
         return nn.ModuleDict({"actor": actor, "critic": critic})
 
-    def _check_network(self, obs: Any) -> None:
+    def _check_network(self, obs: NetworkInput) -> None:
         expect_shape("the actor's output", action := self.model.actor(obs), (DUMMY_ROWS, self._action_size))
         check_q_values(self.model.critic(obs, action.tanh()), (DUMMY_ROWS,), (DUMMY_ROWS, 1))
 
@@ -60,7 +65,7 @@ class TD3Policy(Policy):
     def _stateful_parts(self) -> dict[str, Any]:
         return {**super()._stateful_parts(), "target_model": self.target_model}
 
-    def _actor_outputs(self, obs: Any) -> Sequence[Tensor]:
+    def _actor_outputs(self, obs: NetworkInput) -> Sequence[Tensor]:
         return (self.model.actor(obs).tanh(),)
 
     def _explore(self, actor: ActorFunction, obs: Tree, greedy: bool = False, **kwargs: Any) -> Columns:
@@ -69,22 +74,22 @@ class TD3Policy(Policy):
             action = (action + self._noise * self._act_rng.standard_normal(action.shape, np.float32)).clip(-1, 1)
         return {"action": self._env_action(action)}
 
-    def _exploit(self, actor: ActorFunction, obs: Tree, mask: Any = None) -> Columns:
+    def _exploit(self, actor: ActorFunction, obs: Tree, mask: np.ndarray | None = None) -> Columns:
         return self._explore(actor, obs, greedy=True)
 
     @torch.no_grad()
-    def value(self, obs: Any, state: Any = None, mask: np.ndarray | None = None) -> Tensor:
-        """The lowest critic's Q value of the actor's action."""
-        obs = self._seen(obs, state)
-        return self._in_reward_units(stacked(self.model.critic(obs, *self._actor_outputs(obs))).amin(dim=0).cpu())
+    def value(self, obs: Observations, state: RNNState | None = None, mask: np.ndarray | None = None) -> Tensor:
+        """Return the lowest critic's Q value of the actor's action."""
+        inputs = self._seen(obs, state)
+        return self._in_reward_units(stacked(self.model.critic(inputs, *self._actor_outputs(inputs))).amin(dim=0).cpu())
 
     def learn(self, batch: Batch) -> dict[str, Any]:
-        """One update of the critics; and after each `actor_every` of those, one of the actor and the targets."""
+        """Update the critics once. Every `actor_every` calls, also update the actor and the target networks."""
         sample = self._replayed(batch)
         noise = self._target_noise(len(sample.rows.reward))
         moves_actor = (self._updates + 1) % self._settings.get("actor_every", 1) == 0
         if self.fused:
-            metrics = sample.through(self._fused.update, noise, moves_actor, self._settings)
+            metrics = sample.update_fused(self._fused.update, noise, moves_actor, self._settings)
         else:
             metrics = self._autograd_update(sample, noise, moves_actor)
         self._updates += 1
@@ -98,24 +103,22 @@ class TD3Policy(Policy):
                 next_action = (next_action + self._on_device(noise)).clamp(-1, 1)
             next_q = stacked(self.target_model.critic(batch.next_obs, next_action)).amin(dim=0)
             target = td_target(batch, next_q, self._gamma)
-        with self._training() as descent:
+        with self._training() as steps:
             q = stacked(self.model.critic(batch.obs, batch.action))
             critic_loss = weighted_mean((q - target).square(), weight).sum()
-            descent.step(self.critic_optimizer, critic_loss, settings.max_grad_norm)
-            found = {"critic_loss": critic_loss, "q_value": q.mean()}
+            steps.step(self.critic_optimizer, critic_loss, settings.max_grad_norm)
+            reported = {"critic_loss": critic_loss, "q_value": q.mean()}
             if moves_actor:
                 obs = self._once_through_front(batch.obs)
                 chosen_q = self.model.critic.eval()(obs, *self._actor_outputs(obs))[0].reshape(-1)
-                found["actor_loss"] = -weighted_mean(chosen_q, weight)
-                descent.step(self.actor_optimizer, found["actor_loss"], settings.max_grad_norm)
-            (metrics,) = descent.finish([found])
+                reported["actor_loss"] = -weighted_mean(chosen_q, weight)
+                steps.step(self.actor_optimizer, reported["actor_loss"], settings.max_grad_norm)
+            (metrics,) = steps.finish([reported])
         if moves_actor:
             sync_target(self.target_model, self.model, settings.tau)
         return metrics | sample.feedback(None if weight is None else (q - target).abs().mean(dim=0))
 
     def _target_noise(self, rows: int) -> np.ndarray | None:
-        draw, limit = (
-            self._learn_rng.standard_normal((rows, self._action_size), np.float32),
-            self._settings.target_noise_clip,
-        )
+        draw = self._learn_rng.standard_normal((rows, self._action_size), np.float32)
+        limit = self._settings.target_noise_clip
         return np.asarray((self._settings.target_noise * draw).clip(-limit, limit))

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from gymnasium import spaces
@@ -23,8 +22,8 @@ _ALGORITHMS_FOR = {
 }
 
 
-def check_action_space(algorithm: str, space: Any, env_space: Space) -> None:
-    """`space` is what the connectors make of `env_space`."""
+def check_action_space(algorithm: str, space: Space, env_space: Space) -> None:
+    """Refuse actions that the algorithm can't take. `space` is what the connectors make of `env_space`."""
     if isinstance(space, spaces.Discrete):
         kind = "Discrete"
     elif choices_and_dimensions(space)[0]:
@@ -39,8 +38,8 @@ def check_action_space(algorithm: str, space: Any, env_space: Space) -> None:
         )
 
 
-def check_flat(space: Any) -> None:
-    """Or else, as `Flatten` leaves a space that has images."""
+def check_flat(space: Space) -> None:
+    """Refuse observations that are not as `Flatten` leaves them: a vector, or a Dict of a vector and images."""
     parts = space.spaces if isinstance(space, spaces.Dict) and "image0" in space.spaces else {"vector": space}
     for name, part in parts.items():
         if not (isinstance(part, spaces.Box) and len(part.shape) == (1 if name == "vector" else 3)):
@@ -50,10 +49,11 @@ def check_flat(space: Any) -> None:
             )
 
 
-def check_connected(obs: Any, space: Space, rows: int) -> None:
-    seen = to_dict(obs) if isinstance(obs, Batch) else obs
+def check_connected(obs: object, space: Space, rows: int) -> None:
+    """Refuse stages whose output `obs` does not have the shapes of the space that they declare."""
+    tensors = to_dict(obs) if isinstance(obs, Batch) else obs
     got, declared = (
-        {path: tuple(leaf.shape) for path, leaf in leaves(tree, "obs")} for tree in (seen, allocate(space, rows))
+        {path: tuple(leaf.shape) for path, leaf in leaves(tree, "obs")} for tree in (tensors, allocate(space, rows))
     )
     if got != declared:
         raise ConfigError(
@@ -62,8 +62,8 @@ def check_connected(obs: Any, space: Space, rows: int) -> None:
         )
 
 
-def check_remembers_nothing(connectors: Connectors, user: str) -> None:
-    """Stages such as `FrameStack` follow one agent's steps, and so can't serve joint ones."""
+def check_no_history_stages(connectors: Connectors, user: str) -> None:
+    """Refuse stages such as `FrameStack`, which follow one agent's steps and so can't serve joint steps."""
     if stages := connectors.at_collection:
         raise ConfigError(
             f"policy.connectors.env_to_model: {user} can't use {stages[-1].name}. "
@@ -90,13 +90,13 @@ def trying_network(network: torch.nn.Module, signature: str) -> Iterator[None]:
         ) from error
 
 
-def expect_shape(name: str, output: Any, *allowed: tuple[int, ...]) -> None:
+def expect_shape(name: str, output: object, *allowed: tuple[int, ...]) -> None:
     if not isinstance(output, torch.Tensor):
         raise TypeError(f"{name} is a {type(output).__name__}, not a tensor")
     if output.shape not in allowed:
         raise ValueError(f"{name} has shape {list(output.shape)}, not {list(allowed[0])}")
 
 
-def expect_tuple(outputs: Any, *names: str) -> None:
+def expect_tuple(outputs: object, *names: str) -> None:
     if not isinstance(outputs, tuple | list) or len(outputs) != len(names):
         raise TypeError(f"it did not return the tuple ({', '.join(names)})")

@@ -1,4 +1,4 @@
-"""What the algorithms share whose network is an `actor` beside a `critic` of Q values."""
+"""Helpers for the algorithms whose network has an `actor` and a `critic` of Q values."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,16 +7,17 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.kernel.errors import ConfigError
+from pipeline.models.encoders import NetworkInput
 from pipeline.policies.common.checks import expect_shape, expect_tuple
 
 
 def stacked(q_values: Sequence[Tensor]) -> Tensor:
-    """[critics, rows]"""
+    """Stack the critics' Q values as [critics, rows]."""
     return torch.stack([q.reshape(-1) for q in q_values])
 
 
 def parameters_of(model: nn.Module, *names: str) -> list[list[Tensor]]:
-    """Those of each of these submodules. One that several have goes to the first."""
+    """List the parameters of each of these submodules. A shared parameter goes to the first submodule that has it."""
     taken: set[Tensor] = set()
     groups: list[list[Tensor]] = []
     for name in names:
@@ -28,14 +29,15 @@ def parameters_of(model: nn.Module, *names: str) -> list[list[Tensor]]:
     return groups
 
 
-def check_q_values(q_values: Any, *shapes: tuple[int, ...]) -> None:
+def check_q_values(q_values: object, *shapes: tuple[int, ...]) -> None:
     if not isinstance(q_values, tuple | list):
         raise TypeError("the critic did not return a tuple, such as (q1, q2)")
     for q in q_values:
         expect_shape("a Q value", q, *shapes)
 
 
-def check_gaussian_pair(model: Any, obs: Any, rows: int, dimensions: int) -> None:
+def check_gaussian_pair(model: Any, obs: NetworkInput, rows: int, dimensions: int) -> None:
+    """Check that `model.actor` gives a mean and a log std, and that `model.critic` values such actions."""
     outputs = model.actor(obs)
     expect_tuple(outputs, "mean", "log_std")
     expect_shape("mean", outputs[0], (rows, dimensions))

@@ -1,8 +1,7 @@
 """Finds the action mask of an observation or of a stored row."""
 
-from typing import Any
-
 import numpy as np
+from torch import Tensor
 
 from pipeline.connectors import Connectors, FrameStack
 from pipeline.connectors.stages.action_packing import choices_and_dimensions
@@ -16,7 +15,7 @@ MASK_COLUMNS = {"action_mask": "obs", "next_action_mask": "next_obs"}
 
 
 class Masks:
-    """The mask is at its `MaskPlace` in the observation; if there is none, it is `info[key]`.
+    """Reads a policy's action masks from the observation's part that is named `key`, or else from `info[key]`.
 
     `stacks` counts the frame-stack axes that recorded observations have before each part's own.
     """
@@ -29,16 +28,20 @@ class Masks:
         self._in_obs(allocate(observation_space, 1))  # A mask of the wrong shape is refused now.
 
     def for_acting(self, obs: Tree, given: np.ndarray | None) -> np.ndarray | None:
-        """The given mask, or else the observation's. None if it rules nothing out."""
+        """Return the given mask, or else the observation's. Return None if it rules nothing out."""
         mask = self._in_obs(obs) if given is None else flat_mask(self._space, to_arrays(given), trees.row_count(obs))
         return None if mask is None or mask.all() else check_allows_some(mask, self._sizes)
 
-    def for_valuing(self, obs: Any, given: np.ndarray | None) -> np.ndarray | None:
+    def for_valuing(self, obs: Tensor | Batch | Tree, given: np.ndarray | None) -> np.ndarray | None:
+        """Return the given mask, or else the observation's. One that allows nothing is taken to allow everything."""
         mask = self._in_obs(to_arrays(obs)) if given is None else given
         return None if mask is None else self._never_empty(mask)
 
     def for_learning(self, batch: Batch) -> Batch:
-        """With those of the `MASK_COLUMNS` that rule something out. An empty mask, as at an episode's end, does not."""
+        """Give the batch those of the `MASK_COLUMNS` that rule out an action, and drop the others.
+
+        A mask that allows nothing, as at an episode's end, is taken to allow everything.
+        """
         if not (self.is_in_obs or self.has_columns(batch)):
             return batch
         columns = to_dict(batch)
@@ -65,7 +68,7 @@ class Masks:
 
 
 def masks_for(key: str | None, connectors: Connectors, action_space: Space) -> Masks:
-    """None apply if a stage of the user's has the model choose among other actions than the env's."""
+    """Build a policy's `Masks`. They are off if a user's stage has the network choose among other actions."""
     if choices_and_dimensions(connectors.action_space)[0] != choice_sizes(action_space):
         return Masks(None, connectors.recorded_space, connectors.action_space)
     stacks = sum(isinstance(stage, FrameStack) for stage in connectors.at_collection)

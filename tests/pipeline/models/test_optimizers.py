@@ -5,13 +5,13 @@ import torch
 from torch import nn
 
 from pipeline import TrainingError
-from pipeline.models.gradient_steps import Descent
+from pipeline.models.gradient_steps import GradientSteps
 from pipeline.models.optimizers import FlatAdam
 from pipeline.models.targets import make_target, sync_target
 
 
 def descend(optimizer, loss, max_norm):
-    descent = Descent()
+    descent = GradientSteps()
     descent.finish([{"norm": descent.step(optimizer, loss, max_norm)}])
 
 
@@ -46,7 +46,7 @@ def test_a_nan_gradient_never_reaches_the_weights(make):
 @pytest.mark.parametrize("make", [FlatAdam, torch.optim.SGD])
 def test_steps_after_a_failed_one_are_skipped_and_not_counted(make):
     weight, other = nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(1))
-    optimizer, later, descent = make([weight], 0.5), make([other], 0.5), Descent()
+    optimizer, later, descent = make([weight], 0.5), make([other], 0.5), GradientSteps()
     descent.step(optimizer, weight.sum(), None)
     descent.step(optimizer, weight.sum() + torch.inf, None)
     descent.step(optimizer, weight.sum(), None)

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from pipeline import Batch, load_policy
 from pipeline.config.schema.algorithms import SCHEMAS
 from pipeline.datasets import save_dataset
-from pipeline.models.gradient_steps import Descent
+from pipeline.models.gradient_steps import GradientSteps
 from pipeline.models.networks import Critics
 from pipeline.policies import make_policy
 from pipeline.replay import ReplayBuffer
@@ -63,7 +63,7 @@ def test_an_update_stays_on_the_device_and_reads_nothing_back_until_its_end(algo
     cfg = config(algorithm, overrides)
     cfg.device = device
     policy = make_policy(cfg, OBS, spaces.Discrete(2) if algorithm in DISCRETE else BOX)
-    monkeypatch.setattr(Descent, "finish", stop)
+    monkeypatch.setattr(GradientSteps, "finish", stop)
     policy._updates = 1  # So that TD3 moves its actor too.
     with pytest.raises(Finished) as finished, syncs_forbidden(device):
         policy.learn(rows_for(algorithm))
