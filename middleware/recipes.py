@@ -30,6 +30,7 @@ from pipeline.config.validated import Config
 from pipeline.envs import make_env_manager
 from pipeline.kernel.chain import Step
 from pipeline.policies import make_policy
+from pipeline.policies.base import Policy
 from pipeline.replay import ReplayBuffer
 
 __all__ = ["bookkeeping", "impala", "multi_agent", "off_policy", "offline", "on_policy"]
@@ -101,6 +102,7 @@ def _add_collector(cfg: Config) -> Any:
     task, env = current_task(), make_env_manager(cfg)
     as_seen = make_env_manager(cfg, evaluation=True) if cfg.get("self_play") else env
     policy = make_policy(cfg, as_seen.observation_space, as_seen.action_space)
+    assert isinstance(policy, Policy)  # A team's config has no `self_play`.
     warm_up = cfg.policy.random_collect_size
     if warm_up > cfg.max_env_step:
         raise ConfigError(

@@ -33,9 +33,9 @@ def plot(run_dirs: tuple[str, ...], output: str, metric: str | None) -> None:
 @_best
 def play(run_dir: str, video: str, episodes: int, seed: int, best: bool) -> None:
     """Film a run's newest checkpoint, acting greedily."""
-    from pipeline.plots.play import film_run
+    from pipeline.plots.play import record_video
 
-    returns, seconds = film_run(run_dir, video, episodes, seed, best=best)
+    returns, seconds = record_video(run_dir, video, episodes, seed, best=best)
     click.echo(f"Returns: {', '.join(f'{each:.1f}' for each in returns)}\nWrote {video} ({seconds:.1f} s)")
 
 

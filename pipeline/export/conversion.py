@@ -1,4 +1,4 @@
-"""From the torch module to ONNX, by `torch.export`. The exporter that is built on TorchScript is deprecated."""
+"""Converts the torch module to ONNX by `torch.export`. The exporter that is built on TorchScript is deprecated."""
 
 import io
 import logging
@@ -21,7 +21,7 @@ OPSET = 18
 
 def to_onnx(graph: Graph) -> bytes:
     # The tracer would take a batch size of 1, or one that a comparison of shapes finds equal, for a constant.
-    dimensions = choices_and_dimensions(graph.subject.policy.connectors.action_space)[1]
+    dimensions = choices_and_dimensions(graph.source.policy.connectors.action_space)[1]
     example = tuple(map(torch.from_numpy, graph.example(13 if dimensions == 11 else 11).values()))
     shapes = (tuple({0: torch.export.Dim.DYNAMIC} for _ in example),)
     try:
@@ -54,7 +54,7 @@ def refusal(graph: Graph, problem: str) -> UsageError:
 
 
 def signature(file: str | os.PathLike[str]) -> list[str]:
-    """A line for each input and output."""
+    """Describe each input and output of an ONNX file in one line."""
     import onnx
 
     graph, lines = onnx.load_from_string(Path(file).expanduser().read_bytes()).graph, []
@@ -67,7 +67,7 @@ def signature(file: str | os.PathLike[str]) -> list[str]:
 
 
 def _tidied(model: Any) -> bytes:
-    """With one name for the batch axis, and without the tracer's notes, which hold paths of source files."""
+    """Serialise the model with one name for the batch axis, and without the tracer's notes, which hold file paths."""
     graph = model.graph
     del graph.value_info[:], graph.metadata_props[:]
     for each in (*graph.node, *graph.input, *graph.output, *graph.initializer):
@@ -81,7 +81,7 @@ def _tidied(model: Any) -> bytes:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporter reports on its own internals, and prints partial graphs. The result is checked instead."""
+    """Silence the exporter, which reports on its internals and prints partial graphs. Its result is checked instead."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:

@@ -17,14 +17,14 @@ from pipeline.data.batch import Batch
 from pipeline.data.spaces import allocate, example_rows
 from pipeline.data.trees import Tree
 from pipeline.export import greedy, history
-from pipeline.export.source_policy import Subject
+from pipeline.export.source_policy import SourcePolicy
 from pipeline.kernel.errors import UsageError
 
-Named = dict[str, Any]
+NamedLeaves = dict[str, Any]  # Arrays or tensors, by their names in the graph.
 
 
-def named(name: str, tree: Tree) -> Named:
-    """The leaves, as `name` or `name.<path>`."""
+def named(name: str, tree: Tree) -> NamedLeaves:
+    """Name the tree's leaves `name` or `name.<path>`."""
     return dict(trees.leaves(tree, name))
 
 
@@ -37,63 +37,63 @@ def first_line(error: BaseException) -> str:
 class Graph(nn.Module):
     """Takes the leaves of `example`, and gives those of the action and then `next_<name>` for each of `carried`."""
 
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, source: SourcePolicy) -> None:
         super().__init__()
-        self.subject, self.model = subject, subject.policy.model
+        self.source, self.model = source, source.policy.model
         self._layout = self._inputs(1)
         self.input_names = list(self.example(1))
         if len(self.input_names) != len(list(trees.leaves(self._layout))):
             raise UsageError("Two parts of the observation have the same dotted path. Rename the key that has a dot.")
         self.carried = list(named("", self.initial(1)))
-        self._actions = named("action", allocate(subject.policy.action_space, 0))
+        self._actions = named("action", allocate(source.policy.action_space, 0))
         self.action_names = list(self._actions)
         self.output_names = [*self.action_names, *(f"next_{name}" for name in self.carried)]
         self.eval()
 
-    def initial(self, rows: int) -> Named:
-        """What is carried from step to step, as it is at an episode's start."""
-        policy = self.subject.policy
+    def initial(self, rows: int) -> NamedLeaves:
+        """Return the inputs that are carried from step to step, as they are at an episode's start."""
+        policy = self.source.policy
         state = {"state": policy.initial_state(rows)} if policy.has_memory else {}
         return state | history.initial(policy, rows)
 
-    def example(self, rows: int) -> Named:
+    def example(self, rows: int) -> NamedLeaves:
         return named("", self._inputs(rows))
 
     def suspects(self) -> list[str]:
-        """The parts that the user wrote."""
-        policy = self.subject.policy
+        """Name the stages and the network that the user wrote, which a failed export points to."""
+        policy = self.source.policy
         stages = (*policy.connectors.env_to_model.stages, *policy.connectors.model_to_env.stages)
         found = [f"the stage {each.name}" for each in stages if not vars(type(each)).get("kind")]
         is_own = policy.network_was_passed or policy.cfg.policy.model.network
         return found + ([f"the network {type(self.model).__name__}"] if is_own else [])
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        subject, policy, rows = self.subject, self.subject.policy, tensors[0].shape[0]
+        source, policy, rows = self.source, self.source.policy, tensors[0].shape[0]
         for each in tensors[1:]:
             torch._check(each.shape[0] == rows)
         leaves = dict(zip(self.input_names, tensors, strict=True))
         given = trees.map_with_paths(lambda path, _: leaves[path], self._layout)
         obs = given["obs"]
-        carried: Named = {}
-        if subject.number is not None:
-            obs = {"agent": torch.full((rows,), subject.number), "obs": obs}
+        carried: NamedLeaves = {}
+        if source.number is not None:
+            obs = {"agent": torch.full((rows,), source.number), "obs": obs}
 
-        remembering = 0
+        history_stages = 0
         for stage in policy.connectors.at_collection:
             if isinstance(stage, HistoryStage):
-                obs, memory = history.advanced(stage, str(remembering), obs, given, policy.action_space)
-                carried[f"history.{remembering}"] = memory
-                remembering += 1
+                obs, past = history.advance(stage, str(history_stages), obs, given, policy.action_space)
+                carried[f"history.{history_stages}"] = past
+                history_stages += 1
             else:
                 obs = _through([stage], "obs", obs, rows)
-        mask = given["action_mask"] if subject.takes_mask else greedy.mask_in(policy, obs, rows)
+        mask = given["action_mask"] if source.takes_mask else greedy.mask_in(policy, obs, rows)
         obs = _through(policy.connectors.env_to_model.active_stages, "obs", obs, rows)
 
         with _blaming(f"The network {type(self.model).__name__}", rows):
-            seen = Batch(obs) if type(obs) is dict else obs
+            inputs = Batch(obs) if type(obs) is dict else obs
             if policy.has_memory:
-                seen, carried["state"] = greedy.remembered(policy, seen, given["state"])
-            action = greedy.best_action(policy, seen, mask)
+                inputs, carried["state"] = greedy.rnn_step(policy, inputs, given["state"])
+            action = greedy.best_action(policy, inputs, mask)
         parts = named("action", _through(policy.connectors.model_to_env.active_stages, "action", action, rows))
         actions = [cast(parts[name], leaf.dtype) for name, leaf in self._actions.items()]
 
@@ -101,11 +101,11 @@ class Graph(nn.Module):
         carried["history.action"] = actions[0].clone()
         return (*actions, *(carried[name] for name in self.carried))
 
-    def _inputs(self, rows: int) -> Named:
-        inputs = {"obs": example_rows(self.subject.observation_space, rows)}
-        if self.subject.takes_mask:
-            inputs["action_mask"] = np.ones((rows, sum(self.subject.choices)), bool)
-        if self.subject.takes_reward:
+    def _inputs(self, rows: int) -> NamedLeaves:
+        inputs = {"obs": example_rows(self.source.observation_space, rows)}
+        if self.source.takes_mask:
+            inputs["action_mask"] = np.ones((rows, sum(self.source.choices)), bool)
+        if self.source.takes_reward:
             inputs["reward"] = np.zeros(rows, np.float32)
         return inputs | self.initial(rows)
 
@@ -120,7 +120,7 @@ def _through(stages: Sequence[Connector], column: str, value: Tree, rows: int) -
 
 
 def _promoted(obs: Tree, stage: NormalizeObservations) -> Tree:
-    """Acting normalises arrays, and NumPy picks wider types for that than torch does."""
+    """Cast the leaves to the types in which acting normalises them: NumPy picks wider ones than torch does."""
 
     def widened(leaf: Tensor) -> Any:
         return cast(leaf, np.promote_types(str(leaf.dtype).removeprefix("torch."), np.float32))
@@ -130,6 +130,7 @@ def _promoted(obs: Tree, stage: NormalizeObservations) -> Tree:
 
 @contextmanager
 def _blaming(part: str, rows: int) -> Iterator[None]:
+    """Refuse the export in the name of `part`, if the block fails or fixes the batch size."""
     was_free = not is_concrete_int(rows)
     try:
         yield

@@ -13,17 +13,19 @@ from pipeline.data.masks import MaskPlace, choice_sizes
 from pipeline.data.spaces import Space, children, is_composite
 from pipeline.data.trees import Tree
 from pipeline.models.distributions import masked
-from pipeline.models.encoders import Features, encoder_of
+from pipeline.models.encoders import Features, NetworkInput, recurrent_encoder_of
 from pipeline.policies.base import Policy
 from pipeline.policies.dqn import DQNPolicy
 from pipeline.policies.sac import SACPolicy
 
 
-def best_action(policy: Policy, seen: Any, mask: Tensor | None) -> Tensor:
-    """In the model's action space."""
+def best_action(policy: Policy, inputs: NetworkInput, mask: Tensor | None) -> Tensor:
+    """Choose each row's best action, in the model's action space."""
     space = policy.connectors.action_space
     choices, dimensions = choices_and_dimensions(space)
-    outputs = [policy._expected(policy.model(seen))] if isinstance(policy, DQNPolicy) else policy._actor_outputs(seen)
+    outputs = (
+        [policy._expected(policy.model(inputs))] if isinstance(policy, DQNPolicy) else policy._actor_outputs(inputs)
+    )
     if not choices:
         return outputs[0].tanh() if isinstance(policy, SACPolicy) else outputs[0]
     scores: Tensor = masked(outputs[0], mask)
@@ -33,12 +35,13 @@ def best_action(policy: Policy, seen: Any, mask: Tensor | None) -> Tensor:
     return torch.cat([*indices, outputs[1]] if dimensions else indices, dim=1)
 
 
-def remembered(policy: Policy, seen: Any, state: Tensor) -> tuple[Features, Tensor]:
-    """`RecurrentEncoder.step` with the cell written out. For a single step, that needs no loop and no RNN operator."""
-    memory = encoder_of(policy.model)
-    rnn, encoded = memory.rnn, memory.encoder(seen)
+def rnn_step(policy: Policy, inputs: NetworkInput, state: Tensor) -> tuple[Features, Tensor]:
+    """Do what `RecurrentEncoder.step` does with the cell written out, so that the graph needs no RNN operator."""
+    recurrent = recurrent_encoder_of(policy.model)
+    rnn: Any = recurrent.rnn  # Torch does not declare its weights' names.
+    encoded = recurrent.encoder(inputs)
     hidden = state[:, : rnn.hidden_size]
-    of_input = nn.functional.linear(memory.embedding(encoded), rnn.weight_ih_l0, rnn.bias_ih_l0)
+    of_input = nn.functional.linear(recurrent.embedding(encoded), rnn.weight_ih_l0, rnn.bias_ih_l0)
     of_hidden = nn.functional.linear(hidden, rnn.weight_hh_l0, rnn.bias_hh_l0)
     if isinstance(rnn, nn.GRU):
         reset, keep, _ = (of_input + of_hidden).sigmoid().chunk(3, dim=1)
@@ -53,7 +56,7 @@ def remembered(policy: Policy, seen: Any, state: Tensor) -> tuple[Features, Tens
 
 
 def mask_in(policy: Policy, recorded: Tree, rows: int) -> Tensor | None:
-    """The flat mask in these observations, if they have one."""
+    """Return the flat mask in these observations, if they have one."""
     if not policy.masks.is_in_obs:
         return None
     place = MaskPlace(policy.cfg.policy.action_mask, policy.connectors.recorded_space, policy.action_space)

@@ -1,4 +1,4 @@
-"""The stages that remember, with their memory as the graph's inputs and outputs. All of it starts as zeros."""
+"""The stages that keep a history, with that history as the graph's inputs and outputs. It starts as zeros."""
 
 from typing import Any
 
@@ -11,15 +11,15 @@ from pipeline.connectors import FrameStack, PreviousActionReward
 from pipeline.connectors.stages.past_steps import HistoryStage
 from pipeline.data import trees
 from pipeline.data.batch import to_arrays
-from pipeline.data.spaces import allocate, example_rows
+from pipeline.data.spaces import Space, allocate, example_rows
 from pipeline.data.trees import Columns, Tree
 from pipeline.kernel.errors import UsageError
 from pipeline.policies.base import Policy
 
 
 def initial(policy: Policy, rows: int) -> Columns:
-    """Under `history`: each remembering stage's memory by its number, `started`, and the last `action` if needed."""
-    memories: Columns = {}
+    """Build the input `history`: each stage's past steps by its number, `started`, and the last `action` if needed."""
+    histories: Columns = {}
     further: Columns = {"started": np.zeros(rows, bool)}
     obs = example_rows(policy.observation_space, rows)
     for stage in policy.connectors.at_collection:
@@ -31,16 +31,16 @@ def initial(policy: Policy, rows: int) -> Columns:
                 f"The stage {stage.name} can't be exported: of those that remember, only FrameStack and "
                 "PreviousActionReward can. Use these or policy.model.recurrent, or move it into an env wrapper."
             )
-        memory = obs = stage.first(obs)
+        past = obs = stage.first(obs)
         if isinstance(stage, PreviousActionReward):
-            memory = {name: part for name, part in obs.items() if name != "obs"}
+            past = {name: part for name, part in obs.items() if name != "obs"}
             further |= {"action": allocate(policy.action_space, rows)} if stage.actions else {}
-        memories[str(len(memories))] = trees.map_leaves(np.zeros_like, memory)
-    return {"history": memories | further} if memories else {}
+        histories[str(len(histories))] = trees.map_leaves(np.zeros_like, past)
+    return {"history": histories | further} if histories else {}
 
 
-def advanced(stage: HistoryStage, number: str, obs: Tree, given: Columns, action_space: Any) -> tuple[Tree, Tree]:
-    """The stage's output, and its next memory."""
+def advance(stage: HistoryStage, number: str, obs: Tree, given: Columns, action_space: Space) -> tuple[Tree, Tree]:
+    """Advance a history stage by one step, and return its output and its next history."""
     before, started = given["history"][number], given["history"]["started"]
     if isinstance(stage, FrameStack):
         stacks = dict(trees.leaves(before))
@@ -52,13 +52,13 @@ def advanced(stage: HistoryStage, number: str, obs: Tree, given: Columns, action
         if isinstance(action_space, spaces.Discrete):
             action = action.long() == torch.arange(int(action_space.n)) + int(action_space.start)
         newest["prev_action"] = action
-    memory = {name: _pushed(stack, newest[name], started, torch.zeros(())) for name, stack in before.items()}
-    return {"obs": obs, **memory}, memory
+    past = {name: _pushed(stack, newest[name], started, torch.zeros(())) for name, stack in before.items()}
+    return {"obs": obs, **past}, past
 
 
 def _pushed(stack: Tensor, newest: Any, started: Tensor, at_start: Tensor) -> Tensor:
     # ONNX Runtime's Where takes few types.
-    kept = stack.dtype in (torch.uint8, torch.float32, torch.float64)
-    dtype = stack.dtype if kept else torch.float32 if stack.is_floating_point() else torch.int64
+    is_supported = stack.dtype in (torch.uint8, torch.float32, torch.float64)
+    dtype = stack.dtype if is_supported else torch.float32 if stack.is_floating_point() else torch.int64
     pushed = torch.cat([stack[:, 1:].to(dtype), newest[:, None].to(dtype)], dim=1)
     return torch.where(started.reshape(-1, *[1] * (stack.ndim - 1)), pushed, at_start.to(dtype)).to(stack.dtype)

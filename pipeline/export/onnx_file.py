@@ -1,4 +1,4 @@
-"""From a run directory to a checked ONNX file."""
+"""Loads a run's policy, converts it, checks the result, and writes the ONNX file."""
 
 import os
 from pathlib import Path
@@ -8,7 +8,7 @@ from torch import nn
 from pipeline.connectors import Connectors
 from pipeline.export.conversion import to_onnx
 from pipeline.export.graph import Graph
-from pipeline.export.source_policy import subject_of
+from pipeline.export.source_policy import source_policy_of
 from pipeline.export.verification import check_acts_alike, sampled_episodes
 from pipeline.kernel import startup
 from pipeline.kernel.errors import UsageError
@@ -45,9 +45,9 @@ def export_onnx(
             if "load_policy(run_dir, " in str(error):
                 error.add_note("pipeline.export.export_onnx(run_dir, file, ...) takes model= and connectors= likewise.")
             raise
-        graph = Graph(subject_of(trained, agent, mask))
+        graph = Graph(source_policy_of(trained, agent, mask))
         content = to_onnx(graph)
         startup.end()
-        check_acts_alike(content, graph, sampled_episodes(graph.subject))
+        check_acts_alike(content, graph, sampled_episodes(graph.source))
         with writing(file):
             partial.write_bytes(content)

@@ -1,8 +1,7 @@
-"""What is exported: one agent's policy, with what it is given."""
+"""Picks the single-agent policy to export, and finds the inputs that it needs."""
 
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any
 
 from pipeline.connectors.stages.action_packing import choices_and_dimensions
 from pipeline.data.spaces import Space
@@ -10,16 +9,19 @@ from pipeline.envs.factory import make_env_manager
 from pipeline.envs.infos import entry_of
 from pipeline.kernel.errors import UsageError, log
 from pipeline.policies.base import Policy
+from pipeline.trained.policy import TrainedPolicy
 from pipeline.trained.team import TrainedTeam
 
 
 @dataclass
-class Subject:
-    trained: Any  # What `load_policy` gave, and the measure of the export.
+class SourcePolicy:
+    """The policy that a graph is made from: a single agent's, or that of one agent of a team."""
+
+    trained: TrainedPolicy | TrainedTeam  # What `load_policy` returned, against which the export is checked.
     policy: Policy
     observation_space: Space
     agent: str | None = None
-    number: int | None = None  # The agent's, among those that share its module.
+    number: int | None = None  # The agent's number among those that share its module.
     takes_mask: bool = False
 
     @property
@@ -31,20 +33,20 @@ class Subject:
         return any(stage.needs_reward for stage in self.policy.connectors.at_collection)
 
 
-def subject_of(trained: Any, agent: str | None, mask: bool | None) -> Subject:
+def source_policy_of(trained: TrainedPolicy | TrainedTeam, agent: str | None, mask: bool | None) -> SourcePolicy:
     if isinstance(trained, TrainedTeam):
-        subject = _member_of(trained, agent)
+        source = _member_of(trained, agent)
     elif agent is not None:
         raise UsageError("This policy was trained for a single agent: leave out --agent.")
     else:
-        subject = Subject(trained, trained.policy, trained.policy.observation_space)
-    if mask and not subject.choices:
-        raise UsageError(f"A mask is for discrete actions, and {subject.policy.action_space} has none. Drop --mask.")
-    subject.takes_mask = _info_has_mask(subject) if mask is None else mask
-    return subject
+        source = SourcePolicy(trained, trained.policy, trained.policy.observation_space)
+    if mask and not source.choices:
+        raise UsageError(f"A mask is for discrete actions, and {source.policy.action_space} has none. Drop --mask.")
+    source.takes_mask = _info_has_mask(source) if mask is None else mask
+    return source
 
 
-def _member_of(trained: TrainedTeam, agent: str | None) -> Subject:
+def _member_of(trained: TrainedTeam, agent: str | None) -> SourcePolicy:
     team, name = trained.policy, str(agent)
     if name not in team.mapping.modules:
         problem = "This policy plays several agents" if agent is None else f"The team has no agent {name!r}"
@@ -52,19 +54,19 @@ def _member_of(trained: TrainedTeam, agent: str | None) -> Subject:
     module = team.mapping.modules[name]
     peers = team.mapping.agents[module]
     number = peers.index(name) if len(peers) > 1 else None
-    return Subject(trained, team.members[module], team.observation_space[name]["obs"], name, number)
+    return SourcePolicy(trained, team.members[module], team.observation_space[name]["obs"], name, number)
 
 
-def _info_has_mask(subject: Subject) -> bool:
-    """A checkpoint does not say so. The env is only reset: random steps may do harm."""
-    if (key := subject.policy.masks.info_key) is None:
+def _info_has_mask(source: SourcePolicy) -> bool:
+    """Look for a mask in the env's first `info`, which no checkpoint records. It takes no step, which may do harm."""
+    if (key := source.policy.masks.info_key) is None:
         return False
-    cfg = subject.trained.policy.cfg
+    cfg = source.trained.policy.cfg
     cfg.eval.num_envs = 1
     try:
         with closing(make_env_manager(cfg, evaluation=True)) as env:
             env.launch()
-            found = env.ready_info(subject.agent or key)
+            found = env.ready_info(source.agent or key)
     except Exception as error:  # The export itself needs no env.
         log.warning(
             "%s can't be started, so the graph takes no action mask. If the env's info has one, pass --mask; "
@@ -72,4 +74,4 @@ def _info_has_mask(subject: Subject) -> bool:
             *(cfg.env.id, str(error).partition("\n")[0]),
         )
         return False
-    return any((each if subject.agent is None else entry_of(each, key)) is not None for each in found)
+    return any((each if source.agent is None else entry_of(each, key)) is not None for each in found)

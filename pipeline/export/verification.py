@@ -7,13 +7,14 @@ import numpy as np
 from gymnasium import spaces
 
 from pipeline.connectors import NormalizeObservations
+from pipeline.connectors.stages.normalization import Moments
 from pipeline.data import trees
 from pipeline.data.masks import MaskPlace, empty_choices, flat_mask
 from pipeline.data.spaces import allocate, leaf_spaces, split_rows, write_row
 from pipeline.data.trees import Columns, Tree
 from pipeline.export.conversion import refusal
-from pipeline.export.graph import Graph, Named, first_line, named
-from pipeline.export.source_policy import Subject
+from pipeline.export.graph import Graph, NamedLeaves, first_line, named
+from pipeline.export.source_policy import SourcePolicy
 from pipeline.system.imports import import_extra
 
 BATCH_SIZES = (1, 7, 24)
@@ -26,7 +27,7 @@ def check_acts_alike(content: bytes, graph: Graph, episodes: Episodes) -> None:
     onnxruntime = import_extra("onnxruntime", "onnx", "Exporting to ONNX")
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
-    expected = actions_of_policy(graph.subject, episodes)
+    expected = actions_of_policy(graph.source, episodes)
     try:
         session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
         got = actions_of_graph(lambda inputs: session.run(graph.output_names, inputs), graph, episodes)
@@ -46,22 +47,24 @@ def check_acts_alike(content: bytes, graph: Graph, episodes: Episodes) -> None:
             raise refusal(graph, problem)
 
 
-def actions_of_policy(subject: Subject, episodes: Episodes) -> Named:
-    """Each part of the action as [steps, episodes, ...]."""
-    space, count = subject.policy.action_space, sum(BATCH_SIZES)
+def actions_of_policy(source: SourcePolicy, episodes: Episodes) -> NamedLeaves:
+    """Play the episodes through the policy, and return each part of the action as [steps, episodes, ...]."""
+    space, count = source.policy.action_space, sum(BATCH_SIZES)
     actions = [allocate(space, count) for _ in episodes]
-    observations = [split_rows(subject.observation_space, step["obs"]) for step in episodes]
+    observations = [split_rows(source.observation_space, step["obs"]) for step in episodes]
     for row in range(count):
-        subject.trained.reset()
+        source.trained.reset()
         for step, obs, taken in zip(episodes, observations, actions, strict=True):
-            given = {"mask": step["action_mask"][row]} if subject.takes_mask else {}
-            given |= {"reward": step["reward"][row]} if subject.takes_reward else {}
-            write_row(space, taken, row, subject.trained.act(obs[row], agent=subject.agent, **given))
+            given = {"mask": step["action_mask"][row]} if source.takes_mask else {}
+            given |= {"reward": step["reward"][row]} if source.takes_reward else {}
+            write_row(space, taken, row, source.trained.act(obs[row], agent=source.agent, **given))
     return _stacked([named("action", taken) for taken in actions])
 
 
-def actions_of_graph(run: Callable[[Named], Sequence[np.ndarray]], graph: Graph, episodes: Episodes) -> Named:
-    """The same, in batches of each size."""
+def actions_of_graph(
+    run: Callable[[NamedLeaves], Sequence[np.ndarray]], graph: Graph, episodes: Episodes
+) -> NamedLeaves:
+    """Play the episodes through the graph in batches of each size, and return what `actions_of_policy` does."""
     batches = []
     for rows in np.split(np.arange(sum(BATCH_SIZES)), np.cumsum(BATCH_SIZES)[:-1]):
         carried, actions = named("", graph.initial(len(rows))), []
@@ -73,37 +76,37 @@ def actions_of_graph(run: Callable[[Named], Sequence[np.ndarray]], graph: Graph,
     return {name: np.concatenate([batch[name] for batch in batches], axis=1) for name in graph.action_names}
 
 
-def sampled_episodes(subject: Subject) -> Episodes:
+def sampled_episodes(source: SourcePolicy) -> Episodes:
     rng, rows, episodes = np.random.default_rng(0), sum(BATCH_SIZES), []
     for _ in range(STEPS):
-        step = {"obs": _observations(subject, rows, rng)}
-        if subject.takes_mask:
-            mask = rng.random((rows, sum(subject.choices))) < 0.6
-            step["action_mask"] = mask | empty_choices(mask, subject.choices).repeat(subject.choices, axis=1)
-        if subject.takes_reward:
+        step = {"obs": _observations(source, rows, rng)}
+        if source.takes_mask:
+            mask = rng.random((rows, sum(source.choices))) < 0.6
+            step["action_mask"] = mask | empty_choices(mask, source.choices).repeat(source.choices, axis=1)
+        if source.takes_reward:
             step["reward"] = rng.standard_normal(rows, np.float32)
         episodes.append(step)
     return episodes
 
 
-def _observations(subject: Subject, rows: int, rng: np.random.Generator) -> Tree:
-    policy, obs = subject.policy, allocate(subject.observation_space, rows)
+def _observations(source: SourcePolicy, rows: int, rng: np.random.Generator) -> Tree:
+    policy, obs = source.policy, allocate(source.observation_space, rows)
     stages = [each for each in policy.connectors.env_to_model.active_stages if isinstance(each, NormalizeObservations)]
     moments = stages[0].moments if stages else {}
-    for (path, leaf), space in zip(trees.leaves(obs), leaf_spaces(subject.observation_space), strict=True):
+    for (path, leaf), space in zip(trees.leaves(obs), leaf_spaces(source.observation_space), strict=True):
         leaf[...] = _sampled(space, leaf.shape, moments.get(path), rng)
-    place = MaskPlace(policy.cfg.policy.get("action_mask"), subject.observation_space, policy.action_space)
+    place = MaskPlace(policy.cfg.policy.get("action_mask"), source.observation_space, policy.action_space)
     if policy.masks.is_in_obs and place.paths:
         parts = [leaf for _, leaf in trees.leaves(place.read(obs))]
         for leaf in parts:
             leaf[...] = rng.random(leaf.shape) < 0.6
-        is_empty = empty_choices(flat_mask(policy.action_space, place.read(obs), rows), subject.choices).any(axis=1)
+        is_empty = empty_choices(flat_mask(policy.action_space, place.read(obs), rows), source.choices).any(axis=1)
         for leaf in parts:
             leaf[is_empty] = 1
     return obs
 
 
-def _sampled(space: Any, shape: tuple[int, ...], moments: Any, rng: np.random.Generator) -> Any:
+def _sampled(space: Any, shape: tuple[int, ...], moments: Moments | None, rng: np.random.Generator) -> Any:
     if isinstance(space, spaces.MultiBinary):
         return rng.integers(2, size=shape)
     if not isinstance(space, spaces.Box):
@@ -119,5 +122,5 @@ def _sampled(space: Any, shape: tuple[int, ...], moments: Any, rng: np.random.Ge
     return (values if space.dtype.kind == "f" else values.round()).clip(low, high)
 
 
-def _stacked(steps: Sequence[Named]) -> Named:
+def _stacked(steps: Sequence[NamedLeaves]) -> NamedLeaves:
     return {name: np.stack([step[name] for step in steps]) for name in steps[0]}

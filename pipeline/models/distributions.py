@@ -13,9 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-RULED_OUT = (
-    -1e30
-)  # A masked action's score. It is finite so that it can be saved, and multiplied by a probability of 0.
+# A masked action's score. It is finite so that it can be saved, and multiplied by a probability of 0.
+RULED_OUT = -1e30
 LOG_STD_RANGE = (-20.0, 2.0)  # The limits for a squashed Gaussian.
 LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 TensorOrArray = TypeVar("TensorOrArray", Tensor, np.ndarray)

@@ -11,7 +11,7 @@ _RESAMPLES = 2000
 
 @dataclass
 class Curve:
-    """At each of `steps`: over the `runs` that reach it, the mean and its 95% bootstrap interval."""
+    """For each of `steps`, the number of `runs` that reach it, their mean, and its 95% bootstrap interval."""
 
     steps: np.ndarray
     mean: np.ndarray
@@ -21,7 +21,7 @@ class Curve:
 
 
 def curve_of(series: Sequence[np.ndarray]) -> Curve:
-    """Each series is [points, 2], as `Record.series` gives it, and not empty."""
+    """Average the series of several runs. Each is [points, 2], as `LoggedRun.series` returns it, and not empty."""
     series = [_thinned(each) for each in series]
     steps = np.unique(np.concatenate([each[:, 0] for each in series]))
     if len(steps) > 2 * MOST_POINTS:
@@ -46,6 +46,6 @@ def _thinned(series: np.ndarray) -> np.ndarray:
 
 
 def _reaches(own: np.ndarray, steps: np.ndarray) -> np.ndarray:
-    """Seeds log at slightly different steps, so each reaches half an interval past its ends."""
+    """Flag the steps that a run covers, up to half an interval past its ends, as seeds log at different steps."""
     slack = np.median(np.diff(own)) / 2 if len(own) > 1 else 0
     return np.asarray((own[0] - slack <= steps) & (steps <= own[-1] + slack))

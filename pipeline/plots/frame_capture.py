@@ -24,7 +24,7 @@ _FOR_MUJOCO = (
 _FOR_OTHERS = 'It must take render_mode="rgb_array", and return a uint8 image [height, width, 3] from render().'
 
 
-class Filmed(gym.Wrapper[Any, Any, Any, Any]):
+class FrameCapture(gym.Wrapper[Any, Any, Any, Any]):
     """Adds each episode's first frame to the video, and one after each step."""
 
     def __init__(self, env: AnyEnv, video: Video, env_id: str) -> None:
@@ -37,7 +37,7 @@ class Filmed(gym.Wrapper[Any, Any, Any, Any]):
             _choose_gl()
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
-        self._is_new = True  # Not filmed yet: the manager also starts an episode after the last.
+        self._is_new = True  # No frame yet, because the manager also starts an episode after the last.
         return self.env.reset(**kwargs)
 
     def step(self, action: Any) -> StepResult:
@@ -73,7 +73,7 @@ class Filmed(gym.Wrapper[Any, Any, Any, Any]):
         raise UsageError(f"{self._env_id} can't be filmed: its render() {problem}. {advice}")
 
 
-def _described(frame: Any) -> str:
+def _described(frame: object) -> str:
     if isinstance(frame, np.ndarray):
         return f"{frame.dtype}{list(frame.shape)}"
     return "None" if frame is None else f"a {type(frame).__name__}"
@@ -86,8 +86,8 @@ def _own_fps(scene: Any) -> float:
     return float(getattr(scene, "metadata", {}).get("render_fps") or _USUAL_FPS)
 
 
-def _frames_a_step(env: Any) -> int:
-    """An env states its frame rate without the wrappers that skip frames."""
+def _frames_a_step(env: AnyEnv) -> int:
+    """Count the frames that wrappers skip in a step, which the env's stated frame rate leaves out."""
     if not isinstance(env, gym.Wrapper):
         return 1
     own = env.frame_skip if isinstance(env, gym.wrappers.AtariPreprocessing) else vars(env).get("_skip", 1)
@@ -95,6 +95,6 @@ def _frames_a_step(env: Any) -> int:
 
 
 def _choose_gl() -> None:
-    """MuJoCo's own first choice needs a display."""
+    """Choose a headless OpenGL backend if there is no display, which MuJoCo's default one needs."""
     if sys.platform == "linux" and not any(map(os.environ.get, ("MUJOCO_GL", "DISPLAY", "WAYLAND_DISPLAY"))):
         os.environ["MUJOCO_GL"] = "egl" if ctypes.util.find_library("EGL") else "osmesa"

@@ -8,7 +8,7 @@ from typing import Any
 
 from pipeline.data import trees
 from pipeline.kernel.errors import log
-from pipeline.plots.logged_runs import Record
+from pipeline.plots.logged_runs import LoggedRun
 
 # These say where, how fast and how long a run goes and what it records, but not what it learns.
 _INCIDENTAL = (
@@ -19,16 +19,16 @@ _INCIDENTAL = (
 Settings = dict[str, Any]
 
 
-def grouped(records: Sequence[Record]) -> dict[str, dict[str, list[Record]]]:
-    """From env to label to runs."""
-    panels: dict[str, list[tuple[Settings, list[Record]]]] = defaultdict(list)
-    for record in records:
-        settings = _settings(record)
+def grouped(logged: Sequence[LoggedRun]) -> dict[str, dict[str, list[LoggedRun]]]:
+    """Group the runs by env, and within each env by their label."""
+    panels: dict[str, list[tuple[Settings, list[LoggedRun]]]] = defaultdict(list)
+    for run in logged:
+        settings = _settings(run)
         groups = panels[str(settings.pop("env.id", "unnamed env"))]
         if (runs := next((runs for other, runs in groups if other == settings), None)) is None:
             groups.append((settings, runs := []))
-        _add(record, runs)
-    labelled: dict[str, dict[str, list[Record]]] = {env: {} for env in panels}
+        _add(run, runs)
+    labelled: dict[str, dict[str, list[LoggedRun]]] = {env: {} for env in panels}
     for env, groups in panels.items():
         for settings, runs in groups:
             label = _label(settings, [other for other, _ in groups])
@@ -36,29 +36,29 @@ def grouped(records: Sequence[Record]) -> dict[str, dict[str, list[Record]]]:
     return labelled
 
 
-def _add(record: Record, runs: list[Record]) -> None:
-    """A repeat of a run is no further evidence, so only the longer of the two stays."""
+def _add(run: LoggedRun, runs: list[LoggedRun]) -> None:
+    """Add a run to its group. Of two with the same seed only the longer stays, as a repeat is no further evidence."""
     for at, other in enumerate(runs):
-        if "seed" in record.config and record.config["seed"] == other.config.get("seed"):
-            shorter, runs[at] = sorted([record, other], key=lambda each: len(each.lines))
+        if "seed" in run.config and run.config["seed"] == other.config.get("seed"):
+            shorter, runs[at] = sorted([run, other], key=lambda each: len(each.lines))
             log.warning("%s repeats %s, with the same seed, so it is left out.", shorter.path, runs[at].path)
             return
-    runs.append(record)
+    runs.append(run)
 
 
-def _settings(record: Record) -> Settings:
+def _settings(run: LoggedRun) -> Settings:
     settings = {
         key: value
-        for key, value in trees.leaves(record.config)
+        for key, value in trees.leaves(run.config)
         if not any(key == each or key.startswith(f"{each}.") for each in _INCIDENTAL)
     }
-    path = record.path.resolve()
+    path = run.path.resolve()
     # Without a config, only the folder tells runs apart.
     return settings or {"policy.type": (path.parent if re.fullmatch(r"seed_\d+", path.name) else path).name}
 
 
 def _label(own: Settings, everyone: Sequence[Settings]) -> str:
-    """The algorithm, and what sets it apart from others of that algorithm. Between algorithms, most keys differ."""
+    """Label a group with its algorithm, and the keys that set it apart from the other groups of that algorithm."""
     algorithm = own.get("policy.type")
     peers = [other for other in everyone if other.get("policy.type") == algorithm]
     differing = {key for one in peers for key in one if any(other.get(key) != one[key] for other in peers)}
@@ -67,12 +67,12 @@ def _label(own: Settings, everyone: Sequence[Settings]) -> str:
 
 
 def _shortened(key: str, keys: set[str]) -> str:
-    """Without the leading sections, unless it takes them to tell it from the other keys."""
+    """Drop a key's leading sections, unless they are needed to tell it from the other keys."""
     short = re.sub(r"^policy\.(learn\.|model\.|collect\.)?", "", key)
     return key if any(other != key and f".{other}".endswith(f".{short}") for other in keys) else short
 
 
-def _shown(value: Any) -> str:
+def _shown(value: object) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(_shown, value))}]"
     if isinstance(value, dict) and list(value) == ["type"]:

@@ -17,7 +17,9 @@ from pipeline.runs.json_files import read_json
 
 
 @dataclass
-class Record:
+class LoggedRun:
+    """A run directory with its config, and the lines of its `metrics.jsonl`."""
+
     path: Path
     config: dict[str, Any]
     lines: list[dict[str, Any]]
@@ -26,13 +28,13 @@ class Record:
         return {name for line in self.lines for name, value in line.items() if _is_number(value)}
 
     def series(self, metric: str) -> np.ndarray:
-        """[points, 2]: env steps in order, and the finite values there."""
+        """Return the metric's finite values as [points, 2]: each env step, in order, and the value there."""
         values = {line["env_step"]: line[metric] for line in self.lines if _is_number(line.get(metric))}
         return np.array(sorted(values.items()), float).reshape(-1, 2)
 
 
-def read_records(folders: Iterable[str | os.PathLike[str]]) -> list[Record]:
-    """Of these runs, and of those at any depth in these folders; each once."""
+def read_runs(folders: Iterable[str | os.PathLike[str]]) -> list[LoggedRun]:
+    """Read these run directories, and those at any depth in these folders, each once."""
     found: dict[Path, Path] = {}
     for folder in (Path(each).expanduser() for each in folders):
         runs = list(_runs_in(folder)) or ([folder] if os.path.isfile(folder / "config.json") else [])
@@ -40,7 +42,7 @@ def read_records(folders: Iterable[str | os.PathLike[str]]) -> list[Record]:
             problem = "is not a run directory, and holds none" if os.path.exists(folder) else "does not exist"
             raise UsageError(f"{folder} {problem}. Pass the folder that a run wrote, with its config.json.")
         found |= {run.resolve(): run for run in runs}
-    return [Record(path, _config(path), _lines(path / "metrics.jsonl")) for path in found.values()]
+    return [LoggedRun(path, _config(path), _lines(path / "metrics.jsonl")) for path in found.values()]
 
 
 def _runs_in(folder: Path) -> Iterator[Path]:
@@ -80,5 +82,5 @@ def _lines(path: Path) -> list[dict[str, Any]]:
     return lines
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> bool:
     return isinstance(value, int | float) and math.isfinite(value)

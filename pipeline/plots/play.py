@@ -1,4 +1,4 @@
-"""Evaluates a run on one env that is filmed."""
+"""`rlpipe play`: evaluates a run's policy on one env, and records a video of it."""
 
 import copy
 import os
@@ -7,11 +7,12 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from pipeline.config.validated import Config
 from pipeline.envs.factory import make_env_manager
 from pipeline.envs.manager import EnvManager
 from pipeline.kernel import startup
 from pipeline.kernel.errors import ConfigError, UsageError
-from pipeline.plots.frame_capture import Filmed
+from pipeline.plots.frame_capture import FrameCapture
 from pipeline.plots.video import FORMATS, Video
 from pipeline.runs.output_files import replacing
 from pipeline.system.imports import import_object
@@ -23,10 +24,10 @@ _HEADLESS = {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy", "PYGAME_HID
 _OF_WORKERS = ("envs_per_worker", "worker_affinity", "backend", "exchange", "stack", "min_get", "max_get")
 
 
-def film_run(
+def record_video(
     run_dir: str | os.PathLike[str], file: str, episodes: int, seed: int, *, best: bool = False
 ) -> tuple[list[float], float]:
-    """The episodes' returns, and the video's length in seconds."""
+    """Record a video of the greedy policy, and return the episodes' returns and the video's length in seconds."""
     if Path(file).suffix.lower() not in FORMATS:
         raise UsageError(f"{file}: the ending picks the format. Use {' or '.join(FORMATS)}.")
     for name, value in _HEADLESS.items():
@@ -35,13 +36,13 @@ def film_run(
         find_users_code(run_dir)
         policy = load_policy(run_dir, best=best).policy
         startup.end()
-        with closing(_filmed_env(policy.cfg, video)) as env:
+        with closing(_capturing_env(policy.cfg, video)) as env:
             returns = [evaluate(policy, env, 1, first_env_seed(seed) + episode)[0] for episode in range(episodes)]
         video.finish()
     return returns, video.seconds
 
 
-def _filmed_env(cfg: Any, video: Video) -> EnvManager:
+def _capturing_env(cfg: Config, video: Video) -> EnvManager:
     if cfg.env.init_fn is not None:  # This process stands in for the worker.
         import_object(cfg.env.init_fn, "env.init_fn")()
     try:
@@ -52,22 +53,24 @@ def _filmed_env(cfg: Any, video: Video) -> EnvManager:
     return _launched(cfg, video, {})  # It takes no such argument, but may render all the same.
 
 
-def _launched(cfg: Any, video: Video, kwargs: dict[str, Any]) -> EnvManager:
-    """One env, in this process."""
+def _launched(cfg: Config, video: Video, kwargs: dict[str, Any]) -> EnvManager:
+    """Launch one of the run's envs in this process, with these further arguments and inside `FrameCapture`."""
     cfg = copy.deepcopy(cfg)
-    settings = cfg.env
+    settings: Any = cfg.env  # It is edited as the dict that it is.
     settings.kwargs = {**settings.kwargs, **next(iter(settings.per_env_kwargs), {}), **kwargs}
     settings.update(num_envs=1, per_env_kwargs=[], step_timeout=None, start_timeout=None, max_restarts=0)
     cfg.eval.num_envs = 1
-    if settings.type == "vector":  # Kept for its wrappers' sake.
+    if settings.type == "vector":  # It stays a vector env, because its wrappers need one.
         settings.kwargs.update(vectorization_mode="sync", vector_kwargs={})
     elif settings.backend == "asyncio":
         settings.update(min_get=None, max_get=None)
     else:
         settings.update(dict.fromkeys(_OF_WORKERS), type="serial", init_fn=None)
-    settings.wrappers.append({"name": f"{Filmed.__module__}:Filmed", "kwargs": {"video": video, "env_id": settings.id}})
+    settings.wrappers.append(
+        {"name": f"{FrameCapture.__module__}:FrameCapture", "kwargs": {"video": video, "env_id": settings.id}}
+    )
     env = make_env_manager(cfg, evaluation=True)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*render_mode")  # `Filmed` says it better.
+        warnings.filterwarnings("ignore", ".*render_mode")  # `FrameCapture` gives a clearer message.
         env.launch()
     return env

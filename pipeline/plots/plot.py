@@ -1,11 +1,11 @@
-"""Draws learning curves."""
+"""`rlpipe plot`: draws learning curves."""
 
 import math
 import os
 import textwrap
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,9 +13,15 @@ from pipeline.config.validation import nearest
 from pipeline.kernel.errors import UsageError, log
 from pipeline.plots.curves import Curve, curve_of
 from pipeline.plots.grouping import grouped
-from pipeline.plots.logged_runs import Record, read_records
+from pipeline.plots.logged_runs import LoggedRun, read_runs
 from pipeline.runs.output_files import replacing, writing
 from pipeline.system.imports import import_extra
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
+    from matplotlib.typing import ColorType
 
 FORMATS = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
 _STYLE = {"text.parse_math": False, "svg.fonttype": "none", "axes.spines.top": False, "axes.spines.right": False}
@@ -23,29 +29,29 @@ Panels = dict[str, dict[str, Curve]]
 
 
 def plot_runs(folders: Iterable[str | os.PathLike[str]], file: str, metric: str | None = None) -> Panels:
-    """Returns what it drew: from env to label to curve."""
+    """Plot a metric of the runs in these folders, and return the curves by env and label."""
     if Path(file).suffix.lower() not in FORMATS:
         raise UsageError(f"{file}: the ending picks the format. Use one of {', '.join(FORMATS)}.")
     matplotlib = import_extra("matplotlib", "viz", "Plotting")
-    records = read_records(folders)
-    metric = _chosen(metric, records)
-    for record in records:
-        if metric not in record.names():
-            log.warning("%s has logged no %s, so it is left out.", record.path, metric)
+    logged = read_runs(folders)
+    metric = _chosen(metric, logged)
+    for run in logged:
+        if metric not in run.names():
+            log.warning("%s has logged no %s, so it is left out.", run.path, metric)
     panels = {
         env: {
             f"{label} ({len(runs)} run{'s' * (len(runs) > 1)})": curve_of([run.series(metric) for run in runs])
             for label, runs in groups.items()
         }
-        for env, groups in grouped([each for each in records if metric in each.names()]).items()
+        for env, groups in grouped([each for each in logged if metric in each.names()]).items()
     }
     with replacing(file) as partial, matplotlib.rc_context(_STYLE), writing(file):
         _figure(panels, metric).savefig(partial, dpi=150, bbox_inches="tight")
     return panels
 
 
-def _chosen(metric: str | None, records: Sequence[Record]) -> str:
-    names = sorted({name for record in records for name in record.names()} - {"env_step"})
+def _chosen(metric: str | None, logged: Sequence[LoggedRun]) -> str:
+    names = sorted({name for run in logged for name in run.names()} - {"env_step"})
     if not names:
         raise UsageError("These runs have logged nothing yet. online_logger writes a line every log.every env steps.")
     if metric is None:  # Offline runs play no episodes but those of evaluation.
@@ -56,7 +62,7 @@ def _chosen(metric: str | None, records: Sequence[Record]) -> str:
     return metric
 
 
-def _figure(panels: Panels, metric: str) -> Any:
+def _figure(panels: Panels, metric: str) -> "Figure":
     # Without pyplot, no backend is chosen and no window can open.
     from matplotlib import colormaps
     from matplotlib.figure import Figure
@@ -80,10 +86,12 @@ def _figure(panels: Panels, metric: str) -> Any:
     return figure
 
 
-def _draw(axes: Any, curve: Curve, color: Any) -> Any:
-    """Dotted where some of the runs are missing."""
+def _draw(axes: "Axes", curve: Curve, color: "ColorType") -> "Line2D":
+    """Draw a curve and its band. The line is dotted where some of the runs are missing."""
     is_whole, is_short = curve.runs == curve.runs.max(), len(curve.steps) < 10
-    axes.fill_between(curve.steps, curve.low, curve.high, curve.runs > 1, color=color, alpha=0.2, linewidth=0)
+    axes.fill_between(
+        curve.steps, curve.low, curve.high, (curve.runs > 1).tolist(), color=color, alpha=0.2, linewidth=0
+    )
     if is_short:
         axes.vlines(curve.steps, curve.low, curve.high, color=color, alpha=0.4)
     if not is_whole.all():

@@ -18,7 +18,7 @@ _LOSSLESS = ("-c:v", "libx264rgb", "-qp", "0", "-preset", "ultrafast")
 
 
 class Video:
-    """`path` lies in a scratch folder. Call `finish` to complete it, and `close` in any case."""
+    """A video being written to `path`, in a scratch folder. Call `finish` to complete it, and `close` in any case."""
 
     def __init__(self, path: Path) -> None:
         try:
@@ -32,7 +32,7 @@ class Video:
         self.seconds = 0.0
 
     def add(self, frame: np.ndarray, fps: float) -> None:
-        """`frame` is uint8 [height, width, 3]."""
+        """Append a frame, which is uint8 [height, width, 3]."""
         if self._process is None:
             self._shape, self._fps, size = frame.shape, fps, f"{frame.shape[1]}x{frame.shape[0]}"
             source = ("-f", "rawvideo", "-pix_fmt", "rgb24", "-s", size, "-r", str(fps), "-i", "-")

@@ -182,7 +182,7 @@ class Policy(StockPolicy):
         """Return the critic's estimate for each row, in reward units. Only Q values depend on the action `mask`."""
 
     @abstractmethod
-    def learn(self, batch: Batch) -> Metrics | list[Metrics]:
+    def learn(self, batch: Batch) -> Metrics | Sequence[Metrics]:
         """Update on a batch, and return a dict of metrics, or a list with one for each update."""
 
     @property

@@ -37,7 +37,8 @@ class DQNPolicy(Policy):
         self._settings = settings
         self._exploration = UniformStream(self.cfg.seed, "exploration")
         self._should_warn = isinstance(settings.eps, Mapping)
-        self._final_eps = settings.eps["end"] if isinstance(settings.eps, Mapping) else settings.eps
+        eps: Any = settings.eps  # A number, or a schedule's dict.
+        self._final_eps: float = eps["end"] if isinstance(eps, Mapping) else eps
         self._is_noisy = settings.model.get("noisy", False)
         self._atoms: int | None = settings.get("atoms")
 

@@ -20,7 +20,7 @@ from pipeline.kernel.errors import ConfigError, UsageError
 from pipeline.policies.common.checks import check_no_history_stages
 from pipeline.policies.common.subclassing import stock_class_of
 from pipeline.policies.ppo import PPOPolicy
-from pipeline.policies.protocol import ActingMethod, Metrics, Observations
+from pipeline.policies.protocol import ActingMethod, Observations
 from pipeline.policies.stock import StockPolicy
 
 # Takes a policy, rows and each trajectory's last index, and adds `adv` and `value_target` by that policy's critic.
@@ -102,7 +102,7 @@ class IPPOPolicy(StockPolicy):
                 found |= self._estimated(module, rows, ends, joint, estimate)
         return found
 
-    def learn(self, batches: Mapping[str, Batch]) -> list[Metrics]:
+    def learn(self, batches: Mapping[str, Batch]) -> list[dict[str, float]]:
         if not isinstance(batches, dict):
             raise UsageError(f"{self.algorithm} learns from what multi_agent_gae_estimator writes. Put that before it.")
         metrics = []
@@ -132,7 +132,7 @@ class IPPOPolicy(StockPolicy):
     ) -> dict[str, Batch]:
         return {module: estimate(self.members[module], rows, ends)}
 
-    def _reported(self, member: str, updates: list[Metrics]) -> list[Metrics]:
+    def _reported(self, member: str, updates: list[dict[str, float]]) -> list[dict[str, float]]:
         """Prefix each metric with its module's name, if there are several modules."""
         prefix = f"{member.partition('/')[0]}/" if len(self.mapping.agents) > 1 else ""
         return [{prefix + name: value for name, value in update.items()} for update in updates]

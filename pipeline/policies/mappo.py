@@ -11,7 +11,6 @@ from pipeline.data import trees
 from pipeline.data.batch import Batch, to_arrays
 from pipeline.data.trees import Columns, Tree
 from pipeline.policies.ippo import Estimate, IPPOPolicy
-from pipeline.policies.protocol import Metrics
 
 
 class MAPPOPolicy(IPPOPolicy):
@@ -27,7 +26,7 @@ class MAPPOPolicy(IPPOPolicy):
     def _add_members(self, module: str) -> None:
         seen, actions = self._seen_by(module), self.action_space[self.mapping.agents[module][0]]
         team: Any = {agent: spaces.Dict(_public(part)) for agent, part in self.observation_space.items()}
-        self.members[module] = self._member(seen, actions, lambda settings: settings.learn.update(value_weight=0.0))
+        self.members[module] = self._member(seen, actions, _as_actor)
         central = spaces.Dict(own=seen, team=spaces.Dict(team))
         self.members[f"{module}/critic"] = self._member(central, spaces.Discrete(1), _as_critic)
 
@@ -49,9 +48,9 @@ class MAPPOPolicy(IPPOPolicy):
         self.members[module].connectors.update(rows, ends)
         return {module: rows, f"{module}/critic": valued}
 
-    def _reported(self, member: str, updates: list[Metrics]) -> list[Metrics]:
+    def _reported(self, member: str, updates: list[dict[str, float]]) -> list[dict[str, float]]:
         is_critic = member not in self.mapping.agents
-        trained: list[Metrics] = [
+        trained: list[dict[str, float]] = [
             {name: each for name, each in update.items() if (name == "value_loss") == is_critic} for update in updates
         ]
         return super()._reported(member, trained)
@@ -61,12 +60,16 @@ def _public(part: Any) -> dict[str, Any]:
     return {"active": part["active"], "obs": part["obs"]}
 
 
+def _as_actor(settings: TeamSettings) -> None:
+    settings.learn.value_weight = 0.0
+
+
 def _as_critic(settings: TeamSettings) -> None:
     """Edit a module's settings into those of its central critic."""
     settings.action_mask = None
-    settings.model.update(recurrent=None, network=None, kwargs={})
+    settings.model.recurrent, settings.model.network, settings.model.kwargs = None, None, {}
     # The user's own stages and named parts are made for an agent's observations.
-    stages = settings.connectors
+    stages: Any = settings.connectors
     normalizes = any(stage["type"] == "normalize_observations" for stage in stages.env_to_model)
     stages.update(
         env_to_model=["normalize_observations"] if normalizes else [],

@@ -25,7 +25,7 @@ from pipeline.policies.common.action_distribution import ActionDistribution
 from pipeline.policies.common.checks import expect_shape, expect_tuple
 from pipeline.policies.common.replay_batch import optional_column
 from pipeline.policies.common.sequences import real_steps
-from pipeline.policies.protocol import Metrics, Observations
+from pipeline.policies.protocol import Observations
 
 if TYPE_CHECKING:
     from pipeline.fused.guard import Guard
@@ -98,7 +98,7 @@ class PPOPolicy(Policy):
             value: Tensor = self.model(inputs)[-1]
         return self._in_reward_units(value.reshape(-1).cpu())
 
-    def learn(self, batch: Batch) -> list[Metrics]:
+    def learn(self, batch: Batch) -> list[dict[str, float]]:
         """Make `epochs` passes over the rollout, in shuffled minibatches of even size."""
         rows = self._training_rows(batch)
         clip_ratio = self._clip_ratio(self._env_step)

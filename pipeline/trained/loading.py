@@ -15,6 +15,8 @@ from pipeline.data.spaces import (
     from_plain,
 )
 from pipeline.kernel.errors import UsageError
+from pipeline.policies.base import Policy
+from pipeline.policies.ippo import IPPOPolicy
 from pipeline.policies.protocol import PolicyDescription
 from pipeline.policies.registry import make_policy
 from pipeline.runs.checkpoints.numbered import newest_whole
@@ -52,12 +54,14 @@ def load_policy(
     spaces_of_run = from_plain(description["observation_space"]), from_plain(description["action_space"])
     if family_of(cfg) is Family.MULTI_AGENT:
         team = make_policy(cfg, *spaces_of_run, model, connectors=connectors)
+        assert isinstance(team, IPPOPolicy)
         team.load_state_dict(components["policy"])
         return TrainedTeam(team)
     cfg["policy"]["connectors"] = {}
     if connectors is not None:
         _add_reward_scale(connectors, description)
     policy = make_policy(cfg, *spaces_of_run, model, connectors=connectors or _rebuilt_connectors(path, description))
+    assert isinstance(policy, Policy)
     stored, own = components["policy"].get("connectors", {}), policy.connectors.state_dict()
     # Learner stages that were left out do not change how it acts.
     policy.connectors.load_state_dict(

@@ -169,7 +169,7 @@ class ModelSettings(Section):
     cnn: bool = True
     """puts [images](algorithms.md#observations) through a CNN"""
     recurrent: Literal["gru", "lstm"] | None = None
-    """the layer for [memory](algorithms.md#memory)"""
+    """the layer for [memory](algorithms.md#recurrent-networks)"""
     memory_size: Size = 64
     """that layer's width"""
     max_seq_len: Size = 32

@@ -1,6 +1,7 @@
 """The distribution over a model's action space, for actors that learn from log-probabilities."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -29,7 +30,7 @@ class ActionDistribution:
 
     def shaped(self, outputs: Sequence[TensorOrArray], mask: TensorOrArray | None = None) -> list[TensorOrArray]:
         """Apply the mask to a network's outputs, and expand a log std that all rows share."""
-        shaped = [masked(outputs[0], mask), *outputs[1:]]
-        if self.dimensions and shaped[-1].shape != shaped[-2].shape and isinstance(shaped[-1], Tensor):
+        shaped: list[Any] = [masked(outputs[0], mask), *outputs[1:]]
+        if self.dimensions and shaped[-1].shape != shaped[-2].shape:
             shaped[-1] = shaped[-1].expand_as(shaped[-2])
         return shaped

@@ -18,7 +18,7 @@ from pipeline.system.imports import import_object
 
 def chosen_connectors(settings: ConnectorSettings, given: Connectors | None) -> Connectors:
     if given is None:
-        return connectors_from(settings)
+        return connectors_from(dict(settings))
     if not isinstance(given, Connectors):
         raise ConfigError(f"connectors= takes a Connectors(env_to_model=[...], ...), but got {given!r}.")
     if any(settings.get(name) for name in PIPELINE_NAMES):

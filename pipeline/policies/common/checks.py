@@ -22,7 +22,7 @@ _ALGORITHMS_FOR = {
 }
 
 
-def check_action_space(algorithm: str, space: Space, env_space: Space) -> None:
+def check_action_space(algorithm: str, space: Any, env_space: Space) -> None:
     """Refuse actions that the algorithm can't take. `space` is what the connectors make of `env_space`."""
     if isinstance(space, spaces.Discrete):
         kind = "Discrete"

@@ -12,7 +12,7 @@ import torch
 from pipeline import UsageError
 from pipeline.export.conversion import to_onnx
 from pipeline.export.graph import Graph
-from pipeline.export.source_policy import subject_of
+from pipeline.export.source_policy import source_policy_of
 from pipeline.export.verification import actions_of_graph, actions_of_policy, check_acts_alike, sampled_episodes
 from pipeline.trained.policy import TrainedPolicy
 from pipeline.trained.team import TrainedTeam
@@ -39,7 +39,7 @@ def graph_of(algorithm, overrides, agent=None, mask=None):
             weight.copy_(torch.randn(weight.shape, generator=generator) * 1.5 / weight[0].numel() ** 0.5)
             weight *= 0.1 if weight.ndim == 1 else 1
     trained = TrainedPolicy(policy) if agent is None else TrainedTeam(policy, TrainedPolicy)
-    return Graph(subject_of(trained, agent, mask))
+    return Graph(source_policy_of(trained, agent, mask))
 
 
 def assert_acts_alike(graph):
@@ -47,8 +47,8 @@ def assert_acts_alike(graph):
     def run(inputs):
         return [each.numpy() for each in graph(*(torch.from_numpy(inputs[name]) for name in graph.input_names))]
 
-    episodes = sampled_episodes(graph.subject)
-    got, expected = actions_of_graph(run, graph, episodes), actions_of_policy(graph.subject, episodes)
+    episodes = sampled_episodes(graph.source)
+    got, expected = actions_of_graph(run, graph, episodes), actions_of_policy(graph.source, episodes)
     assert any(len(np.unique(each)) > 1 for each in expected.values())
     for name, wanted in expected.items():
         np.testing.assert_allclose(got[name], wanted, atol=1e-4, strict=True)
@@ -122,5 +122,5 @@ def test_the_mask_input_can_be_asked_for_or_left_out():
 def test_an_env_that_is_gone_costs_a_warning(caplog):
     policy = policy_for(config("dqn"))
     policy.cfg.env.id = "gone:Gone-v0"
-    assert not subject_of(TrainedPolicy(policy), None, None).takes_mask
+    assert not source_policy_of(TrainedPolicy(policy), None, None).takes_mask
     assert "pass --mask" in caplog.text

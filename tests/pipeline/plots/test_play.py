@@ -7,7 +7,7 @@ import pytest
 from PIL import Image, ImageSequence
 
 from middleware import CkptSaver
-from pipeline.plots.play import film_run
+from pipeline.plots.play import record_video
 from pipeline.trained.scoring import score_run
 from tests.support.helpers import config, policy_for, run
 from tests.support.outputs import refusal, rlpipe
@@ -31,7 +31,7 @@ def gif(file):
 def test_it_films_the_episodes_that_evaluation_scores(manager):
     memory = {"policy.model.recurrent": "gru", "policy.connectors.env_to_model": ["frame_stack"]}
     run_dir = saved("ppo", LAMP | memory | {"env.type": manager})
-    returns, seconds = film_run(run_dir, "lamp.gif", 3, 5)
+    returns, seconds = record_video(run_dir, "lamp.gif", 3, 5)
     assert returns == score_run(run_dir, 3, 5)
     assert (gif("lamp.gif"), seconds) == ([(0, 100), (60, 100), (120, 100), (180, 100)] * 3, pytest.approx(1.2))
 
@@ -47,17 +47,17 @@ def test_an_mp4_has_the_envs_rate_and_even_sides():
 
 
 def test_a_gif_keeps_the_speed_of_an_env_that_is_too_fast_for_it():
-    film_run(saved("dqn", LAMP | {"env.kwargs.fps": 100}), "lamp.gif", 2, 0)
+    record_video(saved("dqn", LAMP | {"env.kwargs.fps": 100}), "lamp.gif", 2, 0)
     assert [duration for _, duration in gif("lamp.gif")] == [20] * 4
 
 
 def test_a_team():
-    film_run(saved("mappo", {"env.id": "tests.support.outputs:LitRelay"}), "team.gif", 1, 0)
+    record_video(saved("mappo", {"env.id": "tests.support.outputs:LitRelay"}), "team.gif", 1, 0)
     assert gif("team.gif") == [(50 * step, 200) for step in range(5)]
 
 
 def test_cartpole_without_a_display():
-    film_run(saved("ppo", {"env.max_episode_steps": 3}), "pole.gif", 1, 0)
+    record_video(saved("ppo", {"env.max_episode_steps": 3}), "pole.gif", 1, 0)
     with Image.open("pole.gif") as image:
         assert (image.size, image.n_frames, np.asarray(image.convert("L")).min()) == ((600, 400), 4, 0)
 

@@ -7,7 +7,7 @@ from PIL import Image
 
 from pipeline.plots.curves import curve_of
 from pipeline.plots.grouping import grouped
-from pipeline.plots.logged_runs import read_records
+from pipeline.plots.logged_runs import read_runs
 from pipeline.plots.plot import plot_runs
 from pipeline.runs.json_files import write_json
 from tests.support.helpers import ROOT, config, python
@@ -27,7 +27,7 @@ def test_seeds_form_a_group_and_labels_say_what_differs():
     logged("all/fast", [1], {"policy.learn.lr": 0.01})
     logged("all/other", [1], algorithm="dqn")
     logged("elsewhere", [1], {"env.id": "Acrobot-v1"})
-    panels = grouped(read_records(["all", "elsewhere", "all/slow/seed_0/"]))
+    panels = grouped(read_runs(["all", "elsewhere", "all/slow/seed_0/"]))
     assert {env: {label: len(runs) for label, runs in groups.items()} for env, groups in panels.items()} == {
         "CartPole-v1": {"ppo, lr=0.001": 2, "ppo, lr=0.01": 1, "dqn": 1},
         "Acrobot-v1": {"ppo": 1},
@@ -51,7 +51,7 @@ def test_a_repeated_seed_counts_once(caplog):
     logged("runs/a", [1])
     logged("runs/b", [1, 2])
     logged("runs/c", [5], {"seed": 1})
-    assert [run.path.name for run in grouped(read_records(["runs"]))["CartPole-v1"]["ppo"]] == ["b", "c"]
+    assert [run.path.name for run in grouped(read_runs(["runs"]))["CartPole-v1"]["ppo"]] == ["b", "c"]
     assert caplog.messages == ["runs/a repeats runs/b, with the same seed, so it is left out."]
 
 
