@@ -1,4 +1,4 @@
-"""The losses against numbers worked out by hand."""
+"""The maths of the distributional, deterministic and offline learners, against numbers worked out by hand."""
 
 import math
 
@@ -6,134 +6,119 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from torch import nn
 
-from middleware import StepCollector, gae_estimator, multistep_trainer
 from pipeline import Batch
-from pipeline.envs import make_env_manager
-from pipeline.policies import DQNPolicy, PPOPolicy, SACPolicy
-from tests.support.helpers import config, policy_for, run
-from tests.support.networks import OBS, Scale
+from pipeline.models.distributions import Mixed
+from pipeline.models.noisy import NoisyLinear, noise
+from pipeline.policies import make_policy
+from pipeline.policies.c51 import projected
+from pipeline.policies.qrdqn import quantile_huber
+from tests.support.helpers import config, policy_for
+
+OBS, BOX = spaces.Box(-9, 9, (1,)), spaces.Box(-1, 1, (1,))
 
 
-@pytest.mark.parametrize(("double", "truncated_loss"), [(True, 3.0), (False, 1.5)])
-def test_dqn(double, truncated_loss):
-    policy = DQNPolicy(config("dqn", {"policy.gamma": 0.5, "policy.double": double}), OBS, spaces.Discrete(2), Scale())
-    policy.target_model.weight.copy_(torch.tensor([4.0, 0.5]))
-    # Online picks action 1, which the target values at 1; the target's own best is 4. Q is 6 and 1.5.
-    # Errors: 6 - (2 + 0.5 * 1) = 3.5 or 6 - (2 + 0.5 * 4) = 2, and for the terminal row -0.5.
-    batch = Batch(
-        {
-            "obs": [[6.0, 0], [0, 1.5]],
-            "action": [0, 1],
-            "reward": [2.0, 2],
-            "next_obs": [[1.0, 2], [1, 2]],
-            "terminated": [False, True],
-            "truncated": [True, False],
-        }
+class Fixed(nn.Module):
+    """A function of its inputs, with a parameter to take the gradient that changes nothing."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.unused = function, nn.Parameter(torch.zeros(()))
+
+    def forward(self, *inputs):
+        output = self.function(*inputs)
+        return tuple(each + 0 * self.unused for each in output) if type(output) is tuple else output + 0 * self.unused
+
+
+def learn(algorithm, actions, model, settings, action, **columns):
+    """The metrics of one row that goes from 1 to 2 for a reward of 1, with gamma 0.5."""
+    model = nn.ModuleDict({name: Fixed(each) for name, each in model.items()}) if type(model) is dict else Fixed(model)
+    cfg = config(algorithm, {"policy.gamma": 0.5} | {f"policy.{key}": each for key, each in settings.items()})
+    row = dict(obs=[[1.0]], action=action, reward=[1.0], next_obs=[[2.0]], terminated=[False], truncated=[True])
+    return make_policy(cfg, OBS, actions, model).learn(Batch(row | columns))
+
+
+def test_projection_splits_between_neighbours_keeps_exact_hits_and_clamps():
+    returns, probabilities = torch.tensor([[0.5, 2, 9], [-3, 4, 3]]), torch.tensor([[0.4, 0.5, 0.1], [0.2, 0.3, 0.5]])
+    expected = torch.tensor([[0.3, 0.6, 0.1], [0.2, 0.25, 0.55]])
+    torch.testing.assert_close(projected(returns, probabilities, torch.tensor([0.0, 2, 4])), expected)
+
+
+@pytest.mark.parametrize(("terminated", "target"), [(False, [0.125, 0.5, 0.375]), (True, [0.5, 0.5, 0])])
+def test_c51(terminated, target):
+    # The better action has 1/4 on 0 and 3/4 on 4, which become 1 and 3; the other has 1/3 on each atom.
+    logits = torch.tensor([[1.0, 1, 1], [1, 1e-30, 3]]).log()
+    settings, model = dict(atoms=3, v_min=0, v_max=4), lambda obs: logits.expand(len(obs), 2, 3)
+    metrics = learn("c51", spaces.Discrete(2), model, settings, [0], terminated=[terminated])
+    assert metrics["loss"] == pytest.approx(sum(each * math.log(3 * each) for each in target if each), abs=1e-6)
+
+
+def test_quantile_huber():
+    # At level 1/4, 0 is under both targets: Huber 0.125 and 2.5. At 3/4, 1 is over one (0.125) and under one (1.5).
+    loss = quantile_huber(torch.tensor([[0.0, 1]]), torch.tensor([[0.5, 3]]))
+    assert loss.item() == pytest.approx((0.125 + 2.5) / 4 / 2 + (0.125 / 4 + 1.5 * 3 / 4) / 2)
+
+
+@pytest.mark.parametrize(("algorithm", "critics", "loss"), [("td3", 2, 0.625**2 + 1.375**2), ("ddpg", 1, 0.75**2)])
+def test_the_deterministic_target_is_the_lowest_critics(algorithm, critics, loss):
+    # The actor takes 0.5, so Q is 2.5 and 6 next; TD3's noise is clipped to 0.25 either way. Now Q is 1.5 and 3.5.
+    model = dict(
+        actor=lambda obs: 0 * obs + math.atanh(0.5),
+        critic=lambda obs, action: (obs + 0.5 - (action - 0.5).abs(), 2.5 * obs + 1)[:critics],
     )
-    assert policy.learn(batch)["loss"] == pytest.approx((truncated_loss + 0.125) / 2)
+    smoothing = {"learn.target_noise": 1e6, "learn.target_noise_clip": 0.25} if algorithm == "td3" else {}
+    metrics = learn(algorithm, BOX, model, smoothing, [[0.5]])
+    assert metrics["critic_loss"] == pytest.approx(loss)
+    assert metrics.get("actor_loss") == (None if algorithm == "td3" else pytest.approx(-1.5))  # TD3 waits for one more.
 
 
-def test_ppo():
-    overrides = {"policy.learn.normalize_advantage": False, "policy.learn.entropy_weight": 0.1}
-    policy = PPOPolicy(config("ppo", overrides), OBS, spaces.Discrete(2), Scale(with_value=True))
-    # Each action now has probability 0.5, so the ratios are 2, 2, 0.625, 0.625.
-    rows = Batch(
-        {
-            "obs": torch.ones(4, 2),
-            "action": [0] * 4,
-            "logp": torch.tensor([0.25, 0.25, 0.8, 0.8]).log(),
-            "adv": [1.0, -1, 1, -1],
-            "value_target": [3.0, 1, 1, 1],
-        }
-    )
-    loss, metrics = policy.loss(rows, clip_ratio=0.2)
-    policy_loss = -(1.2 - 2 + 0.625 - 0.8) / 4
-    assert loss.item() == pytest.approx(policy_loss + 0.5 * 1 - 0.1 * math.log(2))
-    assert metrics["clip_fraction"] == 1
+def test_discrete_sac_takes_the_expectation_over_legal_actions():
+    model = dict(actor=lambda obs: 0 * obs.repeat(1, 3), critic=lambda obs: (obs * torch.tensor([1.0, 3, 50]),))
+    rows = dict(obs=[[1.0]] * 2, next_obs=[[2.0]] * 2, reward=[1.0] * 2, terminated=[False] * 2, truncated=[True] * 2)
+    rows |= dict(action_mask=[[True, True, False]] * 2, next_action_mask=[[True, True, False], [True, False, False]])
+    metrics = learn("discrete_sac", spaces.Discrete(3), model, {"learn.alpha": 2}, [1, 1], **rows)
+    # The next values are 4 and 2, and the entropies log 2 and 0, which are centred. Q is 3.
+    errors = np.array([3 - 1 - 0.5 * (4 + math.log(2)), 3 - 1 - 0.5 * (2 - math.log(2))])
+    assert metrics["critic_loss"] == pytest.approx(0.5 * np.square(errors).mean())
+    assert (metrics["actor_loss"], metrics["entropy"]) == pytest.approx((-2 * math.log(2) - 2, math.log(2)))
 
 
-@pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
-@pytest.mark.parametrize("replace", [False, True])
-def test_ppos_ratio_starts_at_1_also_for_clipped_or_replaced_actions(env, replace):
-    cfg = config(
-        "ppo",
-        {"env.id": env, "policy.learn.batch_size": 128, "policy.learn.lr": 0.01, "policy.model.log_std_init": 0.5},
-    )
-    policy = policy_for(cfg)
-    between = [lambda ctx: setattr(ctx, "action", np.ones_like(ctx.action))] * replace
-    collector = StepCollector(cfg, policy, make_env_manager(cfg), between=between)
-    (ctx,) = run(collector, gae_estimator(cfg, policy), multistep_trainer(policy))
-    assert abs(ctx.train_output[0]["approx_kl"]) < 1e-7 < ctx.train_output[1]["approx_kl"]
-    if env == "Pendulum-v1":
-        expected = torch.full((128, 1), 0.5) if replace else ctx.train_data.unclipped_action
-        assert torch.equal(policy._training_rows(ctx.train_data).action, expected)
-        assert ctx.train_data.action.abs().max() <= 2 < 2 * ctx.train_data.unclipped_action.abs().max()
+@pytest.mark.parametrize(
+    ("q", "side", "preference"), [(1.5, 0.7, math.exp(1.5)), (0.0, 0.3, math.exp(-3)), (9, 0.7, 100)]
+)
+def test_iql(q, side, preference):
+    model = dict(actor=lambda obs: (0 * obs, 0 * obs), critic=lambda obs, action: (q * obs,), baseline=lambda obs: obs)
+    metrics = learn("iql", BOX, model, {}, [[1.0]])
+    assert (metrics["value_loss"], metrics["critic_loss"]) == pytest.approx((side * (q - 1) ** 2, (q - 2) ** 2))
+    assert metrics["actor_loss"] == pytest.approx(preference * (0.5 + 0.5 * math.log(2 * math.pi)))
 
 
-def test_sac_takes_the_lower_critic_and_moves_alpha_toward_the_target_entropy():
-    def policy_with_constant_critics(overrides):
-        cfg = config("sac", {"policy.gamma": 0.5} | overrides)
-        policy = SACPolicy(cfg, OBS, spaces.Box(-1, 1, (1,), np.float32))
-        for critic in (policy.model.critic, policy.target_critic):
-            for member, value in zip(critic.members, (6.0, 4.0), strict=True):
-                member[-1].weight.data.zero_(), member[-1].bias.data.fill_(value)
-        return policy
-
-    batch = Batch(
-        {
-            "obs": torch.zeros(2, 2),
-            "action": torch.zeros(2, 1),
-            "reward": [1.0, 1],
-            "next_obs": torch.zeros(2, 2),
-            "terminated": [False, True],
-        }
-    )
-    # The targets are 1 + 0.5 * 4 = 3 and 1.
-    metrics = policy_with_constant_critics({"policy.learn.alpha": 0}).learn(batch)
-    assert metrics["critic_loss"] == pytest.approx(0.5 * ((9 + 25) / 2 + (1 + 9) / 2))
-    for target_entropy, rises in [(5, True), (-5, False)]:
-        policy = policy_with_constant_critics({"policy.learn.target_entropy": target_entropy})
-        assert (policy.learn(batch)["alpha"] < policy.learn(batch)["alpha"]) == rises
+def test_cqls_penalty_estimates_the_log_integral_of_exp_q():
+    model = dict(actor=lambda obs: (0 * obs, 0 * obs), critic=lambda obs, action: (action,))
+    settings = {"learn.penalty_samples": 20_000, "learn.penalty_weight": 2}
+    metrics = learn("cql", BOX, model, settings, [[1.0]], terminated=[True])
+    assert metrics["critic_loss"] == pytest.approx(2 * (math.log(math.e - 1 / math.e) - 1), abs=0.03)
 
 
-def test_epsilon_greedy_explores_uniformly_at_its_rate():
-    policy = DQNPolicy(config("dqn"), OBS, spaces.Discrete(2), Scale())
-    obs = torch.tensor([[0.0, 1.0]]).repeat(20_000, 1)
-    shares = [policy.collect(obs, eps=eps).action.float().mean().item() for eps in (0, 0.4, 1)]
-    assert shares == pytest.approx([1, 0.8, 0.5], abs=0.01)
+def test_a_mixed_actions_log_probability_and_entropy_are_sums_over_its_parts():
+    outputs = torch.tensor([[1.0, 3, 1, 1, 2]]).log(), torch.tensor([[1.0]]), torch.tensor([[math.log(2)]])
+    logp, entropy = Mixed([2, 3], 1).log_prob_and_entropy(outputs, torch.tensor([[1.0, 2, 3]]))
+    gaussian = math.log(2 * math.sqrt(2 * math.pi))
+    assert logp.item() == pytest.approx(math.log(0.75 * 0.5) - 0.5 - gaussian)
+    assert entropy.item() == pytest.approx(math.log(4) - 0.75 * math.log(3) + 1.5 * math.log(2) + gaussian + 0.5)
 
 
-def test_lr_and_clip_ratio_follow_the_env_step():
-    schedules = {
-        "policy.learn.lr": {"start": 0.01, "steps": 512},
-        "policy.learn.clip_ratio": {"start": 0.4, "steps": 256},
-    }
-    cfg = config("ppo", schedules)
-    policy, seen = policy_for(cfg), []
-    stock_loss = policy.loss
-    policy.loss = lambda rows, clip: seen.append((policy.optimizer.lr, clip)) or stock_loss(rows, clip)
-    run(
-        StepCollector(cfg, policy, make_env_manager(cfg)),
-        gae_estimator(cfg, policy),
-        multistep_trainer(policy),
-        steps=3,
-    )
-    np.testing.assert_allclose(seen[::4], [(0.01, 0.4), (0.0075, 0.2), (0.005, 0)])
+def test_a_noisy_layer_is_a_linear_one_with_perturbed_weights():
+    layer, inputs = NoisyLinear(3, 2), torch.arange(6.0).reshape(2, 3)
+    with noise(np.random.default_rng(0), layer):
+        (of_inputs, of_outputs), output = layer.factors, layer(inputs)
+    weight = layer.weight + layer.weight_sigma * of_outputs.outer(of_inputs)
+    torch.testing.assert_close(output, inputs @ weight.T + layer.bias + layer.bias_sigma * of_outputs)
+    torch.testing.assert_close(layer(inputs), inputs @ layer.weight.T + layer.bias)
 
 
-def test_a_custom_loss_may_report_numpy_scalars_integers_and_parameters():
-    class Mine(PPOPolicy):
-        def loss(self, rows, clip_ratio):
-            extra = {"numpy": np.float64(0.5), "count": torch.tensor(2**40 + 1), "log_std": self.model.log_std[0]}
-            return self.model.log_std.sum(), extra
-
-    box = spaces.Box(-1, 1, (1,))
-    policy = Mine(config("ppo", {"policy.learn.lr": 0.1}), box, box)
-    rows = {name: torch.zeros(4, 1) for name in ("obs", "action")} | {
-        "adv": torch.ones(4),
-        "value_target": torch.ones(4),
-    }
-    first, second = policy.learn(Batch(rows))
-    assert (first["numpy"], first["count"]) == (0.5, 2**40 + 1)
-    assert (first["log_std"], second["log_std"]) == pytest.approx((-0.1, -0.2), abs=1e-4)  # After each step.
+def test_noisy_nets_explore_without_epsilon_and_are_still_when_greedy():
+    policy, obs = policy_for(config("dqn", {"policy.model.noisy": True, "policy.eps": 0})), np.ones((1, 4), np.float32)
+    assert {policy.collect(obs).action.item() for _ in range(100)} == {0, 1}
+    assert len({policy.greedy(obs).action.item() for _ in range(100)}) == 1
