@@ -120,7 +120,7 @@ class PolicyProtocol(Protocol):
     def set_step(self, env_step: int) -> None:
         """Move the schedules to this env step."""
 
-    def learn(self, batch: Any) -> Metrics | list[Metrics] | None:
+    def learn(self, batch: Any) -> Metrics | Sequence[Metrics] | None:
         """Update on `ctx.train_data`. Returns the metrics, or a list of them with one for each update."""
 
     @property

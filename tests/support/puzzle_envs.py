@@ -124,7 +124,7 @@ class MixedBandit(gym.Env):
 
 
 class Catch(gym.Env):
-    """A ball falls for 4 steps down one of 5 columns, in a picture of `zoom` pixels a cell. Catching it pays 1."""
+    """A ball falls for 4 steps down one of 5 columns, in an image of `zoom` pixels a cell. Catching it pays 1."""
 
     def __init__(self, zoom=2):
         self.observation_space = spaces.Box(0, 255, (5 * zoom, 5 * zoom, 3), np.uint8)

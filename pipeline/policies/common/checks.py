@@ -22,11 +22,11 @@ _ALGORITHMS_FOR = {
 }
 
 
-def check_action_space(algorithm: str, space: Any, env_space: Space) -> None:
+def check_action_space(algorithm: str, space: Space, env_space: Space) -> None:
     """Refuse actions that the algorithm can't take. `space` is what the connectors make of `env_space`."""
     if isinstance(space, spaces.Discrete):
         kind = "Discrete"
-    elif choices_and_dimensions(space)[0]:
+    elif choices_and_dimensions(space)[0] or not isinstance(space, spaces.Box):
         kind = "MultiDiscrete, MultiBinary or mixed"
     else:
         kind = "bounded Box" if bounded_dimensions(space).all() else "unbounded Box"

@@ -1,15 +1,16 @@
-"""The module that is traced acts as the policy does. Tracing takes a second, so test_onnx.py has fewer cases.
+"""The exported graph acts as the policy does.
 
-With RLPIPE_TRACE_ALL=1, each of these is also converted and checked in ONNX Runtime.
+Each case runs twice: as the torch module that is traced, and converted to ONNX in ONNX Runtime. A conversion takes a
+second or more, so that form is long.
 """
-
-import os
 
 import numpy as np
 import pytest
 import torch
 
 from pipeline import UsageError
+from pipeline.config.schema.algorithms import SCHEMAS
+from pipeline.config.schema.common import Family
 from pipeline.export.conversion import to_onnx
 from pipeline.export.graph import Graph
 from pipeline.export.source_policy import source_policy_of
@@ -20,7 +21,7 @@ from tests.support.helpers import config, policy_for
 from tests.support.puzzle_envs import ACTIONS, OBSERVATIONS
 
 STAGES = "policy.connectors.env_to_model"
-SINGLE = ["ppo", "a2c", "impala", "dqn", "c51", "qrdqn", "discrete_sac", "sac", "td3", "ddpg", "bc", "iql", "cql"]
+SINGLE = [each for each, schema in SCHEMAS.items() if schema.family is not Family.MULTI_AGENT]
 
 
 def echo(**kwargs):
@@ -42,7 +43,7 @@ def graph_of(algorithm, overrides, agent=None, mask=None):
     return Graph(source_policy_of(trained, agent, mask))
 
 
-def assert_acts_alike(graph):
+def assert_the_module_acts_alike(graph):
     @torch.no_grad()
     def run(inputs):
         return [each.numpy() for each in graph(*(torch.from_numpy(inputs[name]) for name in graph.input_names))]
@@ -52,23 +53,30 @@ def assert_acts_alike(graph):
     assert any(len(np.unique(each)) > 1 for each in expected.values())
     for name, wanted in expected.items():
         np.testing.assert_allclose(got[name], wanted, atol=1e-4, strict=True)
-    if os.environ.get("RLPIPE_TRACE_ALL"):
-        check_acts_alike(to_onnx(graph), graph, episodes)
+
+
+def assert_onnx_runtime_acts_alike(graph):
+    check_acts_alike(to_onnx(graph), graph, sampled_episodes(graph.source))
+
+
+@pytest.fixture(params=["torch", pytest.param("onnx", marks=pytest.mark.long)])
+def assert_acts_alike(request):
+    return assert_the_module_acts_alike if request.param == "torch" else assert_onnx_runtime_acts_alike
 
 
 @pytest.mark.parametrize("algorithm", SINGLE)
-def test_each_algorithm(algorithm):
+def test_each_algorithm_is_exported(algorithm, assert_acts_alike):
     assert_acts_alike(graph_of(algorithm, {"policy.model.activation": "tanh"}))
 
 
 @pytest.mark.parametrize("obs", OBSERVATIONS)
-def test_each_observation_space_in_a_frame_stack(obs):
+def test_each_observation_space_is_exported_in_a_frame_stack(obs, assert_acts_alike):
     stages = [{"type": "frame_stack", "frames": 2}, *(["normalize_observations"] if obs == "nested" else [])]
     assert_acts_alike(graph_of("ppo", echo(obs=obs, action="Box") | {STAGES: stages}))
 
 
 @pytest.mark.parametrize("action", ACTIONS)
-def test_each_action_space(action):
+def test_each_action_space_is_exported(action, assert_acts_alike):
     assert_acts_alike(graph_of("ppo", echo(action=action)))
 
 
@@ -85,7 +93,7 @@ def test_each_action_space(action):
         ("sac", {"policy.model.network": "tests.support.networks:OwnSoftActorCritic"}, ["obs"]),
     ],
 )
-def test_masks_memory_and_networks(algorithm, overrides, inputs):
+def test_masks_rnns_histories_and_own_networks_are_exported(algorithm, overrides, inputs, assert_acts_alike):
     graph = graph_of(algorithm, overrides)
     assert_acts_alike(graph)
     assert inputs in (None, graph.input_names)
@@ -105,7 +113,7 @@ def test_masks_memory_and_networks(algorithm, overrides, inputs):
         ),
     ],
 )
-def test_an_agent_of_a_team(algorithm, env, agent, inputs):
+def test_an_agent_of_a_team_is_exported(algorithm, env, agent, inputs, assert_acts_alike):
     graph = graph_of(algorithm, env, agent)
     assert_acts_alike(graph)
     assert sorted(graph.input_names) == sorted(inputs)

@@ -19,7 +19,7 @@ STAGES = "policy.connectors.env_to_model"
 BRIEF = {"max_env_step": 128, "fused": False}
 
 
-def test_case_20():
+def test_an_exported_file_takes_raw_images_and_vectors_in_batches_of_any_size():
     overrides = {
         "env.id": "tests.support.outputs:Camera-v0",
         STAGES: ["normalize_observations"],
@@ -38,7 +38,8 @@ def test_case_20():
     assert (actions.min() >= 2, actions.max() <= 4, actions.std(axis=0).min() > 1e-3) == (True, True, True)
 
 
-def test_masks_memory_and_history_are_fed_back():
+@pytest.mark.long
+def test_masks_rnn_state_and_history_are_fed_back():
     stages = ["previous_action_reward", {"type": "frame_stack", "frames": 2}]
     overrides = {"env.id": "tests.support.puzzle_envs:Legal-v0", "policy.model.recurrent": "lstm"}
     run_dir = trained("ppo", BRIEF | overrides | {STAGES: stages, "eval.every": 128, "eval.episodes": 1})
@@ -91,7 +92,7 @@ def test_a_refusal_names_the_cause_and_keeps_the_older_file(algorithm, overrides
     assert said in refusal("export", cfg.run_dir, "--onnx", "policy.onnx")
 
 
-def test_bad_arguments():
+def test_bad_arguments_are_refused():
     run_dir = ROOT / "tests/stored/format_1/ppo"
     Path("notes.txt").write_text("mine")
     assert "is left as it is" in refusal("export", run_dir, "--onnx", "notes.txt")

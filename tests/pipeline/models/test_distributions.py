@@ -1,9 +1,11 @@
+import math
+
 import numpy as np
 import pytest
 import torch
 from torch import distributions
 
-from pipeline.models.distributions import Categorical, Gaussian, squashed_gaussian
+from pipeline.models.distributions import Categorical, Gaussian, Mixed, squashed_gaussian
 
 
 def test_categorical_samples_follow_the_softmax():
@@ -34,3 +36,11 @@ def test_gaussian_samples_have_the_mean_and_spread():
     outputs = [np.full((40_000, 1), 3, np.float32), np.full((40_000, 1), np.log(2), np.float32)]
     samples = Gaussian().sample(outputs, np.random.default_rng(0))
     assert (samples.mean(), samples.std()) == pytest.approx((3, 2), abs=0.03)
+
+
+def test_a_mixed_actions_log_probability_and_entropy_are_sums_over_its_parts():
+    outputs = torch.tensor([[1.0, 3, 1, 1, 2]]).log(), torch.tensor([[1.0]]), torch.tensor([[math.log(2)]])
+    logp, entropy = Mixed([2, 3], 1).log_prob_and_entropy(outputs, torch.tensor([[1.0, 2, 3]]))
+    gaussian = math.log(2 * math.sqrt(2 * math.pi))
+    assert logp.item() == pytest.approx(math.log(0.75 * 0.5) - 0.5 - gaussian)
+    assert entropy.item() == pytest.approx(math.log(4) - 0.75 * math.log(3) + 1.5 * math.log(2) + gaussian + 0.5)

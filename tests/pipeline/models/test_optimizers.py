@@ -7,7 +7,6 @@ from torch import nn
 from pipeline import TrainingError
 from pipeline.models.gradient_steps import GradientSteps
 from pipeline.models.optimizers import FlatAdam
-from pipeline.models.targets import make_target, sync_target
 
 
 def descend(optimizer, loss, max_norm):
@@ -55,11 +54,3 @@ def test_steps_after_a_failed_one_are_skipped_and_not_counted(make):
         descent.finish([])
     assert (weight.item(), other.item()) == (pytest.approx(0.5), 1)
     assert make is not FlatAdam or (optimizer.steps, later.steps, later.mean.item()) == (1, 0, 0)
-
-
-def test_a_soft_sync_moves_weights_and_copies_buffers():
-    online = nn.BatchNorm1d(1)
-    target = make_target(online)
-    online.weight.data.fill_(5), online.running_mean.fill_(7)
-    sync_target(target, online, tau=0.25)
-    assert (target.weight.item(), target.running_mean.item(), target.training) == (2, 7, False)

@@ -28,9 +28,9 @@ def gif(file):
 
 
 @pytest.mark.parametrize("manager", ["serial", "vector"])
-def test_it_films_the_episodes_that_evaluation_scores(manager):
-    memory = {"policy.model.recurrent": "gru", "policy.connectors.env_to_model": ["frame_stack"]}
-    run_dir = saved("ppo", LAMP | memory | {"env.type": manager})
+def test_the_video_shows_the_episodes_that_evaluation_scores(manager):
+    stateful = {"policy.model.recurrent": "gru", "policy.connectors.env_to_model": ["frame_stack"]}
+    run_dir = saved("ppo", LAMP | stateful | {"env.type": manager})
     returns, seconds = record_video(run_dir, "lamp.gif", 3, 5)
     assert returns == score_run(run_dir, 3, 5)
     assert (gif("lamp.gif"), seconds) == ([(0, 100), (60, 100), (120, 100), (180, 100)] * 3, pytest.approx(1.2))
@@ -51,12 +51,12 @@ def test_a_gif_keeps_the_speed_of_an_env_that_is_too_fast_for_it():
     assert [duration for _, duration in gif("lamp.gif")] == [20] * 4
 
 
-def test_a_team():
+def test_a_teams_video_has_a_frame_for_each_joint_step():
     record_video(saved("mappo", {"env.id": "tests.support.outputs:LitRelay"}), "team.gif", 1, 0)
     assert gif("team.gif") == [(50 * step, 200) for step in range(5)]
 
 
-def test_cartpole_without_a_display():
+def test_cartpole_is_rendered_without_a_display():
     record_video(saved("ppo", {"env.max_episode_steps": 3}), "pole.gif", 1, 0)
     with Image.open("pole.gif") as image:
         assert (image.size, image.n_frames, np.asarray(image.convert("L")).min()) == ((600, 400), 4, 0)

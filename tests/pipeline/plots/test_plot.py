@@ -34,7 +34,7 @@ def test_seeds_form_a_group_and_labels_say_what_differs():
     }
 
 
-def test_unequal_torn_and_null_records(caplog):
+def test_runs_of_unequal_length_with_torn_lines_and_nulls_are_averaged(caplog):
     logged("runs/long", [0, None, 20, 30])
     logged("runs/torn", [10, 20], {"seed": 1}, tail='{"env_step": 300, "episode_ret')
     logged("runs/empty", [None])
@@ -70,7 +70,7 @@ def test_a_panel_for_each_env_of_stored_runs():
     assert all(f">{text}<" in drawn for text in ("CartPole-v1", "Pendulum-v1", "sac (1 run)", "train_iter"))
 
 
-def test_bad_input():
+def test_bad_input_is_refused_with_a_hint():
     logged("run", [1, 2], metric="loss")
     Path("curves.png").write_text("older")
     assert "Try 'loss'" in refusal("plot", "run", "-o", "curves.png", "--metric", "los")

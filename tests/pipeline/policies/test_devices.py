@@ -5,14 +5,12 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 import torch
-from easydict import EasyDict
 from gymnasium import spaces
 
 from pipeline import Batch, load_policy
 from pipeline.config.schema.algorithms import SCHEMAS
 from pipeline.datasets import save_dataset
 from pipeline.models.gradient_steps import GradientSteps
-from pipeline.models.networks import Critics
 from pipeline.policies import make_policy
 from pipeline.replay import ReplayBuffer
 from tests.support.helpers import config, trained
@@ -68,19 +66,6 @@ def test_an_update_stays_on_the_device_and_reads_nothing_back_until_its_end(algo
     with pytest.raises(Finished) as finished, syncs_forbidden(device):
         policy.learn(rows_for(algorithm))
     assert {value.device.type for update in finished.value.args[0] for value in update.values()} == {device}
-
-
-def test_twin_critics_give_the_same_in_one_product_until_they_are_changed():
-    critics, x = Critics(3, EasyDict(hidden_sizes=[7, 5], activation="tanh"), outputs=2), torch.randn(4, 3)
-    outputs = [torch.stack(each) for each in (critics(x), critics._batched(x))]
-    torch.testing.assert_close(*outputs)
-    torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), critics.parameters()) for each in outputs))
-    hook = critics.members[1][0].register_forward_hook(print)
-    assert not critics._are_twins()
-    hook.remove()
-    assert critics._are_twins()
-    critics.members[1][1] = torch.nn.ReLU()
-    assert not critics._are_twins()
 
 
 def test_a_device_storage_goes_to_the_configs_device():

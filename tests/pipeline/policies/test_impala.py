@@ -1,3 +1,5 @@
+"""V-trace, and how IMPALA uses its importance ratios."""
+
 import numpy as np
 import pytest
 import torch

@@ -1,4 +1,7 @@
-"""Each cell of the table in docs/algorithms.md learns a tiny env with a known optimum, or is refused by name."""
+"""Each cell of the table in docs/algorithms.md learns a tiny env with a known optimum, or is refused by name.
+
+`make test` has each algorithm, each kind of space, both places of a mask and both RNNs. Their products are long.
+"""
 
 import numpy as np
 import pytest
@@ -8,7 +11,17 @@ from pipeline import ConfigError, UsageError
 from pipeline.models.encoders import ImageEncoder
 from pipeline.policies import make_policy
 from tests.support.helpers import config
-from tests.support.learning import CONTINUOUS, DISCRETE, OFFLINE, ON_POLICY, assert_echoes, cell, learned, play, returns
+from tests.support.learning import (
+    CONTINUOUS,
+    DISCRETE,
+    OFFLINE,
+    ON_POLICY,
+    assert_echoes,
+    learned,
+    long_unless,
+    play,
+    returns,
+)
 from tests.support.puzzle_envs import ACTIONS, ECHO, LEGAL, OBSERVATIONS
 
 TAKES = {
@@ -21,9 +34,11 @@ EASIEST = {each: "Box at its bounds" if each in ("td3", "ddpg") else kinds[0] fo
 ONLINE = ON_POLICY + DISCRETE + CONTINUOUS
 
 
-@pytest.mark.parametrize("obs", OBSERVATIONS)
-@pytest.mark.parametrize("algorithm", [cell(each) for each in ONLINE])
-def test_each_observation_space(algorithm, obs):
+@pytest.mark.parametrize(
+    ("algorithm", "obs"),
+    [long_unless(each == "ppo" or obs == "Box", each, obs) for each in ONLINE for obs in OBSERVATIONS],
+)
+def test_each_observation_space_is_learned_from(algorithm, obs):
     kwargs = dict(obs=obs, action=EASIEST[algorithm])
     policy = learned(algorithm, ECHO, kwargs, 700, {"policy.learn.lr": 3e-3})
     assert_echoes(policy, **kwargs)
@@ -33,29 +48,46 @@ def test_each_observation_space(algorithm, obs):
 
 @pytest.mark.parametrize(
     ("algorithm", "action"),
-    [cell(each, action) for each in ONLINE for action in TAKES[each][1:] if "bounds" not in action]
-    + [cell("td3", "Box"), cell("ddpg", "Box")],
+    [
+        long_unless(each == "ppo" and action in ("Box", "MultiBinary", "Tuple"), each, action)
+        for each in ONLINE
+        for action in TAKES[each][1:]
+        if "bounds" not in action
+    ]
+    + [("td3", "Box"), long_unless(False, "ddpg", "Box")],
 )
-def test_each_further_action_space(algorithm, action):
+def test_the_best_action_is_learned_in_each_further_action_space(algorithm, action):
     policy = learned(algorithm, ECHO, dict(action=action), 4800 if algorithm in ON_POLICY else 2400)
     assert_echoes(policy, action=action)
 
 
-@pytest.mark.parametrize("where", ["obs", "info"])
-@pytest.mark.parametrize(("algorithm", "choices"), [*((each, 1) for each in ON_POLICY + DISCRETE), ("ppo", 2)])
-def test_masks(algorithm, choices, where):
+@pytest.mark.parametrize(
+    ("algorithm", "choices", "where"),
+    [
+        long_unless((algorithm, choices, where) in [("ppo", 2, "obs"), ("dqn", 1, "info")], algorithm, choices, where)
+        for algorithm, choices in [*((each, 1) for each in ON_POLICY + DISCRETE), ("ppo", 2)]
+        for where in ("obs", "info")
+    ],
+)
+def test_the_best_legal_action_is_learned(algorithm, choices, where):
     kwargs = dict(where=where, size=4, length=1, choices=choices)
     policy = learned(algorithm, LEGAL, kwargs, 2400 if algorithm in ON_POLICY else 1200)
     for [(_, mask, action, _)] in play(policy, LEGAL, kwargs, 30):
         assert np.ravel(action).tolist() == [np.flatnonzero(flags).max() for flags in mask]
 
 
-@pytest.mark.parametrize("kind", ["gru", "lstm"])
-@pytest.mark.parametrize("algorithm", [cell(each) for each in ONLINE])
-def test_memory(algorithm, kind):
+@pytest.mark.parametrize(
+    ("algorithm", "kind"),
+    [
+        long_unless((each, kind) in [("ppo", "lstm"), ("dqn", "gru"), ("td3", "gru")], each, kind)
+        for each in ONLINE
+        for kind in ("gru", "lstm")
+    ],
+)
+def test_an_rnn_learns_to_answer_a_step_later(algorithm, kind):
     kwargs = dict(action=EASIEST[algorithm], delay=1)
-    memory = {"policy.model.recurrent": kind, "policy.model.memory_size": 16, "policy.model.max_seq_len": 2}
-    assert_echoes(learned(algorithm, ECHO, kwargs, 1600 if algorithm in ON_POLICY else 1000, memory), **kwargs)
+    rnn = {"policy.model.recurrent": kind, "policy.model.memory_size": 16, "policy.model.max_seq_len": 2}
+    assert_echoes(learned(algorithm, ECHO, kwargs, 1600 if algorithm in ON_POLICY else 1000, rnn), **kwargs)
 
 
 @pytest.mark.parametrize(
@@ -67,7 +99,7 @@ def test_other_action_spaces_are_refused_by_name(algorithm, action):
 
 
 @pytest.mark.parametrize("algorithm", OFFLINE)
-def test_memory_is_refused_offline(algorithm):
+def test_an_rnn_is_refused_offline(algorithm):
     with pytest.raises(ConfigError, match=f"policy.model.recurrent: .* {algorithm} .* has no memory"):
         config(algorithm, {"policy.model.recurrent": "gru"})
 
@@ -78,12 +110,14 @@ def test_observations_of_no_fixed_shape_are_refused_by_name(space):
         make_policy(config("ppo"), spaces.Dict(words=space), spaces.Discrete(2))
 
 
-def test_case_9_a_bandit_with_mixed_actions():
+@pytest.mark.long
+def test_both_parts_of_a_mixed_action_are_learned():
     action = learned("ppo", "tests.support.puzzle_envs:MixedBandit-v0", {}, 3200).act(0)
     assert action["k"] == 2
     assert action["x"] == pytest.approx([0.5], abs=0.1)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("algorithm", "steps"), [("ppo", 6000), ("dqn", 4000)])
 def test_catch_is_learned_from_pixels(algorithm, steps):
     policy = learned(

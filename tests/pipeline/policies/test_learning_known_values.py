@@ -6,7 +6,7 @@ import pytest
 from pipeline import load_config
 from pipeline.trained.scoring import score_run
 from pipeline.training import train
-from tests.support.learning import learned
+from tests.support.learning import learned, long_unless
 from tests.support.toy_envs import Match
 
 STEPS = {"ppo": 6400, "a2c": 12800, "impala": 12800, "dqn": 4000, "c51": 4000, "qrdqn": 4000}
@@ -22,7 +22,7 @@ VARIANTS = [
     ("impala", True, {}),
 ]
 RAINBOW = {"policy.nstep": 3, "policy.model.dueling": True, "policy.model.noisy": True, "policy.eps": 0}
-MEMORY = {"policy.model.recurrent": "gru", "policy.model.memory_size": 8, "policy.model.max_seq_len": 3}
+RNN = {"policy.model.recurrent": "gru", "policy.model.memory_size": 8, "policy.model.max_seq_len": 3}
 FURTHER_CRITICS = [
     ("a2c", False, {}),
     ("c51", False, RAINBOW | {"replay.sampler": "prioritized"}),
@@ -30,9 +30,11 @@ FURTHER_CRITICS = [
     ("discrete_sac", False, {}),
     ("td3", True, {}),
     ("ddpg", True, {}),
-    ("a2c", False, MEMORY),
-    ("dqn", False, MEMORY | {"policy.nstep": 2, "policy.model.burn_in": 1, "policy.learn.batch_size": 8}),
+    ("a2c", False, RNN),
+    ("dqn", False, RNN | {"policy.nstep": 2, "policy.model.burn_in": 1, "policy.learn.batch_size": 8}),
 ]
+# These run in `make test`, and the others in `make long-test`.
+QUICK = [("ppo", False, {}), ("dqn", False, {"policy.nstep": 3, "policy.model.dueling": True}), ("sac", True, {})]
 
 
 def learn(algorithm, env, kwargs, overrides):
@@ -40,16 +42,25 @@ def learn(algorithm, env, kwargs, overrides):
 
 
 @pytest.mark.parametrize(("end", "value", "tolerance"), [("truncated", 10, 0.5), ("terminated", 1, 0.05)])
-@pytest.mark.parametrize(("algorithm", "continuous", "overrides"), VARIANTS + FURTHER_CRITICS, ids=str)
-def test_case_1_truncation_bootstraps_and_termination_does_not(algorithm, continuous, overrides, end, value, tolerance):
-    no_bonus = {"policy.learn.alpha": 0} if algorithm.endswith("sac") else {}
+@pytest.mark.parametrize(
+    ("algorithm", "continuous", "overrides"),
+    [long_unless(each in QUICK, *each) for each in VARIANTS + FURTHER_CRITICS],
+    ids=str,
+)
+def test_truncation_bootstraps_and_termination_does_not(algorithm, continuous, overrides, end, value, tolerance):
+    no_entropy_bonus = {"policy.learn.alpha": 0} if algorithm.endswith("sac") else {}
     policy = learn(
-        algorithm, "Constant-v0", dict(end=end, continuous=continuous), {"policy.gamma": 0.9} | no_bonus | overrides
+        algorithm,
+        "Constant-v0",
+        dict(end=end, continuous=continuous),
+        {"policy.gamma": 0.9} | no_entropy_bonus | overrides,
     )
     assert policy.value(np.ones(1)) == pytest.approx(value, abs=tolerance)
 
 
-@pytest.mark.parametrize(("algorithm", "continuous", "overrides"), VARIANTS, ids=str)
+@pytest.mark.parametrize(
+    ("algorithm", "continuous", "overrides"), [long_unless(each == QUICK[0], *each) for each in VARIANTS], ids=str
+)
 def test_the_best_action_is_found_in_nested_and_shifted_spaces(algorithm, continuous, overrides):
     policy = learn(algorithm, "Match-v0", dict(continuous=continuous), overrides)
     actions = [policy.act(Match.showing(bit)) for bit in (0, 1)]
@@ -57,6 +68,7 @@ def test_the_best_action_is_found_in_nested_and_shifted_spaces(algorithm, contin
     assert np.ravel(actions) == pytest.approx([2.5, 3.5] if continuous else [5, 6], abs=0.1)
 
 
+@pytest.mark.long
 def test_discrete_sac_with_its_defaults_does_not_put_off_finishing():
     bitflip = "pipeline.envs.bitflip:BitFlip-v0", dict(bits=3)
     settings = {"policy.type": "discrete_sac", "env.id": bitflip[0], "env.kwargs": bitflip[1], "max_env_step": 6000}

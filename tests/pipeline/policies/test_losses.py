@@ -1,4 +1,4 @@
-"""The maths of the distributional, deterministic and offline learners, against numbers worked out by hand."""
+"""The losses of C51, QR-DQN, TD3, DDPG, discrete SAC, IQL and CQL, against numbers worked out by hand."""
 
 import math
 
@@ -9,8 +9,6 @@ from gymnasium import spaces
 from torch import nn
 
 from pipeline import Batch
-from pipeline.models.distributions import Mixed
-from pipeline.models.noisy import NoisyLinear, noise
 from pipeline.policies import make_policy
 from pipeline.policies.c51 import projected
 from pipeline.policies.qrdqn import quantile_huber
@@ -46,7 +44,7 @@ def test_projection_splits_between_neighbours_keeps_exact_hits_and_clamps():
 
 
 @pytest.mark.parametrize(("terminated", "target"), [(False, [0.125, 0.5, 0.375]), (True, [0.5, 0.5, 0])])
-def test_c51(terminated, target):
+def test_c51s_loss_is_the_divergence_from_the_projected_target(terminated, target):
     # The better action has 1/4 on 0 and 3/4 on 4, which become 1 and 3; the other has 1/3 on each atom.
     logits = torch.tensor([[1.0, 1, 1], [1, 1e-30, 3]]).log()
     settings, model = dict(atoms=3, v_min=0, v_max=4), lambda obs: logits.expand(len(obs), 2, 3)
@@ -54,7 +52,7 @@ def test_c51(terminated, target):
     assert metrics["loss"] == pytest.approx(sum(each * math.log(3 * each) for each in target if each), abs=1e-6)
 
 
-def test_quantile_huber():
+def test_the_quantile_huber_loss_weights_each_side_by_its_level():
     # At level 1/4, 0 is under both targets: Huber 0.125 and 2.5. At 3/4, 1 is over one (0.125) and under one (1.5).
     loss = quantile_huber(torch.tensor([[0.0, 1]]), torch.tensor([[0.5, 3]]))
     assert loss.item() == pytest.approx((0.125 + 2.5) / 4 / 2 + (0.125 / 4 + 1.5 * 3 / 4) / 2)
@@ -87,7 +85,7 @@ def test_discrete_sac_takes_the_expectation_over_legal_actions():
 @pytest.mark.parametrize(
     ("q", "side", "preference"), [(1.5, 0.7, math.exp(1.5)), (0.0, 0.3, math.exp(-3)), (9, 0.7, 100)]
 )
-def test_iql(q, side, preference):
+def test_iql_fits_an_expectile_and_weights_cloning_by_the_advantage(q, side, preference):
     model = dict(actor=lambda obs: (0 * obs, 0 * obs), critic=lambda obs, action: (q * obs,), baseline=lambda obs: obs)
     metrics = learn("iql", BOX, model, {}, [[1.0]])
     assert (metrics["value_loss"], metrics["critic_loss"]) == pytest.approx((side * (q - 1) ** 2, (q - 2) ** 2))
@@ -99,23 +97,6 @@ def test_cqls_penalty_estimates_the_log_integral_of_exp_q():
     settings = {"learn.penalty_samples": 20_000, "learn.penalty_weight": 2}
     metrics = learn("cql", BOX, model, settings, [[1.0]], terminated=[True])
     assert metrics["critic_loss"] == pytest.approx(2 * (math.log(math.e - 1 / math.e) - 1), abs=0.03)
-
-
-def test_a_mixed_actions_log_probability_and_entropy_are_sums_over_its_parts():
-    outputs = torch.tensor([[1.0, 3, 1, 1, 2]]).log(), torch.tensor([[1.0]]), torch.tensor([[math.log(2)]])
-    logp, entropy = Mixed([2, 3], 1).log_prob_and_entropy(outputs, torch.tensor([[1.0, 2, 3]]))
-    gaussian = math.log(2 * math.sqrt(2 * math.pi))
-    assert logp.item() == pytest.approx(math.log(0.75 * 0.5) - 0.5 - gaussian)
-    assert entropy.item() == pytest.approx(math.log(4) - 0.75 * math.log(3) + 1.5 * math.log(2) + gaussian + 0.5)
-
-
-def test_a_noisy_layer_is_a_linear_one_with_perturbed_weights():
-    layer, inputs = NoisyLinear(3, 2), torch.arange(6.0).reshape(2, 3)
-    with noise(np.random.default_rng(0), layer):
-        (of_inputs, of_outputs), output = layer.factors, layer(inputs)
-    weight = layer.weight + layer.weight_sigma * of_outputs.outer(of_inputs)
-    torch.testing.assert_close(output, inputs @ weight.T + layer.bias + layer.bias_sigma * of_outputs)
-    torch.testing.assert_close(layer(inputs), inputs @ layer.weight.T + layer.bias)
 
 
 def test_noisy_nets_explore_without_epsilon_and_are_still_when_greedy():

@@ -21,7 +21,7 @@ LEGAL = "tests.support.puzzle_envs:Legal-v0"
 
 @pytest.mark.parametrize("where", ["obs", "info"])
 @pytest.mark.parametrize("algorithm", ON_POLICY + DISCRETE)
-def test_case_10_no_illegal_action_among_2000(algorithm, where):
+def test_no_illegal_action_is_taken_among_2000(algorithm, where):
     kwargs = dict(where=where, size=2000, legal=3, length=3)
     budget = {"max_env_step": 96, "policy.random_collect_size": 32, "policy.collect.n_sample": 32, "eval.every": 64}
     small = {"policy.learn.batch_size": 8} | ({"policy.atoms": 2} if algorithm in ("c51", "qrdqn") else {})
@@ -35,7 +35,7 @@ def test_case_10_no_illegal_action_among_2000(algorithm, where):
 @pytest.mark.parametrize("where", ["obs", "info"])
 @pytest.mark.parametrize("warm_up", [0, 8])
 @pytest.mark.parametrize("algorithm", ["ppo", "dqn"])
-def test_case_10_a_mask_that_allows_nothing_is_an_error(algorithm, warm_up, where):
+def test_a_mask_that_allows_nothing_is_an_error(algorithm, warm_up, where):
     env = {"env.id": LEGAL, "env.kwargs": dict(where=where, legal=0), "policy.random_collect_size": warm_up}
     with pytest.raises(UsageError, match=r"allows no action.*end the episode or allow a no-op"):
         trained(algorithm, env)

@@ -15,7 +15,7 @@ from tests.support.networks import OwnQ
 OBS = spaces.Box(-1, 1, (4,), np.float32)
 
 
-def test_case_17_batchnorm_and_dropout():
+def test_batchnorm_and_dropout_act_only_in_updates_and_the_network_reloads():
     cfg = config("dqn", {"policy.learn.target_update_every": 10, "policy.collect.n_sample": 64})
     env, buffer = make_env_manager(cfg), ReplayBuffer.from_config(cfg)
     policy = policy_for(cfg, OwnQ(env.observation_space, env.action_space))

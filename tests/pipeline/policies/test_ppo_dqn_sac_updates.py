@@ -1,4 +1,4 @@
-"""The losses against numbers worked out by hand."""
+"""The losses, exploration and schedules of PPO, DQN and SAC, against numbers worked out by hand."""
 
 import math
 
@@ -16,7 +16,7 @@ from tests.support.networks import OBS, Scale
 
 
 @pytest.mark.parametrize(("double", "truncated_loss"), [(True, 3.0), (False, 1.5)])
-def test_dqn(double, truncated_loss):
+def test_dqns_loss_bootstraps_from_the_target_network_unless_terminated(double, truncated_loss):
     policy = DQNPolicy(config("dqn", {"policy.gamma": 0.5, "policy.double": double}), OBS, spaces.Discrete(2), Scale())
     policy.target_model.weight.copy_(torch.tensor([4.0, 0.5]))
     # Online picks action 1, which the target values at 1; the target's own best is 4. Q is 6 and 1.5.
@@ -34,7 +34,7 @@ def test_dqn(double, truncated_loss):
     assert policy.learn(batch)["loss"] == pytest.approx((truncated_loss + 0.125) / 2)
 
 
-def test_ppo():
+def test_ppos_loss_clips_the_ratio_and_adds_the_value_loss_and_entropy_bonus():
     overrides = {"policy.learn.normalize_advantage": False, "policy.learn.entropy_weight": 0.1}
     policy = PPOPolicy(config("ppo", overrides), OBS, spaces.Discrete(2), Scale(with_value=True))
     # Each action now has probability 0.5, so the ratios are 2, 2, 0.625, 0.625.

@@ -1,4 +1,4 @@
-"""Recurrent policies: what they learn from, and that they learn what only memory can."""
+"""Recurrent policies: what they learn from, and that they learn what only an RNN can."""
 
 import numpy as np
 import pytest
@@ -20,6 +20,7 @@ def collected(cfg, policy, *further, steps=3):
     return run(StepCollector(cfg, policy, make_env_manager(cfg)), *further, steps=steps)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("algorithm", "steps", "overrides"),
     [
@@ -35,13 +36,13 @@ def collected(cfg, policy, *further, steps=3):
         ),
     ],
 )
-def test_case_8_a_bit_is_repeated_five_steps_later(algorithm, steps, overrides):
+def test_a_bit_is_repeated_five_steps_later(algorithm, steps, overrides):
     policy = learned(algorithm, ECHO, LONG, steps, {"policy.model.memory_size": 16, "policy.gamma": 0.9} | overrides)
     assert np.mean(np.equal(returns(policy, ECHO, LONG, 100), 1)) > 0.95
 
 
 @pytest.mark.parametrize(("kind", "max_seq_len"), [("gru", 4), ("lstm", 32)])
-def test_case_8_the_ratio_before_the_first_update_is_1(kind, max_seq_len, monkeypatch):
+def test_the_ratio_before_the_first_update_is_1(kind, max_seq_len, monkeypatch):
     env = {"env.id": ECHO, "env.kwargs": LONG, "env.num_envs": 2, "policy.collect.n_sample": 26}
     cfg = config("ppo", env | {"policy.model.recurrent": kind, "policy.model.max_seq_len": max_seq_len})
     policy, ratios = policy_for(cfg), []
@@ -61,9 +62,9 @@ def test_case_8_the_ratio_before_the_first_update_is_1(kind, max_seq_len, monkey
 
 @pytest.mark.parametrize("kind", ["gru", "lstm"])
 def test_replayed_sequences_with_burn_in_give_the_values_seen_when_acting(kind):
-    memory = {"policy.model.recurrent": kind, "policy.model.max_seq_len": 3, "policy.model.burn_in": 2}
+    rnn = {"policy.model.recurrent": kind, "policy.model.max_seq_len": 3, "policy.model.burn_in": 2}
     cfg = config(
-        "dqn", memory | {"env.id": "tests.support.toy_envs:Drift-v0", "policy.collect.n_sample": 60, "policy.nstep": 1}
+        "dqn", rnn | {"env.id": "tests.support.toy_envs:Drift-v0", "policy.collect.n_sample": 60, "policy.nstep": 1}
     )
     policy, buffer = policy_for(cfg), ReplayBuffer.from_config(cfg)
     [ctx] = collected(cfg, policy, steps=1)
@@ -92,7 +93,7 @@ def test_a_sequences_priority_mixes_its_largest_and_mean_error():
     assert errors.tolist() == pytest.approx([0.9 * 3 + 0.1 * 2, 5])
 
 
-def test_what_does_not_go_with_memory_is_refused():
+def test_what_does_not_go_with_an_rnn_is_refused():
     cfg = config("dqn", {"policy.model.recurrent": "gru"})
     env, policy = make_env_manager(cfg), policy_for(cfg)
     with pytest.raises(ConfigError, match=r"policy.model.recurrent: this shapes the stock network"):

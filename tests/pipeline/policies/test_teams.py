@@ -9,6 +9,7 @@ from pipeline.envs import make_env_manager
 from pipeline.trained.scoring import score_run
 from tests.support.game_envs import HighCard
 from tests.support.helpers import config, metrics, policy_for, run, trained
+from tests.support.learning import long_unless
 
 TEAMS = ["ippo", "mappo"]
 
@@ -40,9 +41,9 @@ def test_an_agent_that_leaves_has_its_own_end_and_no_further_rows(manager, end):
     ("algorithm", "overrides", "modules"),
     [
         ("ippo", {}, ["runner_0"]),
-        ("ippo", {"policy.modules": "separate"}, ["runner_0", "runner_1", "runner_2"]),
+        long_unless(False, "ippo", {"policy.modules": "separate"}, ["runner_0", "runner_1", "runner_2"]),
         ("mappo", {"policy.modules": dict(runner_0="a", runner_1="a", runner_2="b")}, ["a", "b"]),
-        ("mappo", {"policy.model.recurrent": "gru", "policy.model.memory_size": 8}, ["runner_0"]),
+        long_unless(False, "mappo", {"policy.model.recurrent": "gru", "policy.model.memory_size": 8}, ["runner_0"]),
     ],
 )
 def test_each_agent_learns_its_own_answer(algorithm, overrides, modules):
@@ -56,6 +57,7 @@ def test_each_agent_learns_its_own_answer(algorithm, overrides, modules):
     assert score_run(run_dir, 5, 0) == pytest.approx([2] * 5)
 
 
+@pytest.mark.long
 def test_agents_of_unlike_spaces_get_a_module_each():
     run_dir = learned("mappo", "Unlike", dict(lengths=[1, 1]), 4000, {"log.every": 1})
     team = load_policy(run_dir)
@@ -69,8 +71,8 @@ def test_agents_of_unlike_spaces_get_a_module_each():
 @pytest.mark.parametrize(
     ("end", "length", "value", "tolerance"), [("truncated", 5, 10, 0.5), ("terminated", 1, 1, 0.05)]
 )
-@pytest.mark.parametrize("algorithm", TEAMS)
-def test_case_1(algorithm, end, length, value, tolerance):
+@pytest.mark.parametrize("algorithm", [long_unless(each == "mappo", each) for each in TEAMS])
+def test_truncation_bootstraps_and_termination_does_not(algorithm, end, length, value, tolerance):
     kwargs = dict(lengths=[length] * 2, end=end, pays=1.0, is_blind=True)
     team = load_policy(learned(algorithm, "Relay", kwargs, 3200, {"policy.gamma": 0.9}))
     obs = np.zeros(3) if algorithm == "ippo" else dict.fromkeys(["runner_0", "runner_1"], np.zeros(3))
@@ -84,7 +86,7 @@ def test_only_mappos_critic_sees_what_another_agent_does():
     assert [central.value(obs, agent="runner_0") for obs in joint] == pytest.approx([0, 1], abs=0.05)
 
 
-@pytest.mark.parametrize(("algorithm", "where"), [("ippo", "deep"), ("mappo", "info")])
+@pytest.mark.parametrize(("algorithm", "where"), [("ippo", "deep"), long_unless(False, "mappo", "info")])
 def test_masks_hold_for_each_agent_from_warm_up_on(algorithm, where):
     team = load_policy(learned(algorithm, "HighCard", dict(where=where), 2000, {"policy.random_collect_size": 64}))
     game = HighCard(where)
