@@ -13,7 +13,7 @@ from pipeline.data.spaces import Space, allocate, conform, is_supported, same_la
 from pipeline.data.trees import Tree
 from pipeline.envs.manager import EnvManager, ManagerOptions, Ready, Timestep
 from pipeline.envs.managers.pool import EnvPool
-from pipeline.envs.workers.backend import Backend
+from pipeline.envs.workers.executor import Backend
 from pipeline.envs.workers.processes import Affinity, ProcessBackend, WorkerPlan
 from pipeline.envs.workers.service import EnvFactory
 from pipeline.envs.workers.threads import ThreadBackend

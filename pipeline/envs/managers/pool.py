@@ -14,7 +14,7 @@ from pipeline.data.trees import Tree, assign, map_leaves, take
 from pipeline.envs.faults import CALL, STEP, EnvError, Fault
 from pipeline.envs.manager import EnvManager, Episode, ManagerOptions, Ready, Timestep
 from pipeline.envs.workers import attributes
-from pipeline.envs.workers.backend import Backend
+from pipeline.envs.workers.executor import Backend
 from pipeline.envs.workers.runner import Outcome, Replayed
 from pipeline.envs.workers.service import EnvFactory, OnRunner
 from pipeline.kernel.errors import UsageError, log

@@ -3,7 +3,7 @@
 from typing import Any
 
 from pipeline.envs.faults import Alarm, Fault, Limits, Overdue
-from pipeline.envs.workers.backend import Backend
+from pipeline.envs.workers.executor import Backend
 from pipeline.envs.workers.service import PHASE_OF, EnvService, Replies
 from pipeline.kernel.errors import UsageError
 

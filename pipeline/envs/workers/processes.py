@@ -21,8 +21,8 @@ from pipeline.data import trees
 from pipeline.data.spaces import Space
 from pipeline.envs.faults import CALL, CLOSE_SECONDS, CONSTRUCTOR, IMPORT, STEP, Fault, Limits
 from pipeline.envs.workers import process_main
-from pipeline.envs.workers.backend import Backend, overdue, slice_of_wait
 from pipeline.envs.workers.channel import PLAIN, STEP_ALL, Channel, dumps
+from pipeline.envs.workers.executor import Backend, overdue, slice_of_wait
 from pipeline.envs.workers.service import Replies
 from pipeline.envs.workers.shared_memory import Activity, StepTables
 from pipeline.kernel.errors import ConfigError, UsageError

@@ -8,7 +8,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from pipeline.envs.faults import CLOSE_SECONDS, Fault, Limits
-from pipeline.envs.workers.backend import Backend, overdue, slice_of_wait
+from pipeline.envs.workers.executor import Backend, overdue, slice_of_wait
 from pipeline.envs.workers.inline import check_distinct
 from pipeline.envs.workers.service import PHASE_OF, EnvService, Replies
 from pipeline.envs.wrappers import worker_thread
