@@ -16,7 +16,7 @@ from pipeline.data.masks import flat_mask
 from pipeline.data.trees import Columns, Tree
 from pipeline.envs import EnvManager, Timestep
 from pipeline.envs.infos import entry_of, info_columns
-from pipeline.envs.manager import Ready
+from pipeline.envs.timestep import Ready
 from pipeline.kernel.declarations import Middleware
 from pipeline.policies.acting import PolicyRunner, info_mask_key, seen_by
 from pipeline.policies.adapter import adapt, require_methods, resolve_policy

@@ -11,7 +11,8 @@ from pipeline.connectors.stages.past_steps import HistoryStage
 from pipeline.data import trees
 from pipeline.data.batch import to_arrays
 from pipeline.data.trees import Tree
-from pipeline.envs.manager import EnvManager, Ready, Timestep
+from pipeline.envs.manager import EnvManager
+from pipeline.envs.timestep import Ready, Timestep
 
 
 class History:

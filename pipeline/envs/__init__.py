@@ -2,11 +2,12 @@
 
 from pipeline.envs.factory import make_env_manager
 from pipeline.envs.faults import EnvError
-from pipeline.envs.manager import EnvManager, Timestep
+from pipeline.envs.manager import EnvManager
 from pipeline.envs.managers.asynchronous import AsyncEnvManager
 from pipeline.envs.managers.parallel import ParallelEnvManager
 from pipeline.envs.managers.serial import SerialEnvManager
 from pipeline.envs.managers.vector import VectorEnvManager
+from pipeline.envs.timestep import Timestep
 
 __all__ = [
     "AsyncEnvManager",

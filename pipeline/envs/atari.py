@@ -13,8 +13,11 @@ __all__ = ["preprocess"]
 
 
 def preprocess(env: AnyEnv, frames: int = 4, **options: Any) -> AnyEnv:
-    """Up to 30 no-ops at the start; each action for 4 frames, of whose last two the maximum is seen, in grey at
-    84 x 84; and a stack of `frames`. The `options` are those of Gymnasium's `AtariPreprocessing`."""
+    """Apply Gymnasium's `AtariPreprocessing`, which takes the `options`, and stack the last `frames` observations.
+
+    By default, an episode starts with up to 30 no-ops, and each action lasts 4 frames. The observation is
+    the maximum of the last two, in grey at 84 x 84.
+    """
     if importlib.util.find_spec("cv2") is None:
         raise ConfigError("env.wrappers: Atari preprocessing needs an extra: pip install 'rlpipe[atari]'")
     if not hasattr(env.unwrapped, "ale"):
@@ -25,7 +28,7 @@ def preprocess(env: AnyEnv, frames: int = 4, **options: Any) -> AnyEnv:
 
 
 class _Resumable(gym.Wrapper[Any, Any, Any, Any]):
-    """Gives away the emulator's state, whose generator decides on sticky actions from one episode to the next."""
+    """Exposes the emulator's state to checkpoints, since its generator for sticky actions outlasts an episode."""
 
     def state_dict(self) -> np.ndarray:
         return np.frombuffer(self.unwrapped.clone_state(include_rng=True).serialize(), np.uint8).copy()  # type: ignore[attr-defined]

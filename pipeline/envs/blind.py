@@ -1,4 +1,4 @@
-"""A task that takes memory, for the shipped recurrent configs."""
+"""CartPole made partially observable, so that the shipped recurrent configs need their RNN."""
 
 import gymnasium as gym
 
@@ -6,7 +6,7 @@ from pipeline.envs.wrappers import AnyEnv
 
 
 def positions_only(env: AnyEnv) -> AnyEnv:
-    """CartPole without its two velocities."""
+    """Hide CartPole's two velocities."""
     space = env.observation_space
     assert isinstance(space, gym.spaces.Box)
     positions = gym.spaces.Box(space.low[::2], space.high[::2])

@@ -1,20 +1,30 @@
-"""Tells from another thread whether a thread is stuck in its envs, at no cost to the steps."""
+"""Tells from another thread whether a thread is stuck in its envs.
+
+It reads that thread's stack, so the steps themselves do no bookkeeping.
+"""
 
 import sys
 import time
 from types import FrameType
 
+from pipeline.envs.manager import EnvManager
+
+_ENV_MODULES = f"{__package__}."
+
 
 class EnvCallWatch:
+    """Watches the thread with this id. Poll `seconds_in_call` to keep it up to date."""
+
     def __init__(self, thread: int) -> None:
         self._thread, self._since = thread, 0.0
         self._call: FrameType | None = None
 
     def seconds_in_call(self) -> float:
-        """For how long each look has found the thread in the same call to an env manager."""
+        """Return for how long every poll has found the thread in the same call into this package."""
         frame, outermost = sys._current_frames().get(self._thread), None
         while frame is not None:
-            outermost = frame if frame.f_globals.get("__name__", "").startswith("pipeline.envs.") else outermost
+            if frame.f_globals.get("__name__", "").startswith(_ENV_MODULES):
+                outermost = frame
             frame = frame.f_back
         if outermost is None or outermost is not self._call:
             self._call, self._since = outermost, time.monotonic()
@@ -22,7 +32,8 @@ class EnvCallWatch:
 
     @property
     def is_in_untimed_step(self) -> bool:
-        """Whether that call is a step, for which the manager has no time limit of its own."""
+        """Whether the call that the last poll found is a step that no `env.step_timeout` limits."""
         if self._call is None or self._call.f_code.co_name != "step":
             return False
-        return getattr(getattr(self._call.f_locals.get("self"), "_limits", None), "step_timeout", None) is None
+        owner = self._call.f_locals.get("self")
+        return not isinstance(owner, EnvManager) or owner.timeouts.step_timeout is None

@@ -9,12 +9,12 @@ import numpy as np
 from pipeline.data.trees import Columns
 from pipeline.kernel.errors import UsageError
 
-SEALED = "sealed_info"
+BOXED_INFO_KEY = "sealed_info"  # Where a vector env's info has the `BoxedInfo` of each env.
 
 
 @dataclass
-class Sealed:
-    """One env's info, in a form that a Gymnasium vector env passes on untouched."""
+class BoxedInfo:
+    """Holds one env's info, so that a Gymnasium vector env passes it on without merging it with the others."""
 
     info: Any
 
@@ -22,35 +22,35 @@ class Sealed:
 class VectorInfos(Sequence[Any]):
     """A vector env's dict of arrays, seen as one dict for each row. These are made only when asked for."""
 
-    def __init__(self, info: Any, env_ids: np.ndarray, env_num: int) -> None:
+    def __init__(self, info: object, env_ids: np.ndarray, env_num: int) -> None:
         self._info = info if isinstance(info, Mapping) else {}
         self._env_ids, self._env_num = env_ids, env_num
 
     def __len__(self) -> int:
         return len(self._env_ids)
 
-    def __getitem__(self, row: Any) -> Any:
+    def __getitem__(self, row: int | slice) -> Any:
         if isinstance(row, slice):
             return [self[each] for each in range(len(self))[row]]
         own = self._of_env(self._info, self._env_ids[row])
         own.pop("final_obs", None)
         # After a reset in the same step, the rest describes the next episode.
         own = own.get("final_info", own)
-        info = own.pop(SEALED, Sealed({})).info
+        info = own.pop(BOXED_INFO_KEY, BoxedInfo({})).info
         return {**info, **own} if isinstance(info, Mapping) else info
 
-    def following(self, row: int, key: str) -> Any:
-        """The entry that goes with the env's next observation, which may be a new episode's."""
+    def entry_for_next_obs(self, row: int, key: str) -> Any:
+        """Return the entry that goes with the env's next observation, which may be a new episode's."""
         own = self._of_env(self._info, self._env_ids[row])
-        return own.get(key, entry_of(own.get(SEALED, Sealed(None)).info, key))
+        return own.get(key, entry_of(own.get(BOXED_INFO_KEY, BoxedInfo(None)).info, key))
 
-    def mentions(self, key: str) -> bool:
-        if SEALED in self._info:
-            return any(entry_of(getattr(each, "info", None), key) is not None for each in self._info[SEALED])
+    def has_key(self, key: str) -> bool:
+        if BOXED_INFO_KEY in self._info:
+            return any(entry_of(getattr(each, "info", None), key) is not None for each in self._info[BOXED_INFO_KEY])
         return key in self._info
 
     def column(self, key: str) -> np.ndarray | None:
-        if SEALED in self._info:
+        if BOXED_INFO_KEY in self._info:
             return _column(self, key)
         merged = None
         for source, applies in [
@@ -81,14 +81,21 @@ class VectorInfos(Sequence[Any]):
         return own
 
 
-def entry_of(info: Any, key: str) -> Any:
+def copy_of_info(info: Any) -> Any:
+    """Copy the containers of an episode's last info, because the reset that follows may clear and reuse them."""
+    if type(info) is dict:
+        return {key: copy_of_info(value) for key, value in info.items()}
+    return info.copy() if type(info) in (list, np.ndarray) else info
+
+
+def entry_of(info: object, key: str) -> Any:
     return info.get(key) if isinstance(info, Mapping) else None
 
 
 def some_has(infos: Sequence[Any], key: str) -> bool:
-    """Quick enough for every step."""
+    """Return whether any row's info has the key. This is quick enough to call at every step."""
     if type(infos) is VectorInfos:
-        return infos.mentions(key)
+        return infos.has_key(key)
     for info in infos:  # noqa: SIM110
         if type(info) is dict and key in info:
             return True
@@ -96,7 +103,7 @@ def some_has(infos: Sequence[Any], key: str) -> bool:
 
 
 def info_columns(infos: Sequence[Any], keys: Sequence[str]) -> Columns:
-    """A float64 column `info_<key>` for each key that some row has, zero in the rows that don't."""
+    """Return a float64 column `info_<key>` for each key that some row has, zero in the rows that don't."""
     columns = {key: infos.column(key) if isinstance(infos, VectorInfos) else _column(infos, key) for key in keys}
     return {f"info_{key.replace('.', '_')}": column for key, column in columns.items() if column is not None}
 
@@ -117,15 +124,15 @@ def _column(infos: Sequence[Any], key: str) -> np.ndarray | None:
     return column
 
 
-def _parent_and_name(info: Any, key: str) -> tuple[Mapping[Any, Any], str]:
-    """Dots in a key lead into nested dicts."""
+def _parent_and_name(info: object, key: str) -> tuple[Mapping[Any, Any], str]:
+    """Follow the dots of a key into nested dicts, and return the innermost dict with the rest of the key."""
     if not isinstance(info, Mapping):
         return {}, key
     head, dot, rest = key.partition(".")
     return (info, key) if key in info or not dot else _parent_and_name(info.get(head), rest)
 
 
-def _numbers(key: str, value: Any) -> np.ndarray:
+def _numbers(key: str, value: object) -> np.ndarray:
     try:
         array = np.asarray(value)
         if array.dtype.kind in "biufO":

@@ -1,53 +1,25 @@
-"""The interface that every env manager has."""
+"""The base class of the env managers: their interface, seeding and restart budget."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 
 from pipeline.data.spaces import Space
 from pipeline.data.trees import Tree
-from pipeline.envs.faults import Fault, Limits
+from pipeline.envs.faults import Fault
+from pipeline.envs.timeouts import Timeouts
+from pipeline.envs.timestep import Ready, Timestep
 from pipeline.envs.workers import attributes
+from pipeline.envs.workers.messages import EnvSpaces
 from pipeline.kernel.declarations import declare
 from pipeline.kernel.errors import UsageError, log
 from pipeline.kernel.task import current_task
 from pipeline.system.profiling import counts_as
 from pipeline.system.seeding import derive_seed
-
-
-class Episode(NamedTuple):
-    env_id: int
-    total_reward: float
-    length: int
-
-
-@dataclass(slots=True)
-class Timestep:
-    """One step of several envs, a row each. Where an episode ended, `obs` is its final observation."""
-
-    env_id: np.ndarray
-    obs: Tree
-    reward: np.ndarray
-    terminated: np.ndarray
-    truncated: np.ndarray
-    done: np.ndarray
-    info: Sequence[Any]
-    action: Tree  # As the envs got it, in the action space's dtypes.
-    finished: Sequence[Episode]
-
-
-@dataclass(slots=True)
-class Ready:
-    """The envs that wait for an action, a row each. `first` marks an episode's first observation."""
-
-    env_id: np.ndarray
-    obs: Tree
-    first: np.ndarray
 
 
 class ManagerOptions(TypedDict, total=False):
@@ -81,28 +53,28 @@ class EnvManager(ABC):
         self.env_num = env_num
         self.info_keys = [info_keys] if isinstance(info_keys, str) else list(info_keys)
         self.view: Any = None  # What `connectors.history.with_history` has put over it.
-        self.restarts: Counter[int | None] = Counter()
-        self._limits = Limits(step_timeout, start_timeout)
+        self.restarts: Counter[int | None] = Counter()  # By env id. None stands for a vector env as a whole.
+        self.timeouts = Timeouts(step_timeout, start_timeout)
         self._max_restarts = max_restarts
         self._ready: Ready | None = None
-        self.latest_infos: Sequence[Any] = ()  # Of the last `step`.
-        self._known_spaces: tuple[Space, Space] | None = None
+        self.latest_infos: Sequence[Any] = ()  # The infos of the last `step`.
+        self._known_spaces: EnvSpaces | None = None
         self._seeds: list[int] | None = None
         self._seeds_are_new = False
         self._launches = 0
         self._cut_listeners: list[Callable[[Sequence[int]], None]] = []
-        self._attributes: dict[tuple[str, int], Any] = {}  # What a rebuilt env must be given again.
-        # Handed out in many steps, so they are read-only.
+        self._attributes: dict[tuple[str, int], Any] = {}  # By name and env id, what `set_attr` has set.
+        # These two are handed out in many steps, so they are read-only.
         self._ids, self._all_false = np.arange(env_num), np.zeros(env_num, bool)
         self._ids.flags.writeable = self._all_false.flags.writeable = False
 
     @property
     def observation_space(self) -> Space:
-        return self._spaces()[0]
+        return self._spaces().observation
 
     @property
     def action_space(self) -> Space:
-        return self._spaces()[1]
+        return self._spaces().action
 
     @property
     def closed(self) -> bool:
@@ -122,7 +94,7 @@ class EnvManager(ABC):
         return self.ready.obs
 
     def ready_info(self, key: str) -> list[Any]:
-        """`info[key]` as it came with each of the `ready_obs`, or None."""
+        """Return the `info[key]` that came with each of the `ready_obs`, or None where there was none."""
         return [None] * len(self.ready.env_id)
 
     def seed(self, seed: int | Sequence[int]) -> None:
@@ -174,7 +146,7 @@ class EnvManager(ABC):
     def get_attr(self, name: str, env_ids: Sequence[int] | None = None) -> list[Any]:
         return self._apply(partial(attributes.get_attribute, name), self._chosen(env_ids))
 
-    def set_attr(self, name: str, value: Any, env_ids: Sequence[int] | None = None) -> None:
+    def set_attr(self, name: str, value: object, env_ids: Sequence[int] | None = None) -> None:
         """Set an attribute that the envs have. An env that is rebuilt after a fault gets it again."""
         chosen = self._chosen(env_ids)
         self._apply(partial(attributes.set_attribute, name, value), chosen)
@@ -186,10 +158,11 @@ class EnvManager(ABC):
 
     @property
     def is_collected_from(self) -> bool:
+        """Whether a collector uses these envs, in which case a `reset` would cut its episodes."""
         return bool(self._cut_listeners)
 
     def require_dense(self) -> None:  # noqa: B027
-        """Give observations as arrays from now on, as collectors need. Most managers know no other way."""
+        """Stack observations into arrays from now on, as collectors need. Most managers always do."""
 
     def close(self) -> None:
         self._ready = None
@@ -212,7 +185,7 @@ class EnvManager(ABC):
         self.restarts.update(state["restarts"])
         if (episodes := state["episodes"]) is None:
             return
-        self._launches = 0  # Which episodes are cut is yet to be seen.
+        self._launches = 0  # So the launch reports no cuts. Only envs that can't be restored are cut.
         self.launch()
         for (name, env_id), value in state["attributes"].items():
             self.set_attr(name, value, [env_id])
@@ -227,15 +200,17 @@ class EnvManager(ABC):
         self._seeds = state["seeds"]
 
     def lasting_state(self) -> list[Any]:
-        """For envs that are always reset with a seed, as evaluation's are: what that leaves as it was."""
+        """Return the envs' state that a seeded reset leaves as it is. Evaluation's envs need no more to resume."""
         return []
 
     def load_lasting_state(self, states: list[Any]) -> None:  # noqa: B027
         pass
 
     def lose_episodes(self, started: int) -> None:
-        """The listeners' episodes are an earlier process's. Unless a state is loaded, the launch cuts them,
-        and does not repeat the first of those `started` so far."""
+        """Note that a resumed run had episodes under way, and had `started` so many in all.
+
+        Unless a state is loaded, the launch reports them as cut, and uses new seeds so as not to repeat the first ones.
+        """
         self._launches = max(self._launches, 1)
         if self._seeds is not None:
             self.seed(derive_seed(self._seeds[0], f"after {started} episodes"))
@@ -246,10 +221,10 @@ class EnvManager(ABC):
         return {}
 
     def _restore_episodes(self, episodes: dict[str, Any]) -> list[int]:
-        """On envs that were just launched. Returns those that are in new episodes."""
+        """Restore the episodes in envs that were just launched. Returns the envs that are in new episodes instead."""
         return list(range(self.env_num))
 
-    def _spaces(self) -> tuple[Space, Space]:
+    def _spaces(self) -> EnvSpaces:
         if self._known_spaces is None:
             self._read_spaces()
         assert self._known_spaces is not None
@@ -260,19 +235,20 @@ class EnvManager(ABC):
         return self._seeds if are_new else None
 
     def _restart_seed(self, env_id: int) -> int | None:
-        """Not the first seed again, which would lead to the same fault."""
+        """Derive a new seed for a rebuilt env, since its first seed would lead to the same fault."""
         return None if self._seeds is None else derive_seed(self._seeds[env_id], f"restart {self.restarts.total()}")
 
     def _chosen(self, env_ids: Sequence[int] | None) -> list[int]:
+        """Launch if need be, and return the checked ids. None means all envs."""
         self.launch()
         chosen = list(range(self.env_num)) if env_ids is None else [int(env_id) for env_id in env_ids]
         if len(set(chosen)) < len(chosen) or not all(0 <= env_id < self.env_num for env_id in chosen):
             raise UsageError(f"env_ids must be different numbers from 0 to {self.env_num - 1}, but got {chosen}.")
         return chosen
 
-    def _charge(self, env_id: int | None, fault: Fault) -> None:
+    def _spend_restart(self, env_id: int | None, fault: Fault) -> None:
         """Use up one of this env's restarts, or raise its error if it has none left."""
-        if fault.innocent:
+        if not fault.costs_restart:
             return
         if fault.usage_error is not None or self.restarts[env_id] >= self._max_restarts:
             self.close()  # Some envs have moved on and others have not. If the error is handled, all start anew.
@@ -290,7 +266,7 @@ class EnvManager(ABC):
 
     @abstractmethod
     def _read_spaces(self) -> None:
-        """Set `_known_spaces` from one env, built only for that."""
+        """Set `_known_spaces` from one env, which is built only for that."""
 
     @abstractmethod
     def _launch(self) -> None:
@@ -304,7 +280,7 @@ class EnvManager(ABC):
 
     @abstractmethod
     def _apply(self, function: Callable[[Any], Any], env_ids: list[int]) -> list[Any]:
-        """`function(env)` for each of these envs."""
+        """Return `function(env)` for each of these envs."""
 
     @abstractmethod
     def _close(self) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import threading
 import warnings
+from collections.abc import Callable
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
@@ -12,12 +13,13 @@ import numpy as np
 from pipeline.kernel.errors import ConfigError
 
 AnyEnv = gym.Env[Any, Any]
+AnyVectorEnv = gym.vector.VectorEnv[Any, Any, Any]
 StepResult = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
 
-worker_thread = threading.local()  # The asyncio backend gives each of its threads a `loop`.
+worker_thread = threading.local()  # With `env.backend=asyncio`, each env's thread has the event `loop` here.
 
 
-def has_coroutines(env: Any) -> bool:
+def has_coroutines(env: object) -> bool:
     return any(inspect.iscoroutinefunction(getattr(env, name, None)) for name in ("step", "reset"))
 
 
@@ -28,31 +30,31 @@ def adapt_coroutines(env: AnyEnv) -> AnyEnv:
         raise ConfigError(
             f"env.backend: {type(env).__name__} has coroutine methods. Set env.type=async and env.backend=asyncio."
         )
-    return _Awaiting(env)
+    return _CoroutineAdapter(env)
 
 
-def settled(result: Any) -> Any:
-    """`result`, or if it is a coroutine in a thread of the asyncio backend, what it gives on that loop."""
+def await_if_coroutine(result: Any) -> Any:
+    """In a thread of `env.backend=asyncio`, run a coroutine on the event loop. Anything else is returned as it is."""
     if inspect.iscoroutine(result) and hasattr(worker_thread, "loop"):
         return asyncio.run_coroutine_threadsafe(result, worker_thread.loop).result()
     return result
 
 
-class _Awaiting(gym.Wrapper[Any, Any, Any, Any]):
+class _CoroutineAdapter(gym.Wrapper[Any, Any, Any, Any]):
     """Blocks while the env's coroutines run on the shared loop, so that any Gymnasium wrapper fits on top."""
 
     def reset(self, **kwargs: Any) -> Any:
-        return settled(self.env.reset(**kwargs))
+        return await_if_coroutine(self.env.reset(**kwargs))
 
     def step(self, action: Any) -> Any:
-        return settled(self.env.step(action))
+        return await_if_coroutine(self.env.step(action))
 
     def close(self) -> None:
-        settled(self.env.close())  # type: ignore[func-returns-value]
+        await_if_coroutine(self.env.close())  # type: ignore[func-returns-value]
 
 
-class FallbackLimit(gym.Wrapper[Any, Any, Any, Any]):
-    """A greedy policy can walk in circles forever in an env that has no time limit."""
+class FallbackTimeLimit(gym.Wrapper[Any, Any, Any, Any]):
+    """Cuts evaluation episodes, with a warning, in an env without a time limit, where a policy could go on for ever."""
 
     def __init__(self, env: AnyEnv, limit: int) -> None:
         super().__init__(env)
@@ -77,7 +79,7 @@ class FallbackLimit(gym.Wrapper[Any, Any, Any, Any]):
 
 
 class _OnDevice:
-    """For a simulator written in torch: it gets tensors on its device, and its results become arrays."""
+    """Gives a simulator written in torch its actions as tensors on its device, and turns its results into arrays."""
 
     env: Any
 
@@ -100,7 +102,7 @@ class VectorEnvOnDevice(_OnDevice, gym.vector.VectorWrapper):
     pass
 
 
-def _map_nested(function: Any, value: Any) -> Any:
+def _map_nested(function: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _map_nested(function, child) for key, child in value.items()}
     if type(value) is tuple:
@@ -109,7 +111,7 @@ def _map_nested(function: Any, value: Any) -> Any:
 
 
 def _to_torch(value: Any, device: str) -> Any:
-    import torch  # Here, because only the workers of such envs may load it.
+    import torch  # Imported here, so that the workers of other envs do not load it.
 
     return _map_nested(lambda leaf: torch.as_tensor(np.asarray(leaf), device=device), value)
 

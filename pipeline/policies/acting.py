@@ -12,7 +12,8 @@ from pipeline.data.batch import map_tensors, to_arrays, to_tensors
 from pipeline.data.masks import flat_mask
 from pipeline.data.trees import Columns, Tree
 from pipeline.envs.infos import some_has
-from pipeline.envs.manager import EnvManager, Ready
+from pipeline.envs.manager import EnvManager
+from pipeline.envs.timestep import Ready
 from pipeline.kernel.errors import UsageError
 from pipeline.policies.protocol import ActingMethod, PolicyProtocol
 from pipeline.system.profiling import counts_as

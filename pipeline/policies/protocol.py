@@ -14,7 +14,7 @@ from pipeline.connectors.base import Connector
 from pipeline.connectors.stages.multi_agent import AgentToModuleMapping
 from pipeline.data.batch import Batch
 from pipeline.data.trees import Columns, Tree
-from pipeline.envs.manager import Timestep
+from pipeline.envs.timestep import Timestep
 from pipeline.policies.common.masking import Masks
 
 Observations = Tensor | Batch | Tree  # A row for each env. Dict and Tuple spaces give a `Batch`, or a dict of arrays.

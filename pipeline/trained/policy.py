@@ -18,7 +18,7 @@ from pipeline.data.spaces import (
     split_rows,
     write_row,
 )
-from pipeline.envs.manager import Ready
+from pipeline.envs.timestep import Ready
 from pipeline.kernel.errors import UsageError
 from pipeline.policies.acting import PolicyRunner
 from pipeline.policies.base import Policy

@@ -4,19 +4,21 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import islice
-from typing import Any, Unpack
+from typing import Unpack
 
 import numpy as np
 
 from pipeline.data import stacking, trees
 from pipeline.data.spaces import Space, allocate, conform, is_supported, same_layout, split_rows
 from pipeline.data.trees import Tree
-from pipeline.envs.manager import EnvManager, ManagerOptions, Ready, Timestep
+from pipeline.envs.manager import EnvManager, ManagerOptions
 from pipeline.envs.managers.pool import EnvPool
-from pipeline.envs.workers.executor import Backend
-from pipeline.envs.workers.processes import Affinity, ProcessBackend, WorkerPlan
-from pipeline.envs.workers.service import EnvFactory
-from pipeline.envs.workers.threads import ThreadBackend
+from pipeline.envs.timestep import Ready, Timestep
+from pipeline.envs.workers.executor import EnvExecutor
+from pipeline.envs.workers.messages import EnvFactory
+from pipeline.envs.workers.process_plan import Affinity, WorkerPlan
+from pipeline.envs.workers.processes import ProcessExecutor
+from pipeline.envs.workers.threads import ThreadExecutor
 from pipeline.kernel.errors import ConfigError, UsageError
 
 _CHOICES = {
@@ -27,8 +29,11 @@ _CHOICES = {
 
 
 class AsyncEnvManager(EnvPool):
-    """`step` is `send` and then `recv`, so its result is for the envs that answered first, and not
-    for those that it just sent actions to. `timestep.env_id` and `ready.env_id` say which."""
+    """Returns the steps of the envs that answer first, and lets the others go on.
+
+    `step` is `send` and then `recv`, so its result may be for other envs than those that it just sent
+    actions to. `timestep.env_id` and `ready.env_id` say which.
+    """
 
     # Which envs answer first is a matter of timing, so there is no one state to go back to.
     _why_not_restored = EnvManager._why_not_restored
@@ -45,7 +50,7 @@ class AsyncEnvManager(EnvPool):
         max_get: int | None = None,
         envs_per_worker: int | None = None,
         worker_affinity: Affinity | None = None,
-        init_fn: Callable[[], Any] | None = None,
+        init_fn: Callable[[], object] | None = None,
         **options: Unpack[ManagerOptions],
     ) -> None:
         super().__init__(env_fns, **options)
@@ -66,13 +71,14 @@ class AsyncEnvManager(EnvPool):
                     )
         self._uses_asyncio, self._exchange, self._stack = backend == "asyncio", exchange, stack
         self._min_get, self._max_get = self._checked_counts(min_get, max_get, self.env_num)
-        self._idle: dict[int, tuple[Tree, bool]] = {}
+        self._idle_obs: dict[int, Tree] = {}  # The observation of each env that awaits an action.
+        self._is_first: dict[int, bool] = {}  # Whether each env's latest observation starts an episode.
         self._observation_spaces: list[Space] = []
 
     def send(self, actions: Tree, env_ids: Sequence[int] | None = None) -> None:
         """Start a step in these envs, by default in all that are ready, with one row of `actions` each."""
         chosen = self.ready.env_id.tolist() if env_ids is None else self._chosen(env_ids)
-        if busy := [env_id for env_id in chosen if env_id not in self._idle]:
+        if busy := [env_id for env_id in chosen if env_id not in self._idle_obs]:
             raise UsageError(f"The envs {busy} have a step under way. Call recv before you send to them again.")
         self._dispatch(chosen, actions)
         self._ready = self._idle_envs()
@@ -96,10 +102,10 @@ class AsyncEnvManager(EnvPool):
                 self._check_observations(self._observation_spaces)
                 self._ready = self._idle_envs()
 
-    def _make_backend(self) -> Backend:
+    def _make_executor(self) -> EnvExecutor:
         if self._plan is not None:
-            return ProcessBackend(self._limits, self._plan, in_lockstep=False)
-        return ThreadBackend(self._limits, with_event_loop=self._uses_asyncio)
+            return ProcessExecutor(self.timeouts, self._plan, in_lockstep=False)
+        return ThreadExecutor(self.timeouts, with_event_loop=self._uses_asyncio)
 
     def _check_observations(self, spaces: list[Space]) -> None:
         self._observation_spaces = spaces
@@ -109,17 +115,19 @@ class AsyncEnvManager(EnvPool):
         if self._stack == "dense":
             super()._check_observations(spaces)
         else:
-            self._join = partial(stacking.stack, mode=self._stack)
+            self._stack_obs = partial(stacking.stack, mode=self._stack)
         self._uses_shm = is_uniform and self._exchange != "queue"
 
     def _launch(self) -> None:
         super()._launch()
         if self._uses_shm:
-            self._backend.share(self.observation_space, self.action_space)
+            assert self._executor is not None
+            self._executor.share_memory(self.observation_space, self.action_space)
 
     def _reset(self, seeds: list[int] | None) -> Ready:
-        self._sent = allocate(self.action_space, self.env_num)
-        self._idle = {env_id: (obs, True) for env_id, obs in enumerate(self._first_observations(seeds))}
+        self._sent_actions = allocate(self.action_space, self.env_num)
+        self._idle_obs = dict(enumerate(self._first_observations(seeds)))
+        self._is_first = dict.fromkeys(self._idle_obs, True)
         return self._idle_envs()
 
     def _step(self, ready: Ready, actions: Tree) -> tuple[Timestep, Ready]:
@@ -128,32 +136,35 @@ class AsyncEnvManager(EnvPool):
 
     def _dispatch(self, env_ids: list[int], actions: Tree) -> None:
         action = conform(self.action_space, actions, len(env_ids))
-        trees.assign(self._sent, env_ids, action)
+        trees.assign(self._sent_actions, env_ids, action)
         self._send("step", dict(zip(env_ids, split_rows(self.action_space, action), strict=True)))
         for env_id in env_ids:
-            del self._idle[env_id]
+            del self._idle_obs[env_id]
 
     def _receive(self, min_get: int, max_get: int, timeout: float | None) -> Timestep:
         deadline = None if timeout is None else time.monotonic() + timeout
-        self._pump(0)
+        self._read_replies(0)
         while len(self._replies) < min_get:
             if deadline is not None and time.monotonic() >= deadline:
                 raise TimeoutError(f"{len(self._replies)} of {min_get} steps arrived within {timeout} s.")
-            self._pump(None if deadline is None else deadline - time.monotonic())
+            self._read_replies(None if deadline is None else deadline - time.monotonic())
         outcomes = {env_id: self._replies.pop(env_id) for env_id in sorted(islice(self._replies, max_get))}
-        timestep, following = self._digest(outcomes, trees.map_leaves(np.copy, self._sent))
-        self._idle |= following
+        timestep, next_obs, is_first = self._handle_outcomes(outcomes, trees.map_leaves(np.copy, self._sent_actions))
+        self._idle_obs |= next_obs
+        self._is_first |= is_first
         return timestep
 
     def _idle_envs(self) -> Ready:
-        env_ids = sorted(self._idle)
-        members = [self._idle[env_id][0] for env_id in env_ids]
-        first = np.array([self._idle[env_id][1] for env_id in env_ids], bool)
-        return Ready(np.array(env_ids, np.intp), self._join(members) if members else self._no_rows(), first)
+        env_ids = sorted(self._idle_obs)
+        observations = [self._idle_obs[env_id] for env_id in env_ids]
+        first = np.array([self._is_first[env_id] for env_id in env_ids], bool)
+        return Ready(
+            np.array(env_ids, np.intp), self._stack_obs(observations) if observations else self._empty_obs(), first
+        )
 
-    def _no_rows(self) -> Tree:
+    def _empty_obs(self) -> Tree:
         is_dense = self._stack != "lazy" and is_supported(self.observation_space)
-        return super()._no_rows() if is_dense else stacking.LazyStack()
+        return super()._empty_obs() if is_dense else stacking.LazyStack()
 
     @staticmethod
     def _checked_counts(min_get: int, max_get: int | None, available: int) -> tuple[int, int]:

@@ -2,19 +2,23 @@
 
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, Unpack
+from typing import Unpack
 
 from pipeline.data.spaces import conform
 from pipeline.data.trees import Tree
-from pipeline.envs.manager import ManagerOptions, Ready, Timestep
+from pipeline.envs.manager import ManagerOptions
 from pipeline.envs.managers.pool import EnvPool
-from pipeline.envs.workers.processes import Affinity, ProcessBackend, WorkerPlan
-from pipeline.envs.workers.service import EnvFactory
+from pipeline.envs.timestep import Ready, Timestep
+from pipeline.envs.workers.messages import EnvFactory
+from pipeline.envs.workers.process_plan import Affinity, WorkerPlan
+from pipeline.envs.workers.processes import ProcessExecutor
 from pipeline.system.threads import usable_cores
 
 
 class ParallelEnvManager(EnvPool):
     """Observations come back through shared memory. By default there is a worker on each core."""
+
+    _executor: ProcessExecutor | None
 
     def __init__(
         self,
@@ -22,7 +26,7 @@ class ParallelEnvManager(EnvPool):
         *,
         envs_per_worker: int | None = None,
         worker_affinity: Affinity | None = None,
-        init_fn: Callable[[], Any] | None = None,
+        init_fn: Callable[[], object] | None = None,
         **options: Unpack[ManagerOptions],
     ) -> None:
         super().__init__(env_fns, **options)
@@ -31,23 +35,25 @@ class ParallelEnvManager(EnvPool):
             workers = len(worker_affinity) if isinstance(worker_affinity, Sequence) else usable_cores()
             envs_per_worker = -(-self.env_num // max(1, workers))
         if worker_affinity is None and -(-self.env_num // max(1, envs_per_worker)) == len(cpus):
-            # The scheduler tends to wake two of them on one core while this process still runs on the other.
+            # Unpinned, two workers tend to wake on one core while this process still runs on another.
             worker_affinity = [[cpu] for cpu in cpus]
         self._plan = WorkerPlan(self.env_num, envs_per_worker, worker_affinity, init_fn)
 
-    def _make_backend(self) -> ProcessBackend:
-        return ProcessBackend(self._limits, self._plan, in_lockstep=True)
+    def _make_executor(self) -> ProcessExecutor:
+        return ProcessExecutor(self.timeouts, self._plan, in_lockstep=True)
 
     def _launch(self) -> None:
         super()._launch()
-        self._backend.share(self.observation_space, self.action_space)
+        assert self._executor is not None
+        self._executor.share_memory(self.observation_space, self.action_space)
 
     def _step(self, ready: Ready, actions: Tree) -> tuple[Timestep, Ready]:
-        if self._revived or not self._backend.can_step_all():
+        assert self._executor is not None
+        if self._rebuilt_obs or not self._executor.can_step_all():
             return super()._step(ready, actions)
         action = conform(self.action_space, actions, self.env_num)
-        if (plain := self._backend.step_all(action)) is None:
+        if (plain := self._executor.step_all(action)) is None:
             self._in_flight.update(range(self.env_num))
-            return self._settle(list(self._replies_of(range(self.env_num)).values()), action)
+            return self._lockstep_result(list(self._replies_of(range(self.env_num)).values()), action)
         (obs, reward, infos), flags = plain, self._all_false
         return Timestep(self._ids, obs, reward, flags, flags, flags, infos, action, ()), Ready(self._ids, obs, flags)

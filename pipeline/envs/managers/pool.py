@@ -1,9 +1,12 @@
-"""What the managers of separate envs share: requests to a backend, restarts, and joining the results."""
+"""The base class of the serial, parallel and async managers, whose envs are separate objects.
+
+It sends requests to an `EnvExecutor`, rebuilds envs that fail, and stacks the replies into timesteps.
+"""
 
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any, Unpack
 
 import numpy as np
@@ -12,19 +15,29 @@ from pipeline.data.spaces import Space, allocate, check_supported, conform, same
 from pipeline.data.stacking import stack_dense
 from pipeline.data.trees import Tree, assign, map_leaves, take
 from pipeline.envs.faults import CALL, STEP, EnvError, Fault
-from pipeline.envs.manager import EnvManager, Episode, ManagerOptions, Ready, Timestep
+from pipeline.envs.manager import EnvManager, ManagerOptions
+from pipeline.envs.timestep import Episode, Ready, Timestep
 from pipeline.envs.workers import attributes
-from pipeline.envs.workers.executor import Backend
-from pipeline.envs.workers.runner import Outcome, Replayed
-from pipeline.envs.workers.service import EnvFactory, OnRunner
+from pipeline.envs.workers.executor import EnvExecutor
+from pipeline.envs.workers.messages import (
+    Arguments,
+    EnvFactory,
+    EnvSpaces,
+    Method,
+    Replies,
+    RestoreResult,
+    RunnerCall,
+    StepOutcome,
+)
 from pipeline.kernel.errors import UsageError, log
 
 FLOAT32 = np.dtype(np.float32)
-_ALREADY_REVIVED = Fault(STEP, "it has been rebuilt", innocent=True)
+_ALREADY_REBUILT = Fault(STEP, "it has been rebuilt", costs_restart=False)  # The reply to a step that came too late.
+_FIELDS_OF_OUTCOME = attrgetter("obs", "reward", "terminated", "truncated", "info", "end")
 
 
 class EnvPool(EnvManager):
-    """Steps all envs in lockstep. Subclasses say where they run."""
+    """Steps all envs in lockstep, unless a subclass does otherwise. `_make_executor` decides where they run."""
 
     _why_not_restored = (
         "An env is restored by repeating its last reset and actions. Let it draw from self.np_random alone, and give "
@@ -37,34 +50,34 @@ class EnvPool(EnvManager):
             raise UsageError("An env manager takes a list of functions that build envs, such as lambda: gym.make(...).")
         super().__init__(len(env_fns), **options)
         self._factories = list(env_fns)
-        self._backend: Any = None
-        self._replies: dict[int, Any] = {}  # In the order of their arrival.
+        self._executor: EnvExecutor | None = None
+        self._replies: Replies = {}  # Unread ones, in the order of their arrival.
         self._in_flight: set[int] = set()
-        self._revived: dict[int, Tree] = {}  # The first observations of envs that a call found broken.
-        self._join: Callable[[Sequence[Tree]], Tree] = stack_dense
+        self._rebuilt_obs: dict[int, Tree] = {}  # The first observations of envs that were rebuilt during a call.
+        self._stack_obs: Callable[[Sequence[Tree]], Tree] = stack_dense
 
     @abstractmethod
-    def _make_backend(self) -> Backend: ...
+    def _make_executor(self) -> EnvExecutor: ...
 
     def _read_spaces(self) -> None:
-        self._backend = self._make_backend()
+        self._executor = self._make_executor()
         try:
             self._adopt_spaces(self._build([0]))
         finally:
             self._close()
 
     def _launch(self) -> None:
-        self._backend = self._make_backend()
+        self._executor = self._make_executor()
         self._adopt_spaces(self._build(range(self.env_num)))
 
-    def _adopt_spaces(self, spaces: list[tuple[Space, Space]]) -> None:
-        observation_space, action_space = spaces[0]
+    def _adopt_spaces(self, spaces: list[EnvSpaces]) -> None:
+        action_space = spaces[0].action
         check_supported(action_space)
-        for env_id, (_, actions) in enumerate(spaces):
-            if actions != action_space:
-                raise UsageError(f"Env {env_id} has the action space {actions}, but env 0 has {action_space}.")
-        self._check_observations([each for each, _ in spaces])
-        self._known_spaces = observation_space, action_space
+        for env_id, own in enumerate(spaces):
+            if own.action != action_space:
+                raise UsageError(f"Env {env_id} has the action space {own.action}, but env 0 has {action_space}.")
+        self._check_observations([own.observation for own in spaces])
+        self._known_spaces = spaces[0]
 
     def _check_observations(self, spaces: list[Space]) -> None:
         check_supported(spaces[0])
@@ -74,92 +87,105 @@ class EnvPool(EnvManager):
                     f"Env {env_id} has the observation space {space}, but env 0 has {spaces[0]}. "
                     "Wrap the envs so that their shapes and dtypes agree."
                 )
-        self._join = stack_dense if spaces[0].shape is None else partial(np.array, dtype=spaces[0].dtype)
+        self._stack_obs = stack_dense if spaces[0].shape is None else partial(np.array, dtype=spaces[0].dtype)
 
     def _reset(self, seeds: list[int] | None) -> Ready:
-        return Ready(self._ids, self._join(self._first_observations(seeds)), np.ones(self.env_num, bool))
+        return Ready(self._ids, self._stack_obs(self._first_observations(seeds)), np.ones(self.env_num, bool))
 
     def _first_observations(self, seeds: list[int] | None) -> list[Tree]:
         self._await(range(self.env_num))  # Steps that are under way belong to episodes that end here.
-        firsts = {
-            env_id: reply for env_id, reply in self._replies.items() if type(reply) is Fault and not reply.innocent
+        first_obs = {
+            env_id: reply for env_id, reply in self._replies.items() if type(reply) is Fault and reply.costs_restart
         }
         self._replies.clear()
-        self._revived.clear()
-        firsts |= self._request(
-            "reset", {env_id: seeds and seeds[env_id] for env_id in range(self.env_num) if env_id not in firsts}
+        self._rebuilt_obs.clear()
+        first_obs |= self._request(
+            "reset", {env_id: seeds and seeds[env_id] for env_id in range(self.env_num) if env_id not in first_obs}
         )
-        self._charge_all(firsts)
-        return [self._revive(env_id) if type(first) is Fault else first for env_id, first in sorted(firsts.items())]
+        self._spend_restarts(first_obs)
+        return [self._rebuild(env_id) if type(obs) is Fault else obs for env_id, obs in sorted(first_obs.items())]
 
     def _step(self, ready: Ready, actions: Tree) -> tuple[Timestep, Ready]:
         action = conform(self.action_space, actions, self.env_num)
         outcomes = self._request("step", dict(enumerate(split_rows(self.action_space, action))))
-        return self._settle(list(outcomes.values()), action)
+        return self._lockstep_result(list(outcomes.values()), action)
 
-    def _settle(self, outcomes: list[Any], action: Tree) -> tuple[Timestep, Ready]:
-        """The lockstep result, from each env's outcome or fault."""
-        if any(type(each) is Fault or (each[5] and type(each[5][2]) is Fault) for each in outcomes):
-            timestep, following = self._digest(dict(enumerate(outcomes)), action)
-            members, firsts = zip(*following.values(), strict=True)
-            return timestep, Ready(self._ids, self._join(members), np.array(firsts))
-        timestep = self._timestep(self._ids, outcomes, action)
+    def _lockstep_result(self, outcomes: Sequence[StepOutcome | Fault], action: Tree) -> tuple[Timestep, Ready]:
+        """Turn every env's reply to a step, in the envs' order, into the result of `_step`."""
+        good = [
+            each
+            for each in outcomes
+            if type(each) is not Fault and not (each.end and type(each.end.reset_obs) is Fault)
+        ]
+        if len(good) < len(outcomes):
+            timestep, next_obs, is_first = self._handle_outcomes(dict(enumerate(outcomes)), action)
+            return timestep, Ready(self._ids, self._stack_obs([*next_obs.values()]), np.array([*is_first.values()]))
+        timestep = self._timestep(self._ids, good, action)
         obs = map_leaves(np.ndarray.copy, timestep.obs)
-        for env_id, _, _ in timestep.finished:
-            assign(obs, env_id, outcomes[env_id][5][2])
+        for env_id, outcome in enumerate(good):
+            if outcome.end is not None:
+                assign(obs, env_id, outcome.end.reset_obs)
         return timestep, Ready(self._ids, obs, timestep.done)
 
-    def _digest(self, outcomes: dict[int, Any], actions: Tree) -> tuple[Timestep, dict[int, tuple[Tree, bool]]]:
-        """The good steps; and for each env, once the failed ones are rebuilt, its next observation and whether
-        that is an episode's first. `actions` has a row for every env."""
-        following: dict[int, Any] = {}
+    def _handle_outcomes(
+        self, outcomes: Mapping[int, StepOutcome | Fault], actions: Tree
+    ) -> tuple[Timestep, dict[int, Tree], dict[int, bool]]:
+        """Rebuild the envs that failed, and make a timestep of the steps that did not. `actions` has every env's row.
+
+        Also returns each of these envs' next observation, and whether that is an episode's first.
+        """
+        good, next_obs, is_first = {}, {}, {}
         for env_id, outcome in outcomes.items():
             if type(outcome) is Fault:
-                following[env_id] = outcome
+                next_obs[env_id], is_first[env_id] = outcome, True
             else:
-                following[env_id] = outcome[0] if outcome[5] is None else outcome[5][2]
-        self._charge_all(following)
-        good = {env_id: outcome for env_id, outcome in outcomes.items() if type(outcome) is not Fault}
-        for env_id, obs in following.items():
-            is_first = env_id not in good or good[env_id][5] is not None
-            following[env_id] = (self._revive(env_id) if type(obs) is Fault else obs), is_first
+                good[env_id], end = outcome, outcome.end
+                next_obs[env_id], is_first[env_id] = outcome.obs if end is None else end.reset_obs, end is not None
+        self._spend_restarts(next_obs)
+        for env_id, obs in next_obs.items():
+            if type(obs) is Fault:
+                next_obs[env_id] = self._rebuild(env_id)
         if len(good) == self.env_num:
-            return self._timestep(self._ids, list(good.values()), actions), following
+            return self._timestep(self._ids, list(good.values()), actions), next_obs, is_first
         if len(good) < len(outcomes):
             self._announce_cut([env_id for env_id in outcomes if env_id not in good])
         env_ids = np.array(list(good), np.intp)
-        return self._timestep(env_ids, list(good.values()), take(actions, env_ids)), following
+        return self._timestep(env_ids, list(good.values()), take(actions, env_ids)), next_obs, is_first
 
-    def _timestep(self, env_ids: np.ndarray, outcomes: Sequence[Outcome], action: Tree) -> Timestep:
+    def _timestep(self, env_ids: np.ndarray, outcomes: Sequence[StepOutcome], action: Tree) -> Timestep:
         if not outcomes:
             nothing = np.zeros(0, bool)
-            return Timestep(env_ids, self._no_rows(), np.zeros(0, FLOAT32), nothing, nothing, nothing, [], action, [])
-        members, rewards, terminals, cuts, infos, endings = zip(*outcomes)  # noqa: B905
-        obs, reward = self._join(members), np.array(rewards, FLOAT32)
-        if not any(endings):
+            return Timestep(env_ids, self._empty_obs(), np.zeros(0, FLOAT32), nothing, nothing, nothing, [], action, [])
+        observations, rewards, terminals, truncations, infos, ends = zip(*map(_FIELDS_OF_OUTCOME, outcomes))  # noqa: B905
+        obs, reward = self._stack_obs(observations), np.array(rewards, FLOAT32)
+        if not any(ends):
             flags = self._all_false if env_ids is self._ids else self._all_false[: len(env_ids)]
             return Timestep(env_ids, obs, reward, flags, flags, flags, infos, action, ())
-        terminated, truncated = np.array(terminals), np.array(cuts)
-        finished = [Episode(env_id, *end[:2]) for env_id, end in zip(env_ids.tolist(), endings, strict=True) if end]
+        terminated, truncated = np.array(terminals), np.array(truncations)
+        finished = [
+            Episode(env_id, end.total_reward, end.length)
+            for env_id, end in zip(env_ids.tolist(), ends, strict=True)
+            if end is not None
+        ]
         return Timestep(env_ids, obs, reward, terminated, truncated, terminated | truncated, infos, action, finished)
 
-    def _no_rows(self) -> Tree:
+    def _empty_obs(self) -> Tree:
         return allocate(self.observation_space, 0)
 
-    def _apply(self, function: Callable[[Any], Any] | OnRunner, env_ids: list[int]) -> list[Any]:
+    def _apply(self, function: Callable[[Any], Any] | RunnerCall, env_ids: list[int]) -> list[Any]:
         self._await(env_ids)  # Steps that are under way finish first, and are kept for `recv`.
         unread, self._replies = self._replies, {}
         try:
             broken = {env_id: reply for env_id, reply in unread.items() if env_id in env_ids and _is_new_fault(reply)}
             results = self._request("call", {env_id: function for env_id in env_ids if env_id not in broken}) | broken
             for env_id in env_ids:
-                while type(fault := results[env_id]) is Fault and (fault.lost or fault.phase != CALL):
-                    self._charge(env_id, fault)
-                    self._revived.pop(env_id, None)
-                    self._revived[env_id] = self._revive(env_id)  # Its next step reports the cut.
+                while type(fault := results[env_id]) is Fault and (fault.env_is_lost or fault.phase != CALL):
+                    self._spend_restart(env_id, fault)
+                    self._rebuilt_obs.pop(env_id, None)
+                    self._rebuilt_obs[env_id] = self._rebuild(env_id)  # Its next step reports the cut.
                     if env_id in broken:
-                        unread[env_id] = _ALREADY_REVIVED
-                    if fault.phase == CALL:  # The call itself did that, and would do it again.
+                        unread[env_id] = _ALREADY_REBUILT
+                    if fault.phase == CALL:  # The call itself lost the env, and would do so again.
                         break
                     results |= self._request("call", {env_id: function})
         finally:
@@ -171,113 +197,120 @@ class EnvPool(EnvManager):
         return [results[env_id] for env_id in env_ids]
 
     def ready_info(self, key: str) -> list[Any]:
-        return self._apply(OnRunner("info_entry", (key,)), self.ready.env_id.tolist())
+        return self._apply(RunnerCall("info_entry", (key,)), self.ready.env_id.tolist())
 
     def lasting_state(self) -> list[Any]:
-        return [] if self.closed else self._apply(OnRunner("lasting_state"), list(range(self.env_num)))
+        return [] if self.closed else self._apply(RunnerCall("lasting_state"), list(range(self.env_num)))
 
     def load_lasting_state(self, states: list[Any]) -> None:
         for env_id, state in enumerate(states[: self.env_num]):
             if state:
-                self._apply(OnRunner("load_lasting_state", (state,)), self._chosen([env_id]))
+                self._apply(RunnerCall("load_lasting_state", (state,)), self._chosen([env_id]))
 
     def _episode_states(self, ready: Ready) -> dict[str, Any]:
         try:
-            runners = self._apply(OnRunner("state_dict"), list(range(self.env_num)))
+            runners = self._apply(RunnerCall("state_dict"), list(range(self.env_num)))
         except EnvError:
             if self.closed:  # Otherwise the env was rebuilt, and the run goes on.
                 raise
             return {}
-        runners = [None if env_id in self._revived else state for env_id, state in enumerate(runners)]
+        runners = [None if env_id in self._rebuilt_obs else state for env_id, state in enumerate(runners)]
         return {"runners": runners, "obs": ready.obs, "first": ready.first}
 
     def _restore_episodes(self, episodes: dict[str, Any]) -> list[int]:
         if not episodes:
             return list(range(self.env_num))
         obs, first = map_leaves(np.copy, episodes["obs"]), episodes["first"].copy()
-        replays = {
-            env_id: OnRunner("replay", (state, map_leaves(itemgetter(env_id), obs)))
+        calls = {
+            env_id: RunnerCall("restore", (state, map_leaves(itemgetter(env_id), obs)))
             for env_id, state in enumerate(episodes["runners"])
             if state is not None
         }
-        results = self._request("call", replays)
-        if unsure := [env_id for env_id, result in results.items() if result is Replayed.OTHER_REWARDS]:
+        results = self._request("call", calls)
+        if unsure := [env_id for env_id, result in results.items() if result is RestoreResult.OTHER_REWARDS]:
             log.warning("Envs %s are back at their observations, but paid other rewards on the way there.", unsure)
         lost = [
-            each for each in range(self.env_num) if results.get(each) not in (Replayed.SAME, Replayed.OTHER_REWARDS)
+            each
+            for each in range(self.env_num)
+            if results.get(each) not in (RestoreResult.EXACT, RestoreResult.OTHER_REWARDS)
         ]
         for env_id in lost:
             reply = results.get(env_id)
             if type(reply) is not Fault:
                 reply = self._request("reset", {env_id: self._seeds and self._seeds[env_id]})[env_id]
-            self._charge_all({env_id: reply})
-            assign(obs, env_id, self._revive(env_id) if type(reply) is Fault else reply)
+            self._spend_restarts({env_id: reply})
+            assign(obs, env_id, self._rebuild(env_id) if type(reply) is Fault else reply)
         first[lost] = True
         self._ready = Ready(self._ids, obs, first)
         return lost
 
     def _close(self) -> None:
-        backend, self._backend = self._backend, None
+        executor, self._executor = self._executor, None
         self._replies.clear()
         self._in_flight.clear()
-        self._revived.clear()
-        if backend is not None:
-            backend.close()
+        self._rebuilt_obs.clear()
+        if executor is not None:
+            executor.close()
 
-    def _send(self, method: str, arguments: dict[int, Any]) -> None:
-        if self._revived and method == "step":  # These actions were chosen for episodes that are gone.
-            self._replies |= dict.fromkeys(arguments.keys() & self._revived.keys(), _ALREADY_REVIVED)
-            arguments = {env_id: action for env_id, action in arguments.items() if env_id not in self._revived}
-        self._backend.send(method, arguments)
+    def _send(self, method: Method, arguments: Arguments) -> None:
+        if self._rebuilt_obs and method == "step":  # These actions were chosen for episodes that are gone.
+            self._replies |= dict.fromkeys(arguments.keys() & self._rebuilt_obs.keys(), _ALREADY_REBUILT)
+            arguments = {env_id: action for env_id, action in arguments.items() if env_id not in self._rebuilt_obs}
+        assert self._executor is not None
+        self._executor.send(method, arguments)
         self._in_flight.update(arguments)
 
-    def _pump(self, timeout: float | None) -> None:
-        for env_id, reply in self._backend.wait(timeout):
+    def _read_replies(self, timeout: float | None) -> None:
+        assert self._executor is not None
+        for env_id, reply in self._executor.wait(timeout).items():
             self._replies[env_id] = reply
             self._in_flight.discard(env_id)
 
     def _await(self, env_ids: Collection[int]) -> None:
         while not self._in_flight.isdisjoint(env_ids):
-            self._pump(None)
+            self._read_replies(None)
 
-    def _request(self, method: str, arguments: dict[int, Any]) -> dict[int, Any]:
-        """Send, and wait for these envs' replies."""
+    def _request(self, method: Method, arguments: Arguments) -> Replies:
+        """Send a request, and wait for these envs' replies."""
         self._send(method, arguments)
         return self._replies_of(arguments)
 
-    def _replies_of(self, env_ids: Collection[int]) -> dict[int, Any]:
+    def _replies_of(self, env_ids: Collection[int]) -> Replies:
         self._await(env_ids)
         return {env_id: self._replies.pop(env_id) for env_id in env_ids}
 
-    def _charge_all(self, replies: dict[int, Any]) -> None:
+    def _spend_restarts(self, replies: Replies) -> None:
         for env_id, reply in replies.items():
             if type(reply) is Fault:
-                self._charge(env_id, reply)
+                self._spend_restart(env_id, reply)
 
-    def _build(self, env_ids: Sequence[int]) -> list[tuple[Space, Space]]:
-        spaces: dict[int, Any] = {}
+    def _build(self, env_ids: Sequence[int]) -> list[EnvSpaces]:
+        spaces: dict[int, EnvSpaces] = {}
         while missing := [env_id for env_id in env_ids if env_id not in spaces]:
             replies = self._request("build", {env_id: self._factories[env_id] for env_id in missing})
-            self._charge_all(replies)
+            self._spend_restarts(replies)
             spaces |= {env_id: reply for env_id, reply in replies.items() if type(reply) is not Fault}
         return [spaces[env_id] for env_id in env_ids]
 
-    def _revive(self, env_id: int) -> Tree:
-        """Rebuild an env whose fault has been charged. Returns its first observation."""
-        if env_id in self._revived:
-            return self._revived.pop(env_id)
+    def _rebuild(self, env_id: int) -> Tree:
+        """Rebuild an env on whose fault a restart has been spent, and return its first observation."""
+        if env_id in self._rebuilt_obs:
+            return self._rebuilt_obs.pop(env_id)
         while True:
             self._build([env_id])
             assigned = [(name, value) for (name, owner), value in self._attributes.items() if owner == env_id]
-            requests = [("call", partial(attributes.set_attribute, *attribute)) for attribute in assigned]
-            for method, argument in [*requests, ("reset", self._restart_seed(env_id))]:
+            requests: list[tuple[Method, object]] = [
+                ("call", partial(attributes.set_attribute, name, value)) for name, value in assigned
+            ]
+            requests.append(("reset", self._restart_seed(env_id)))
+            for method, argument in requests:
                 reply = self._request(method, {env_id: argument})[env_id]
                 if type(reply) is Fault:
-                    self._charge(env_id, reply)
+                    self._spend_restart(env_id, reply)
                     break
             else:
                 return reply
 
 
-def _is_new_fault(reply: Any) -> bool:
-    return type(reply) is Fault and reply is not _ALREADY_REVIVED
+def _is_new_fault(reply: object) -> bool:
+    return type(reply) is Fault and reply is not _ALREADY_REBUILT

@@ -9,27 +9,30 @@ from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 
-from pipeline.envs.faults import RESET, STEP, BadData
-from pipeline.envs.infos import SEALED, Sealed
-from pipeline.envs.workers.runner import copy_of_info, whole_numbers
+from pipeline.envs.faults import RESET, STEP, Phase
+from pipeline.envs.infos import BOXED_INFO_KEY, BoxedInfo, copy_of_info
+from pipeline.envs.validation import check_before_batching
 from pipeline.envs.wrappers import StepResult
 
 _PR_SET_PDEATHSIG = 1
 
 
-class VectorMember(gym.Wrapper[Any, Any, Any, Any]):
-    """Covers for what those vector envs do to their members' results. They lose the final observation of
-    an env that reuses its array, cast observations unchecked, and merge infos by the first one's type."""
+class SubEnv(gym.Wrapper[Any, Any, Any, Any]):
+    """Protects one env's results from the vector env that holds it.
 
-    enter_phase: Callable[[str], None] | None = None
+    Those vector envs lose the final observation of an env that reuses its array, cast observations
+    unchecked, and merge infos by the first one's type.
+    """
+
+    enter_phase: Callable[[Phase], None] | None = None  # Restarts the clock, if the env is timed.
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         if self.enter_phase is not None:
             self.enter_phase(RESET)
         obs, info = self.env.reset(**kwargs)
-        return self._checked(obs), {SEALED: Sealed(info)}
+        check_before_batching(self.observation_space, obs)
+        return obs, {BOXED_INFO_KEY: BoxedInfo(info)}
 
     def step(self, action: Any) -> StepResult:
         if self.enter_phase is not None:
@@ -37,35 +40,27 @@ class VectorMember(gym.Wrapper[Any, Any, Any, Any]):
         obs, reward, terminated, truncated, info = self.env.step(action)
         if terminated or truncated:
             obs, info = copy.deepcopy(obs), copy_of_info(info)
-        return self._checked(obs), reward, terminated, truncated, {SEALED: Sealed(info)}
-
-    def _checked(self, obs: Any) -> Any:
-        space: Any = self.observation_space
-        if space.shape is not None:
-            if np.shape(obs) != space.shape:
-                raise BadData(f"obs has shape {np.shape(obs)}, but its space declares {space.shape}")
-            if space.dtype.kind != "f":
-                whole_numbers("obs", np.asarray(obs), space.dtype)
-        return obs
+        check_before_batching(self.observation_space, obs)
+        return obs, reward, terminated, truncated, {BOXED_INFO_KEY: BoxedInfo(info)}
 
 
-def failed_member(error: BaseException, phase: str) -> tuple[int | None, str]:
-    """Which of a `SyncVectorEnv`'s envs raised, and in which phase. It does not say, but the traceback does."""
+def find_failed_subenv(error: BaseException, phase: Phase) -> tuple[int | None, Phase]:
+    """Find from the traceback which of a `SyncVectorEnv`'s envs raised, and in which phase."""
     frames = [(frame.f_locals.get("self"), frame.f_code.co_name) for frame, _ in traceback.walk_tb(error.__traceback__)]
-    members = [
+    subenvs = [
         each
         for owner, _ in frames
         if isinstance(owner, gym.vector.SyncVectorEnv)
         for each in getattr(owner, "envs", [])
     ]
     for owner, method in frames:
-        if isinstance(owner, VectorMember) and owner in members:
-            return members.index(owner), RESET if method == "reset" else phase
+        if isinstance(owner, SubEnv) and owner in subenvs:
+            return subenvs.index(owner), RESET if method == "reset" else phase
     return None, phase
 
 
 def die_with_parent_on_linux() -> None:
-    """For an `AsyncVectorEnv`'s worker, which would outlive a killed parent if its env hangs."""
+    """Call this in an `AsyncVectorEnv`'s worker, which would otherwise outlive a killed parent if its env hangs."""
     if sys.platform == "linux":
         signal.signal(signal.SIGINT, lambda number, frame: None)  # Ctrl-C is the parent's to handle.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

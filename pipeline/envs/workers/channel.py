@@ -1,23 +1,15 @@
-"""Messages between a manager and a worker process."""
+"""A two-way pipe for byte messages between a manager and a worker process."""
 
 import os
-import pickle
 import select
 import struct
-from typing import Any
-
-import cloudpickle
 
 _HEADER = struct.Struct("<Q")
 _CHUNK = 1 << 16
 
-# Two messages are no pickles, because they are sent in nearly every lockstep step.
-STEP_ALL = b"S"  # Step all your envs, with the actions in shared memory.
-PLAIN = b"P"  # No episode ended and nothing failed. The infos follow, pickled; the rest is in shared memory.
-
 
 class Channel:
-    """Pickles over two pipes. `multiprocessing.Connection` does the same at several times the cost a message."""
+    """Does what `multiprocessing.Connection` does, at a fraction of the cost for each message."""
 
     def __init__(self, read_from: int, write_to: int) -> None:
         self.read_from, self._write_to = read_from, write_to
@@ -26,12 +18,12 @@ class Channel:
         self._received, self.unsent = bytearray(), bytearray()
 
     def send(self, payload: bytes) -> None:
-        """If the pipe does not block and is full, the rest waits in `unsent` for a later `flush`."""
+        """Send a message. What a full non-blocking pipe does not take waits in `unsent` for a later `flush`."""
         self.unsent += _HEADER.pack(len(payload)) + payload
         self.flush()
 
     def flush(self) -> bool:
-        """Whether anything went out."""
+        """Write as much of `unsent` as possible, and return whether anything went out."""
         before = len(self.unsent)
         try:
             while self.unsent:
@@ -62,11 +54,3 @@ class Channel:
     def close(self) -> None:
         os.close(self.read_from)
         os.close(self._write_to)
-
-
-def dumps(message: Any) -> bytes:
-    """With the quick pickler if it can; cloudpickle also takes lambdas and an entry script's classes."""
-    try:
-        return pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-    except Exception:
-        return bytes(cloudpickle.dumps(message))

@@ -1,41 +1,33 @@
-"""What a manager asks of the place where its envs run."""
+"""The interface between an env manager and the place where its envs run."""
 
-import time
 from abc import ABC, abstractmethod
-from typing import Any
 
 from pipeline.data.spaces import Space
-from pipeline.envs.faults import Fault, Limits
-from pipeline.envs.workers.service import Replies
+from pipeline.envs.workers.messages import Arguments, Method, Replies
+
+POLL_SECONDS = 0.05  # No wait is longer, so that workers that are overdue or dead get noticed.
 
 
-class Backend(ABC):
-    """Each env that is sent a request gets exactly one reply, which may be a `Fault`, before its next."""
+class EnvExecutor(ABC):
+    """Runs a manager's requests on its envs.
+
+    An env that is sent a request gives exactly one reply, which may be a `Fault`, before it is sent the next.
+    """
 
     @abstractmethod
-    def send(self, method: str, arguments: dict[int, Any]) -> None:
-        """Ask for a method of `EnvService`, with an argument for each env."""
+    def send(self, method: Method, arguments: Arguments) -> None:
+        """Start this method of `EnvService` for each env in `arguments`."""
 
     @abstractmethod
     def wait(self, timeout: float | None) -> Replies:
-        """The replies that have arrived. Blocks until there is one, but may also return early with none."""
+        """Return the replies that have arrived. It waits for the first, but may return early with none."""
 
-    def share(self, observation_space: Space, action_space: Space) -> None:  # noqa: B027
-        """Told once that all envs have this layout, so that observations can take a faster way."""
+    def share_memory(self, observation_space: Space, action_space: Space) -> None:  # noqa: B027
+        """Pass steps through shared memory from now on, if that is quicker. All envs must fit these spaces."""
 
     @abstractmethod
     def close(self) -> None: ...
 
 
-def overdue(limits: Limits, phase: str, began: float) -> Fault | None:
-    limit = limits.of(phase)
-    return (
-        Fault(phase, limits.overrun(phase), lost=True)
-        if limit is not None and time.monotonic() - began > limit
-        else None
-    )
-
-
-def slice_of_wait(timeout: float | None) -> float:
-    """Waits are cut short to look for workers that are overdue or dead."""
-    return 0.05 if timeout is None else max(0.0, min(timeout, 0.05))
+def poll_seconds(timeout: float | None) -> float:
+    return POLL_SECONDS if timeout is None else max(0.0, min(timeout, POLL_SECONDS))

@@ -1,49 +1,45 @@
-"""One env, wherever it runs: checks what it returns, totals its episodes, and resets it when they end."""
+"""Steps one env, wherever it runs: checks what it returns, totals its episodes, and resets it when they end."""
 
 import copy
-import math
 from collections.abc import Callable
-from enum import Enum
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from pipeline.data.spaces import children, is_composite, is_supported
 from pipeline.data.trees import Tree, equal
-from pipeline.envs.faults import RESET, STEP, BadData, Fault, Overdue
-from pipeline.envs.infos import entry_of
+from pipeline.envs.faults import ENV_ERRORS, RESET, STEP, BadData, Fault, Phase
+from pipeline.envs.infos import copy_of_info, entry_of
+from pipeline.envs.validation import (
+    LARGEST_FLOAT32,
+    LOWEST_FLOAT32,
+    make_obs_copier,
+    reward_as_float,
+    short_vector_length,
+    with_step_numbers,
+)
 from pipeline.envs.workers.journal import MOST_STEPS, Journal
+from pipeline.envs.workers.messages import EpisodeEnd, RestoreResult, StepOutcome
+from pipeline.envs.wrappers import AnyEnv
 
-# obs, reward, terminated, truncated, info, and for a step that ends an episode, an Ending.
-Outcome = tuple[Tree, float, bool, bool, Any, Any]
-# The episode's total reward and length, and the next one's first observation, or the Fault of the reset.
-Ending = tuple[float, int, Any]
-
-ENV_ERRORS = (Exception, SystemExit, Overdue)
-LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
-_LOWEST = -LARGEST_FLOAT32
 _ARRAY = np.ndarray
-_NUMBERS = (float, int, np.number)
-_FEW = 48  # Up to here, summing in Python is quicker than np.isfinite.
-
-
-class Replayed(Enum):
-    SAME, OTHER_REWARDS, DIFFERENT = range(3)
+_new = object.__new__
 
 
 class EnvRunner:
-    """With `as_lists`, a step's observation is a list if it is a short vector of floats. One `tolist`
-    then serves as the copy, the shape check and the search for NaN."""
+    """Owns one env. It calls `enter_phase` when it goes on to work that gets a time limit of its own.
 
-    def __init__(self, env: gym.Env[Any, Any], enter_phase: Callable[[str], None], as_lists: bool) -> None:
+    With `as_lists`, a step's observation is a list if it is a short vector of floats. One `tolist`
+    then serves as the copy, the shape check and the search for NaN.
+    """
+
+    def __init__(self, env: AnyEnv, enter_phase: Callable[[Phase], None], as_lists: bool) -> None:
         self.env = env
         self._enter_phase = enter_phase
-        self._copy_obs = _checked_copier(env.observation_space, "obs")
-        space: Any = env.observation_space
-        self._list_length = space.shape[0] if as_lists and _is_short_vector(space) else 0
+        self._copy_obs = make_obs_copier(env.observation_space)
+        self._list_length = short_vector_length(env.observation_space) if as_lists else 0
         self._total, self._length, self._earlier_steps = 0.0, 0, 0
-        self._info: Any = None
+        self._info: object = None
         self._journal = Journal(env)
         self._record = self._journal.actions.append
         self._takes_scalars = isinstance(env.action_space, gym.spaces.Discrete)
@@ -52,42 +48,45 @@ class EnvRunner:
         self._total, self._length, self._earlier_steps = 0.0, 0, self._earlier_steps + self._length
         self._journal.begin_episode(seed)
         obs, self._info = self.env.reset(seed=seed)
-        self._journal.find_holders()
+        self._journal.find_state()
         try:
             return self._copy_obs(obs)
         except BadData as error:
-            raise self._located(error) from None
+            raise self._with_step_numbers(error) from None
 
-    def step(self, action: Any) -> Outcome:
-        if self._length < MOST_STEPS:  # A copy, because an env may work on its action in place.
+    def step(self, action: Any) -> StepOutcome:
+        if self._length < MOST_STEPS:  # It records a copy, because an env may work on its action in place.
             self._record(
                 action if self._takes_scalars else action.copy() if type(action) is _ARRAY else copy.deepcopy(action)
             )
         obs, reward, terminated, truncated, info = self.env.step(action)
         self._length += 1
         self._info = info
-        try:
+        try:  # The usual case is checked inline, since a call costs 1% of a CartPole step.
             values = obs.tolist() if self._list_length and type(obs) is _ARRAY and obs.ndim == 1 else ()
-            if values and len(values) == self._list_length and _LOWEST < sum(values) < LARGEST_FLOAT32:
+            if values and len(values) == self._list_length and LOWEST_FLOAT32 < sum(values) < LARGEST_FLOAT32:
                 obs = values
             else:
                 obs = self._copy_obs(obs)
             if type(reward) is not float:
-                reward = _as_float(reward)
-            if not _LOWEST <= reward <= LARGEST_FLOAT32:
+                reward = reward_as_float(reward)
+            if not LOWEST_FLOAT32 <= reward <= LARGEST_FLOAT32:
                 raise BadData(f"reward is {reward}")
         except BadData as error:
-            raise self._located(error) from None
+            raise self._with_step_numbers(error) from None
         self._total += reward
         if terminated or truncated:
-            return obs, reward, bool(terminated), bool(truncated), copy_of_info(info), self._end()
-        return obs, reward, False, False, info, None
+            return StepOutcome(obs, reward, bool(terminated), bool(truncated), copy_of_info(info), self._end_episode())
+        outcome = _new(StepOutcome)  # This saves the call to `__init__`.
+        outcome.obs, outcome.reward, outcome.info = obs, reward, info
+        outcome.terminated, outcome.truncated, outcome.end = False, False, None
+        return outcome
 
     def info_entry(self, key: str) -> Any:
         return copy.deepcopy(entry_of(self._info, key))
 
     def state_dict(self) -> dict[str, Any] | None:
-        """None if the episode is too long to be played again."""
+        """Return what `restore` needs, or None if the episode is too long to be played again."""
         if self._length > MOST_STEPS:
             return None
         return {"journal": self._journal.state_dict(), "total": self._total, "earlier_steps": self._earlier_steps}
@@ -98,108 +97,33 @@ class EnvRunner:
     def load_lasting_state(self, states: list[Any]) -> None:
         self._journal.load_lasting_state(states)
 
-    def replay(self, state: dict[str, Any], expected_obs: Tree) -> Replayed:
+    def restore(self, state: dict[str, Any], expected_obs: Tree) -> RestoreResult:
         """Play the saved episode again, up to where it was."""
         try:
             seed, actions = self._journal.rewind(state["journal"])
             obs = self.reset(seed)
             for action in actions:
                 self._enter_phase(STEP)  # Each step gets the whole time limit.
-                obs, *_, ending = self.step(action)
-                if ending is not None:
-                    return Replayed.DIFFERENT
-        except Exception:  # Actions for another situation may be illegal in this one.
-            return Replayed.DIFFERENT
+                outcome = self.step(action)
+                if outcome.end is not None:
+                    return RestoreResult.FAILED
+                obs = outcome.obs
+        except Exception:  # If the env has taken another course, the saved actions may be illegal.
+            return RestoreResult.FAILED
         if not equal(obs, expected_obs) or self._journal.generator_states() != state["journal"]["generators"]:
-            return Replayed.DIFFERENT
+            return RestoreResult.FAILED
         total, self._total, self._earlier_steps = self._total, state["total"], state["earlier_steps"]
-        return Replayed.SAME if total == self._total else Replayed.OTHER_REWARDS
+        return RestoreResult.EXACT if total == self._total else RestoreResult.OTHER_REWARDS
 
-    def _end(self) -> Ending:
+    def _end_episode(self) -> EpisodeEnd:
         total, length = self._total, self._length
         self._enter_phase(RESET)
         try:
-            return total, length, self.reset()
+            return EpisodeEnd(total, length, self.reset())
         except ENV_ERRORS as error:  # The step itself was good, and is kept.
-            return total, length, Fault.of(error, RESET)
+            return EpisodeEnd(total, length, Fault.of(error, RESET))
         finally:
             self._enter_phase(STEP)
 
-    def _located(self, error: BadData) -> BadData:
-        return located(str(error), self._length, self._earlier_steps + self._length)
-
-
-def copy_of_info(info: Any) -> Any:
-    """For an episode's last step: the reset that follows may clear containers that the env reuses."""
-    if type(info) is dict:
-        return {key: copy_of_info(value) for key, value in info.items()}
-    return info.copy() if type(info) in (list, np.ndarray) else info
-
-
-def located(problem: str, episode_step: int, step: int) -> BadData:
-    return BadData(f"{problem}, at step {step} of this env (step {episode_step} of its episode)")
-
-
-def describe_nonfinite(field: str, array: np.ndarray) -> str:
-    position = np.argwhere(~np.isfinite(array))[0].tolist()
-    return f"{field}{position or ''} is {'NaN' if np.isnan(array[tuple(position)]) else 'infinite'}"
-
-
-def _as_float(reward: Any) -> float:
-    try:
-        return float(reward if isinstance(reward, _NUMBERS) else np.asarray(reward).item())
-    except (TypeError, ValueError):
-        raise BadData(f"reward is {reward!r}, not one number") from None
-
-
-def _is_short_vector(space: Any) -> bool:
-    return (
-        is_supported(space)
-        and space.shape is not None
-        and space.dtype.kind == "f"
-        and len(space.shape) == 1
-        and space.shape[0] <= _FEW
-    )
-
-
-def whole_numbers(field: str, given: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    if given.dtype.kind == "f" and not np.isfinite(given).all():
-        raise BadData(describe_nonfinite(field, given))
-    array = given.astype(dtype)
-    if given.dtype != dtype and not np.array_equal(array, given):
-        raise BadData(f"{field} has values that its space's {dtype} can't hold")
-    return array
-
-
-def _checked_copier(space: Any, field: str) -> Callable[[Any], Tree]:
-    """From a member of the space to an array tree. It is a copy, because envs may reuse what they return."""
-    if not is_supported(space):
-        return lambda member: member
-    if is_composite(space):
-        parts = [(key, str(key), _checked_copier(child, f"{field}.{key}")) for key, child in children(space)]
-
-        def copy_tree(member: Any) -> Tree:
-            try:
-                return {name: copier(member[key]) for key, name, copier in parts}
-            except (LookupError, TypeError):
-                found = f"the keys {list(member)}" if isinstance(member, dict) else f"a {type(member).__name__}"
-                raise BadData(f"{field} does not have the parts {[key for key, _, _ in parts]}; got {found}") from None
-
-        return copy_tree
-
-    shape, dtype = space.shape, space.dtype
-    is_float = dtype.kind == "f"
-    is_short_vector = _is_short_vector(space)
-
-    def copy_array(member: Any) -> np.ndarray:
-        try:
-            array = np.array(member, dtype) if is_float else whole_numbers(field, np.asarray(member), dtype)
-        except (TypeError, ValueError) as error:
-            raise BadData(f"{field} is not an array of {dtype} ({error})") from None
-        if array.shape != shape:
-            raise BadData(f"{field} has shape {array.shape}, but its space declares {shape}")
-        if is_float and not (is_short_vector and math.isfinite(sum(array.tolist()))) and not np.isfinite(array).all():
-            raise BadData(describe_nonfinite(field, array))
-        return array
-
-    return copy_array
+    def _with_step_numbers(self, error: BadData) -> BadData:
+        return BadData(with_step_numbers(error, self._length, self._earlier_steps + self._length))

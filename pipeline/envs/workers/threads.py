@@ -1,52 +1,68 @@
-"""A thread for each env, and optionally one event loop for their coroutines."""
+"""Runs each env in a thread of its own, and optionally their coroutines on one event loop."""
 
 import asyncio
 import threading
 import time
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import Any
 
-from pipeline.envs.faults import CLOSE_SECONDS, Fault, Limits
-from pipeline.envs.workers.executor import Backend, overdue, slice_of_wait
-from pipeline.envs.workers.inline import check_distinct
-from pipeline.envs.workers.service import PHASE_OF, EnvService, Replies
+from pipeline.envs.faults import Fault, Phase
+from pipeline.envs.timeouts import CLOSE_SECONDS, Timeouts
+from pipeline.envs.workers.executor import POLL_SECONDS, EnvExecutor, poll_seconds
+from pipeline.envs.workers.messages import PHASE_OF, Arguments, Method, Replies
+from pipeline.envs.workers.service import EnvService, check_distinct_envs
 from pipeline.envs.wrappers import worker_thread
 
 
-class _Worker(threading.Thread):
-    """A daemon, because a thread that hangs can't be killed and must not keep the process alive."""
+class _EnvThread(threading.Thread):
+    """Serves one env. It is a daemon, because a thread that hangs can't be killed and must not keep the process alive.
 
-    def __init__(self, env_id: int, outbox: SimpleQueue[Any], loop: asyncio.AbstractEventLoop | None) -> None:
+    It has one request at a time. When `reply` is set, it puts itself on the `finished` queue.
+    """
+
+    def __init__(
+        self, env_id: int, finished: "SimpleQueue[_EnvThread]", loop: asyncio.AbstractEventLoop | None
+    ) -> None:
         super().__init__(name=f"rlpipe-env-{env_id}", daemon=True)
-        self.inbox: SimpleQueue[tuple[str, dict[int, Any]] | None] = SimpleQueue()
-        self.service = EnvService(self._report)
-        self.activity: tuple[str, float] | None = None
-        self._outbox, self._loop = outbox, loop
+        self.env_id, self.service = env_id, EnvService(self._report)
+        self.method: Method = "build"  # Of the latest request.
+        self.reply: object = None
+        self.phase: Phase | None = None  # None while it is idle.
+        self.phase_began = 0.0
+        self._inbox: SimpleQueue[Arguments | None] = SimpleQueue()
+        self._finished, self._loop = finished, loop
         self.start()
+
+    def request(self, method: Method, argument: object) -> None:
+        self.method = method
+        self._inbox.put({self.env_id: argument})
+
+    def stop(self) -> None:
+        """Have the thread close its env and end, once its present request is done."""
+        self._inbox.put(None)
 
     def run(self) -> None:
         if self._loop is not None:
             worker_thread.loop = self._loop
-        while (request := self.inbox.get()) is not None:
-            method, arguments = request
+        while (arguments := self._inbox.get()) is not None:
             try:
-                replies = self.service.handle(method, arguments)
+                self.reply = self.service.handle(self.method, arguments)[self.env_id]
             except BaseException as error:  # Whatever it is, the manager must not wait for ever.
-                replies = [(env_id, Fault.of(error, PHASE_OF[method])) for env_id in arguments]
-            self.activity = None
-            self._outbox.put((self, method, replies))
+                self.reply = Fault.of(error, PHASE_OF[self.method])
+            self.phase = None
+            self._finished.put(self)
         self.service.close_all()
 
-    def _report(self, env_id: int, phase: str) -> None:
-        self.activity = (phase, time.monotonic())
+    def _report(self, env_id: int, phase: Phase) -> None:
+        self.phase_began = time.monotonic()  # First, so that a reader never pairs the new phase with an old time.
+        self.phase = phase
 
 
-class ThreadBackend(Backend):
-    def __init__(self, limits: Limits, *, with_event_loop: bool) -> None:
-        self._limits = limits
-        self._workers: dict[int, _Worker] = {}
-        self._outbox: SimpleQueue[tuple[_Worker, str, Replies]] = SimpleQueue()
+class ThreadExecutor(EnvExecutor):
+    def __init__(self, timeouts: Timeouts, *, with_event_loop: bool) -> None:
+        self._timeouts = timeouts
+        self._threads: dict[int, _EnvThread] = {}
+        self._finished: SimpleQueue[_EnvThread] = SimpleQueue()
         self._next_check = 0.0
         self._loop = asyncio.new_event_loop() if with_event_loop else None
         if self._loop is not None:
@@ -55,51 +71,48 @@ class ThreadBackend(Backend):
             )
             self._loop_thread.start()
 
-    def send(self, method: str, arguments: dict[int, Any]) -> None:
+    def send(self, method: Method, arguments: Arguments) -> None:
         for env_id, argument in arguments.items():
-            if env_id not in self._workers:
-                self._workers[env_id] = _Worker(env_id, self._outbox, self._loop)
-            self._workers[env_id].inbox.put((method, {env_id: argument}))
+            if env_id not in self._threads:
+                self._threads[env_id] = _EnvThread(env_id, self._finished, self._loop)
+            self._threads[env_id].request(method, argument)
 
     def wait(self, timeout: float | None) -> Replies:
-        replies: Replies = []
+        replies: Replies = {}
         with suppress(Empty):
-            worker, method, answers = self._outbox.get(timeout=slice_of_wait(timeout))
+            thread = self._finished.get(timeout=poll_seconds(timeout))
             while True:
-                replies += [answer for answer in answers if self._workers.get(answer[0]) is worker]
-                if method == "build":
-                    check_distinct(
-                        [
-                            runner.env
-                            for each in self._workers.values()
-                            for runner in each.service.runners.copy().values()
-                        ]
+                if self._threads.get(thread.env_id) is thread:
+                    replies[thread.env_id] = thread.reply
+                if thread.method == "build":
+                    check_distinct_envs(
+                        [runner for each in self._threads.values() for runner in each.service.runners.copy().values()]
                     )
-                worker, method, answers = self._outbox.get_nowait()
+                thread = self._finished.get_nowait()
         if time.monotonic() >= self._next_check:
-            self._next_check = time.monotonic() + slice_of_wait(None)
-            replies += self._abandon_overdue()
+            self._next_check = time.monotonic() + POLL_SECONDS
+            replies |= self._abandon_overdue()
         return replies
 
     def close(self) -> None:
-        workers, self._workers = self._workers.values(), {}
-        for worker in workers:
-            worker.inbox.put(None)
+        threads, self._threads = self._threads.values(), {}
+        for thread in threads:
+            thread.stop()
         deadline = time.monotonic() + CLOSE_SECONDS
-        for worker in workers:
-            worker.join(max(0.0, deadline - time.monotonic()))
+        for thread in threads:
+            thread.join(max(0.0, deadline - time.monotonic()))
         if self._loop is not None:
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._loop_thread.join(1.0)
             self._loop = None
 
     def _abandon_overdue(self) -> Replies:
-        """Such a thread is left to close its env if it ever returns, and its reply is ignored."""
-        faults: Replies = []
-        for env_id, worker in list(self._workers.items()):
-            if (activity := worker.activity) and (fault := overdue(self._limits, *activity)):
-                self._workers.pop(env_id).inbox.put(None)
-                faults.append((env_id, fault))
+        """Give up on threads that are out of time. If one ever returns, it closes its env, and its reply is ignored."""
+        faults: Replies = {}
+        for env_id, thread in list(self._threads.items()):
+            if (phase := thread.phase) and (fault := self._timeouts.fault_if_overdue(phase, thread.phase_began)):
+                self._threads.pop(env_id).stop()
+                faults[env_id] = fault
         return faults
 
 

@@ -1,0 +1,124 @@
+"""Builds the envs that a config describes, in whichever process they run."""
+
+import copy
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypeVar
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
+
+from pipeline.envs.managers.vector_subenvs import SubEnv, die_with_parent_on_linux
+from pipeline.envs.wrappers import (
+    AnyEnv,
+    AnyVectorEnv,
+    EnvOnDevice,
+    FallbackTimeLimit,
+    VectorEnvOnDevice,
+    adapt_coroutines,
+    has_coroutines,
+)
+from pipeline.kernel.errors import ConfigError
+
+T = TypeVar("T")
+
+
+@dataclass
+class EnvBuilder:
+    """Holds all that building an env takes, since a worker process has neither the config nor Gymnasium's registry."""
+
+    spec: EnvSpec
+    kwargs: dict[str, Any]
+    max_episode_steps: int | None
+    fallback_limit: int | None  # For an env that has no time limit.
+    device: str | None
+    wrappers: list[partial[Any]]
+
+    def make(self, own_kwargs: dict[str, Any]) -> AnyEnv:
+        kwargs = copy.deepcopy(self.kwargs | own_kwargs)
+        in_kwargs = kwargs.pop("max_episode_steps", None)
+        if in_kwargs is not None and not (isinstance(in_kwargs, int | float) and in_kwargs % 1 == 0 and in_kwargs):
+            raise ConfigError(f"env.kwargs.max_episode_steps: got {in_kwargs!r}, but expected a whole number of steps.")
+        limit = self.max_episode_steps or in_kwargs or self.spec.max_episode_steps
+        # The manager keeps the order of calls and checks every step, so Gymnasium's wrappers for that are left out.
+        bare = replace(self.spec, max_episode_steps=None, order_enforce=False, disable_env_checker=True)
+        with self._as_config_errors(kwargs):
+            env = gym.make(bare, **kwargs)
+        if has_coroutines(env.unwrapped):
+            env = adapt_coroutines(env.unwrapped)
+        if self.device is not None:
+            env = EnvOnDevice(env, self.device)
+        if limit is not None and limit > 0:
+            env = gym.wrappers.TimeLimit(env, int(limit))
+        elif self.fallback_limit is not None:
+            env = FallbackTimeLimit(env, self.fallback_limit)
+        return _wrapped(env, self.wrappers, for_vectors=False)
+
+    def _make_subenv(self, own_kwargs: dict[str, Any], parent_pid: int) -> AnyEnv:
+        if os.getpid() != parent_pid:
+            die_with_parent_on_linux()
+        return SubEnv(self.make(own_kwargs))
+
+    def make_vector(self, count: int, per_env_kwargs: list[dict[str, Any]]) -> AnyVectorEnv:
+        """Build the env's own vector implementation, unless it has none or the config addresses single envs."""
+        single = [wrapper for wrapper in self.wrappers if not _is_for_vectors(wrapper)]
+        kwargs = copy.deepcopy(self.kwargs)
+        mode, vector_kwargs = kwargs.pop("vectorization_mode", None), kwargs.pop("vector_kwargs", {})
+        mode = mode or (
+            "vector_entry_point" if self.spec.vector_entry_point and not single and not per_env_kwargs else "sync"
+        )
+        if mode in ("sync", "async"):
+            builder = replace(self, kwargs=kwargs, wrappers=single)
+            factories = [partial(builder._make_subenv, own, os.getpid()) for own in per_env_kwargs or [{}] * count]
+            env: AnyVectorEnv = (gym.vector.SyncVectorEnv if mode == "sync" else gym.vector.AsyncVectorEnv)(
+                factories, **vector_kwargs
+            )
+        elif single or per_env_kwargs:
+            raise ConfigError(
+                "env.kwargs.vectorization_mode: a native vector env has no single envs to wrap or vary. Use sync."
+            )
+        else:
+            if self.max_episode_steps is not None:
+                kwargs["max_episode_steps"] = self.max_episode_steps
+            with self._as_config_errors(kwargs):
+                env = gym.make_vec(self.spec, count, mode, **kwargs, **vector_kwargs)
+            if self.device is not None:
+                env = VectorEnvOnDevice(env, self.device)
+        return _wrapped(env, [wrapper for wrapper in self.wrappers if _is_for_vectors(wrapper)], for_vectors=True)
+
+    @contextmanager
+    def _as_config_errors(self, kwargs: dict[str, Any]) -> Iterator[None]:
+        try:
+            yield
+        except (gym.error.DependencyNotInstalled, ImportError) as error:
+            for extra in ("box2d", "mujoco"):
+                if f"gymnasium.envs.{extra}" in str(self.spec.entry_point) and extra in str(error).lower():
+                    raise ConfigError(
+                        f"env.id: {self.spec.id} needs an extra: pip install 'rlpipe[{extra}]'"
+                    ) from error
+            raise ConfigError(f"env.id: {self.spec.id} needs a package that is missing: {error}") from error
+        except TypeError as error:
+            if "argument" not in str(error):
+                raise
+            raise ConfigError(f"env.kwargs: {self.spec.id} can't be built with {kwargs}: {error}") from error
+
+
+def _wrapped(env: T, wrappers: list[partial[Any]], *, for_vectors: bool) -> T:
+    for wrapper in wrappers:
+        name = getattr(wrapper.func, "__name__", wrapper.func)
+        if _is_for_vectors(wrapper) != for_vectors:
+            raise ConfigError(
+                f"env.wrappers: {name} wraps vector envs. Set env.type=vector, or use its single-env twin."
+            )
+        try:
+            env = wrapper(env)
+        except TypeError as error:
+            raise ConfigError(f"env.wrappers: {name} can't be built with {wrapper.keywords}: {error}") from error
+    return env
+
+
+def _is_for_vectors(wrapper: partial[Any]) -> bool:
+    return isinstance(wrapper.func, type) and issubclass(wrapper.func, gym.vector.VectorWrapper)
