@@ -102,7 +102,6 @@ def _add_collector(cfg: Config) -> Any:
     task, env = current_task(), make_env_manager(cfg)
     as_seen = make_env_manager(cfg, evaluation=True) if cfg.get("self_play") else env
     policy = make_policy(cfg, as_seen.observation_space, as_seen.action_space)
-    assert isinstance(policy, Policy)  # A team's config has no `self_play`.
     warm_up = cfg.policy.random_collect_size
     if warm_up > cfg.max_env_step:
         raise ConfigError(
@@ -110,6 +109,7 @@ def _add_collector(cfg: Config) -> Any:
             f"{cfg.max_env_step}, so the learner would never update. Raise max_env_step, or shorten the warm-up."
         )
     if cfg.get("self_play"):
+        assert isinstance(policy, Policy)  # A team's config has no `self_play`.
         task.use(BattleCollector(cfg, policy, env, pool := OpponentPool(cfg, policy), warm_up))
         task.use(pool)
     else:

@@ -113,3 +113,8 @@ def rlpipe_process(*arguments):
 def long_case(*values, **options):
     """One case of a parametrized test, which `make test` leaves to `make long-test`."""
     return pytest.param(*values, marks=pytest.mark.long, **options)
+
+
+def long_unless(is_quick, *arguments):
+    """One case of a matrix, which is left to `make long-test` unless it `is_quick`."""
+    return pytest.param(*arguments, marks=[] if is_quick else [pytest.mark.long])

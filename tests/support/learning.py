@@ -36,11 +36,6 @@ def cell(algorithm, *rest):
     return pytest.param(algorithm, *rest, marks=[pytest.mark.long] if algorithm in _CLOSE_RELATIVES else [])
 
 
-def long_unless(is_quick, *arguments):
-    """One case of a matrix, which is left to `make long-test` unless it `is_quick`."""
-    return pytest.param(*arguments, marks=[] if is_quick else [pytest.mark.long])
-
-
 def learned(algorithm, env_id, kwargs, steps, overrides=None):
     common = {"env.id": env_id, "env.kwargs": kwargs, "policy.learn.lr": {"start": 1e-2, "end": 1e-3}, "threads": 1}
     settings = common | _SETTINGS[algorithm] | {"max_env_step": steps}

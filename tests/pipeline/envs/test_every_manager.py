@@ -33,7 +33,7 @@ class Echo(Scripted):
 
 
 @pytest.mark.parametrize("end", ["terminated", "truncated"])
-def test_case_2_only_real_steps_are_stored_each_env_in_order(manager, end):
+def test_only_real_steps_are_stored_each_env_in_order(manager, end):
     env = manager(counting(3, 3, 2, end=end))
     seen = run(PPOFStepCollector(0, Echo(), env, 7, between=[step_counter(env)]), steps=12)
     ids = set()
@@ -54,7 +54,7 @@ def test_case_2_only_real_steps_are_stored_each_env_in_order(manager, end):
     assert env.closed
 
 
-def test_case_2_when_all_episodes_end_together(manager):
+def test_only_real_steps_are_stored_when_all_episodes_end_together(manager):
     seen = run(PPOFStepCollector(0, Scripted(), manager(counting(3)), 9))
     batch = seen[0].trajectories
     assert (
@@ -64,7 +64,7 @@ def test_case_2_when_all_episodes_end_together(manager):
 
 
 @pytest.mark.parametrize("nested", [False, True])
-def test_case_5_an_env_that_reuses_its_array(manager, nested):
+def test_an_env_may_reuse_its_array(manager, nested):
     env = manager([partial(Mutating, nested, length=length) for length in (2, 3)])
     batch = run(PPOFStepCollector(0, Scripted(), env, 30))[0].trajectories
     obs, next_obs = (batch.obs.inner.count, batch.next_obs.inner.count) if nested else (batch.obs, batch.next_obs)
@@ -72,7 +72,7 @@ def test_case_5_an_env_that_reuses_its_array(manager, nested):
     assert torch.equal(next_obs[:, 1], obs[:, 1])
 
 
-def test_case_6_whole_episodes_none_lost_and_none_twice(manager):
+def test_each_whole_episode_is_delivered_once(manager):
     lengths = [1, 2, 3, 4, 5, 7, 11, 13]
     cfg = config("dqn", {"policy.collect.n_episode": 3})
     seen = run(EpisodeCollector(cfg, Scripted(), manager(counting(*lengths)), 5), steps=60)
@@ -84,7 +84,7 @@ def test_case_6_whole_episodes_none_lost_and_none_twice(manager):
         delivered[env] += 1
 
 
-def test_case_7_evaluation_gives_each_env_its_share(manager):
+def test_evaluation_gives_each_env_its_share(manager):
     with closing(manager(counting(1, 20))) as env:
         assert evaluate(Scripted(), env, 4, seed=0) == [1, 1, 20, 20]
 

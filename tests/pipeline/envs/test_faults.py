@@ -17,7 +17,7 @@ from middleware import EpisodeCollector, PPOFStepCollector, whole_episodes
 from pipeline import load_policy, task
 from pipeline.envs import EnvError, ParallelEnvManager, SerialEnvManager
 from pipeline.training import train
-from tests.support.helpers import ROOT, Scripted, config, run
+from tests.support.helpers import ROOT, Scripted, config, long_unless, run
 from tests.support.managers import IN_PROCESSES, MANAGERS, lanes
 from tests.support.processes import children, is_alive, wait_until
 from tests.support.toy_envs import Faulty, Sized, Sleepy
@@ -38,7 +38,7 @@ def collect_until_it_fails(env):
 
 @pytest.mark.parametrize("name", MANAGERS)
 @pytest.mark.parametrize(("how", "words"), [("nan", r"obs[1] is NaN"), ("inf", "reward is inf"), ("shape", "shape")])
-def test_case_16_bad_data_is_caught_where_it_enters(name, how, words):
+def test_bad_data_is_caught_where_it_enters(name, how, words):
     error = collect_until_it_fails(MANAGERS[name](with_faulty_env_2(length=30, how=how, at=37)))
     assert words in str(error)
     assert "Env 2 failed in step" in str(error)
@@ -48,7 +48,7 @@ def test_case_16_bad_data_is_caught_where_it_enters(name, how, words):
 
 @pytest.mark.parametrize("kind", ["serial", "parallel", "async", "vector"])
 @pytest.mark.parametrize("how", ["nan", "inf"])
-def test_case_16_the_last_checkpoint_stays_finite(kind, how):
+def test_bad_data_leaves_the_last_checkpoint_finite(kind, how):
     env = dict(
         id="tests.support.toy_envs:Faulty-v0", type=kind, num_envs=3, per_env_kwargs=[{}, {}, dict(how=how, at=37)]
     )
@@ -58,7 +58,7 @@ def test_case_16_the_last_checkpoint_stays_finite(kind, how):
     assert all(tensor.isfinite().all() for tensor in load_policy(cfg.run_dir).state_dict().values())
 
 
-CASE_23 = [
+FAULTS = [
     *((name, how) for name in IN_PROCESSES for how in ("raise", "exit", "hang")),
     *(
         (name, how)
@@ -69,9 +69,14 @@ CASE_23 = [
 ]
 
 
-@pytest.mark.parametrize("phase", ["constructor", "reset", "step"])
-@pytest.mark.parametrize(("name", "how"), CASE_23)
-def test_case_23_an_env_that_raises_exits_or_hangs(name, how, phase):
+@pytest.mark.parametrize(
+    ("name", "how", "phase"),
+    [
+        long_unless(phase == "step" or name == "parallel" or how in ("raise", "sys.exit"), name, how, phase)
+        for (name, how), phase in product(FAULTS, ["constructor", "reset", "step"])
+    ],
+)
+def test_an_env_that_raises_exits_or_hangs_is_named_with_its_phase(name, how, phase):
     before, began = children(), time.monotonic()
     error = collect_until_it_fails(MANAGERS[name](with_faulty_env_2(how=how, phase=phase), **TIMEOUTS))
     assert time.monotonic() - began < 10
@@ -108,8 +113,13 @@ def until_env_2_is_back(collector, env):
     return run(*collector, stop, steps=10**6)
 
 
-@pytest.mark.parametrize(("name", "how"), RESTARTS)
-@pytest.mark.parametrize(("phase", "at"), [("step", 8), ("reset", 2)])
+@pytest.mark.parametrize(
+    ("name", "how", "phase", "at"),
+    [
+        long_unless(name == "parallel" or (phase == "step" and how != "hang"), name, how, phase, at)
+        for (name, how), (phase, at) in product(RESTARTS, [("step", 8), ("reset", 2)])
+    ],
+)
 def test_a_restart_cuts_the_episode_at_its_last_good_step(name, how, phase, at, caplog):
     if how == "nan" and phase == "reset":
         how = "sys.exit"
@@ -223,9 +233,13 @@ ENDINGS = [*product(["SIGINT", "SIGTERM", "SIGKILL"], ["running", "frozen"]), (N
 
 @pytest.mark.parametrize(
     ("manager", "ending", "state"),
-    [*((manager, *each) for manager in ("parallel", "async") for each in ENDINGS), ("vector", "SIGKILL", "hanging")],
+    [
+        *(long_unless(state != "running", "parallel", ending, state) for ending, state in ENDINGS),
+        *(long_unless(each == ("SIGINT", "running"), "async", *each) for each in ENDINGS),
+        ("vector", "SIGKILL", "hanging"),
+    ],
 )
-def test_case_24_nothing_outlives_the_parent(manager, ending, state):
+def test_no_worker_outlives_the_parent(manager, ending, state):
     Path("script.py").write_text(SCRIPT)
     shared_before = set(Path("/dev/shm").iterdir())
     with Path("stderr").open("w") as stderr:

@@ -6,7 +6,8 @@ import pytest
 from pipeline import load_config
 from pipeline.trained.scoring import score_run
 from pipeline.training import train
-from tests.support.learning import learned, long_unless
+from tests.support.helpers import long_unless
+from tests.support.learning import learned
 from tests.support.toy_envs import Match
 
 STEPS = {"ppo": 6400, "a2c": 12800, "impala": 12800, "dqn": 4000, "c51": 4000, "qrdqn": 4000}
