@@ -15,7 +15,7 @@ from pipeline.cluster.links.leader import LeaderLink
 from pipeline.cluster.links.messages import Report
 from pipeline.cluster.process_groups import connect_to_store, host_store
 from pipeline.policies.adapter import adapt
-from pipeline.runs.checkpoints.snapshot import TaskState
+from pipeline.runs.checkpoints.task_state import TaskState
 
 
 def invite_learners(link: LeaderLink, traffic: Traffic, ctx: Context, handle_next_report: Callable[[], Report]) -> None:

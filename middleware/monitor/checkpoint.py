@@ -27,7 +27,7 @@ from pipeline.runs.checkpoints.numbered import (
     prune_checkpoints,
     save_checkpoint,
 )
-from pipeline.runs.checkpoints.snapshot import TaskState
+from pipeline.runs.checkpoints.task_state import TaskState
 from pipeline.runs.directory import RunDirectory, counters_of, open_run
 from pipeline.runs.json_files import DamagedError
 from pipeline.runs.resume.restore import Restorer

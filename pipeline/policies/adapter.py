@@ -14,7 +14,7 @@ from pipeline.data.batch import Batch
 from pipeline.data.trees import Tree
 from pipeline.kernel.errors import UsageError
 from pipeline.policies.common.acting_state import acting_state_of, load_acting_state_into
-from pipeline.policies.common.masking import Masks
+from pipeline.policies.masks import Masks
 from pipeline.policies.protocol import (
     ActingMethod,
     ActingState,

@@ -28,9 +28,9 @@ from pipeline.models.encoders import Features, NetworkInput, RecurrentEncoder, e
 from pipeline.models.gradient_steps import GradientSteps
 from pipeline.models.optimizers import FlatAdam, Optimizer
 from pipeline.policies.common import building, checks
-from pipeline.policies.common.masking import masks_for
 from pipeline.policies.common.replay_batch import ReplayBatch, as_single_steps
 from pipeline.policies.common.subclassing import stock_class_of
+from pipeline.policies.masks import masks_for
 from pipeline.policies.protocol import ActingMethod, ArrayActor, Metrics, Observations
 from pipeline.policies.stock import StockPolicy
 from pipeline.system.seeding import derive_seed, make_rng, seeded_globals

@@ -15,7 +15,7 @@ from pipeline.connectors.stages.multi_agent import AgentToModuleMapping
 from pipeline.data.batch import Batch
 from pipeline.data.trees import Columns, Tree
 from pipeline.envs.timestep import Timestep
-from pipeline.policies.common.masking import Masks
+from pipeline.policies.masks import Masks
 
 Observations = Tensor | Batch | Tree  # A row for each env. Dict and Tuple spaces give a `Batch`, or a dict of arrays.
 ActingMethod = Literal["collect", "greedy"]

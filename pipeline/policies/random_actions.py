@@ -11,7 +11,7 @@ from pipeline.data.masks import sample_allowed
 from pipeline.data.spaces import Space, allocate, leaf_spaces, write_row
 from pipeline.data.trees import Columns, Tree, row_count
 from pipeline.policies.adapter import StandIn, adapt
-from pipeline.policies.common.masking import Masks
+from pipeline.policies.masks import Masks
 from pipeline.policies.protocol import ActingMethod, ArrayActor, PolicyConnectors
 
 

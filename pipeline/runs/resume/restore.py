@@ -9,7 +9,7 @@ from pipeline.kernel.context import LearningContext
 from pipeline.kernel.errors import ConfigError, log
 from pipeline.kernel.task import current_task
 from pipeline.runs.checkpoints.numbered import Checkpoint, newest_whole, save_checkpoint, set_aside_after
-from pipeline.runs.checkpoints.snapshot import TaskState
+from pipeline.runs.checkpoints.task_state import TaskState
 from pipeline.runs.directory import RunDirectory
 from pipeline.runs.json_files import as_stored, read_json
 from pipeline.runs.origin import Origin
