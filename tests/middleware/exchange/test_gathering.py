@@ -9,7 +9,7 @@ launch = InProcessLauncher()
 
 
 def test_asynchronous_weights_arrive_whole_and_within_the_lag():
-    own = "cluster.collectors=[{custom: {sleep: 0}}, {custom: {sleep: 0.2}}]"  # Slower than three iterations, even under load.
+    own = "cluster.collectors=[{custom: {sleep: 0}}, {custom: {sleep: 0.2}}]"  # Over three iterations.
     launch(PROBE, "cluster.mode=async", "cluster.max_lag=3", own, "max_env_step=320")
     batches = notes(0, "obs")
     for version, batch in enumerate(batches, 1):

@@ -14,6 +14,7 @@ import pytest
 from tests.support.clusters import HALF_CPUS, two_raylets
 from tests.support.helpers import (
     ROOT,
+    long_case,
     metrics,
 )
 from tests.support.launcher import (
@@ -79,7 +80,7 @@ def test_an_error_on_a_collector_reaches_the_launcher(launch):
 
 
 @on("process_led_here", long=["ray"])
-@pytest.mark.parametrize(("fault", "said"), [("SIGKILL", "has died"), ("SIGSTOP", "has stopped answering")])
+@pytest.mark.parametrize(("fault", "said"), [("SIGKILL", "has died"), long_case("SIGSTOP", "has stopped answering")])
 def test_a_lost_collector_is_replaced(launch, fault, said):
     result = launch(PROBE, f"custom.fault={fault}", *["cluster.timeout=10"] * (fault == "SIGSTOP"))
     assert f"collector 1 (node 2) {said}. Replacing it" in result.stderr

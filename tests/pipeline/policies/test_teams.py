@@ -8,8 +8,7 @@ from pipeline import ConfigError, UsageError, load_policy
 from pipeline.envs import make_env_manager
 from pipeline.trained.scoring import score_run
 from tests.support.game_envs import HighCard
-from tests.support.helpers import config, metrics, policy_for, run, trained
-from tests.support.learning import long_unless
+from tests.support.helpers import config, long_unless, metrics, policy_for, run, trained
 
 TEAMS = ["ippo", "mappo"]
 
