@@ -39,7 +39,7 @@ def graph_of(algorithm, overrides, agent=None, mask=None):
         for weight in policy.model.parameters():
             weight.copy_(torch.randn(weight.shape, generator=generator) * 1.5 / weight[0].numel() ** 0.5)
             weight *= 0.1 if weight.ndim == 1 else 1
-    trained = TrainedPolicy(policy) if agent is None else TrainedTeam(policy, TrainedPolicy)
+    trained = TrainedPolicy(policy) if agent is None else TrainedTeam(policy)
     return Graph(source_policy_of(trained, agent, mask))
 
 

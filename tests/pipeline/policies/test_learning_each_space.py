@@ -10,7 +10,7 @@ from gymnasium import spaces
 from pipeline import ConfigError, UsageError
 from pipeline.models.encoders import ImageEncoder
 from pipeline.policies import make_policy
-from tests.support.helpers import config
+from tests.support.helpers import config, long_unless
 from tests.support.learning import (
     CONTINUOUS,
     DISCRETE,
@@ -18,7 +18,6 @@ from tests.support.learning import (
     ON_POLICY,
     assert_echoes,
     learned,
-    long_unless,
     play,
     returns,
 )
