@@ -17,9 +17,7 @@ from middleware.monitor.logger import online_logger
 from middleware.monitor.progress import progress_bar
 from middleware.monitor.termination import termination_checker
 from middleware.transform.advantage import gae_estimator, multi_agent_gae_estimator, vtrace_estimator
-from middleware.transform.compact import compact_observations, with_next_obs
-from middleware.transform.hindsight import hindsight_relabeler
-from middleware.transform.reshape import (
+from middleware.transform.episodes import (
     concat_episodes,
     pad_episodes,
     postprocess,
@@ -29,6 +27,8 @@ from middleware.transform.reshape import (
     truncate_cuts,
     whole_episodes,
 )
+from middleware.transform.hindsight import hindsight_relabeler
+from middleware.transform.next_obs import compact_observations, with_next_obs
 
 __all__ = [
     "BattleCollector",

@@ -11,7 +11,7 @@ import pytest
 from pipeline import load_config, load_policy
 from pipeline.config.loading import shipped_configs
 from pipeline.config.schema.algorithms import SCHEMAS
-from pipeline.trained.scoring import score_run
+from pipeline.trained.run_evaluation import score_run
 from pipeline.training import resume_run, train
 from tests.support.helpers import ROOT, metrics, python, same_tensors
 

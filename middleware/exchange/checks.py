@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from middleware.exchange.traffic import Traffic
+from middleware.exchange.traffic_plan import Traffic
 from pipeline import ConfigError, Context, OnlineRLContext, Role, UsageError, WiringError
 from pipeline.cluster.links.leader import LeaderLink
 from pipeline.cluster.links.messages import COUNTERS

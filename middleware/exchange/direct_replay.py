@@ -1,6 +1,6 @@
 """`cluster.replay=direct`: the collectors write to the learner's replay buffers themselves."""
 
-from middleware.exchange.traffic import Traffic
+from middleware.exchange.traffic_plan import Traffic
 from pipeline import Role
 from pipeline.cluster.links.transport import Backend
 from pipeline.cluster.replay_handle import ReplayHandle

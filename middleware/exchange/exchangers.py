@@ -35,7 +35,7 @@ class ContextExchanger(Middleware):
         from middleware.exchange.checks import check_fields_can_travel, check_launch
         from middleware.exchange.follower import FollowerExchange
         from middleware.exchange.leader import LeaderExchange
-        from middleware.exchange.traffic import Traffic
+        from middleware.exchange.traffic_plan import Traffic
         from pipeline.cluster.links.follower import FollowerLink
         from pipeline.cluster.links.leader import LeaderLink
 

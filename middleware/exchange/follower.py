@@ -19,10 +19,10 @@ from middleware.exchange.messages import (
     Learn,
     SetUpCollector,
 )
-from middleware.exchange.traffic import Traffic, read_fields
+from middleware.exchange.traffic_plan import Traffic, read_fields
 from middleware.exchange.weights import Weights, load_weights
 from middleware.learn.replay import data_pusher
-from middleware.transform.compact import with_next_obs
+from middleware.transform.next_obs import with_next_obs
 from pipeline import OnlineRLContext, Role, current_task
 from pipeline.cluster.links.follower import FollowerLink
 from pipeline.cluster.links.messages import EndRun

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from middleware.exchange.merging import merge
 from middleware.exchange.messages import Collect, CollectedData, Learn
-from middleware.exchange.traffic import Traffic, read_fields
+from middleware.exchange.traffic_plan import Traffic, read_fields
 from middleware.exchange.weights import Weights, weights_of
 from pipeline import Context, OnlineRLContext, Role, current_task
 from pipeline.cluster.links.leader import LeaderLink

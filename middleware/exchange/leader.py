@@ -8,7 +8,7 @@ from middleware.exchange.gathering import Gatherer
 from middleware.exchange.learners import invite_learners
 from middleware.exchange.messages import CollectedData, EvaluationResult, FinishRequest, Learn, SetUpCollector
 from middleware.exchange.remote_evaluation import RemoteEvaluation
-from middleware.exchange.traffic import Traffic
+from middleware.exchange.traffic_plan import Traffic
 from pipeline import OnlineRLContext, Role, TrainingError, current_task
 from pipeline.cluster.links.leader import LeaderLink
 from pipeline.cluster.links.messages import Lost, Report, ScriptEnded

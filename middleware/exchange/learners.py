@@ -6,7 +6,7 @@ import torch
 from torch.distributed import Store
 
 from middleware.exchange.messages import JoinLearners, ReadyToJoin
-from middleware.exchange.traffic import Traffic
+from middleware.exchange.traffic_plan import Traffic
 from middleware.exchange.weights import packed, unpacked
 from pipeline import Context, Role, current_task
 from pipeline.cluster.learner_group import DistributedLearnerGroup

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from middleware.exchange.messages import CollectedData
-from middleware.transform.compact import with_next_obs
+from middleware.transform.next_obs import with_next_obs
 from pipeline import Batch, OnlineRLContext, Role, declare
 from pipeline.connectors.stages.episodes import padded
 from pipeline.data.batch import with_same_columns

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from middleware.exchange.messages import Evaluate, EvaluationResult
-from middleware.exchange.traffic import Traffic, read_fields
+from middleware.exchange.traffic_plan import Traffic, read_fields
 from middleware.exchange.weights import Weights, load_weights, weights_of
 from middleware.monitor.evaluator import EvaluationListeners, interaction_evaluator
 from pipeline import Role, current_task

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from middleware.transform.compact import with_next_obs
+from middleware.transform.next_obs import with_next_obs
 from pipeline import Batch, ConfigError, OnlineRLContext, Role, UsageError, declare
 from pipeline.cluster.replay_handle import ReplayHandle
 from pipeline.config.validated import Config

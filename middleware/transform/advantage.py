@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from middleware.transform.connector_statistics import update_statistics
-from middleware.transform.reshape import collected
+from middleware.transform.episodes import collected
 from pipeline import Batch, OnlineRLContext, Role, UsageError, declare
 from pipeline.config.validated import Config
 from pipeline.data.batch import to_arrays

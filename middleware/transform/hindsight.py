@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from middleware.transform.compact import with_next_obs
+from middleware.transform.next_obs import with_next_obs
 from pipeline import Batch, ConfigError, OnlineRLContext, Role, UsageError, declare
 from pipeline.config.validated import Config
 from pipeline.data import trees

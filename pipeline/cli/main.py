@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from pipeline.cli.launch import launch, resume
-from pipeline.cli.outputs import COMMANDS
+from pipeline.cli.plot_play_export import COMMANDS
 from pipeline.cli.report import report_training
 from pipeline.kernel import startup
 from pipeline.kernel.errors import TrainingError, UsageError, error_text
@@ -79,7 +79,7 @@ def train(config: str, overrides: tuple[str, ...], seeds: str | None, jobs: int 
 @click.option("--best", is_flag=True, help="Score the checkpoint with the best evaluation during training.")
 def evaluate(run_dir: str, episodes: int, seed: int, as_json: bool, best: bool) -> None:
     """Score a run's newest checkpoint, acting greedily."""
-    from pipeline.trained.scoring import score_run
+    from pipeline.trained.run_evaluation import score_run
 
     returns = score_run(run_dir, episodes, seed, best=best)
     if as_json:

@@ -19,7 +19,7 @@ def _report(status: Progress) -> None:
 
 
 def _train_and_score(experiment: Experiment, seed: int) -> None:
-    from pipeline.trained.scoring import score_run
+    from pipeline.trained.run_evaluation import score_run
     from pipeline.training import resume_run, train
 
     cfg = experiment.config_of(seed)

@@ -15,7 +15,7 @@ from pipeline.kernel.errors import UsageError
 from pipeline.runs.output_files import replacing, writing
 from pipeline.system.imports import import_extra
 from pipeline.trained.loading import load_policy
-from pipeline.trained.scoring import find_users_code
+from pipeline.trained.run_evaluation import find_users_code
 
 
 def export_onnx(

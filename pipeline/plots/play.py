@@ -18,7 +18,7 @@ from pipeline.runs.output_files import replacing
 from pipeline.system.imports import import_object
 from pipeline.trained.evaluation import evaluate
 from pipeline.trained.loading import load_policy
-from pipeline.trained.scoring import find_users_code, first_env_seed
+from pipeline.trained.run_evaluation import find_users_code, first_env_seed
 
 _HEADLESS = {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy", "PYGAME_HIDE_SUPPORT_PROMPT": "1"}
 _OF_WORKERS = ("envs_per_worker", "worker_affinity", "backend", "exchange", "stack", "min_get", "max_get")

@@ -120,9 +120,9 @@ class LogSettings(Section):
     progress: bool = True
     """shows the progress bar"""
     tensorboard: bool = False
-    """writes [TensorBoard](watching.md) events in the run directory"""
+    """writes [TensorBoard](logging.md) events in the run directory"""
     wandb: Kwargs | None = None
-    """the arguments of [`wandb.init`](watching.md); `{}` turns it on"""
+    """the arguments of [`wandb.init`](logging.md); `{}` turns it on"""
 
 
 class Resources(Section):

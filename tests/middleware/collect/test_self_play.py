@@ -8,7 +8,7 @@ from middleware import BattleCollector, OpponentPool
 from pipeline import ConfigError, Role, declare
 from pipeline.envs import make_env_manager
 from pipeline.policies import make_policy
-from pipeline.trained.scoring import score_run
+from pipeline.trained.run_evaluation import score_run
 from tests.support.game_envs import HighCard
 from tests.support.helpers import config, long_case, run, trained
 from tests.support.learning import learned

@@ -23,7 +23,7 @@ from pipeline.envs import AsyncEnvManager, SerialEnvManager, make_env_manager
 from pipeline.policies import make_policy
 from pipeline.replay import ReplayBuffer
 from pipeline.trained.evaluation import evaluate
-from pipeline.trained.scoring import score_run
+from pipeline.trained.run_evaluation import score_run
 from tests.support.helpers import config, counters, policy_for, run, trained
 from tests.support.toy_envs import Counter
 

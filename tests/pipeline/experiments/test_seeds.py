@@ -14,7 +14,7 @@ from pipeline.experiments.experiment import parse_seeds
 from pipeline.experiments.parallelism import runs_that_fit
 from pipeline.experiments.results import in_words
 from pipeline.experiments.statistics import bootstrap_interval, interquartile_mean
-from pipeline.trained.scoring import score_run
+from pipeline.trained.run_evaluation import score_run
 from pipeline.training import train
 from tests.support.helpers import ROOT, config, metrics, same_tensors
 

@@ -8,7 +8,7 @@ from PIL import Image, ImageSequence
 
 from middleware import CkptSaver
 from pipeline.plots.play import record_video
-from pipeline.trained.scoring import score_run
+from pipeline.trained.run_evaluation import score_run
 from tests.support.helpers import config, policy_for, run
 from tests.support.outputs import refusal, rlpipe
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from pipeline import load_config
-from pipeline.trained.scoring import score_run
+from pipeline.trained.run_evaluation import score_run
 from pipeline.training import train
 from tests.support.helpers import long_unless
 from tests.support.learning import learned

@@ -11,7 +11,7 @@ from pipeline.envs import make_env_manager
 from pipeline.policies import make_policy
 from pipeline.trained.loading import load_policy
 from pipeline.trained.policy import TrainedPolicy
-from pipeline.trained.scoring import score_run
+from pipeline.trained.run_evaluation import score_run
 from tests.support.helpers import config, metrics, policy_for, run, trained
 from tests.support.learning import DISCRETE, ON_POLICY, play
 from tests.support.networks import OBS, Scale

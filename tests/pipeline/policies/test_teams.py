@@ -6,7 +6,7 @@ import pytest
 from middleware import StepCollector, gae_estimator, multi_agent_gae_estimator
 from pipeline import ConfigError, UsageError, load_policy
 from pipeline.envs import make_env_manager
-from pipeline.trained.scoring import score_run
+from pipeline.trained.run_evaluation import score_run
 from tests.support.game_envs import HighCard
 from tests.support.helpers import config, long_unless, metrics, policy_for, run, trained
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from middleware.transform.compact import with_next_obs
+from middleware.transform.next_obs import with_next_obs
 from pipeline import Batch, OnlineRLContext, Role, UsageError, declare
 from pipeline.connectors.stages.episodes import padded
 from pipeline.data.batch import column_names, with_same_columns

@@ -1,7 +1,7 @@
 """What a task's declarations say must travel between its nodes."""
 
 import middleware as mw
-from middleware.exchange.traffic import Traffic
+from middleware.exchange.traffic_plan import Traffic
 from pipeline import OnlineRLContext, Role, declare, task
 from tests.support.helpers import Scripted, counters
 
