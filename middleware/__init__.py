@@ -20,15 +20,13 @@ from middleware.transform.advantage import gae_estimator, multi_agent_gae_estima
 from middleware.transform.episodes import (
     concat_episodes,
     pad_episodes,
-    postprocess,
     reset_each_iteration,
-    reward_clipper,
-    store_on,
     truncate_cuts,
     whole_episodes,
 )
 from middleware.transform.hindsight import hindsight_relabeler
 from middleware.transform.next_obs import compact_observations, with_next_obs
+from middleware.transform.postprocess import postprocess, reward_clipper, store_on
 
 __all__ = [
     "BattleCollector",

@@ -34,3 +34,10 @@ def test_no_test_imports_another_test_module_or_a_benchmark():
         r"(from|import) (benchmarks\b|tests\.(?!support|release|conftest)\w|tests[\w.]*(\.| import )test_)"
     )
     assert [path.name for path in TESTS if forbidden.search(path.read_text())] == []
+
+
+def test_no_source_file_imports_our_own_modules_by_a_string():
+    by_string = re.compile(r"""(import_\w+|resolve_name|__import__|run_module)\(\s*f?["'](pipeline|middleware)\b""")
+    source = [*ROOT.glob("pipeline/**/*.py"), *ROOT.glob("middleware/**/*.py")]
+    assert by_string.search('import_object("middleware.recipes:on_policy", "recipe")')
+    assert [path.name for path in source if by_string.search(path.read_text())] == []

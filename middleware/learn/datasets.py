@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from middleware.monitor.observer import Observer
-from middleware.transform.episodes import collected
+from middleware.transform.collected import collected
 from pipeline import Batch, ConfigError, OfflineRLContext, OnlineRLContext, Role, UsageError, current_task, declare
 from pipeline.config.validated import Config
 from pipeline.data import trees

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from middleware.transform.collected import COLLECTED, collected
 from middleware.transform.connector_statistics import update_statistics
-from middleware.transform.episodes import collected
 from pipeline import Batch, OnlineRLContext, Role, UsageError, declare
 from pipeline.config.validated import Config
 from pipeline.data.batch import to_arrays
@@ -18,7 +18,7 @@ from pipeline.policies.adapter import adapt, require_methods
 from pipeline.policies.protocol import MultiAgentPolicy, Observations, PolicyProtocol, SupportsImportanceRatio
 from pipeline.system.profiling import counts_as
 
-_COLLECTED, _NEEDS_COLLECTOR = ("trajectories", "episodes"), "Add a StepCollector or an EpisodeCollector before it."
+_NEEDS_COLLECTOR = "Add a StepCollector or an EpisodeCollector before it."
 _ROUNDING = 1e-4  # By which an importance ratio misses 1 when the weights are the same.
 
 
@@ -33,7 +33,7 @@ def _squared_deviations(values: np.ndarray) -> float:
     return float(centred @ centred)
 
 
-@declare(role=Role.LEARNER, reads=[_COLLECTED], writes=["train_data", "updated_connectors"], hint=_NEEDS_COLLECTOR)
+@declare(role=Role.LEARNER, reads=[COLLECTED], writes=["train_data", "updated_connectors"], hint=_NEEDS_COLLECTOR)
 class gae_estimator(Middleware):
     """Writes `ctx.train_data`: the collected rows, with the columns `value`, `adv` and `value_target`."""
 
@@ -84,7 +84,7 @@ class gae_estimator(Middleware):
         return np.array(to_arrays(value), np.float32).reshape(-1)
 
 
-@declare(role=Role.LEARNER, reads=[_COLLECTED], writes=["train_data"], hint=_NEEDS_COLLECTOR)
+@declare(role=Role.LEARNER, reads=[COLLECTED], writes=["train_data"], hint=_NEEDS_COLLECTOR)
 class multi_agent_gae_estimator(Middleware):
     """For IPPO and MAPPO. Writes `ctx.train_data`: a dict with such rows for each member of the policy."""
 

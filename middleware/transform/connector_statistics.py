@@ -2,7 +2,7 @@
 
 from typing import cast
 
-from middleware.transform.episodes import collected
+from middleware.transform.collected import collected
 from pipeline import Batch, OnlineRLContext
 from pipeline.kernel.context import LearningContext
 from pipeline.policies.common.replay_batch import as_single_steps

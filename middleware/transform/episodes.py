@@ -1,26 +1,23 @@
-"""Small middleware that follow a collector, and edit or regroup what it delivered."""
+"""Middleware that cut, regroup or pad the episodes that a collector has delivered."""
 
 from collections import defaultdict
-from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 
+from middleware.transform.collected import COLLECTED, NEEDS_COLLECTOR, collected
 from middleware.transform.next_obs import with_next_obs
 from pipeline import Batch, OnlineRLContext, Role, UsageError, declare
 from pipeline.connectors.stages.episodes import padded
-from pipeline.data.batch import column_names, with_same_columns
+from pipeline.data.batch import with_same_columns
 from pipeline.data.segments import segment_ends
 from pipeline.envs import EnvManager
 from pipeline.kernel.declarations import Middleware
 
-_COLLECTED = ("trajectories", "episodes")
-_NEEDS_COLLECTOR = "Add a collector before it."
 
-
-@declare(role=Role.COLLECTOR, reads=["trajectories"], writes=["trajectories"], hint=_NEEDS_COLLECTOR)
+@declare(role=Role.COLLECTOR, reads=["trajectories"], writes=["trajectories"], hint=NEEDS_COLLECTOR)
 def truncate_cuts(ctx: OnlineRLContext) -> None:
     """Mark each env's last row as truncated, unless it ended its episode anyway. The envs go on."""
     batch = ctx.trajectories
@@ -29,19 +26,7 @@ def truncate_cuts(ctx: OnlineRLContext) -> None:
     batch.truncated[cut] = batch.done[cut] = True
 
 
-@declare(role=Role.COLLECTOR, reads=[_COLLECTED], hint=_NEEDS_COLLECTOR)
-class reward_clipper(Middleware):
-    """Clip the collected rewards to [-limit, limit]. Logged returns stay the env's."""
-
-    def __init__(self, limit: float = 1.0) -> None:
-        self._limit = limit
-
-    def __call__(self, ctx: OnlineRLContext) -> None:
-        for batch in ctx.episodes if ctx.trajectories is None else [ctx.trajectories]:
-            batch.reward.clamp_(-self._limit, self._limit)
-
-
-@declare(role=Role.COLLECTOR, reads=[_COLLECTED], hint=_NEEDS_COLLECTOR)
+@declare(role=Role.COLLECTOR, reads=[COLLECTED], hint=NEEDS_COLLECTOR)
 class reset_each_iteration(Middleware):
     """Reset all envs after each collection. The episodes that this cuts end as truncated."""
 
@@ -65,7 +50,7 @@ class whole_episodes(Middleware):
     def __call__(self, ctx: OnlineRLContext) -> None:
         batch = with_next_obs(ctx, ctx.trajectories)
         ctx.episodes, ctx.trajectories = [], None
-        for start, stop in _stretches(batch, ctx.trajectory_end_idx):
+        for start, stop in _segments(batch, ctx.trajectory_end_idx):
             env, piece = int(np.searchsorted(ctx.trajectory_end_idx, start)), batch[start:stop]
             episode_id, held = int(piece.env_data_id[0]), self._unfinished[env]
             if episode_id == self._last_delivered.get(env):
@@ -91,7 +76,7 @@ class whole_episodes(Middleware):
         return episode
 
 
-@declare(role=Role.LEARNER, reads=[_COLLECTED], writes=["train_data"], hint=_NEEDS_COLLECTOR)
+@declare(role=Role.LEARNER, reads=[COLLECTED], writes=["train_data"], hint=NEEDS_COLLECTOR)
 def pad_episodes(ctx: OnlineRLContext) -> None:
     """Write `ctx.train_data` of shape [pieces, longest, ...], zero-padded, with a `mask` of the real steps.
 
@@ -100,12 +85,12 @@ def pad_episodes(ctx: OnlineRLContext) -> None:
     batch, end_idx = collected(ctx)
     if batch is None:
         return
-    lengths = [stop - start for start, stop in _stretches(batch, end_idx)]
+    lengths = [stop - start for start, stop in _segments(batch, end_idx)]
     ctx.train_data, mask = padded(batch, lengths, max(lengths))
     ctx.train_data.mask = mask
 
 
-@declare(role=Role.LEARNER, reads=[_COLLECTED], writes=["train_data"], hint=_NEEDS_COLLECTOR)
+@declare(role=Role.LEARNER, reads=[COLLECTED], writes=["train_data"], hint=NEEDS_COLLECTOR)
 def concat_episodes(ctx: OnlineRLContext) -> None:
     """Write `ctx.train_data`: the episodes end to end, with a `mask` that is true throughout."""
     batch, _ = collected(ctx)
@@ -114,41 +99,5 @@ def concat_episodes(ctx: OnlineRLContext) -> None:
         batch.mask = torch.ones_like(batch.done)
 
 
-@declare(role=Role.COLLECTOR, reads=[_COLLECTED], hint=_NEEDS_COLLECTOR)
-class postprocess(Middleware):
-    """Replace `ctx.trajectories`, or each episode, by `function(batch)`, less the columns that start with `_`."""
-
-    def __init__(self, function: Callable[[Batch], Any]) -> None:
-        self._function = function
-
-    def __call__(self, ctx: OnlineRLContext) -> None:
-        if ctx.trajectories is not None:
-            ctx.trajectories = self._apply(ctx.trajectories)
-        if ctx.episodes is not None:
-            ctx.episodes = [self._apply(episode) for episode in ctx.episodes]
-
-    def _apply(self, batch: Batch) -> Batch:
-        result = self._function(batch)
-        result = batch if result is None else Batch(result)
-        return Batch({name: result[name] for name in column_names(result) if not name.startswith("_")})
-
-
-class store_on(postprocess):
-    """Move what was collected to a device, whichever ones the policy and the envs use."""
-
-    def __init__(self, device: torch.device | str) -> None:
-        target = torch.device(device)
-        super().__init__(lambda batch: batch.to(target))
-
-
-def collected(ctx: OnlineRLContext) -> tuple[Batch | None, list[int]]:
-    """The trajectories, or else the episodes end to end, as a new batch; and its end indices."""
-    if ctx.trajectories is not None:
-        return Batch(with_next_obs(ctx, ctx.trajectories)), ctx.trajectory_end_idx
-    if not ctx.episodes:
-        return None, []
-    return with_next_obs(ctx, Batch.cat(ctx.episodes)), (np.cumsum([len(each) for each in ctx.episodes]) - 1).tolist()
-
-
-def _stretches(batch: Batch, end_idx: list[int]) -> list[tuple[int, int]]:
+def _segments(batch: Batch, end_idx: list[int]) -> list[tuple[int, int]]:
     return list(pairwise([0, *(np.flatnonzero(segment_ends(batch, end_idx)) + 1).tolist()]))

@@ -14,6 +14,7 @@ from pipeline.kernel.errors import ConfigError, log
 from pipeline.system.imports import make_importable
 
 _CODING_COMMENT = re.compile(rb"\A(?:[ \t\f]*(?:#.*)?\r?\n)??[ \t\f]*#.*?coding[:=][ \t]*([-\w.]+)")  # PEP 263.
+_EMACS_LINE_ENDING = re.compile(r"-(unix|dos|mac)$")
 _MODULE_NAME = "<run_path>"  # As under runpy. No one can import it, so its classes are pickled by value.
 
 
@@ -45,7 +46,7 @@ def _read_source(path: Path) -> str:
         content = path.read_bytes()
     except OSError as error:
         raise ConfigError(f"{path} can't be read: {error.strerror}.") from error
-    declared = [name.decode() for name in _CODING_COMMENT.findall(content)]
+    declared = [_EMACS_LINE_ENDING.sub("", name.decode()) for name in _CODING_COMMENT.findall(content)]
     decoded = UnicodeDammit(content, declared, user_encodings=["utf-8", "cp1252", "latin-1"])
     source = decoded.unicode_markup or ""
     if "\0" in source:

@@ -19,6 +19,7 @@ from pipeline.config.schema.common import (
     SelfPlaySettings,
 )
 from pipeline.config.schema.replay import BufferSettings, ReplaySettings
+from pipeline.config.validation import schema_for
 
 if TYPE_CHECKING:
     _AttributeDict = dict[str, Any]  # easydict has no annotations.
@@ -64,7 +65,12 @@ class Config(_AttributeDict):
 
 
 def family_of(cfg: Config) -> Family:
-    return SCHEMAS[cfg.policy.type].family
+    return schema_for(cfg).family
+
+
+def is_multi_agent(cfg: Config) -> bool:
+    """Tell whether the algorithm is a team's. A script may have put any label in `policy.type` for its own policy."""
+    return cfg.policy.type in SCHEMAS and family_of(cfg) is Family.MULTI_AGENT
 
 
 def buffers_of(cfg: Config) -> list[BufferSettings]:

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from pipeline.config.schema.algorithms import SCHEMAS
 from pipeline.config.schema.common import ConfigSchema
-from pipeline.config.schema.fields import Schedule, Section
+from pipeline.config.schema.fields import ScheduleSettings, Section
 from pipeline.config.schema.replay import KINDS
 from pipeline.kernel.errors import ConfigError
 
@@ -44,7 +44,7 @@ def nearest(word: str, choices: Iterable[str]) -> str:
 def validate(raw: Mapping[str, Any]) -> dict[str, Any]:
     """Check a config, and return it with every default filled in and its schedules in absolute steps."""
     raw = {"env": {}, **raw}
-    schema = _schema_for(raw)
+    schema = schema_for(raw)
     try:
         config = schema.model_validate(raw)
     except ValidationError as error:
@@ -55,7 +55,7 @@ def validate(raw: Mapping[str, Any]) -> dict[str, Any]:
 
 def with_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Return a run's stored config, with the defaults of the keys that are newer than the run."""
-    config: Any = _schema_for(stored).model_validate(stored, extra="ignore")
+    config: Any = schema_for(stored).model_validate(stored, extra="ignore")
     if "cnn" not in config.policy.model.model_fields_set:  # Such a run's network flattens its images.
         config.policy.model.cnn = False
     return dict(_dump(config, config.max_env_step))
@@ -75,7 +75,7 @@ def _sections_in(annotation: object) -> Iterator[type[Section]]:
         yield from _sections_in(argument)
 
 
-def _schema_for(raw: Mapping[str, Any]) -> type[ConfigSchema]:
+def schema_for(raw: Mapping[str, Any]) -> type[ConfigSchema]:
     policy = raw.get("policy")
     kind = policy.get("type") if isinstance(policy, Mapping) else None
     if kind is None:
@@ -94,7 +94,7 @@ def _dump(section: object, max_env_step: int) -> Any:
     if not isinstance(section, BaseModel):
         return section
     plain = {name: _dump(value, max_env_step) for name, value in section}
-    if isinstance(section, Schedule):
+    if isinstance(section, ScheduleSettings):
         del plain["fraction"]
         plain["steps"] = section.steps or max(1, round(section.fraction * max_env_step))
     return plain

@@ -92,11 +92,10 @@ def _manager_options(settings: "EnvSettings") -> dict[str, Any]:
 
 
 def _find_spec(cfg: "Config", evaluation: bool) -> EnvSpec:
-    from pipeline.config.schema.common import Family
-    from pipeline.config.validated import family_of
+    from pipeline.config.validated import is_multi_agent
 
     is_self_play = bool(cfg.get("self_play"))
-    if not is_self_play and family_of(cfg) is not Family.MULTI_AGENT:
+    if not is_self_play and not is_multi_agent(cfg):
         return find_gymnasium_spec(cfg.env.id)
     wrap = partial(wrap_pettingzoo, mask_key=cfg.policy.action_mask, is_self_play=is_self_play, evaluation=evaluation)
     return find_pettingzoo_spec(cfg.env.id, wrap)

@@ -20,10 +20,10 @@ from pipeline.system.imports import import_extra
 BATCH_SIZES = (1, 7, 24)
 STEPS = 5
 TOLERANCE = 1e-4
-Episodes = list[Columns]  # For each step, the inputs that are not carried, with a row for each episode.
+StepInputs = list[Columns]  # For each step, the inputs that are not carried, with a row for each episode.
 
 
-def check_acts_alike(content: bytes, graph: Graph, episodes: Episodes) -> None:
+def check_acts_alike(content: bytes, graph: Graph, episodes: StepInputs) -> None:
     onnxruntime = import_extra("onnxruntime", "onnx", "Exporting to ONNX")
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
@@ -47,7 +47,7 @@ def check_acts_alike(content: bytes, graph: Graph, episodes: Episodes) -> None:
             raise refusal(graph, problem)
 
 
-def actions_of_policy(source: SourcePolicy, episodes: Episodes) -> NamedLeaves:
+def actions_of_policy(source: SourcePolicy, episodes: StepInputs) -> NamedLeaves:
     """Play the episodes through the policy, and return each part of the action as [steps, episodes, ...]."""
     space, count = source.policy.action_space, sum(BATCH_SIZES)
     actions = [allocate(space, count) for _ in episodes]
@@ -62,7 +62,7 @@ def actions_of_policy(source: SourcePolicy, episodes: Episodes) -> NamedLeaves:
 
 
 def actions_of_graph(
-    run: Callable[[NamedLeaves], Sequence[np.ndarray]], graph: Graph, episodes: Episodes
+    run: Callable[[NamedLeaves], Sequence[np.ndarray]], graph: Graph, episodes: StepInputs
 ) -> NamedLeaves:
     """Play the episodes through the graph in batches of each size, and return what `actions_of_policy` does."""
     batches = []
@@ -76,7 +76,7 @@ def actions_of_graph(
     return {name: np.concatenate([batch[name] for batch in batches], axis=1) for name in graph.action_names}
 
 
-def sampled_episodes(source: SourcePolicy) -> Episodes:
+def sampled_episodes(source: SourcePolicy) -> StepInputs:
     rng, rows, episodes = np.random.default_rng(0), sum(BATCH_SIZES), []
     for _ in range(STEPS):
         step = {"obs": _observations(source, rows, rng)}

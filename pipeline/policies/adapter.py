@@ -1,4 +1,4 @@
-"""Makes a policy that a user wrote implement `PolicyProtocol`. Only this module probes for optional members."""
+"""Makes a policy that a user wrote implement `PolicyProtocol`."""
 
 import copy
 import inspect

@@ -296,15 +296,15 @@ class ReplayBuffer(EnsembleMember):
         try:
             if self.batch_size is not None:
                 self._size_of(None)
-            self._ring = store = Ring(parts, arena, self._seed, shared=self._shared)
-            self.capacity = store.capacity
-            self.storage, self.writer, self.sampler = store.storage, store.writer, store.sampler
+            self._ring = ring = Ring(parts, arena, self._seed, shared=self._shared)
+            self.capacity = ring.capacity
+            self.storage, self.writer, self.sampler = ring.storage, ring.writer, ring.sampler
             if self.batch_size is not None:
                 self.check_batch_size(self.batch_size)
         except BaseException:
             arena.close()
             raise
-        self._samples_carry_info = store.tracks_generations or self.sampler.keeps_index or self.unit.kind == "sequence"
+        self._samples_carry_info = ring.tracks_generations or self.sampler.keeps_index or self.unit.kind == "sequence"
 
     def _check_write(self, batch: RowData, trajectory_end_idx: Sequence[int] | None) -> None:
         is_first = not (len(self.writer) or self.storage.example)

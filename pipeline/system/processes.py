@@ -4,7 +4,6 @@ A child runs this module and not the user's script, so a script needs no `__main
 parent, the lifeline, on whose closing its whole process group is killed.
 """
 
-import fcntl
 import json
 import os
 import pkgutil
@@ -71,6 +70,8 @@ def _die_with_parent(lifeline: int) -> None:
         if after_waiting:
             os.read(lifeline, 1)
         os.killpg(0, signal.SIGKILL)
+
+    import fcntl  # Here, so that the serial env manager needs no Unix.
 
     if not hasattr(fcntl, "F_SETSIG"):
         threading.Thread(target=kill_all, args=[True], daemon=True).start()

@@ -1,5 +1,5 @@
 from pipeline.config.schema.algorithms import SCHEMAS
-from pipeline.config.schema.fields import Schedule
+from pipeline.config.schema.fields import ScheduleSettings
 from pipeline.config.validation import valid_keys
 from tests.support.helpers import ROOT, python
 from tools.key_reference.catalog import all_keys
@@ -20,7 +20,7 @@ def test_every_key_that_is_accepted_is_listed():
     keys = {key for schema in SCHEMAS.values() for key in valid_keys(schema)}
     keys -= {key.replace("replay.", "replay.members.") for key in keys}  # A member has the buffer's own keys.
     schedules = {key.removesuffix(".fraction") for key in keys if key.endswith(".fraction")}
-    keys -= {f"{key}.{part}" for key in schedules for part in Schedule.model_fields}
+    keys -= {f"{key}.{part}" for key in schedules for part in ScheduleSettings.model_fields}
     leaves = {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
     assert leaves - {key.name for key in all_keys()} == set()
 

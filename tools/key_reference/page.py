@@ -10,7 +10,7 @@ from pydantic.fields import FieldInfo
 
 from pipeline.config.schema.algorithms import SCHEMAS
 from pipeline.config.schema.common import Family
-from pipeline.config.schema.fields import Device, ImportPath, Named, PathText, Schedule
+from pipeline.config.schema.fields import Device, ImportPath, Named, PathText, ScheduleSettings
 from pipeline.config.schema.replay import KINDS, SlicesSettings
 from tools.key_reference.catalog import Key, all_keys, is_section
 
@@ -114,7 +114,7 @@ def _default(info: FieldInfo) -> str:
     if info.is_required():
         return "required"
     value = info.get_default(call_default_factory=True)
-    if isinstance(value, Schedule):
+    if isinstance(value, ScheduleSettings):
         return f"{_value(value.start)} to {_value(value.end)} over {value.fraction:.0%}"
     return _value(value)
 
@@ -146,7 +146,7 @@ def _choices(annotation: Any, marks: Sequence[Any] = ()) -> list[str]:
     if annotation is Named:
         return ['`"module:name"`', "dict"]
     if origin is dict or is_section(annotation):
-        return ["schedule" if origin is None and issubclass(annotation, Schedule) else "dict"]
+        return ["schedule" if origin is None and issubclass(annotation, ScheduleSettings) else "dict"]
     if annotation is str:
         return [name for name, kind in _NAMED_STRINGS.items() if get_args(kind)[-1] in marks] or ["str"]
     return [annotation.__name__ + _range(marks)]

@@ -21,7 +21,7 @@ from pipeline.config.schema.fields import (
     PathText,
     Positive,
     Real,
-    Schedule,
+    ScheduleSettings,
     Section,
     Size,
     Weight,
@@ -37,13 +37,13 @@ class Family(Enum):
     MULTI_AGENT = "multi-agent"
 
 
-class EpsSchedule(Schedule):
+class EpsSchedule(ScheduleSettings):
     start: Fraction = 1.0
     end: Fraction = 0.05
     fraction: Positive = 0.1
 
 
-Scheduled = Annotated[Annotated[Positive, Tag("<number>")] | Annotated[Schedule, Tag("<schedule>")], BY_SHAPE]
+Scheduled = Annotated[Annotated[Positive, Tag("<number>")] | Annotated[ScheduleSettings, Tag("<schedule>")], BY_SHAPE]
 ScheduledEps = Annotated[Annotated[Fraction, Tag("<number>")] | Annotated[EpsSchedule, Tag("<schedule>")], BY_SHAPE]
 
 

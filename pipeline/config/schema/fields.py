@@ -77,7 +77,7 @@ class Section(BaseModel):
         def keys(self) -> Iterable[str]: ...
 
 
-class Schedule(Section):
+class ScheduleSettings(Section):
     start: Weight
     end: Weight = 0.0
     type: Literal["linear", "exp", "cosine"] = "linear"
@@ -92,7 +92,7 @@ class Schedule(Section):
 
 
 # Tags appear in pydantic's error locations; the brackets tell them from keys.
-BY_SHAPE = Discriminator(lambda value: "<schedule>" if isinstance(value, dict | Schedule) else "<number>")
+BY_SHAPE = Discriminator(lambda value: "<schedule>" if isinstance(value, dict | ScheduleSettings) else "<number>")
 
 
 class Named(Section):

@@ -129,13 +129,13 @@ class SACModel(ReplayModel):
     hidden_sizes: list[Size] = [256, 256]
 
 
-class Learn(Section):
+class SampledLearn(Section):
     lr: Scheduled = 3e-4
     batch_size: Size = 256
     max_grad_norm: Positive | None = None
 
 
-class CriticLearn(Learn):
+class CriticLearn(SampledLearn):
     tau: Rate = 0.005
     """how far an update moves the target networks"""
 

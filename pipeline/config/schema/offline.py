@@ -21,7 +21,7 @@ from pipeline.config.schema.fields import (
     Size,
     Weight,
 )
-from pipeline.config.schema.off_policy import CriticLearn, Learn, SoftLearn
+from pipeline.config.schema.off_policy import CriticLearn, SampledLearn, SoftLearn
 
 
 class OfflineModel(ModelSettings):
@@ -48,7 +48,7 @@ class BCModel(OfflineModel):
 
 class BCSettings(OfflineSettings):
     model: BCModel = Field(default_factory=BCModel)
-    learn: Learn = Field(default_factory=Learn)
+    learn: SampledLearn = Field(default_factory=SampledLearn)
 
 
 class BCConfig(OfflineConfig):

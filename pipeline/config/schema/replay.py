@@ -15,7 +15,7 @@ from pipeline.config.schema.fields import (
     Named,
     PathText,
     Positive,
-    Schedule,
+    ScheduleSettings,
     Section,
     Size,
     Weight,
@@ -48,7 +48,7 @@ class Items(Kind):
     device: Device = "cpu"
 
 
-class LazyStack(Kind):
+class LazyStackSettings(Kind):
     stack_dim: Count = 0
     """the axis along which a sample's columns are stacked"""
 
@@ -77,7 +77,7 @@ class Consuming(Kind):
     """draws after which a row retires"""
 
 
-class BetaSchedule(Schedule):
+class BetaSchedule(ScheduleSettings):
     start: Weight = 0.4
     end: Weight = 1.0
 
@@ -156,7 +156,7 @@ KINDS: dict[str, dict[str, type[Section]]] = {  # The first of each is the defau
         "device": OnDevice,
         "tensors": Tensors,
         "list": Items,
-        "lazy_stack": LazyStack,
+        "lazy_stack": LazyStackSettings,
     },
     "writer": {"round_robin": RoundRobin, "max_value": MaxValue, "immutable": RoundRobin},
     "sampler": {

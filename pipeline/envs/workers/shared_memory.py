@@ -21,7 +21,7 @@ _IDLE = -1.0
 _CODES = {phase: float(code) for code, phase in enumerate(PHASES)}
 
 
-class Activity(NamedTuple):
+class WorkerActivity(NamedTuple):
     env_id: int
     phase: Phase
     began: float  # In `time.monotonic` seconds.
@@ -46,10 +46,10 @@ class SharedActivity:
     def changed_at(self) -> float:
         return self._values[_CHANGED_AT]
 
-    def read(self) -> Activity | None:
+    def read(self) -> WorkerActivity | None:
         """Return what the worker is doing, or None if it is idle."""
         code, env_id, began = self._values[_PHASE_CODE], self._values[_ENV_ID], self._values[_CHANGED_AT]
-        return None if code == _IDLE else Activity(int(env_id), PHASES[int(code)], began)
+        return None if code == _IDLE else WorkerActivity(int(env_id), PHASES[int(code)], began)
 
 
 class StepTables:

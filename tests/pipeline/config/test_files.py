@@ -44,8 +44,9 @@ def test_a_file_means_the_same_however_it_was_saved(encoding, newline, caplog):
 
 
 @pytest.mark.parametrize("first", ["", "#!/usr/bin/env python\r\n", "# Шиши\n"])
-def test_a_declared_encoding_is_believed(first, caplog):
-    path = saved(f'{first}# coding: cp1251\n{MINIMAL}config["custom"] = dict(note="щи")'.encode("cp1251"))
+@pytest.mark.parametrize("name", ["cp1251", "cp1251-dos"])
+def test_a_declared_encoding_is_believed(first, name, caplog):
+    path = saved(f'{first}# coding: {name}\n{MINIMAL}config["custom"] = dict(note="щи")'.encode("cp1251"))
     assert (load_config(path).custom.note, caplog.text) == ("щи", "")
 
 

@@ -11,6 +11,8 @@ from pipeline.config.loading import as_config
 from pipeline.config.schema.algorithms import SCHEMAS
 from pipeline.config.schema.common import Family
 from pipeline.config.validated import Config, family_of
+from pipeline.envs import make_env_manager
+from pipeline.replay import ReplayBuffer
 from tests.support.helpers import config
 
 
@@ -39,3 +41,11 @@ def test_the_family_agrees_with_the_sections_that_the_config_has(algorithm):
         Family.MULTI_AGENT: "modules" in cfg.policy,
     }
     assert ([family for family, is_so in has.items() if is_so] or [Family.ON_POLICY]) == [family_of(cfg)]
+
+
+def test_a_script_may_relabel_the_type_for_a_policy_of_its_own():
+    cfg = load_config("cartpole_dqn")
+    cfg.policy.type = "mine"
+    assert make_env_manager(cfg).action_space.n == 2
+    with pytest.raises(ConfigError, match="unknown algorithm 'mine'"):
+        ReplayBuffer.from_config(cfg)
