@@ -12,6 +12,7 @@ from bs4.dammit import UnicodeDammit
 
 from pipeline.kernel.errors import ConfigError, log
 from pipeline.system.imports import make_importable
+from pipeline.system.object_names import remember_objects_in
 
 _CODING_COMMENT = re.compile(rb"\A(?:[ \t\f]*(?:#.*)?\r?\n)??[ \t\f]*#.*?coding[:=][ \t]*([-\w.]+)")  # PEP 263.
 _EMACS_LINE_ENDING = re.compile(r"-(unix|dos|mac)$")
@@ -38,6 +39,7 @@ def config_in(path: Path) -> Mapping[str, Any]:
             f"{path} must define `config` as a dict, such as "
             'config = dict(env=dict(id="CartPole-v1"), policy=dict(type="ppo")).'
         )
+    remember_objects_in(config, path)
     return config
 
 

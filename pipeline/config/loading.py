@@ -18,6 +18,7 @@ from pipeline.config.validated import Config
 from pipeline.config.validation import nearest, validate
 from pipeline.kernel.errors import ConfigError
 from pipeline.kernel.invocation import ConfigLoad, current_invocation
+from pipeline.system.object_names import remember_objects_in
 from pipeline.system.shipped import shipped_folder
 
 
@@ -25,11 +26,13 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: O
     """Return a checked config, as an `EasyDict` with every default filled in.
 
     `source` is a shipped config's name, the path of a `.py` file, or a dict. `overrides` is a list
-    of "dotted.key=value" strings, or a dict from dotted keys to values.
+    of "dotted.key=value" strings, or a dict from dotted keys to values. Wherever a key takes a "module:name"
+    string, it takes the class or function itself too.
     """
     invocation, path = current_invocation(), None
     number = invocation.config_calls
     invocation.config_calls += 1
+    remember_objects_in([source, overrides])
     if number in invocation.fixed_configs:
         with suppress(ConfigError):  # The file may have changed or gone since the run began.
             if not isinstance(source, Mapping):

@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from pipeline.kernel.errors import ConfigError, UsageError
+from pipeline.system.object_names import CONFIG_FILE, attribute_at, is_importable, remembered
 
 
 def make_importable(folder: str | Path) -> None:
@@ -64,9 +65,17 @@ def import_extra(name: str, extra: str, purpose: str) -> Any:
 
 def import_object(spec: str, key: str) -> Any:
     """Return what a "module:name" string names. `key` is the config key that holds the string."""
+    if (known := remembered(spec)) is not None:
+        return known
     module_name, _, name = spec.partition(":")
+    if not is_importable(spec) and attribute_at(sys.modules.get(module_name), name) is None:
+        home = "config file" if module_name.startswith(CONFIG_FILE) else "script or notebook"
+        raise ConfigError(
+            f"{key}: {name.partition('#')[0]} was defined in a {home} that this process has not run. "
+            'Move it into a module, and name it as "my_module:Name".'
+        )
     module = import_module(module_name, key)
-    if not hasattr(module, name):
+    if (found := attribute_at(module, name)) is None:
         near = difflib.get_close_matches(name, [each for each in dir(module) if each[0] != "_"], n=1, cutoff=0)
         raise ConfigError(f"{key}: {module_name} has no {name!r}." + (f" Did you mean {near[0]!r}?" if near else ""))
-    return getattr(module, name)
+    return found

@@ -18,6 +18,7 @@ from pipeline.config.schema.fields import (
     ImportPath,
     Kwargs,
     Named,
+    NameOrObject,
     PathText,
     Positive,
     Real,
@@ -25,6 +26,7 @@ from pipeline.config.schema.fields import (
     Section,
     Size,
     Weight,
+    named,
 )
 
 
@@ -48,7 +50,7 @@ ScheduledEps = Annotated[Annotated[Fraction, Tag("<number>")] | Annotated[EpsSch
 
 
 class EnvSettings(Section):
-    id: Annotated[str, Field(min_length=1)]
+    id: NameOrObject
     """as for `gymnasium.make`, so `"my_module:MyEnv-v0"` works"""
     kwargs: Kwargs = {}
     """JSON values for all envs"""
@@ -199,6 +201,7 @@ class CollectSettings(Section):
 
 def _stage(given: object) -> object:
     stage = given if isinstance(given, dict) else {"type": given}
+    stage = stage | {"type": named(stage.get("type"))}
     if not isinstance(stage.get("type"), str):
         raise ValueError('a stage is its type, or a dict with "type" and its options')
     return stage

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, model_validator
 
+from pipeline.system.object_names import is_importable, name_for
+
 
 def _number(value: object) -> object:
     if isinstance(value, bool):
@@ -34,7 +36,15 @@ def _storable(value: dict[str, Any]) -> dict[str, Any]:
     return dict(stored)
 
 
+def named(value: object) -> object:
+    """Replace a class or a function by its "module:name", and return any other value as it is."""
+    return name_for(value) if callable(value) else value
+
+
 def _import_path(value: object) -> object:
+    value = named(value)
+    if isinstance(value, str) and ":" in value and not is_importable(value):
+        return value
     if not isinstance(value, str) or not all(part.isidentifier() for part in value.replace(":", ".", 1).split(".")):
         raise ValueError('expected a "module:name" string')
     if ":" not in value:
@@ -59,15 +69,27 @@ Rate = Annotated[float, Field(gt=0, le=1), BeforeValidator(_number)]
 Device = Annotated[str, AfterValidator(_device)]
 Kwargs = Annotated[dict[str, Any], AfterValidator(_storable)]
 ImportPath = Annotated[str, BeforeValidator(_import_path)]
+NameOrObject = Annotated[str, Field(min_length=1), BeforeValidator(named)]  # A short name, or as `ImportPath`.
 PathText = Annotated[
     str, Field(min_length=1), BeforeValidator(lambda path: os.fspath(path) if isinstance(path, os.PathLike) else path)
 ]
+PathOrFunction = Annotated[PathText, BeforeValidator(named)]
 
 
 class Section(BaseModel):
-    """A group of config keys. A loaded config holds an `EasyDict` in its place, which this class describes."""
+    """A group of config keys: a pydantic model with an annotated field for each, and a nested class for each subgroup.
+
+    A nested class `Learn` is the subgroup `learn`. A loaded config holds an `EasyDict` in each section's place.
+    """
 
     model_config = ConfigDict(extra="forbid", defer_build=True)
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for name, nested in list(vars(cls).items()):
+            if isinstance(nested, type) and issubclass(nested, Section) and name.lower() not in vars(cls):
+                cls.__annotations__[name.lower()] = nested
+                setattr(cls, name.lower(), Field(default_factory=dict, validate_default=True))
 
     if TYPE_CHECKING:  # What that dict has beside its keys.
 

@@ -15,7 +15,7 @@ from pipeline.config.schema.common import (
 )
 from pipeline.config.schema.fields import (
     ImportPath,
-    PathText,
+    PathOrFunction,
     Positive,
     Real,
     Size,
@@ -38,7 +38,7 @@ class OfflineConfig(ConfigSchema):
     family = Family.OFFLINE
 
     recipe: ImportPath = "middleware.recipes:offline"
-    dataset: PathText | None = None
+    dataset: PathOrFunction | None = None
     """[what to learn from](offline.md), in place of replay and collection; each update counts as an env step"""
 
 

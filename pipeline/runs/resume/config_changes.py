@@ -1,5 +1,6 @@
 """Compares a run's stored config with the one that resumes it, and refuses what the stored state can't follow."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -28,7 +29,7 @@ _FIXED = (
 def changed_keys(stored: Mapping[str, Any], cfg: Mapping[str, Any]) -> list[str]:
     """List the dotted keys whose values differ. Raises `ConfigError` if one of them can't change in a resume."""
     before, now = dict(flattened(stored)), dict(flattened(as_stored(cfg)))
-    changed = [key for key in before if now.get(key) != before[key] and key != "run_dir"]
+    changed = [key for key in before if _unnumbered(now.get(key)) != _unnumbered(before[key]) and key != "run_dir"]
     changed += [key for key in now if key not in before and ".kwargs." in key]
     if fixed := [key for key in changed if any(f"{key}.".startswith(f"{each}.") for each in _FIXED)]:
         raise ConfigError(
@@ -44,3 +45,8 @@ def flattened(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
             yield from flattened(value, f"{prefix}{name}.")
         else:
             yield prefix + name, value
+
+
+def _unnumbered(value: object) -> object:
+    """Drop the number from a lambda's or a closure's name, which rises each time that its code runs."""
+    return re.sub(r"^(__main__:.*)#\d+$", r"\1", value) if isinstance(value, str) else value

@@ -1,0 +1,74 @@
+"""Names the classes and functions that a config holds, because a config is stored as JSON.
+
+An object that a module defines is named "module:name". Any other can't be imported, so this process remembers it: under
+"__main__:name" if it came from a script or a notebook, and under "__config__.stem:name" if it came from a config file.
+Another process learns the same names by running the same code.
+"""
+
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from functools import reduce
+from itertools import count
+from pathlib import Path
+
+SCRIPT = "__main__"
+CONFIG_FILE = "__config__"
+
+_remembered: dict[str, object] = {}
+_config_files: dict[str, Path] = {}
+
+
+def name_for(value: object, scope: str = SCRIPT) -> str:
+    """Return the name by which `import_object` finds this class or function."""
+    qualname = getattr(value, "__qualname__", f"<{type(value).__name__}>")
+    module = getattr(value, "__module__", None)
+    is_in_module = module in sys.modules and attribute_at(sys.modules[module], qualname) is value
+    if is_in_module and module != SCRIPT:
+        return f"{module}:{qualname}"
+    if known := next((name for name, each in _remembered.items() if each is value), None):
+        return known
+    name = f"{scope}:{qualname}"
+    if "<" in qualname:  # Two lambdas or closures may share a name. A top-level name means its newest definition.
+        name = next(each for number in count(1) if (each := f"{name}#{number}") not in _remembered)
+    _remembered[name] = value
+    return name
+
+
+def remember_objects_in(config: object, file: Path | None = None) -> None:
+    """Name every class and function in a config, in an order that another process will repeat."""
+    scope = SCRIPT if file is None else _fresh_scope(file)
+    for value in _callables_in(config):
+        name_for(value, scope)
+
+
+def remembered(name: str) -> object | None:
+    """Return the object that this process knows by this name, if any."""
+    return _remembered.get(name)
+
+
+def is_importable(name: str) -> bool:
+    """Tell whether a process that has run neither the script nor the config file can find this name."""
+    return re.split("[.:]", name)[0] not in (SCRIPT, CONFIG_FILE)
+
+
+def attribute_at(owner: object, dotted: str) -> object | None:
+    return reduce(lambda each, name: getattr(each, name, None), dotted.split("."), owner)
+
+
+def _fresh_scope(file: Path) -> str:
+    """Return the scope of a config file's names, and forget those of its earlier execution."""
+    stem, path = re.sub(r"\W", "_", file.stem), file.resolve()
+    scopes = (f"{CONFIG_FILE}.{stem}" + (f".{number}" if number > 1 else "") for number in count(1))
+    scope = next(each for each in scopes if _config_files.setdefault(each, path) == path)
+    for name in [name for name in _remembered if name.startswith(f"{scope}:")]:
+        del _remembered[name]
+    return scope
+
+
+def _callables_in(value: object) -> Iterator[object]:
+    if isinstance(value, Mapping | list | tuple):
+        for child in value.values() if isinstance(value, Mapping) else value:
+            yield from _callables_in(child)
+    elif callable(value):
+        yield value
