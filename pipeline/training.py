@@ -2,12 +2,13 @@
 
 import inspect
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
-from pipeline.config.loading import run_for_its_effects
+from pipeline.config.loading import is_loaded, load_config, run_for_its_effects
+from pipeline.config.overrides import Overrides
 from pipeline.config.schema.common import Family
 from pipeline.config.validated import Config, family_of
 from pipeline.kernel.context import LearningContext, OfflineRLContext, OnlineRLContext
@@ -43,9 +44,15 @@ def composed(cfg: Config) -> Iterator[Task]:
         yield task
 
 
-def train(cfg: Config) -> dict[str, Any]:
-    """Train as `rlpipe train` does, and return what summary.json holds."""
-    with composed(cfg) as started:
+def train(cfg: str | os.PathLike[str] | Mapping[str, Any], overrides: Overrides = ()) -> dict[str, Any]:
+    """Train as `rlpipe train` does, and return what summary.json holds.
+
+    Args:
+        cfg: A shipped config's name, the path of a `.py` file, a dict, or a result of `load_config`. The last is
+            used as it is, unless there are overrides; its schedules then keep the lengths that they were given.
+        overrides: A list of "dotted.key=value" strings, or a dict from dotted keys to values.
+    """
+    with composed(cfg if is_loaded(cfg) and not overrides else load_config(cfg, overrides)) as started:
         started.run()
         return summary_of(cast(LearningContext, started.ctx))
 

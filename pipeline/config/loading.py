@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeGuard
 
 from easydict import EasyDict
 
@@ -44,7 +44,10 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: O
         apply_overrides(raw, _copy(overrides))
         apply_overrides(raw, invocation.overrides)
         cfg = checked(raw, None if path is None else path.stem)
-    invocation.config_loads.append(ConfigLoad(number, None if path is None else str(path.resolve()), _copy(cfg), cfg))
+    # A config that is loaded again still needs its file, which may register envs.
+    earlier_file = next((each.file for each in invocation.config_loads if each.result is source), None)
+    file = earlier_file if path is None else str(path.resolve())
+    invocation.config_loads.append(ConfigLoad(number, file, _copy(cfg), cfg))
     return cfg
 
 
@@ -60,9 +63,14 @@ def checked(raw: Mapping[str, Any], name: str | None = None) -> Config:
 
 def as_config(cfg: Mapping[str, Any]) -> Config:
     """Return a config that came from `load_config` as it is, and validate one that was made by hand."""
+    return cfg if is_loaded(cfg) else checked(_copy(cfg))
+
+
+def is_loaded(source: object) -> TypeGuard[Config]:
+    """Tell whether this is a result of `load_config`, or a copy of one."""
     # `EasyDict(cfg)` loses the type. Such a copy has every section, and may have keys that a script has added.
-    is_copy = isinstance(cfg, EasyDict) and cfg.keys() >= ConfigSchema.model_fields.keys()
-    return cast(Config, cfg) if isinstance(cfg, Config) or is_copy else checked(_copy(cfg))
+    is_copy = isinstance(source, EasyDict) and source.keys() >= ConfigSchema.model_fields.keys()
+    return isinstance(source, Config) or is_copy
 
 
 def rechecked(cfg: Config, section: str) -> Config:
