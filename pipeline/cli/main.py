@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from pipeline.cli import options
 from pipeline.cli.launch import launch, resume
 from pipeline.cli.plot_play_export import COMMANDS
 from pipeline.cli.report import report_training
@@ -51,7 +52,7 @@ for _command in (launch, resume, *COMMANDS):
 
 @main.command()
 @click.argument("config")
-@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+@options.overrides
 @click.option("--seeds", metavar="0-4|0,3,7", help="Train and score each of these seeds, in RUN_DIR/seed_N.")
 @click.option("--jobs", type=click.IntRange(min=1), help="Seeds at a time. By default, as many as the cores allow.")
 def train(config: str, overrides: tuple[str, ...], seeds: str | None, jobs: int | None) -> None:
@@ -73,15 +74,22 @@ def train(config: str, overrides: tuple[str, ...], seeds: str | None, jobs: int 
 
 @main.command("eval")
 @click.argument("run_dir")
+@options.overrides
 @click.option("--episodes", type=click.IntRange(min=1), default=10, show_default=True, help="Episodes to play.")
 @click.option("--seed", type=click.IntRange(min=0), default=0, show_default=True, help="Seed of the envs.")
 @click.option("--json", "as_json", is_flag=True, help="Print mean_return and returns as JSON.")
-@click.option("--best", is_flag=True, help="Score the checkpoint with the best evaluation during training.")
-def evaluate(run_dir: str, episodes: int, seed: int, as_json: bool, best: bool) -> None:
-    """Score a run's newest checkpoint, acting greedily."""
+@options.best
+@options.trust
+def evaluate(
+    run_dir: str, overrides: tuple[str, ...], episodes: int, seed: int, as_json: bool, best: bool, trust: bool
+) -> None:
+    """Score a run's newest checkpoint, acting greedily.
+
+    Overrides change the env, as in env.kwargs.g=5.
+    """
     from pipeline.trained.run_evaluation import score_run
 
-    returns = score_run(run_dir, episodes, seed, best=best)
+    returns = score_run(run_dir, episodes, seed, best=best, overrides=overrides, trust=trust)
     if as_json:
         click.echo(json.dumps({"mean_return": fmean(returns), "returns": returns}))
     else:
@@ -93,7 +101,7 @@ def evaluate(run_dir: str, episodes: int, seed: int, as_json: bool, best: bool) 
 
 @main.command()
 @click.argument("config")
-@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+@options.overrides
 def check(config: str, overrides: tuple[str, ...]) -> None:
     """Validate a config, and print its pipeline."""
     from pipeline import training

@@ -2,9 +2,8 @@
 
 import click
 
+from pipeline.cli import options
 from pipeline.kernel import startup
-
-_best = click.option("--best", is_flag=True, help="Take the checkpoint with the best evaluation during training.")
 
 
 @click.command()
@@ -27,27 +26,35 @@ def plot(run_dirs: tuple[str, ...], output: str, metric: str | None) -> None:
 
 @click.command()
 @click.argument("run_dir")
+@options.overrides
 @click.option("--video", required=True, metavar="FILE", help="A .gif or .mp4 file.")
 @click.option("--episodes", type=click.IntRange(min=1), default=1, show_default=True, help="Episodes to play.")
 @click.option("--seed", type=click.IntRange(min=0), default=0, show_default=True, help="Seed of the env.")
-@_best
-def play(run_dir: str, video: str, episodes: int, seed: int, best: bool) -> None:
-    """Film a run's newest checkpoint, acting greedily."""
+@options.best
+@options.trust
+def play(
+    run_dir: str, overrides: tuple[str, ...], video: str, episodes: int, seed: int, best: bool, trust: bool
+) -> None:
+    """Film a run's newest checkpoint, acting greedily.
+
+    Overrides change the env, as in env.kwargs.g=5.
+    """
     from pipeline.plots.play import record_video
 
-    returns, seconds = record_video(run_dir, video, episodes, seed, best=best)
+    returns, seconds = record_video(run_dir, video, episodes, seed, best=best, overrides=overrides, trust=trust)
     click.echo(f"Returns: {', '.join(f'{each:.1f}' for each in returns)}\nWrote {video} ({seconds:.1f} s)")
 
 
 @click.command()
 @click.argument("run_dir")
 @click.option("--onnx", "file", required=True, metavar="FILE", help="The file to write.")
-@_best
+@options.best
 @click.option("--agent", help="For a team: the agent whose policy is wanted.")
 @click.option(
     "--mask/--no-mask", default=None, help="Take action_mask as an input.  [default: if the env's first info has one]"
 )
-def export(run_dir: str, file: str, best: bool, agent: str | None, mask: bool | None) -> None:
+@options.trust
+def export(run_dir: str, file: str, best: bool, agent: str | None, mask: bool | None, trust: bool) -> None:
     """Write the greedy policy as one ONNX graph.
 
     It goes from raw observations to the env's actions, and is checked in ONNX Runtime.
@@ -55,7 +62,7 @@ def export(run_dir: str, file: str, best: bool, agent: str | None, mask: bool | 
     from pipeline.export import export_onnx
     from pipeline.export.conversion import signature
 
-    export_onnx(run_dir, file, best=best, agent=agent, mask=mask)
+    export_onnx(run_dir, file, best=best, agent=agent, mask=mask, trust=trust)
     click.echo("\n".join([f"Wrote {file}. In ONNX Runtime it acts as the policy does.", *signature(file)]))
 
 

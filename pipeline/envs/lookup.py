@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import gymnasium as gym
@@ -14,13 +15,13 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from pipeline.envs.multi_agent import HOW_TO_NAME_AN_ENV
 from pipeline.envs.wrappers import AnyEnv
 from pipeline.kernel.errors import ConfigError
-from pipeline.system.imports import import_module
+from pipeline.system.imports import check_may_call, import_module
 
 
 def find_gymnasium_spec(env_id: str) -> EnvSpec:
     module, colon, name = env_id.rpartition(":")
     if colon:
-        import_module(module, "env.id")
+        import_module(module, "env.id", env_id)
     elif name.startswith("ALE/") or "NoFrameskip" in name:
         if importlib.util.find_spec("ale_py") is None:
             raise ConfigError(f"env.id: {name} needs an extra: pip install 'rlpipe[atari]'")
@@ -56,13 +57,17 @@ def _pettingzoo_creator(env_id: str) -> Callable[..., object]:
     import pettingzoo
 
     package, colon, name = env_id.rpartition(":")
-    module = import_module(package, "env.id") if colon else None
+    module = import_module(package, "env.id", env_id) if colon else None
     for kind in ("parallel", "aec"):
         if name in (registry := getattr(pettingzoo, f"{kind}_registry", {})):
             return partial(pettingzoo.make, kind, registry[name])
     found: Any = getattr(module, name, None)
     if found is None and all(map(str.isidentifier, name.split("."))):
-        found = import_module(f"{package}.{name}" if colon else name, "env.id")
+        found = import_module(f"{package}.{name}" if colon else name, "env.id", env_id)
+    if isinstance(found, ModuleType):  # As PettingZoo's own are. It may be one that the package has only imported.
+        import_module(found.__name__, "env.id", env_id)
+    else:
+        check_may_call(found, "env.id", env_id)
     if not callable(found := getattr(found, "parallel_env", getattr(found, "env", found))):
         raise ConfigError(f"env.id: got {env_id!r}, but this config is for several agents. {HOW_TO_NAME_AN_ENV}")
     factory: Callable[..., object] = found

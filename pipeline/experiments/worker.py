@@ -34,7 +34,7 @@ def _train_and_score(experiment: Experiment, seed: int) -> None:
         # So that it can be resumed alone too.
         current_invocation().config_loads.append(ConfigLoad(0, experiment.config_file, cfg, cfg))
         train(cfg)
-    experiment.write_score(seed, score_run(cfg.run_dir, cfg.eval.episodes, 0))
+    experiment.write_score(seed, score_run(cfg.run_dir, cfg.eval.episodes, 0, trust=True))
 
 
 def main(path: str, seed: int) -> None:

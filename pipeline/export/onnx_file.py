@@ -1,21 +1,23 @@
 """Loads a run's policy, converts it, checks the result, and writes the ONNX file."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from torch import nn
 
 from pipeline.connectors import Connectors
+from pipeline.data.masks import choice_sizes
 from pipeline.export.conversion import to_onnx
 from pipeline.export.graph import Graph
 from pipeline.export.source_policy import source_policy_of
 from pipeline.export.verification import check_acts_alike, sampled_episodes
 from pipeline.kernel import startup
-from pipeline.kernel.errors import UsageError
+from pipeline.kernel.errors import ConfigError, UsageError
 from pipeline.runs.output_files import replacing, writing
 from pipeline.system.imports import import_extra
-from pipeline.trained.loading import load_policy
-from pipeline.trained.run_evaluation import find_users_code
+from pipeline.trained.loading import policy_of
+from pipeline.trained.stored_run import opened_run
 
 
 def export_onnx(
@@ -27,24 +29,27 @@ def export_onnx(
     best: bool = False,
     agent: str | None = None,
     mask: bool | None = None,
+    trust: bool = False,
 ) -> None:
     """Write the greedy policy, from raw observations to the env's actions, once ONNX Runtime agrees with it.
 
-    `model`, `connectors` and `best` are those of `load_policy`. `agent` picks one of a team. `mask` says whether
-    `action_mask` is an input; by default it is, if the env's first `info` has one.
+    `model`, `connectors`, `best` and `trust` are those of `load_policy`. `agent` picks one of a team. `mask` says
+    whether `action_mask` is an input; by default it is, if the env's first `info` has one.
     """
     if (path := Path(file).expanduser()).suffix.lower() != ".onnx" and os.path.isfile(path):
         raise UsageError(f"{file} exists and is not named .onnx, so it is left as it is. Pass another name.")
     for package in ("onnx", "onnxruntime", "onnxscript"):
         import_extra(package, "onnx", "Exporting to ONNX")
-    with replacing(file) as partial:
-        find_users_code(run_dir)
+    with replacing(file) as partial, opened_run(run_dir, trust=trust) as run:
         try:
-            trained = load_policy(run_dir, model, connectors=connectors, best=best)
+            trained = policy_of(run, model, connectors=connectors, best=best)
         except UsageError as error:
             if "load_policy(run_dir, " in str(error):
                 error.add_note("pipeline.export.export_onnx(run_dir, file, ...) takes model= and connectors= likewise.")
             raise
+        if mask is None and choice_sizes(trained.policy.action_space):  # The env is started, to look for a mask.
+            with suppress(ConfigError):
+                run.register_env(trained.policy.cfg)
         graph = Graph(source_policy_of(trained, agent, mask))
         content = to_onnx(graph)
         startup.end()

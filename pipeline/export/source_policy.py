@@ -9,6 +9,7 @@ from pipeline.envs.factory import make_env_manager
 from pipeline.envs.infos import entry_of
 from pipeline.kernel.errors import UsageError, log
 from pipeline.policies.base import Policy
+from pipeline.system.trust import UntrustedError
 from pipeline.trained.policy import TrainedPolicy
 from pipeline.trained.team import TrainedTeam
 
@@ -67,6 +68,9 @@ def _info_has_mask(source: SourcePolicy) -> bool:
         with closing(make_env_manager(cfg, evaluation=True)) as env:
             env.launch()
             found = env.ready_info(source.agent or key)
+    except UntrustedError as error:
+        error.add_note("The env is needed only to look for an action mask, which --mask or --no-mask skips.")
+        raise
     except Exception as error:  # The export itself needs no env.
         log.warning(
             "%s can't be started, so the graph takes no action mask. If the env's info has one, pass --mask; "

@@ -14,6 +14,7 @@ import numpy as np
 from pipeline.config.validation import with_defaults
 from pipeline.kernel.errors import UsageError, log
 from pipeline.runs.json_files import read_json
+from pipeline.system.trust import stored_names
 
 
 @dataclass
@@ -57,7 +58,8 @@ def _runs_in(folder: Path) -> Iterator[Path]:
 
 def _config(run: Path) -> dict[str, Any]:
     stored = read_json(run / "config.json")
-    with suppress(ValueError, LookupError):  # A script with a policy of its own may store any config, or none.
+    # A script with a policy of its own may store any config, or none. One that names a class is taken as it is.
+    with suppress(ValueError, LookupError), stored_names(run, may_import=False):
         return with_defaults(stored)
     return stored
 

@@ -7,6 +7,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from pipeline.config.overrides import Overrides
 from pipeline.config.validated import Config
 from pipeline.envs.factory import make_env_manager
 from pipeline.envs.manager import EnvManager
@@ -16,27 +17,48 @@ from pipeline.plots.frame_capture import FrameCapture
 from pipeline.plots.video import FORMATS, Video
 from pipeline.runs.output_files import replacing
 from pipeline.system.imports import import_object
+from pipeline.trained.env_overrides import EnvOverrides
 from pipeline.trained.evaluation import evaluate
-from pipeline.trained.loading import load_policy
-from pipeline.trained.run_evaluation import find_users_code, first_env_seed
+from pipeline.trained.loading import policy_of
+from pipeline.trained.run_evaluation import first_env_seed
+from pipeline.trained.stored_run import opened_run
 
 _HEADLESS = {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy", "PYGAME_HIDE_SUPPORT_PROMPT": "1"}
 _OF_WORKERS = ("envs_per_worker", "worker_affinity", "backend", "exchange", "stack", "min_get", "max_get")
+_OF_MANY_ENVS = (
+    *("env.num_envs", "eval.num_envs", "env.step_timeout", "env.start_timeout", "env.max_restarts"),
+    *("env.envs_per_worker", "env.exchange", "env.stack", "env.max_get"),
+)
 
 
 def record_video(
-    run_dir: str | os.PathLike[str], file: str, episodes: int, seed: int, *, best: bool = False
+    run_dir: str | os.PathLike[str],
+    file: str,
+    episodes: int,
+    seed: int,
+    *,
+    best: bool = False,
+    overrides: Overrides = (),
+    trust: bool = False,
 ) -> tuple[list[float], float]:
     """Record a video of the greedy policy, and return the episodes' returns and the video's length in seconds."""
     if Path(file).suffix.lower() not in FORMATS:
         raise UsageError(f"{file}: the ending picks the format. Use {' or '.join(FORMATS)}.")
     for name, value in _HEADLESS.items():
         os.environ.setdefault(name, value)
-    with replacing(file) as partial, closing(Video(partial)) as video:
-        find_users_code(run_dir)
-        policy = load_policy(run_dir, best=best).policy
+    changes = EnvOverrides(overrides)
+    changes.refuse(_OF_MANY_ENVS, "play runs one env, in this process")
+    with (
+        replacing(file) as partial,
+        closing(Video(partial)) as video,
+        opened_run(run_dir, trust=trust, own_keys=changes.keys) as run,
+    ):
+        policy = policy_of(run, best=best).policy
+        cfg = changes.applied_to(policy.cfg)
+        run.register_env(cfg)
         startup.end()
-        with closing(_capturing_env(policy.cfg, video)) as env:
+        with closing(_capturing_env(cfg, video)) as env:
+            changes.check_fit(policy, env)
             returns = [evaluate(policy, env, 1, first_env_seed(seed) + episode)[0] for episode in range(episodes)]
         video.finish()
     return returns, video.seconds

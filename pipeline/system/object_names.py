@@ -56,11 +56,16 @@ def attribute_at(owner: object, dotted: str) -> object | None:
     return reduce(lambda each, name: getattr(each, name, None), dotted.split("."), owner)
 
 
-def _fresh_scope(file: Path) -> str:
-    """Return the scope of a config file's names, and forget those of its earlier execution."""
+def scope_of(file: Path) -> str:
+    """Return what the names of a config file's objects start with in this process. Files may share a stem."""
     stem, path = re.sub(r"\W", "_", file.stem), file.resolve()
     scopes = (f"{CONFIG_FILE}.{stem}" + (f".{number}" if number > 1 else "") for number in count(1))
-    scope = next(each for each in scopes if _config_files.setdefault(each, path) == path)
+    return next(each for each in scopes if _config_files.setdefault(each, path) == path)
+
+
+def _fresh_scope(file: Path) -> str:
+    """Return the scope of a config file's names, and forget those of its earlier execution."""
+    scope = scope_of(file)
     for name in [name for name in _remembered if name.startswith(f"{scope}:")]:
         del _remembered[name]
     return scope

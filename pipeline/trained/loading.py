@@ -21,8 +21,8 @@ from pipeline.policies.protocol import PolicyDescription
 from pipeline.policies.registry import make_policy
 from pipeline.runs.checkpoints.numbered import newest_whole
 from pipeline.runs.directory import check_is_run
-from pipeline.runs.json_files import read_json
 from pipeline.trained.policy import TrainedPolicy
+from pipeline.trained.stored_run import StoredRun, opened_run
 from pipeline.trained.team import TrainedTeam
 
 
@@ -32,14 +32,24 @@ def load_policy(
     *,
     connectors: Connectors | None = None,
     best: bool = False,
+    trust: bool = False,
 ) -> TrainedPolicy | TrainedTeam:
     """Load the policy of a run's newest whole checkpoint, or of its `best` evaluated one, on the CPU.
 
-    If the run was given a `model=`, or connector stages of your own, pass equivalent ones here.
+    If the run was given a `model=`, or connector stages of your own, pass equivalent ones here. Without `trust`,
+    nothing inside the run directory is imported, and stored names must lead to the expected classes or to your code.
     """
-    path = Path(run_dir).expanduser()
+    with opened_run(run_dir, trust=trust) as run:
+        return policy_of(run, model, connectors=connectors, best=best)
+
+
+def policy_of(
+    run: StoredRun, model: torch.nn.Module | None = None, *, connectors: Connectors | None = None, best: bool = False
+) -> TrainedPolicy | TrainedTeam:
+    """Do what `load_policy` does, inside the block that has opened the run."""
+    path = run.path
     components = _components(path, best)
-    description = components.get("policy_description")
+    description = run.with_local_names(components.get("policy_description"))
     if description is None or description["was_customized"]:
         raise UsageError(
             f"{path} holds a policy that your code defined or changed, which rlpipe can't rebuild. Build it, "
@@ -50,7 +60,7 @@ def load_policy(
             f"{path} was trained with a network passed as model=. Pass one like it: load_policy(run_dir, model=...). "
             'To load without that, name it in the config as policy.model.network="module:Class".'
         )
-    cfg = Config({**with_defaults(read_json(path / "config.json")), "device": "cpu", "threads": None, "fused": False})
+    cfg = Config({**with_defaults(run.config), "device": "cpu", "threads": None, "fused": False})
     spaces_of_run = from_plain(description["observation_space"]), from_plain(description["action_space"])
     if family_of(cfg) is Family.MULTI_AGENT:
         team = make_policy(cfg, *spaces_of_run, model, connectors=connectors)

@@ -1,0 +1,91 @@
+"""The overrides of `rlpipe eval`, `play` and `record`, which change the env that a trained policy plays."""
+
+import copy
+from collections.abc import Collection, Mapping
+from typing import Protocol
+
+import numpy as np
+from gymnasium import spaces
+
+from pipeline.config.loading import rechecked
+from pipeline.config.overrides import Overrides, apply_overrides
+from pipeline.config.validated import Config
+from pipeline.data.spaces import Space, children, is_composite
+from pipeline.envs.manager import EnvManager
+from pipeline.kernel.errors import ConfigError
+from pipeline.kernel.invocation import ConfigValues
+
+_INSTEAD = {
+    "seed": "Pass --seed, or seed= in Python.",
+    "eval.episodes": "Pass --episodes, or episodes= in Python.",
+    "eval.max_episode_steps": "Set env.max_episode_steps.",
+}
+
+
+class HasSpaces(Protocol):
+    @property
+    def observation_space(self) -> Space: ...
+
+    @property
+    def action_space(self) -> Space: ...
+
+
+class EnvOverrides:
+    """Overrides that are known to concern the env. `keys` lists them as far as a key of a section: `env.kwargs`."""
+
+    def __init__(self, overrides: Overrides) -> None:
+        self._overrides = overrides if isinstance(overrides, Mapping | str) else list(overrides)
+        given: ConfigValues = {}
+        apply_overrides(given, self._overrides)
+        self._values: ConfigValues = {}
+        for name, value in given.items():
+            is_section = isinstance(value, Mapping) and value
+            self._values |= {f"{name}.{key}": each for key, each in value.items()} if is_section else {name: value}
+        self.keys = list(self._values)
+        for key in self.keys:
+            if not key.startswith("env.") and key != "eval.num_envs":
+                advice = _INSTEAD.get(key, "Only the keys of env, and eval.num_envs, can be changed.")
+                raise ConfigError(f"{key}: this has no effect on how a trained policy plays. {advice}")
+        self.refuse(("env.info_keys", "env.worker_affinity", "env.min_get"), "it concerns only the envs of training")
+
+    def refuse(self, keys: Collection[str], reason: str) -> None:
+        """Refuse a value for any of these keys. Clearing one is allowed, as another `env.type` may call for that."""
+        for key in keys:
+            if self._values.get(key):
+                raise ConfigError(f"{key}: this has no effect, because {reason}. Leave it out.")
+
+    def applied_to(self, cfg: Config) -> Config:
+        """Return a copy of a run's config with the overrides, which are validated."""
+        changed = copy.deepcopy(cfg)
+        if self.keys:
+            apply_overrides(changed, self._overrides)
+            changed.env, changed.eval = rechecked(changed, "env").env, rechecked(changed, "eval").eval
+        if "env.num_envs" in self.keys and "eval.num_envs" not in self.keys:
+            changed.eval.num_envs = changed.env.num_envs
+        if "eval.num_envs" in self.keys and changed.env.per_env_kwargs:
+            self.refuse(["eval.num_envs"], "env.per_env_kwargs takes one env for each entry")
+        return changed
+
+    def check_fit(self, policy: HasSpaces, env: EnvManager) -> None:
+        """Refuse an env that the overrides have given spaces in which the policy can't act."""
+        for kind in ("observation", "action") if self.keys else ():
+            trained, given = getattr(policy, f"{kind}_space"), getattr(env, f"{kind}_space")
+            if not _fits(trained, given, within_bounds=kind == "action"):
+                raise ConfigError(
+                    f"{', '.join(self.keys)}: the env's {kind} space is now {given}, but the policy was trained for "
+                    f"{trained}. Choose an env with that space, or add one of env.wrappers that gives it."
+                )
+
+
+def _fits(trained: Space, given: Space, within_bounds: bool) -> bool:
+    """Tell whether two spaces have one layout. A Box may have other bounds, or with `within_bounds`, wider ones."""
+    if is_composite(trained) and is_composite(given):
+        ours, theirs = dict(children(trained)), dict(children(given))
+        return ours.keys() == theirs.keys() and all(_fits(ours[key], theirs[key], within_bounds) for key in ours)
+    if not (isinstance(trained, spaces.Box) and isinstance(given, spaces.Box)):
+        return bool(trained == given)
+    if trained.shape != given.shape or np.dtype(trained.dtype).kind != np.dtype(given.dtype).kind:
+        return False
+    return not within_bounds or bool(
+        (given.low <= trained.low + 1e-6).all() & (trained.high <= given.high + 1e-6).all()
+    )
