@@ -9,7 +9,7 @@ import click
 
 from pipeline.cli import options
 from pipeline.cli.launch import launch, resume
-from pipeline.cli.plot_play_export import COMMANDS
+from pipeline.cli.outputs import COMMANDS
 from pipeline.cli.report import report_training
 from pipeline.kernel import startup
 from pipeline.kernel.errors import TrainingError, UsageError, error_text

@@ -38,7 +38,7 @@ _EXPECTED = {
         *("gymnasium:Wrapper", "gymnasium.vector:VectorWrapper"),
         *("pipeline.envs.atari:preprocess", "pipeline.envs.blind:positions_only"),
     ),
-    "policy.type": ("pipeline.policies.base:Policy",),
+    "policy.type": ("pipeline.policies.base:Policy", "pipeline.policies.ippo:IPPOPolicy"),
     "policy.model": ("torch.nn:Module",),
     "policy.learn.optimizer": ("torch.optim:Optimizer",),
     "policy.connectors": ("pipeline.connectors:Connector",),
@@ -92,7 +92,8 @@ class StoredNames:
         if self.trust or self._is_own(key):
             return self._import_own(name)
         for depth in range(1, len(parts) + 1):
-            if objection := self._objection_to_importing(".".join(parts[:depth]), key):
+            objection = self._objection_to_importing(".".join(parts[:depth]), key)
+            if objection and not self._is_registered(key, label):
                 self.refuse(f"{key}: {label!r} {objection}")
             module = importlib.import_module(".".join(parts[:depth]))
         return module
@@ -102,6 +103,8 @@ class StoredNames:
         while isinstance(found, partial):
             found = found.func
         if self.trust or self._is_own(key) or self._is_users(found) or _is_expected(found, key):
+            return
+        if self._is_registered(key, label):
             return
         bases = [name for each in _expected_for(key) if (name := each.partition(":")[2])[0].isupper()]
         expected = f"neither a subclass of {' or '.join(bases)} nor" if bases else "not"
@@ -136,7 +139,7 @@ class StoredNames:
 
     def _objection_to_importing(self, name: str, key: str) -> str | None:
         top = name.partition(".")[0]
-        if not self._may_import:
+        if not self._may_import and top != __name__.partition(".")[0]:
             return "is not needed"
         if name in _RUNNING_CODE:
             return None
@@ -180,12 +183,19 @@ class StoredNames:
             return not any(is_installed(path) or is_rlpipes(path) for path in paths or ())
         return bool(paths) and not any(is_installed(p) or is_rlpipes(p) or self._holds(p) for p in paths or ())
 
+    def _is_registered(self, key: str, name: str) -> bool:
+        """Tell whether an installed package offers this class as an algorithm, which need not be a `Policy`."""
+        from importlib.metadata import entry_points
+
+        offered = entry_points(group="rlpipe.algorithms") if key == "policy.type" and self._may_import else ()
+        return any(name == f"{each.module}:{each.attr}" for each in offered)
+
     def _is_own(self, key: str) -> bool:
         return any(f"{key}.".startswith(f"{each}.") for each in self._own_keys)
 
     def _holds(self, path: Path) -> bool:
         # A project folder that serves as a run directory may hold this very Python's packages, or rlpipe's source.
-        return is_inside(path, self.folder) and not is_of_this_python(path) and not is_rlpipes(path)
+        return not is_of_this_python(path) and is_inside(path, self.folder) and not is_rlpipes(path)
 
     def _is_inside_text(self) -> str:
         return f"is inside {self.folder}"
@@ -205,7 +215,7 @@ def stored_names(
 ) -> Iterator[StoredNames]:
     """Treat every name that is resolved in the block as one that `folder` stores, except those of the `own_keys`.
 
-    Without `may_import`, every stored name is refused.
+    Without `may_import`, every stored name is refused, except those of rlpipe's own classes.
     """
     names = StoredNames(folder, trust, own_keys, may_import)
     with ExitStack() as stack:

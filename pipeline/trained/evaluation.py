@@ -7,10 +7,15 @@ from pipeline.policies.adapter import adapt
 from pipeline.system.seeding import seeded_globals
 
 
-def evaluate(policy: object, env: EnvManager, episodes: int, seed: int) -> list[float]:
+def episode_shares(episodes: int, env_num: int) -> list[int]:
+    """Give each env a fixed share of the episodes. Taking the first to finish would favour short ones."""
+    return [(episodes + index) // env_num for index in reversed(range(env_num))]
+
+
+def evaluate(policy: object, env: EnvManager, episodes: int, seed: int, *, sample: bool = False) -> list[float]:
     """Play this many episodes greedily, and list their returns. The policy and the generators stay as they were.
 
-    Each env has a fixed share of the episodes. Taking the first to finish would favour short ones.
+    With `sample`, the policy explores as it does in collection, which draws from its own generator.
     """
     if env.is_collected_from:
         raise UsageError(
@@ -22,8 +27,8 @@ def evaluate(policy: object, env: EnvManager, episodes: int, seed: int) -> list[
         duplicate.reset(list(range(env.env_num)))
     env.require_dense()
     env = seen_by(acting, env)
-    runner = PolicyRunner(acting, "greedy", env.env_num, env)
-    shares = [(episodes + index) // env.env_num for index in reversed(range(env.env_num))]
+    runner = PolicyRunner(acting, "collect" if sample else "greedy", env.env_num, env)
+    shares = episode_shares(episodes, env.env_num)
     returns: list[list[float]] = [[] for _ in shares]
     with seeded_globals(seed):
         env.seed(seed)

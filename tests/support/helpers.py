@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from middleware import StepCollector, offline_data_saver
+from middleware import CkptSaver, StepCollector, offline_data_saver
 from pipeline import OnlineRLContext, declare, load_config, task
 from pipeline.envs import SerialEnvManager, make_env_manager
 from pipeline.policies import make_policy
@@ -118,3 +118,9 @@ def long_case(*values, **options):
 def long_unless(is_quick, *arguments):
     """One case of a matrix, which is left to `make long-test` unless it `is_quick`."""
     return pytest.param(*arguments, marks=[] if is_quick else [pytest.mark.long])
+
+
+def untrained_run(algorithm, overrides=None, run_dir="RUN"):
+    """The run directory of a policy that was saved as it was built."""
+    run(CkptSaver(policy_for(config(algorithm, {"fused": False} | (overrides or {}))), run_dir))
+    return Path(run_dir).absolute()

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from gymnasium import spaces
 
 from pipeline.cli.main import main
-from pipeline.cli.plot_play_export import COMMANDS
+from pipeline.cli.outputs import COMMANDS
 from tests.support.game_envs import Relay
 from tests.support.networks import OwnQ
 from tests.support.puzzle_envs import Legal

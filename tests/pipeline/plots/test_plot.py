@@ -82,7 +82,5 @@ def test_bad_input_is_refused_with_a_hint():
 
 
 def test_the_commands_load_without_the_large_libraries():
-    code = (
-        "import sys, pipeline.cli.plot_play_export; print(sorted({'torch', 'matplotlib', 'numpy'} & set(sys.modules)))"
-    )
+    code = "import sys, pipeline.cli.outputs; print(sorted({'torch', 'matplotlib', 'numpy'} & set(sys.modules)))"
     assert python("-c", code).stdout == "[]\n"

@@ -17,8 +17,9 @@ from pipeline.plots.logged_runs import read_runs
 from pipeline.plots.play import record_video
 from pipeline.system.imports import import_object
 from pipeline.system.trust import stored_names
+from pipeline.trained.demonstrations import record_demonstrations
 from pipeline.trained.run_evaluation import score_run
-from tests.support.helpers import config, long_case, policy_for, python, rlpipe_process, run
+from tests.support.helpers import long_case, policy_for, python, rlpipe_process, run, untrained_run
 
 MARKS = "open('MARK', 'w').close()\n"
 TOUCH = "def touch(path='MARK'):\n    open(path, 'w').close()\n    return lambda batch: batch\n"
@@ -35,6 +36,7 @@ LOADERS = {
     "load_policy": load_policy,
     "eval": lambda run_dir, **options: score_run(run_dir, 1, 0, **options),
     "play": lambda run_dir, **options: record_video(run_dir, "out.gif", 1, 0, **options),
+    "record": lambda run_dir, **options: record_demonstrations(run_dir, "out.npz", 1, 0, **options),
     "export": lambda run_dir, **options: export_onnx(run_dir, "out.onnx", **options),
 }
 
@@ -66,9 +68,12 @@ def install(module, text):
     sys.path.append(str(write(f"venv/site-packages/{module}.py", text).parents[module.count("/")]))
 
 
-def saved(overrides=None, run_dir="RUN", cfg=None):
-    run(CkptSaver(policy_for(cfg or config("dqn", {"fused": False} | (overrides or {}))), run_dir))
-    return Path(run_dir).absolute()
+def saved(overrides=None, run_dir="RUN"):
+    return untrained_run("dqn", overrides, run_dir)
+
+
+def saved_from(file, run_dir="RUN"):
+    run(CkptSaver(policy_for(load_config(file, ["fused=false"])), run_dir))
 
 
 def edit(file, changes):
@@ -105,7 +110,7 @@ def test_a_file_inside_the_run_is_not_executed(command, tmp_path):
     assert_refused(LOADERS[command], "RUN.inside:Net")
 
 
-@pytest.mark.parametrize("command", ["load_policy", "eval", long_case("play"), long_case("export")])
+@pytest.mark.parametrize("command", ["load_policy", "eval", "record", long_case("play"), long_case("export")])
 def test_trust_runs_what_a_moved_run_holds(command, tmp_path):
     write("RUN/inside.py", MARKS + NETWORK)
     sys.path.append(str(tmp_path / "RUN"))
@@ -115,6 +120,7 @@ def test_trust_runs_what_a_moved_run_holds(command, tmp_path):
     assert_refused(LOADERS[command], "inside:Net", "moved")
     LOADERS[command]("moved", trust=True)
     Path("MARK").unlink()
+    Path("out.npz").unlink(missing_ok=True)
     assert_refused(LOADERS[command], "inside:Net", "moved")  # Also now that it has been imported.
 
 
@@ -256,7 +262,7 @@ def test_a_name_that_the_user_types_needs_no_trust_and_frees_no_other(monkeypatc
 def test_each_run_gets_the_class_of_its_own_config_file(tmp_path):
     for folder in "ab":
         file = write(f"{folder}/twin.py", f"{NETWORK}    home = {folder!r}\n{CONFIG}")
-        saved(run_dir=f"run_{folder}", cfg=load_config(file, ["fused=false"]))
+        saved_from(file, f"run_{folder}")
         # As if each had been trained in a process of its own, and then been moved with its file.
         edit(f"run_{folder}/config.json", {"policy.model.network": "__config__.twin:Net"})
         edit(f"run_{folder}/origin.json", {"config_file": str(tmp_path / f"moved_{folder}/twin.py")})
@@ -265,7 +271,7 @@ def test_each_run_gets_the_class_of_its_own_config_file(tmp_path):
 
 
 def test_a_class_in_a_config_file_that_is_gone_or_inside_the_run_is_named(tmp_path):
-    saved(cfg=load_config(write("first/one.py", NETWORK + CONFIG), ["fused=false"]))
+    saved_from(write("first/one.py", NETWORK + CONFIG))
     edit("RUN/config.json", {"policy.model.network": "__config__.gone:Net"})
     edit("RUN/origin.json", {"config_file": str(tmp_path / "gone.py")})
     with pytest.raises(ConfigError, match=r"Net needs the run's config file .*gone\.py, which is gone"):
@@ -302,6 +308,15 @@ def test_a_key_takes_subclasses_of_its_base_and_not_those_of_another(key, allowe
         assert import_object(allowed, key).__name__ == allowed.partition(":")[2]
         with pytest.raises(UsageError, match=f"{key}: 'pipeline.connectors:Flatten' is"):
             import_object("pipeline.connectors:Flatten", key)
+
+
+def test_an_installed_class_that_is_no_policy_needs_trust_unless_it_is_registered_as_an_algorithm(tmp_path):
+    install("theirs", "class Offered: ...\nclass Other: ...")
+    write("venv/site-packages/theirs-1.dist-info/METADATA", "Name: theirs\nVersion: 1")
+    write("venv/site-packages/theirs-1.dist-info/entry_points.txt", "[rlpipe.algorithms]\noffered = theirs:Offered")
+    with stored_names(tmp_path / "RUN"):
+        assert import_object("theirs:Offered", "policy.type").__name__ == "Offered"
+        assert_refused(lambda _: import_object("theirs:Other", "policy.type"), "theirs:Other")
 
 
 @pytest.mark.long

@@ -1,5 +1,7 @@
 """The commands that make a file from runs. Each imports what it needs when it runs."""
 
+from statistics import fmean
+
 import click
 
 from pipeline.cli import options
@@ -47,6 +49,37 @@ def play(
 
 @click.command()
 @click.argument("run_dir")
+@options.overrides
+@click.option("-o", "--output", required=True, metavar="FILE", help="A new .npz file.")
+@click.option("--episodes", type=click.IntRange(min=1), default=10, show_default=True, help="Episodes to record.")
+@click.option("--seed", type=click.IntRange(min=0), default=0, show_default=True, help="Seed of envs and sampling.")
+@click.option("--sample", is_flag=True, help="Explore as in training, and do not act greedily.")
+@options.best
+@options.trust
+def record(
+    run_dir: str,
+    overrides: tuple[str, ...],
+    output: str,
+    episodes: int,
+    seed: int,
+    sample: bool,
+    best: bool,
+    trust: bool,
+) -> None:
+    """Write a run's episodes as a dataset of demonstrations.
+
+    Overrides change the env, as in env.kwargs.g=5.
+    """
+    from pipeline.trained.demonstrations import record_demonstrations
+
+    returns, steps = record_demonstrations(
+        run_dir, output, episodes, seed, sample=sample, best=best, overrides=overrides, trust=trust
+    )
+    click.echo(f"Wrote {output}: {episodes} episodes, {steps:,} steps, mean return {fmean(returns):.1f}")
+
+
+@click.command()
+@click.argument("run_dir")
 @click.option("--onnx", "file", required=True, metavar="FILE", help="The file to write.")
 @options.best
 @click.option("--agent", help="For a team: the agent whose policy is wanted.")
@@ -66,4 +99,4 @@ def export(run_dir: str, file: str, best: bool, agent: str | None, mask: bool | 
     click.echo("\n".join([f"Wrote {file}. In ONNX Runtime it acts as the policy does.", *signature(file)]))
 
 
-COMMANDS = (plot, play, export)
+COMMANDS = (plot, play, record, export)
