@@ -65,7 +65,8 @@ def _overridden(config: ConfigValues, overrides: Sequence[str], request: ResumeR
     apply_overrides(edited, overrides)
     if edited["run_dir"] != config["run_dir"]:
         raise ConfigError("run_dir: a run goes on in its own folder. Copy or move that, and resume it there.")
-    changed_keys({"policy": {"type": config["policy"]["type"]}}, edited)
+    # Before validation, which would complain of the old algorithm's keys instead.
+    changed_keys(*({"policy.type": dict(flattened(each)).get("policy.type")} for each in (config, edited)))
     cfg = checked(edited | {"run_dir": str(request.path)})
     values = dict(flattened(cfg))
     request.overridden = {key: values[key] for key in changed_keys(config, cfg) if key in values}
