@@ -14,6 +14,7 @@ from pipeline.config.validated import Config, family_of
 from pipeline.kernel.context import LearningContext, OfflineRLContext, OnlineRLContext
 from pipeline.kernel.errors import ConfigError
 from pipeline.kernel.task import Task, task
+from pipeline.recipe_edits.apply import apply_edits
 from pipeline.runs.directory import summary_of
 from pipeline.runs.entry_point import EntryPoint, ScriptEntry
 from pipeline.runs.origin import StartedByRecipe
@@ -25,7 +26,7 @@ from pipeline.system.seeding import derive_seed, seeded_globals
 
 @contextmanager
 def composed(cfg: Config) -> Iterator[Task]:
-    """Yield the default task, started and filled with the middleware of `cfg.recipe`."""
+    """Yield the default task, started and filled with the middleware of `cfg.recipe`, as `cfg.middleware` edits it."""
     import torch  # noqa: F401  # seeded_globals seeds torch only if it is loaded.
 
     recipe = import_object(cfg.recipe, "recipe")
@@ -39,6 +40,7 @@ def composed(cfg: Config) -> Iterator[Task]:
         recipe(cfg)
         if not task.middleware:
             raise ConfigError(f"recipe: {cfg.recipe} added no middleware. It must call task.use(...).")
+        apply_edits(task, cfg)
         if cfg.get("profile"):
             profile(task)
         yield task

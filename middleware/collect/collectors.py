@@ -13,7 +13,7 @@ from pipeline import Batch, OnlineRLContext, Role, UsageError, current_task, dec
 from pipeline.config.validated import Config
 from pipeline.data.batch import with_same_columns
 from pipeline.envs import EnvManager
-from pipeline.kernel.chain import Step, direct, run_through
+from pipeline.kernel.chain import Step, direct, run_through, spliced
 from pipeline.kernel.declarations import Middleware
 from pipeline.policies.adapter import PolicyFactory
 from pipeline.policies.random_actions import RandomPolicy
@@ -35,6 +35,16 @@ class _Stepper:
         self.steps: list[Step] = [inferencer(seed, policy, env), *between, rolloutor(policy, env, self.transitions)]
         self._policy_steps = list(map(direct, self.steps))
         self._random_steps: list[Step] = [inferencer(seed, random_policy, env), *self._policy_steps[1:]]
+        self._inferencer_at, self._has_second_halves = 0, len(self.steps) > 2
+
+    def splice(self, slot: slice, step: Step) -> None:
+        if any(isinstance(each, rolloutor) for each in self.steps[slot]):
+            raise UsageError("A collector delivers what its rolloutor records. Replace the whole collector instead.")
+        if not slot.start <= self._inferencer_at < slot.stop:  # The warm-up stays random under any inferencer.
+            self._random_steps = list(spliced(self._random_steps, slot, direct(step)))
+            self._inferencer_at += slot.start == slot.stop <= self._inferencer_at
+        self.steps = list(spliced(self.steps, slot, step))
+        self._policy_steps, self._has_second_halves = list(map(direct, self.steps)), True
 
     def share(self, total: int) -> int:
         """Return this node's part of a batch."""
@@ -43,11 +53,11 @@ class _Stepper:
     def run(self, ctx: OnlineRLContext, counter: str, goal: int, *, randomly: bool) -> None:
         """Step until the context's `counter` reaches `goal`."""
         steps = self._random_steps if randomly else self._policy_steps
-        infer, step = steps[0], steps[-1]  # These two have no second half to unwind.
-        has_between = len(steps) > 2
+        infer, step = steps[0], steps[-1]
+        has_second_halves = self._has_second_halves
         link = self._link if counter == "env_step" and not randomly else None
         while getattr(ctx, counter) < goal:
-            if has_between:
+            if has_second_halves:
                 run_through(steps, ctx)
             else:
                 infer(ctx)
@@ -56,8 +66,20 @@ class _Stepper:
                 return
 
 
+class _Collector(Middleware):
+    _stepper: _Stepper
+    parts: list[Step]
+
+    def splice(self, slot: slice, step: Step) -> None:
+        """Put a step in place of this slice of `parts`."""
+        if slot.stop > len(self._stepper.steps):  # A subclass may list further parts, which it does not call.
+            raise UsageError(f"{self.__name__} does not call that part in its loop. Name {self.__name__} itself.")
+        self._stepper.splice(slot, step)
+        self.parts = list(spliced(self.parts, slot, step))
+
+
 @declare(role=Role.COLLECTOR, writes=["trajectories", "trajectory_end_idx"])
-class _StepCollector(Middleware):
+class _StepCollector(_Collector):
     def __init__(self, stepper: _Stepper, steps: int, random_collect_size: int) -> None:
         self._stepper = stepper
         self._steps = stepper.share(_positive("n_sample * unroll_len", steps))
@@ -109,7 +131,7 @@ class PPOFStepCollector(_StepCollector):
 
 
 @declare(role=Role.COLLECTOR, writes=["episodes"])
-class EpisodeCollector(Middleware):
+class EpisodeCollector(_Collector):
     """Delivers exactly `n_episode` whole episodes; unfinished and surplus ones wait for the next call.
 
     The first call delivers `random_collect_size` episodes of random actions instead.

@@ -7,9 +7,10 @@ from pipeline import ConfigError, Context, OnlineRLContext, Role, UsageError, Wi
 from pipeline.cluster.links.leader import LeaderLink
 from pipeline.cluster.links.messages import COUNTERS
 from pipeline.kernel.chain import Step
-from pipeline.kernel.declarations import role_of
+from pipeline.kernel.declarations import name_of, role_of
 from pipeline.kernel.wiring import summarize
 from pipeline.policies.adapter import adapt
+from pipeline.recipe_edits.apply import ConfiguredStep
 
 
 def check_launch(link: LeaderLink, traffic: Traffic, ctx: Context) -> None:
@@ -37,6 +38,12 @@ def check_launch(link: LeaderLink, traffic: Traffic, ctx: Context) -> None:
                 "cluster.replay: 'direct' needs a data_pusher, one learner, and no learner step that edits "
                 "what was collected. Give such a step the collector's role."
             )
+        for step in traffic.steps[Role.LEARNER]:
+            if isinstance(step, ConfiguredStep) and step.is_undeclared:
+                raise ConfigError(
+                    f"cluster.replay: with 'direct', the learner may not get what was collected, so {name_of(step)} "
+                    "must say what it needs. Give it @declare(role=..., reads=[...], writes=[...])."
+                )
 
 
 def check_fields_can_travel(steps: Sequence[Step]) -> None:

@@ -6,7 +6,7 @@ from middleware.learn.replay import offpolicy_data_fetcher
 from middleware.transform.connector_statistics import update_statistics
 from pipeline import ConfigError, Role, TrainingError, current_task, declare
 from pipeline.config.validated import Config
-from pipeline.kernel.chain import Step, direct, run_through
+from pipeline.kernel.chain import Step, direct, run_through, spliced
 from pipeline.kernel.context import LearningContext
 from pipeline.kernel.declarations import Middleware
 from pipeline.policies.adapter import adapt, require_methods
@@ -87,14 +87,14 @@ class OffPolicyLearner(Middleware):
             raise ConfigError("policy.learn.update_per_collect: OffPolicyLearner needs it. Use an off-policy config.")
         self._updates = cfg.policy.learn.update_per_collect
         self.parts: tuple[Step, ...] = (offpolicy_data_fetcher(cfg, buffer), trainer(cfg, policy))
-        self._feeds_back = buffer.is_prioritized
+        self._has_second_halves = buffer.is_prioritized
         self._direct = tuple(map(direct, self.parts))
 
     def __call__(self, ctx: LearningContext) -> None:
-        fetch, train = self._direct
+        fetch, train = self._direct[0], self._direct[-1]
         outputs = []
         for _ in range(self._updates):
-            if self._feeds_back:
+            if self._has_second_halves:
                 run_through(self._direct, ctx)
             else:
                 fetch(ctx)
@@ -103,3 +103,8 @@ class OffPolicyLearner(Middleware):
                 break
             outputs.append(ctx.train_output)
         ctx.train_output = outputs
+
+    def splice(self, slot: slice, step: Step) -> None:
+        """Put a step in place of this slice of `parts`."""
+        self.parts = spliced(self.parts, slot, step)
+        self._direct, self._has_second_halves = tuple(map(direct, self.parts)), True

@@ -11,7 +11,7 @@ from pipeline.data.batch import column_names
 from pipeline.kernel.declarations import Middleware
 
 
-@declare(role=Role.COLLECTOR, reads=[COLLECTED], hint=NEEDS_COLLECTOR)
+@declare(role=Role.COLLECTOR, reads=[COLLECTED], edits=COLLECTED, hint=NEEDS_COLLECTOR)
 class reward_clipper(Middleware):
     """Clip the collected rewards to [-limit, limit]. Logged returns stay the env's."""
 
@@ -23,7 +23,7 @@ class reward_clipper(Middleware):
             batch.reward.clamp_(-self._limit, self._limit)
 
 
-@declare(role=Role.COLLECTOR, reads=[COLLECTED], hint=NEEDS_COLLECTOR)
+@declare(role=Role.COLLECTOR, reads=[COLLECTED], edits=COLLECTED, hint=NEEDS_COLLECTOR)
 class postprocess(Middleware):
     """Replace `ctx.trajectories`, or each episode, by `function(batch)`, less the columns that start with `_`."""
 

@@ -113,7 +113,12 @@ def check(config: str, overrides: tuple[str, ...]) -> None:
         for number, step in enumerate(map(summarize, task.middleware), 1):
             click.echo(f"{number}. {step.name} [{step.role}]")
             click.echo(f"     reads:  {', '.join(step.reads) or '-'}\n     writes: {', '.join(step.writes) or '-'}")
-            for label, names in (("may read", step.may_read), ("hooks", step.hooks), ("options", step.options)):
+            for label, names in (
+                ("may read", step.may_read),
+                ("calls", step.calls),
+                ("hooks", step.hooks),
+                ("options", step.options),
+            ):
                 if names:
                     click.echo(f"     {label + ':':7} {', '.join(names)}")
     click.echo("The config and the wiring are valid.")

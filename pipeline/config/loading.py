@@ -12,6 +12,7 @@ from typing import Any, TypeGuard
 from easydict import EasyDict
 
 from pipeline.config.files import config_in
+from pipeline.config.middleware_settings import middleware_sources
 from pipeline.config.overrides import Overrides, apply_overrides
 from pipeline.config.schema.common import ClusterSettings, ConfigSchema
 from pipeline.config.validated import Config
@@ -44,6 +45,7 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: O
         apply_overrides(raw, _copy(overrides))
         apply_overrides(raw, invocation.overrides)
         cfg = checked(raw, None if path is None else path.stem)
+        middleware_sources(cfg)
     # A config that is loaded again still needs its file, which may register envs.
     earlier_file = next((each.file for each in invocation.config_loads if each.result is source), None)
     file = earlier_file if path is None else str(path.resolve())
@@ -69,7 +71,8 @@ def as_config(cfg: Mapping[str, Any]) -> Config:
 def is_loaded(source: object) -> TypeGuard[Config]:
     """Tell whether this is a result of `load_config`, or a copy of one."""
     # `EasyDict(cfg)` loses the type. Such a copy has every section, and may have keys that a script has added.
-    is_copy = isinstance(source, EasyDict) and source.keys() >= ConfigSchema.model_fields.keys()
+    # One that was read from an older run's config.json lacks `middleware`.
+    is_copy = isinstance(source, EasyDict) and source.keys() >= ConfigSchema.model_fields.keys() - {"middleware"}
     return isinstance(source, Config) or is_copy
 
 

@@ -17,6 +17,13 @@ class _BareWords(ast.NodeTransformer):
     def visit_Name(self, node: ast.Name) -> ast.Constant:
         return ast.Constant(_WORDS.get(node.id.lower(), node.id))
 
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        """Read `dict(key=value)`, as a config file writes it."""
+        if not (isinstance(node.func, ast.Name) and node.func.id == "dict") or node.args:
+            return self.generic_visit(node)
+        keys: list[ast.expr | None] = [ast.Constant(each.arg) if each.arg else None for each in node.keywords]
+        return ast.Dict(keys, [self.visit(each.value) for each in node.keywords])
+
 
 def parse_value(text: str) -> object:
     """Parse a Python or JSON literal, in which strings need no quotes. Any other text is returned as a string."""
@@ -27,17 +34,26 @@ def parse_value(text: str) -> object:
 
 
 def apply_overrides(config: dict[str, Any], overrides: Overrides) -> None:
-    """Set these dotted keys in a config of nested dicts, in place."""
+    """Set these dotted keys in a config of nested dicts, in place. A number leads into that entry of a list."""
     if isinstance(overrides, str):
         overrides = [overrides]
     for key, value in overrides.items() if isinstance(overrides, Mapping) else map(_split, overrides):
         *parents, name = key.split(".")
-        section = config
+        section: Any = config
         for depth, parent in enumerate(parents, 1):
-            if parents[0] == "replay" and parent in KINDS and isinstance(section.get(parent), str):
-                section[parent] = {"type": section[parent]}
-            section = section.setdefault(parent, {})
-            if not isinstance(section, dict):
+            if isinstance(section, list):
+                section = section[int(parent)]
+            else:
+                if parents[0] == "replay" and parent in KINDS and isinstance(section.get(parent), str):
+                    section[parent] = {"type": section[parent]}
+                section = section.setdefault(parent, {})
+            if isinstance(section, list) and depth < len(parents) and section:
+                if parents[depth] not in map(str, range(len(section))):
+                    raise ConfigError(
+                        f"{key}: {'.'.join(parents[:depth])} is a list, whose entries go by their numbers, "
+                        f"from 0 to {len(section) - 1}."
+                    )
+            elif not isinstance(section, dict):
                 owner = ".".join(parents[:depth])
                 raise ConfigError(
                     f"{key}: {owner} is {section!r}, which has no keys. "

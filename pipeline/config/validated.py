@@ -14,6 +14,7 @@ from pipeline.config.schema.common import (
     Family,
     HindsightSettings,
     LogSettings,
+    MiddlewareEdit,
     ModelSettings,
     PolicySettings,
     SelfPlaySettings,
@@ -50,6 +51,7 @@ class Config(_AttributeDict):
     profile: bool
     max_env_step: int
     recipe: str
+    middleware: list[MiddlewareEdit]
     env: EnvSettings
     policy: "_AlgorithmSettings"
     eval: EvalSettings

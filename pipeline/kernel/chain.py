@@ -73,6 +73,11 @@ def run_through(steps: Sequence[Step], ctx: object) -> None:
             unwind(stack)
 
 
+def spliced(steps: Sequence[Step], slot: slice, step: Step) -> tuple[Step, ...]:
+    """Return these steps with one in place of a slice of them, which may be empty."""
+    return (*steps[: slot.start], step, *steps[slot.stop :])
+
+
 class Serial:
     """Several middleware as one."""
 
@@ -90,6 +95,9 @@ class Serial:
             self._unwind(stack, error)
         else:
             self._unwind(stack, None)
+
+    def splice(self, slot: slice, step: Step) -> None:
+        self.parts = spliced(self.parts, slot, step)
 
     def _advance(self, ctx: object, stack: Stack) -> None:
         advance(self.parts, ctx, stack)

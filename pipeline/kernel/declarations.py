@@ -21,6 +21,7 @@ class Declaration:
     reads: tuple[tuple[str, ...], ...] = ()  # Any one field of each group will do.
     may_read: tuple[str, ...] = ()
     writes: tuple[str, ...] = ()
+    edits: tuple[str, ...] = ()  # These are in `writes` too.
     fills: tuple[Sized, ...] = ()
     draws: tuple[Sized, ...] = ()
     hint: str = ""
@@ -39,6 +40,7 @@ def declare(
     reads: Sequence[str | tuple[str, ...]] = (),
     may_read: Sequence[str] = (),
     writes: Sequence[str] = (),
+    edits: Sequence[str] = (),
     fills: Sequence[Sized] = (),
     draws: Sequence[Sized] = (),
     hint: str = "",
@@ -54,6 +56,7 @@ def declare(
         reads: Context fields that an earlier step must write. A tuple of names means any one of them.
         may_read: Context fields that it uses if they are set, and can do without.
         writes: Context fields that it writes.
+        edits: Context fields that it changes if an earlier step has written them, and otherwise leaves unset.
         fills: Containers outside the context, such as replay buffers, that it adds to.
         draws: Such containers that it takes from.
         hint: The fix to print when nothing provides an input.
@@ -65,7 +68,7 @@ def declare(
 
     Where the last four are left out, those of the base class hold.
     """
-    if any(isinstance(names, str) for names in (reads, may_read, writes)):
+    if any(isinstance(names, str) for names in (reads, may_read, writes, edits)):
         raise TypeError('reads and writes are lists of field names, such as reads=["trajectories"].')
     known_role = None if role is None else Role(role)
 
@@ -78,7 +81,8 @@ def declare(
             role=known_role,
             reads=tuple((read,) if isinstance(read, str) else tuple(read) for read in reads),
             may_read=tuple(may_read),
-            writes=tuple(writes),
+            writes=(*writes, *edits),
+            edits=tuple(edits),
             fills=tuple(fills),
             draws=tuple(draws),
             hint=hint,

@@ -37,11 +37,12 @@ from pipeline.kernel.declarations import (
     role_of,
     walk,
 )
-from pipeline.kernel.errors import UsageError
+from pipeline.kernel.errors import UsageError, WiringError, log
 from pipeline.kernel.events import EventBus, Payload
 from pipeline.kernel.invocation import current_invocation
 from pipeline.kernel.router import Role, Router, RunOver
-from pipeline.kernel.wiring import check_roles, check_wiring
+from pipeline.kernel.targets import Relation, find_target
+from pipeline.kernel.wiring import AppliedEdits, check_roles, check_wiring, unapplied_edits, unread_edits
 
 T = TypeVar("T")
 Lock = bool | AbstractContextManager[object]
@@ -112,6 +113,7 @@ class Task:
         self._adopted: dict[int, Step] = {}
         self._iteration_hooks: list[tuple[Step, Step]] = []  # Each middleware, and its `on_iteration_end`.
         self._started: set[int] = set()
+        self._warnings: set[str] = set()
         self._shared: dict[Callable[[], object], Any] = {}
         self.position = RunPosition()
         self._has_run = self._unverified = False
@@ -169,19 +171,69 @@ class Task:
             self._clear()
             _current.set(self._outer)
 
-    def use(self, fn: Step, lock: Lock = False) -> Self:
-        """Append a middleware. `lock` is True for the task-wide lock, or a lock of your own."""
+    def use(
+        self,
+        fn: Step,
+        lock: Lock = False,
+        *,
+        before: str | Step | None = None,
+        after: str | Step | None = None,
+        replace: str | Step | None = None,
+    ) -> Self:
+        """Append a middleware; or put it `before` or `after` a step, or `replace` one, at any depth.
+
+        A step is given as itself or by its name. `lock` is True for the task-wide lock, or a lock of your own.
+        """
         self._require_started("use")
+        places: dict[Relation, str | Step | None] = {"before": before, "after": after, "replace": replace}
+        match [(relation, target) for relation, target in places.items() if target is not None]:
+            case []:
+                self._insert(len(self._used), fn, lock)
+            case [(relation, target)]:
+                self._edit(fn, lock, relation, target)
+            case _:
+                raise UsageError("before, after and replace exclude each other: pass one of them at most.")
+        return self
+
+    def _insert(self, position: int, fn: Step, lock: Lock) -> None:
         if fn is void:
-            return self
-        runs_first = declaration_or_defaults(fn).runs_first
+            return
+        position = 0 if declaration_or_defaults(fn).runs_first else position
         if self._runs_here(fn):
             self.adopt(fn)
-            index = 0 if runs_first else len(self._kept)
+            index = self._kept_before(position)
             self._kept.insert(index, (fn, lock))
             self._steps.insert(index, self._decorated(fn, lock))
-        self._used.insert(0 if runs_first else len(self._used), (fn, lock))
-        return self
+        self._used.insert(position, (fn, lock))
+
+    def _kept_before(self, position: int) -> int:
+        kept = {id(fn) for fn, _ in self._kept}
+        return sum(id(fn) in kept for fn, _ in self._used[:position])
+
+    def _edit(self, fn: Step, lock: Lock, relation: Relation, wanted: str | Step) -> None:
+        target = find_target(self.middleware, wanted)
+        slot, listed_before = target.slot(relation), self._listed_parts()
+        if target.container is None:
+            kept = slice(self._kept_before(slot.start), self._kept_before(slot.stop))
+            del self._used[slot], self._kept[kept], self._steps[kept]
+            self._insert(slot.start, fn, lock)
+        elif (splice := getattr(target.container, "splice", None)) is None:
+            raise WiringError(
+                f"{name_of(target.step)} lies inside {name_of(target.container)}, which has no splice(slot, step) "
+                f"method to edit it by. Name {name_of(target.outermost)} in its place."
+            )
+        else:
+            splice(slot, self._locked(fn, lock))
+            if self._runs_here(target.outermost):
+                self.adopt(fn)
+        # Hooks and saved states follow the new list. What has left it is still closed with the rest.
+        listed = self._listed_parts()
+        others = [part for key, part in self._adopted.items() if key not in listed_before and key not in listed]
+        self._adopted = {id(part): part for part in (*others, *listed.values()) if id(part) in self._adopted}
+        self._find_iteration_hooks()
+
+    def _listed_parts(self) -> dict[int, Step]:
+        return {id(part): part for step in self.middleware for part in walk(step)}
 
     def use_wrapper(self, wrapper: Callable[[Step], Step]) -> Self:
         """Decorate every middleware in the list, whether it was added before or after."""
@@ -225,9 +277,20 @@ class Task:
 
     def check(self) -> None:
         """Raise `WiringError` if a step would not get its input. `run` does this first."""
+        self._complete_list()
         if self.router.link is not None:
             check_roles(self.middleware)
         check_wiring(self.middleware, self.ctx, ordered=not self.async_mode)
+        unread = () if self.async_mode else unread_edits(self.middleware, self.ctx)
+        for warning in (*unread, *unapplied_edits(self.shared(AppliedEdits))):
+            if warning not in self._warnings:
+                self._warnings.add(warning)
+                log.warning("%s", warning)
+
+    def _complete_list(self) -> None:
+        for part in self._listed_parts().values():
+            if callable(edit_task := getattr(type(part), "edit_task", None)):
+                edit_task(part, self)
 
     def run(self, max_step: int | None = None) -> None:
         """Iterate until `finish` is set, `max_step` times at most. A further call goes on from there."""
@@ -241,6 +304,7 @@ class Task:
             self.renew()
         if follows:
             max_step = None
+            self._complete_list()
         else:
             self.check()
         if link is not None:
@@ -379,12 +443,14 @@ class Task:
                 self._adopted[id(part)] = part
                 if close := hook_of(part, "close"):
                     self._cleanup.callback(close)
-                if hook := hook_of(part, "on_iteration_end"):
-                    # A new list, because the old one may be being iterated over. The sort is stable.
-                    self._iteration_hooks = sorted(
-                        [*self._iteration_hooks, (part, hook)],
-                        key=lambda each: declaration_or_defaults(each[0]).ends_last,
-                    )
+                self._find_iteration_hooks()
+
+    def _find_iteration_hooks(self) -> None:
+        # A new list, because the old one may be being iterated over. The sort is stable.
+        self._iteration_hooks = sorted(
+            [(part, hook) for part in self._adopted.values() if (hook := hook_of(part, "on_iteration_end"))],
+            key=lambda each: declaration_or_defaults(each[0]).ends_last,
+        )
 
     def _call_hooks(self, hook: Hook, ids: list[int]) -> None:
         for key in ids:

@@ -11,6 +11,12 @@ from pipeline.kernel.chain import Step
 from pipeline.kernel.context import Context
 from pipeline.kernel.declarations import Declaration, Hook, declaration_of, hooks_of, name_of, parts_of, role_of, walk
 from pipeline.kernel.errors import WiringError
+from pipeline.kernel.invocation import current_invocation
+from pipeline.kernel.targets import inner_names
+
+
+class AppliedEdits(list[object]):
+    """The values of the config key `middleware` that a task's list has been edited by."""
 
 
 class _Node(NamedTuple):
@@ -18,12 +24,25 @@ class _Node(NamedTuple):
     name: str
     declaration: Declaration | None
     has_second_half: bool
+    has_late_hook: bool  # One that sees the context after all steps.
 
     def __str__(self) -> str:
         return f"{self.name} (step {self.number})"
 
     def writes_any(self, fields: tuple[str, ...]) -> bool:
-        return self.declaration is not None and any(field in self.declaration.writes for field in fields)
+        """Tell whether it provides one of these fields, which a step that only edits it does not."""
+        declared = self.declaration
+        return declared is not None and any(
+            field in declared.writes and field not in declared.edits for field in fields
+        )
+
+    def may_see(self, field: str) -> bool:
+        declared = self.declaration
+        return declared is None or any(field in group for group in (*declared.reads, declared.may_read, declared.edits))
+
+    def consumes(self, field: str) -> bool:
+        """Tell whether it is declared to read this field for some other end than to edit it."""
+        return self.declaration is not None and self.may_see(field) and field not in self.declaration.writes
 
 
 def _nodes(number: int, step: Step) -> Iterator[_Node]:
@@ -33,7 +52,8 @@ def _nodes(number: int, step: Step) -> Iterator[_Node]:
         if declaration is None and parts_of(part):
             continue  # A plain container does only what its parts do.
         second_half = any(map(inspect.isgeneratorfunction, (part, type(part).__call__)))
-        yield _Node(number, name_of(step if step_is_declared else part), declaration, second_half)
+        late_hook = not {"on_iteration_end", "verify", "on_finish"}.isdisjoint(hooks_of(part))
+        yield _Node(number, name_of(step if step_is_declared else part), declaration, second_half, late_hook)
 
 
 def check_roles(steps: Sequence[Step]) -> None:
@@ -103,6 +123,38 @@ def _check_draw(node: _Node, hint: str, container: Sized, nodes: list[_Node]) ->
     )
 
 
+def unread_edits(steps: Sequence[Step], ctx: Context) -> Iterator[str]:
+    """Describe each step that changes a field too late: after the steps that use it, and before none that may."""
+    nodes = [node for number, step in enumerate(steps, 1) for node in _nodes(number, step)]
+    for position, node in enumerate(nodes):
+        earlier = [other for other in nodes[:position] if other.number != node.number]
+        later = [other for other in nodes[position:] if other.number != node.number]
+        later += [other for other in earlier if other.has_second_half or other.has_late_hook]
+        # A step such as a collector calls its parts in a loop, so each may see what any other wrote.
+        siblings = [other for other in nodes if other.number == node.number]
+        for field in node.declaration.writes if node.declaration else ():
+            if field in ctx.kept or not any(other.writes_any((field,)) for other in earlier):
+                continue
+            if any(other.may_see(field) for other in later) or any(other.consumes(field) for other in siblings):
+                continue
+            if reader := next((other for other in earlier if other.consumes(field)), None):
+                yield (
+                    f"{node} edits ctx.{field}, but nothing reads that afterwards, so the edit has no effect. "
+                    f"{reader} reads it earlier: add {node.name} with before={name_of(steps[reader.number - 1])!r}."
+                )
+                break
+
+
+def unapplied_edits(applied: AppliedEdits) -> Iterator[str]:
+    """Say so if a task knows of no config, although the one that was loaded last has edits for it."""
+    loads = current_invocation().config_loads
+    if not applied and loads and loads[-1].result.get("middleware"):
+        yield (
+            "The config's `middleware` has no effect on this task, because no step of it has the config. "
+            "Add bookkeeping(cfg, policy) or online_logger(cfg), or pass those steps to task.use."
+        )
+
+
 class StepSummary(NamedTuple):
     """What a step of the list and the middleware that it calls have declared."""
 
@@ -113,6 +165,7 @@ class StepSummary(NamedTuple):
     may_read: list[str]
     hooks: list[Hook]
     options: list[str]
+    calls: list[str]
 
 
 def summarize(step: Step) -> StepSummary:
@@ -139,4 +192,5 @@ def summarize(step: Step) -> StepSummary:
         may_read=[*dict.fromkeys(may_read)],
         hooks=[*dict.fromkeys(hook for part in walk(step) for hook in hooks_of(part))],
         options=[*dict.fromkeys(options)],
+        calls=inner_names(step),
     )

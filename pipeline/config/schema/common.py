@@ -233,6 +233,51 @@ class PolicySettings(Section):
     """the [mask's](algorithms.md#masks) name; `None` for no masks"""
 
 
+def _step_name(value: object) -> object:
+    return getattr(value, "__name__", value) if callable(value) else value
+
+
+def _with_names(value: object) -> object:
+    if isinstance(value, list | tuple):
+        return type(value)(map(_with_names, value))
+    return {name: _with_names(each) for name, each in value.items()} if isinstance(value, dict) else named(value)
+
+
+StepName = Annotated[str, Field(min_length=1), BeforeValidator(_step_name)]
+
+
+class MiddlewareEdit(Section):
+    use: ImportPath
+    """a function of `ctx`, or a class"""
+    before: StepName | None = None
+    """the step that it goes before"""
+    after: StepName | None = None
+    """the step that it goes after"""
+    replace: StepName | None = None
+    """the step whose place it takes"""
+    kwargs: Annotated[Kwargs, BeforeValidator(_with_names)] = {}
+    """its settings"""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _names_a_module(cls, value: object) -> object:
+        if isinstance(value, dict) and isinstance(use := value.get("use"), str) and use.isidentifier():
+            raise ValueError(f'`use` needs a module: write "my_module:{use}", or for a stock one, "middleware:{use}"')
+        return value
+
+    @model_validator(mode="after")
+    def _has_one_place(self) -> Self:
+        if [self.before, self.after, self.replace].count(None) != 2:
+            raise ValueError("it needs exactly one of before, after and replace, with a step that `rlpipe check` lists")
+        return self
+
+
+def _list_of_edits(value: object) -> object:
+    if isinstance(value, dict):
+        raise ValueError("expected a list, such as [{use: 'mine:bonus', before: gae_estimator}]")
+    return value
+
+
 class ConfigSchema(Section):
     family: ClassVar[Family]
 
@@ -252,6 +297,8 @@ class ConfigSchema(Section):
     """the run ends with the iteration that reaches it"""
     recipe: ImportPath = "middleware.recipes:off_policy"
     """the function that composes the task"""
+    middleware: Annotated[list[MiddlewareEdit], BeforeValidator(_list_of_edits)] = []
+    """[edits of the recipe](middleware.md#editing-a-recipe)"""
     env: EnvSettings
     eval: EvalSettings = Field(default_factory=EvalSettings)
     checkpoint: CheckpointSettings = Field(default_factory=CheckpointSettings)

@@ -30,8 +30,8 @@ def changed_keys(stored: Mapping[str, Any], cfg: Mapping[str, Any]) -> list[str]
     """List the dotted keys whose values differ. Raises `ConfigError` if one of them can't change in a resume."""
     before, now = dict(flattened(stored)), dict(flattened(as_stored(cfg)))
     changed = [key for key in before if _unnumbered(now.get(key)) != _unnumbered(before[key]) and key != "run_dir"]
-    changed += [key for key in now if key not in before and ".kwargs." in key]
-    if fixed := [key for key in changed if any(f"{key}.".startswith(f"{each}.") for each in _FIXED)]:
+    changed += [key for key in now if key not in before and (".kwargs." in key or key.startswith("middleware."))]
+    if fixed := list(filter(_is_fixed, changed)):
         raise ConfigError(
             "\n".join(f"{key}: the run was made with {before.get(key)!r}, not {now.get(key)!r}." for key in fixed)
             + "\nIts stored state does not fit another value. Leave it as it was, or start a new run."
@@ -39,8 +39,16 @@ def changed_keys(stored: Mapping[str, Any], cfg: Mapping[str, Any]) -> list[str]
     return changed
 
 
+def _is_fixed(key: str) -> bool:
+    if key.startswith("middleware."):  # The list is part of the recipe, but its settings may change.
+        return ".kwargs." not in key
+    return any(f"{key}.".startswith(f"{each}.") for each in _FIXED)
+
+
 def flattened(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in config.items():
+        if prefix + name == "middleware" and isinstance(value, list):
+            value = {str(number): edit for number, edit in enumerate(value)}
         if isinstance(value, Mapping):
             yield from flattened(value, f"{prefix}{name}.")
         else:

@@ -11,10 +11,14 @@ from middleware import (
     gae_estimator,
     inferencer,
     multistep_trainer,
+    offline_data_saver,
+    postprocess,
+    reward_clipper,
     rolloutor,
     termination_checker,
 )
-from pipeline import Role, TrainingError, WiringError, declare, task
+from middleware.recipes import on_policy
+from pipeline import OnlineRLContext, Role, TrainingError, WiringError, declare, task
 from pipeline.envs import make_env_manager
 from pipeline.replay import ReplayBuffer
 from tests.support.helpers import config, policy_for, run
@@ -106,3 +110,72 @@ def test_a_learner_that_never_updates_fails_the_run():
     learner = OffPolicyLearner(dqn.cfg, dqn.policy, ReplayBuffer.from_config(dqn.cfg))
     with pytest.raises(TrainingError, match=r"never updated.*data_pusher"):
         run(dqn.collector, lambda ctx: None, learner, steps=30)
+
+
+def editor():
+    return declare(reads=["trajectories"], writes=["trajectories"])(lambda ctx: None)
+
+
+def warnings_for(caplog, *steps, kept=(), **place):
+    with task.start(ctx=OnlineRLContext()):
+        task.ctx.keep(*kept)
+        on_policy(config("ppo"))
+        for step in steps:
+            task.use(step, **place)
+        task.check()
+        task.check()
+    return caplog.messages
+
+
+@pytest.mark.parametrize(
+    "late",
+    [editor(), declare(writes=["trajectories"])(lambda ctx: None), reward_clipper(), postprocess(lambda batch: batch)],
+    ids=["reads and writes", "writes", "reward_clipper", "postprocess"],
+)
+def test_an_edit_that_nothing_reads_afterwards_is_named_once(late, caplog):
+    assert warnings_for(caplog, late) == [
+        f"{late.__name__} (step 7) edits ctx.trajectories, but nothing reads that afterwards, so the edit has no "
+        f"effect. gae_estimator (step 2) reads it earlier: add {late.__name__} with before='gae_estimator'."
+    ]
+
+
+@declare(reads=["trajectories"])
+def reads_in_its_second_half(ctx):
+    yield
+
+
+@pytest.mark.parametrize(
+    ("steps", "options"),
+    [
+        (lambda: [editor()], {"before": "gae_estimator"}),
+        (lambda: [editor()], {"kept": ["trajectories"]}),
+        (lambda: [editor(), lambda ctx: None], {}),
+        (lambda: [editor(), declare(may_read=["trajectories"])(lambda ctx: None)], {}),
+        (lambda: [reads_in_its_second_half, editor()], {}),
+        (lambda: [offline_data_saver("data.npz"), editor()], {}),
+    ],
+    ids=["in time", "kept", "undeclared", "may_read", "generator", "on_iteration_end"],
+)
+def test_an_edit_that_something_may_read_causes_no_warning(steps, options, caplog):
+    assert warnings_for(caplog, *steps(), **options) == []
+
+
+def test_a_step_that_only_edits_a_field_does_not_provide_it():
+    ppo = parts("ppo")
+    reader = declare(reads=["episodes"])(lambda ctx: None)
+    assert "reads ctx.episodes, but nothing" in refusal(ppo.env, ppo.collector, reward_clipper(), reader)
+
+
+def test_a_target_that_is_ambiguous_or_out_of_reach_is_refused():
+    class Container:
+        parts = (reads_in_its_second_half,)
+
+        def __call__(self, ctx):
+            pass
+
+    with task.start():
+        task.use(Container()).use(editor()).use(editor())
+        with pytest.raises(WiringError, match="'<lambda>#1' to '<lambda>#2'"):
+            task.use(print, before="<lambda>")
+        with pytest.raises(WiringError, match="lies inside Container, which has no splice"):
+            task.use(print, before=reads_in_its_second_half)

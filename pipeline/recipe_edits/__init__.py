@@ -1,0 +1,1 @@
+"""Carries out the config key `middleware`, which inserts steps into a recipe or replaces some."""
