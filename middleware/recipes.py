@@ -25,6 +25,7 @@ from middleware import (
     vtrace_estimator,
     whole_episodes,
 )
+from middleware.monitor.evaluation_envs import evaluation_envs
 from pipeline import ConfigError, current_task
 from pipeline.config.validated import Config
 from pipeline.envs import make_env_manager
@@ -86,10 +87,13 @@ def offline(cfg: Config) -> None:
 
 
 def bookkeeping(cfg: Config, policy: object) -> None:
-    """Add what follows the learner in every recipe: evaluate, save, log, show progress, and stop at the budget."""
+    """Add what follows the learner in every recipe: evaluate, save, log, show progress, and stop at the budget.
+
+    If the collector before it steps envs that were built by hand, it evaluates on further envs like those.
+    """
     task = current_task()
     if cfg.eval.every:
-        task.use(interaction_evaluator(cfg, policy, make_env_manager(cfg, evaluation=True)))
+        task.use(interaction_evaluator(cfg, policy, evaluation_envs(cfg, policy)))
     task.use(CkptSaver(policy, cfg.run_dir, **cfg.checkpoint))
     task.use(online_logger(cfg))
     if cfg.log.progress:

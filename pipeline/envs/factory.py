@@ -3,6 +3,7 @@
 Worker processes import this module and need no pydantic, so it imports `pipeline.config` only inside functions.
 """
 
+import copy
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -72,6 +73,7 @@ def make_env_manager(cfg: "Config | Mapping[str, Any]", evaluation: bool = False
     else:
         factories = [partial(builder.make, own) for own in settings.per_env_kwargs or [{}] * count]
         manager = build_manager(factories, **options)
+    manager.settings = copy.deepcopy(dict(settings))
     manager.seed(derive_seed(cfg.seed, "eval_envs" if evaluation else "envs"))
     return manager
 

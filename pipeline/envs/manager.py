@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypedDict
 
@@ -52,6 +52,7 @@ class EnvManager(ABC):
             raise UsageError("A timeout is a number of seconds above 0, or None for no limit.")
         self.env_num = env_num
         self.info_keys = [info_keys] if isinstance(info_keys, str) else list(info_keys)
+        self.settings: Mapping[str, object] | None = None  # The config's `env` section, unless it was built by hand.
         self.view: Any = None  # What `connectors.history.with_history` has put over it.
         self.restarts: Counter[int | None] = Counter()  # By env id. None stands for a vector env as a whole.
         self.timeouts = Timeouts(step_timeout, start_timeout)
@@ -160,6 +161,21 @@ class EnvManager(ABC):
     def is_collected_from(self) -> bool:
         """Whether a collector uses these envs, in which case a `reset` would cut its episodes."""
         return bool(self._cut_listeners)
+
+    def for_evaluation(self, fallback_limit: int) -> "EnvManager":
+        """Return a manager of further envs like these, whose episodes are cut at this limit if they have none."""
+        raise UsageError(
+            f"{type(self).__name__} can't build further envs for evaluation. Give it a method for_evaluation, or set "
+            "eval.every=0, or in place of bookkeeping, use interaction_evaluator(cfg, policy, env) and the rest."
+        )
+
+    def _options(self) -> ManagerOptions:
+        return ManagerOptions(
+            step_timeout=self.timeouts.step_timeout,
+            start_timeout=self.timeouts.start_timeout,
+            max_restarts=self._max_restarts,
+            info_keys=self.info_keys,
+        )
 
     def require_dense(self) -> None:  # noqa: B027
         """Stack observations into arrays from now on, as collectors need. Most managers always do."""

@@ -3,6 +3,7 @@
 It sends requests to an `EnvExecutor`, rebuilds envs that fail, and stacks the replies into timesteps.
 """
 
+import copy
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
@@ -14,6 +15,7 @@ import numpy as np
 from pipeline.data.spaces import Space, allocate, check_supported, conform, same_layout, split_rows
 from pipeline.data.stacking import stack_dense
 from pipeline.data.trees import Tree, assign, map_leaves, take
+from pipeline.envs.copies import evaluation_env
 from pipeline.envs.faults import CALL, STEP, EnvError, Fault
 from pipeline.envs.manager import EnvManager, ManagerOptions
 from pipeline.envs.timestep import Episode, Ready, Timestep
@@ -55,6 +57,12 @@ class EnvPool(EnvManager):
         self._in_flight: set[int] = set()
         self._rebuilt_obs: dict[int, Tree] = {}  # The first observations of envs that were rebuilt during a call.
         self._stack_obs: Callable[[Sequence[Tree]], Tree] = stack_dense
+
+    def for_evaluation(self, fallback_limit: int) -> EnvManager:
+        twin = copy.copy(self)  # It keeps a subclass's options. The rest is made anew here, or at the launch.
+        factories = [partial(evaluation_env, factory, fallback_limit) for factory in self._factories]
+        EnvPool.__init__(twin, factories, **self._options())
+        return twin
 
     @abstractmethod
     def _make_executor(self) -> EnvExecutor: ...

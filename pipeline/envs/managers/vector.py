@@ -1,5 +1,6 @@
 """The manager of a Gymnasium `VectorEnv`, in any of its autoreset modes."""
 
+import copy
 from collections.abc import Callable, Container
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
@@ -11,6 +12,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 from pipeline.data import trees
 from pipeline.data.spaces import allocate, check_supported, conform, example_rows, from_tree, write_row
 from pipeline.data.trees import Tree
+from pipeline.envs.copies import copy_of, separate_env
 from pipeline.envs.faults import CALL, CLOSE, CONSTRUCTOR, ENV_ERRORS, RESET, STEP, BadData, Fault, Phase
 from pipeline.envs.infos import VectorInfos
 from pipeline.envs.manager import EnvManager, ManagerOptions
@@ -41,6 +43,7 @@ class VectorEnvManager(EnvManager):
     ) -> None:
         self._env: Any = None
         self._factory = partial(_take_once, [source]) if isinstance(source, VectorEnv) else source
+        self._source = source
         self._is_given = isinstance(source, VectorEnv)
         if env_num is None:  # Only the env knows, so it is built now, and kept for the launch.
             self._env = self._factory()
@@ -50,6 +53,12 @@ class VectorEnvManager(EnvManager):
         self._reset_info: object = None
         self._just_reset: Container[int] = ()  # The envs for which `_reset_info` is newer than `_step_info`.
         self._alarm = None if self.timeouts == Timeouts() else Alarm(self.timeouts)
+
+    def for_evaluation(self, fallback_limit: int) -> EnvManager:
+        twin, source = copy.copy(self), self._source
+        factory = partial(copy_of, source) if isinstance(source, VectorEnv) else partial(separate_env, source)
+        VectorEnvManager.__init__(twin, factory, self.env_num, **self._options())
+        return twin
 
     def _read_spaces(self) -> None:
         was_built = self._env is not None
