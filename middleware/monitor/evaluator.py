@@ -44,6 +44,11 @@ class interaction_evaluator(Middleware):
         if current_task().finish and self._scored != (ctx.env_step, ctx.train_iter):
             self._evaluate(ctx)
 
+    @property
+    def evaluation_env(self) -> EnvManager:
+        """The envs that a step which replaces this one is given as `env`."""
+        return self._env
+
     def is_due(self, ctx: LearningContext) -> bool:
         """For a learner that has another node evaluate, and tells this instance through `note_evaluation`."""
         return self._is_on and (self._scored is None or copy.copy(self._every).due(ctx.env_step))

@@ -122,6 +122,6 @@ def _find(source: str) -> Path:
 
 
 def _copy(value: Any) -> Any:
-    if type(value) is list:
-        return list(map(_copy, value))
+    if type(value) in (list, tuple):
+        return type(value)(map(_copy, value))
     return {key: _copy(child) for key, child in value.items()} if isinstance(value, Mapping) else value

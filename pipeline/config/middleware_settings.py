@@ -78,7 +78,10 @@ def _parameters(use: object, key: str, given: Mapping[str, object]) -> list[Para
     problem = f"{key}.use: {name_of(use)} is not a middleware"
     if not callable(use):
         raise ConfigError(f"{key}.use: it names {reprlib.repr(use)}. Name a function of ctx, or a class.")
-    parameters = list(inspect.signature(use).parameters.values())
+    try:
+        parameters = list(inspect.signature(use).parameters.values())
+    except ValueError:
+        raise ConfigError(f"{problem}, or has no signature. Name a Python function of ctx, or a class.") from None
     if isinstance(use, type):
         if not any("__call__" in vars(base) for base in use.__mro__):
             raise ConfigError(f"{problem}. Give it a method __call__(self, ctx).")

@@ -34,35 +34,44 @@ def parse_value(text: str) -> object:
 
 
 def apply_overrides(config: dict[str, Any], overrides: Overrides) -> None:
-    """Set these dotted keys in a config of nested dicts, in place. A number leads into that entry of a list."""
+    """Set these dotted keys in a config of nested dicts, in place. A number leads into a list of dicts."""
     if isinstance(overrides, str):
         overrides = [overrides]
     for key, value in overrides.items() if isinstance(overrides, Mapping) else map(_split, overrides):
         *parents, name = key.split(".")
         section: Any = config
         for depth, parent in enumerate(parents, 1):
-            if isinstance(section, list):
-                section = section[int(parent)]
-            else:
-                if parents[0] == "replay" and parent in KINDS and isinstance(section.get(parent), str):
-                    section[parent] = {"type": section[parent]}
-                section = section.setdefault(parent, {})
-            if isinstance(section, list) and depth < len(parents) and section:
-                if parents[depth] not in map(str, range(len(section))):
-                    raise ConfigError(
-                        f"{key}: {'.'.join(parents[:depth])} is a list, whose entries go by their numbers, "
-                        f"from 0 to {len(section) - 1}."
-                    )
-            elif not isinstance(section, dict):
+            slot = _slot(section, parent, key)
+            child = section[slot] if isinstance(section, list) else section.get(slot, {})
+            if parents[0] == "replay" and parent in KINDS and isinstance(child, str):
+                child = {"type": child}
+            section[slot] = list(child) if isinstance(child, tuple) else child
+            section = section[slot]
+            if not (isinstance(section, dict) or _is_list_of_sections(section)):
                 owner = ".".join(parents[:depth])
                 raise ConfigError(
                     f"{key}: {owner} is {section!r}, which has no keys. "
                     f"Replace it whole, as in '{owner}={{{name}: ...}}'."
                 )
-        section[name] = value
+        section[_slot(section, name, key)] = value
         # A schedule's length is given one way or the other, and the override has the last word.
         if name == "fraction" and parents[:1] in (["policy"], ["replay"]) and "kwargs" not in parents:
             section.pop("steps", None)
+
+
+def _is_list_of_sections(value: object) -> bool:
+    return isinstance(value, list) and any(isinstance(each, dict) for each in value)
+
+
+def _slot(section: object, name: str, key: str) -> Any:
+    """Return a dict's key as it is, and a list's as a checked index."""
+    if not isinstance(section, list):
+        return name
+    if name not in map(str, range(len(section))):
+        raise ConfigError(
+            f"{key}: a list's entries go by their numbers, from 0 to {len(section) - 1}, not by {name!r}."
+        )
+    return int(name)
 
 
 def _split(override: str) -> tuple[str, object]:

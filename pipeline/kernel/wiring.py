@@ -139,7 +139,7 @@ def unread_edits(steps: Sequence[Step], ctx: Context) -> Iterator[str]:
                 continue
             if reader := next((other for other in earlier if other.consumes(field)), None):
                 yield (
-                    f"{node} edits ctx.{field}, but nothing reads that afterwards, so the edit has no effect. "
+                    f"{node} edits ctx.{field}, but no step after it reads that field. "
                     f"{reader} reads it earlier: add {node.name} with before={name_of(steps[reader.number - 1])!r}."
                 )
                 break

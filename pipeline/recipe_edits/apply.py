@@ -50,7 +50,8 @@ def apply_edits(task: Task, cfg: Config) -> None:
         relation: Relation = next(each for each in get_args(Relation) if edit[each] is not None)
         try:
             target = find_target(task.middleware, edit[relation])
-            step = _configured(source, supplied_arguments(source, cfg, target.step, original), relation, target)
+            supplied = supplied_arguments(source, cfg, target.step, original, replaces=relation == "replace")
+            step = _configured(source, supplied, relation, target)
             neighbour = last_after.get(id(target.step)) if relation == "after" else None
             is_there = any(part is neighbour for each in task.middleware for part in walk(each))
             after = neighbour if is_there else edit["after"]

@@ -17,12 +17,16 @@ from pipeline.replay.base import Replay
 T = TypeVar("T")
 
 
-def supplied_arguments(source: MiddlewareSource, cfg: Config, target: Step, steps: Sequence[Step]) -> dict[str, object]:
+def supplied_arguments(
+    source: MiddlewareSource, cfg: Config, target: Step, steps: Sequence[Step], *, replaces: bool
+) -> dict[str, object]:
     """Return those of `cfg`, `policy`, `env` and `buffer` that a middleware takes. Its target's own come first."""
     arguments: dict[str, object] = {}
     for name, is_required in source.wanted.items():
         found = [cfg] if name == "cfg" else _FINDERS[name](list(walk(target))) or _FINDERS[name](steps)
-        if name == "env" and not found and family_of(cfg) is Family.OFFLINE:
+        if name == "env" and replaces and (evaluation_env := getattr(target, "evaluation_env", None)) is not None:
+            found = [evaluation_env]
+        elif name == "env" and not found and family_of(cfg) is Family.OFFLINE:
             found = [make_env_manager(cfg)]
         if len(found) == 1:
             arguments[name] = found[0]

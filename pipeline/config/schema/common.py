@@ -273,8 +273,8 @@ class MiddlewareEdit(Section):
 
 
 def _list_of_edits(value: object) -> object:
-    if isinstance(value, dict):
-        raise ValueError("expected a list, such as [{use: 'mine:bonus', before: gae_estimator}]")
+    if value is None or isinstance(value, dict):
+        raise ValueError("expected a list, such as [] or [{use: 'mine:bonus', before: gae_estimator}]")
     return value
 
 

@@ -75,6 +75,13 @@ def test_settings_are_overridden_by_number_and_their_defaults_are_recorded():
         edited(BONUS, more={"middleware.1.kwargs.scale": 2})
 
 
+def test_overrides_reach_into_a_tuple_of_entries_and_leave_the_source_as_it_was():
+    entries = (BONUS | {"kwargs": {"scale": 2}}, BONUS)
+    cfg = edited(more={"middleware": entries, "middleware.0.kwargs.scale": 3, "middleware.1": NOVELTY})
+    assert (cfg.middleware[0].kwargs.scale, cfg.middleware[1].use) == (3, NOVELTY["use"])
+    assert entries[0]["kwargs"] == {"scale": 2}
+
+
 def test_a_step_is_given_the_objects_that_the_recipe_works_on():
     given = {}
 
@@ -119,10 +126,12 @@ def test_the_warm_up_stays_random_under_a_replaced_inferencer():
 
 
 def test_stock_steps_that_replace_themselves_train_the_same():
-    entries = [{"use": f"middleware:{name}", "replace": name} for name in ("data_pusher", "trainer", "StepCollector")]
+    replaced_steps = "data_pusher", "trainer", "interaction_evaluator", "StepCollector"
+    entries = [{"use": f"middleware:{name}", "replace": name} for name in replaced_steps]
     entries[-1]["kwargs"] = {"random_collect_size": 8}
-    train(plain := edited(algorithm="dqn"))
-    train(replaced := edited(*entries, algorithm="dqn"))
+    evaluating = {"eval.every": 100, "eval.episodes": 1}
+    train(plain := edited(algorithm="dqn", more=evaluating))
+    train(replaced := edited(*entries, algorithm="dqn", more=evaluating))
     assert metrics(replaced.run_dir) == metrics(plain.run_dir)
 
 
