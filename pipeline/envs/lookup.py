@@ -1,4 +1,4 @@
-"""Finds the env that `env.id` names, in Gymnasium or in PettingZoo."""
+"""Finds the env that `env.id` names: an id of Gymnasium or of PettingZoo, or a class or a factory."""
 
 import difflib
 import importlib.util
@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from types import ModuleType
 from typing import Any
+from weakref import WeakValueDictionary
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
@@ -15,31 +16,83 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from pipeline.envs.multi_agent import HOW_TO_NAME_AN_ENV
 from pipeline.envs.wrappers import AnyEnv
 from pipeline.kernel.errors import ConfigError
-from pipeline.system.imports import check_may_call, import_module
+from pipeline.system.imports import check_may_call, import_module, import_object
+from pipeline.system.object_names import attribute_at, is_importable, remembered
+
+_built: WeakValueDictionary[int, AnyEnv] = WeakValueDictionary()  # The envs that factories have returned, by `id`.
 
 
 def find_gymnasium_spec(env_id: str) -> EnvSpec:
+    """Return the spec that is registered under this id, or a new one for the class or factory that it names."""
     module, colon, name = env_id.rpartition(":")
-    if colon:
-        import_module(module, "env.id", env_id)
-    elif name.startswith("ALE/") or "NoFrameskip" in name:
+    if _names_an_object(env_id):
+        factory = import_object(env_id, "env.id")
+        return EnvSpec(re.sub(r"\W", "_", name), entry_point=partial(_make_checked, factory, name))
+    if not colon and (name.startswith("ALE/") or "NoFrameskip" in name):
         if importlib.util.find_spec("ale_py") is None:
             raise ConfigError(f"env.id: {name} needs an extra: pip install 'rlpipe[atari]'")
         import_module("ale_py", "env.id")
-    versions = [spec for spec in gym.registry.values() if spec.id.rpartition("-v")[0] == name]
-    spec = gym.registry.get(name) or max(versions, key=lambda each: each.version or 0, default=None)
+    spec = _registered(name)
     if spec is None:
         by_lowercase = {known.lower(): known for known in gym.registry}
         near = difflib.get_close_matches(name.lower(), by_lowercase, n=1, cutoff=0)[0]
         raise ConfigError(
             f"env.id: Gymnasium has no env {name!r}. Did you mean {module + colon + by_lowercase[near]!r}? "
-            'For an env of your own, write "my_module:MyEnv-v0", where my_module registers it. '
+            'For an env of your own, write "my_module:MyEnv-v0", where my_module registers it, '
+            'or name its class or a function that builds it: "my_module:MyEnv". '
             "A PettingZoo env takes policy.type=ippo or mappo, or self_play={}."
         )
     if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
         creator: Any = load_env_creator(spec.entry_point)  # A worker has another __main__.
         return replace(spec, entry_point=creator)
     return spec
+
+
+def _registered(name: str) -> EnvSpec | None:
+    versions = [spec for spec in gym.registry.values() if spec.id.rpartition("-v")[0] == name]
+    return gym.registry.get(name) or max(versions, key=lambda each: each.version or 0, default=None)
+
+
+def _names_an_object(env_id: str) -> bool:
+    """Import the id's module, and tell whether the id means a class or factory there rather than a registered env."""
+    module, colon, name = env_id.rpartition(":")
+    if not colon:
+        return False
+    if remembered(env_id) is not None:
+        return True
+    packages = [module.partition(".")[0]]
+    if is_importable(env_id):
+        if not callable(found := attribute_at(import_module(module, "env.id", env_id), name)):
+            return False
+        packages.append(_package_of(found))
+    if (spec := _registered(name)) is None:
+        return True
+    # "mine:Maze" is also short for the newest Maze-vN that mine registers, but a user's CartPole is not Gymnasium's.
+    creator = spec.entry_point or spec.vector_entry_point
+    home = re.split("[.:]", creator)[0] if isinstance(creator, str) else _package_of(creator)
+    return name.isidentifier() and home not in packages
+
+
+def _package_of(creator: object) -> str:
+    return str(getattr(getattr(creator, "func", creator), "__module__", "")).partition(".")[0]
+
+
+def _make_checked(factory: Callable[..., object], name: str, /, **kwargs: object) -> AnyEnv:
+    env = factory(**kwargs)
+    if not isinstance(env, gym.Env):
+        advice = "Make it a subclass of gymnasium.Env."
+        if hasattr(env, "possible_agents"):
+            advice = "A PettingZoo env takes policy.type=ippo or mappo, or self_play={}."
+        elif isinstance(env, gym.vector.VectorEnv):
+            advice = "Build a single env, and set env.num_envs."
+        raise ConfigError(f"env.id: {name} gives a {type(env).__name__}, which is not a Gymnasium env. {advice}")
+    if id(env.unwrapped) in _built:
+        raise ConfigError(
+            f"env.id: {name} returns the same env each time, so evaluation would step the training env. "
+            "Build a new one in each call, as in lambda: MyEnv()."
+        )
+    _built[id(env.unwrapped)] = env.unwrapped
+    return env
 
 
 def find_pettingzoo_spec(env_id: str, wrap: Callable[[Any], AnyEnv]) -> EnvSpec:
@@ -57,11 +110,11 @@ def _pettingzoo_creator(env_id: str) -> Callable[..., object]:
     import pettingzoo
 
     package, colon, name = env_id.rpartition(":")
-    module = import_module(package, "env.id", env_id) if colon else None
+    module = import_module(package, "env.id", env_id) if colon and is_importable(env_id) else None
     for kind in ("parallel", "aec"):
         if name in (registry := getattr(pettingzoo, f"{kind}_registry", {})):
             return partial(pettingzoo.make, kind, registry[name])
-    found: Any = getattr(module, name, None)
+    found: Any = attribute_at(module, name) if is_importable(env_id) else import_object(env_id, "env.id")
     if found is None and all(map(str.isidentifier, name.split("."))):
         found = import_module(f"{package}.{name}" if colon else name, "env.id", env_id)
     if isinstance(found, ModuleType):  # As PettingZoo's own are. It may be one that the package has only imported.

@@ -49,9 +49,15 @@ Scheduled = Annotated[Annotated[Positive, Tag("<number>")] | Annotated[ScheduleS
 ScheduledEps = Annotated[Annotated[Fraction, Tag("<number>")] | Annotated[EpsSchedule, Tag("<schedule>")], BY_SHAPE]
 
 
+def _not_an_instance(env: object) -> object:
+    if hasattr(env, "step") and not isinstance(env, type):
+        raise ValueError("a run builds envs of its own. Pass the class, or a function such as lambda: MyEnv(size=5)")
+    return env
+
+
 class EnvSettings(Section):
-    id: NameOrObject
-    """as for `gymnasium.make`, so `"my_module:MyEnv-v0"` works"""
+    id: Annotated[NameOrObject, BeforeValidator(_not_an_instance)]
+    """as for `gymnasium.make`, such as `"my_module:MyEnv-v0"`; or [a class or a factory](envs.md#naming-an-env)"""
     kwargs: Kwargs = {}
     """JSON values for all envs"""
     per_env_kwargs: list[Kwargs] = []
