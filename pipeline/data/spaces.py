@@ -66,8 +66,8 @@ def example_rows(space: Any, rows: int) -> Tree:
     return (zeros + getattr(space, "start", 0)).astype(space.dtype)
 
 
-def write_row(space: Space, tree: Tree, row: int, member: Any) -> None:
-    """Copy one member of the space into a row."""
+def write_row(space: Space, tree: Tree, row: int | slice, member: Any) -> None:
+    """Copy one member of the space into a row, or a batch of members into a slice of rows."""
     if type(tree) is not dict:
         tree[row] = member
         return

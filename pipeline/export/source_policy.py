@@ -2,6 +2,7 @@
 
 from contextlib import closing
 from dataclasses import dataclass
+from typing import cast
 
 from pipeline.connectors.stages.action_packing import choices_and_dimensions
 from pipeline.data.spaces import Space
@@ -40,7 +41,7 @@ def source_policy_of(trained: TrainedPolicy | TrainedTeam, agent: str | None, ma
     elif agent is not None:
         raise UsageError("This policy was trained for a single agent: leave out --agent.")
     else:
-        source = SourcePolicy(trained, trained.policy, trained.policy.observation_space)
+        source = SourcePolicy(trained, cast(Policy, trained.policy), trained.policy.observation_space)
     if mask and not source.choices:
         raise UsageError(f"A mask is for discrete actions, and {source.policy.action_space} has none. Drop --mask.")
     source.takes_mask = _info_has_mask(source) if mask is None else mask

@@ -1,108 +1,194 @@
-"""A trained single-agent policy, which acts on one raw observation at a time."""
+"""A trained single-agent policy, which acts on raw observations."""
 
 import copy
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
+from pipeline.config.validated import Config
 from pipeline.connectors.history import History
 from pipeline.data import trees
-from pipeline.data.batch import to_tensors
-from pipeline.data.masks import check_allows_some, choice_sizes, flat_mask
-from pipeline.data.spaces import (
-    Space,
-    allocate,
-    children,
-    is_composite,
-    split_rows,
-    write_row,
-)
+from pipeline.data.batch import to_arrays, to_tensors
+from pipeline.data.spaces import Space
 from pipeline.envs.timestep import Ready
 from pipeline.kernel.errors import UsageError
 from pipeline.policies.acting import PolicyRunner
-from pipeline.policies.base import Policy
+from pipeline.policies.protocol import ActingMethod, PolicyProtocol
 from pipeline.runs.checkpoints.encoding import encode
+from pipeline.trained.inputs import Rows, mask_rows, observation_rows
 
-_ONLY_ENV = np.zeros(1, int)
+
+class LoadedPolicy(PolicyProtocol, Protocol):
+    """A policy that was built from a config, and knows its spaces."""
+
+    @property
+    def cfg(self) -> Config: ...
+
+    @property
+    def observation_space(self) -> Space: ...
+
+    @property
+    def action_space(self) -> Space: ...
 
 
 class TrainedPolicy:
-    """Acts on one raw observation at a time. `policy` is the batched policy underneath."""
+    """Acts on one raw observation or on a batch, in which each row has its own RNN state and frame stack.
 
-    def __init__(self, policy: Policy) -> None:
+    `policy` is the batched policy underneath.
+    """
+
+    def __init__(self, policy: LoadedPolicy) -> None:
         self.policy = policy
-        self._runner = PolicyRunner(policy, "greedy", env_num=1)
-        self._first = True
-        self._last_state: trees.Tree = None
-        self._last_kwargs: dict[str, Any] = {}
-        self._history = History(policy.connectors.at_collection, 1) if policy.connectors.at_collection else None
-        self._last: tuple[trees.Tree, trees.Tree] = None, None  # The latest observation, and the action taken there.
+        self._episodes = _Episodes(policy, 1)
 
-    def act(self, obs: object, *, mask: object = None, agent: object = None, reward: float | None = None) -> Any:
-        """Return the greedy action, ready for `env.step`. With a `mask`, it is the best action that the mask allows.
+    def act(
+        self,
+        obs: object,
+        *,
+        mask: object = None,
+        agent: object = None,
+        reward: ArrayLike | None = None,
+        sample: bool = False,
+    ) -> Any:
+        """Return the action for one observation, ready for `env.step`; or for a batch, ready for a vector env.
 
-        `reward` is that of the step that led here, for a policy that is given previous rewards.
+        Args:
+            obs: One observation, a list of them, or a batch as a vector env returns it.
+            mask: The action mask, or one for each row. The action is one that it allows.
+            agent: The agent to act for, after self-play.
+            reward: That of the step that led here, for a policy that is given previous rewards.
+            sample: Draw the action as training does, instead of taking the greedy one.
         """
         if agent is not None and not self.policy.cfg.get("self_play"):
             raise UsageError("This policy was trained for a single agent: leave out agent=.")
-        row = self._as_row(obs)
-        kwargs = {} if mask is None else {"mask": self._checked_mask(mask)}
-        seen = self._remembered(self._history, row, reward)
-        output = self._runner.act(Ready(_ONLY_ENV, seen, np.array([self._first])), kwargs)
-        self._first, self._last, self._last_state = False, (row, output["action"]), output.get("state")
-        self._last_kwargs = kwargs
-        return split_rows(self.policy.action_space, output["action"])[0]
+        rows = observation_rows(self.policy.observation_space, obs)
+        kwargs, episodes = self._mask_kwargs(mask, rows), self._episodes_for(rows)
+        self._episodes = episodes
+        action = episodes.act("collect" if sample else "greedy", rows.obs, reward, kwargs)
+        return rows.as_given(self.policy.action_space, action)
 
-    def value(self, obs: object, *, mask: object = None, reward: float | None = None) -> float:
-        """Return the critic's estimate, in reward units, for the observation last acted on or for the one after it."""
-        row, kwargs = self._as_row(obs), {} if mask is None else {"mask": self._checked_mask(mask)}
-        if not self._first and trees.equal(row, self._last[0]):
-            kwargs = kwargs or self._last_kwargs
-            seen, state = row if self._history is None else self._history.latest(_ONLY_ENV), self._last_state
-        else:
-            seen = self._remembered(copy.deepcopy(self._history), row, reward)
-            state = self._runner.state_for(Ready(_ONLY_ENV, seen, np.array([self._first])))
-        return float(self.policy.value(to_tensors(seen), state, **kwargs))
+    def value(self, obs: object, *, mask: object = None, reward: ArrayLike | None = None) -> Any:
+        """Return the critic's estimate, in reward units, for the observation last acted on or for the one after it.
 
-    def reset(self) -> None:
-        """Start a new episode, which clears the RNN state and any frame stack."""
-        self._first = True
+        It is a float for one observation, and an array for a batch.
+        """
+        rows = observation_rows(self.policy.observation_space, obs)
+        values = self._episodes_for(rows).value(rows.obs, reward, self._mask_kwargs(mask, rows))
+        return values if rows.is_batch else float(values[0])
+
+    def reset(self, rows: ArrayLike | None = None) -> None:
+        """Start a new episode, which clears the RNN state and any frame stack.
+
+        After a batch, `rows` chooses where: a list of indices, or a flag for each row. The default is everywhere.
+        """
+        self._episodes.end(rows)
 
     def state_dict(self) -> dict[str, torch.Tensor]:
-        statistics: dict[str, Any] = {}
-        encode(self.policy.connectors.state_dict(), statistics, "connectors")
-        return dict(self.policy.model.state_dict()) | {name: torch.as_tensor(each) for name, each in statistics.items()}
+        return tensors_of(self.policy.state_dict())
 
-    def _remembered(self, history: History | None, row: trees.Tree, reward: float | None) -> trees.Tree:
+    def _mask_kwargs(self, mask: object, rows: Rows) -> dict[str, np.ndarray]:
+        return {} if mask is None else {"mask": mask_rows(self.policy.action_space, mask, rows)}
+
+    def _episodes_for(self, rows: Rows) -> "_Episodes":
+        if (before := len(self._episodes.first)) == rows.size:
+            return self._episodes
+        if self._episodes.has_state:
+            raise UsageError(
+                f"This policy remembers an episode for each of {before} rows, but got {rows.size}. "
+                "Keep the batch's size, or call reset() first."
+            )
+        return _Episodes(self.policy, rows.size)
+
+
+def tensors_of(state: object) -> dict[str, torch.Tensor]:
+    """Flatten a policy's state: its network's weights and its connectors' statistics, or else all of its tensors."""
+    found: dict[str, Any] = {}
+    if isinstance(state, Mapping) and state.keys() >= {"model", "connectors"}:
+        found |= state["model"]
+        state = {"connectors": state["connectors"]}
+    encode(state, found)
+    return {name: torch.as_tensor(each) for name, each in found.items()}
+
+
+class _Episodes:
+    """The episodes that a policy is playing, one in each row."""
+
+    def __init__(self, policy: PolicyProtocol, count: int) -> None:
+        self._policy, self._ids = policy, np.arange(count)
+        self.first = np.ones(count, bool)
+        self._method: ActingMethod = "greedy"
+        self._runner = PolicyRunner(policy, self._method, count)
+        self._stages = () if policy.connectors is None else policy.connectors.at_collection
+        self._history = History(self._stages, count) if self._stages else None
+        self._last: trees.Columns = {}  # The latest `obs`, its `kwargs`, and the policy's output for it.
+
+    @property
+    def has_state(self) -> bool:
+        """Whether an RNN state or a frame stack holds something of an episode under way."""
+        return not self.first.all() and (self._history is not None or self._runner.state_dict() is not None)
+
+    def act(
+        self, method: ActingMethod, obs: trees.Tree, reward: ArrayLike | None, kwargs: Mapping[str, object]
+    ) -> trees.Tree:
+        if method != self._method:
+            state = self._runner.state_dict()
+            self._method, self._runner = method, PolicyRunner(self._policy, method, len(self._ids))
+            self._runner.load_state_dict(state)
+        ready = Ready(self._ids, self._advanced(self._history, obs, reward), self.first)
+        output = self._runner.act(ready, {**kwargs, **self._exploration()})
+        self.first = np.zeros_like(self.first)
+        self._last = {"obs": obs, "kwargs": kwargs, "action": output["action"], "state": output.get("state")}
+        return trees.map_leaves(np.copy, output["action"])
+
+    def value(self, obs: trees.Tree, reward: ArrayLike | None, kwargs: Mapping[str, Any]) -> np.ndarray:
+        if not self.first.any() and trees.equal(obs, self._last["obs"]):
+            kwargs, state = kwargs or self._last["kwargs"], self._last["state"]
+            seen = obs if self._history is None else self._history.latest(self._ids)
+        else:
+            seen = self._advanced(copy.deepcopy(self._history), obs, reward)
+            state = self._runner.state_for(Ready(self._ids, seen, self.first))
+        with torch.no_grad():
+            return np.reshape(to_arrays(self._policy.value(to_tensors(seen), state, **kwargs)), len(self._ids))
+
+    def end(self, rows: ArrayLike | None) -> None:
+        try:
+            ended = self._ids if rows is None else self._ids[np.ravel(rows) if np.size(rows) else []]
+        except IndexError:
+            if self.first.all():  # Nothing has been played, so the batch's size is not known yet.
+                return
+            raise UsageError(
+                f"reset takes indices of the last batch's {len(self._ids)} rows, or a flag for each, but got {rows!r}."
+            ) from None
+        self.first[ended] = True
+        if len(ended):
+            self._policy.reset(ended.tolist())
+
+    def _exploration(self) -> dict[str, float]:
+        """Return the final epsilon for sampling, if the algorithm has one. In training, a middleware passes it."""
+        cfg = self._policy.cfg
+        if self._method == "greedy" or cfg is None or (eps := cfg.policy.get("eps")) is None:
+            return {}
+        return {"eps": eps["end"] if isinstance(eps, Mapping) else eps}
+
+    def _advanced(self, history: History | None, obs: trees.Tree, reward: ArrayLike | None) -> trees.Tree:
+        """Add the observations to the history, and return them as the policy is given them."""
         if history is None:
-            return row
-        if self._first:
-            history.begin(_ONLY_ENV, row)
-            return history.latest(_ONLY_ENV)
-        if reward is None and any(each.needs_reward for each in self.policy.connectors.at_collection):
+            return obs
+        starting, going_on = self._ids[self.first], self._ids[~self.first]
+        if len(going_on):
+            action = trees.take(self._last["action"], going_on)
+            history.advance(going_on, trees.take(obs, going_on), action, self._rewards(reward)[going_on])
+        if len(starting):
+            history.begin(starting, trees.take(obs, starting))
+        return history.latest(self._ids)
+
+    def _rewards(self, reward: ArrayLike | None) -> np.ndarray:
+        if reward is None and any(each.needs_reward for each in self._stages):
             raise UsageError("This policy is shown previous rewards. Pass reward=, or call reset() for a new episode.")
-        return history.advance(_ONLY_ENV, row, self._last[1], np.array([reward or 0], np.float32))
-
-    def _as_row(self, obs: object) -> trees.Tree:
-        space = self.policy.observation_space
-        if not _has_shape_of(space, obs):
-            raise UsageError(f"Expected one observation from {space}, but got {obs!r}.")
-        row = allocate(space, 1)
-        write_row(space, row, 0, obs)
-        return row
-
-    def _checked_mask(self, mask: object) -> np.ndarray:
-        space = self.policy.action_space
-        if not choice_sizes(space):
-            raise UsageError(f"A mask has one flag for each Discrete action, but {space} has none. Leave it out.")
-        return check_allows_some(flat_mask(space, mask)[None], choice_sizes(space))
-
-
-def _has_shape_of(space: Space, obs: Any) -> bool:
-    if not is_composite(space):
-        return bool(np.shape(obs) == space.shape)
-    try:
-        return all(_has_shape_of(child, obs[key]) for key, child in children(space))
-    except (LookupError, TypeError):
-        return False
+        rewards = np.zeros(len(self._ids), np.float32) if reward is None else np.asarray(reward, np.float32).ravel()
+        if len(rewards) != len(self._ids):
+            raise UsageError(f"reward: expected one for each of {len(self._ids)} rows, but got {len(rewards)}.")
+        return rewards

@@ -1,22 +1,23 @@
-"""A trained multi-agent policy, which acts for one agent at a time."""
+"""A trained multi-agent policy, which acts on each agent's raw observations."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from pipeline.data.batch import to_tensors
-from pipeline.data.spaces import example_rows, write_row
+from pipeline.data.spaces import example_rows
 from pipeline.kernel.errors import UsageError
 from pipeline.policies.ippo import IPPOPolicy
 from pipeline.policies.mappo import MAPPOPolicy
-from pipeline.runs.checkpoints.encoding import encode
-from pipeline.trained.policy import TrainedPolicy
+from pipeline.trained.inputs import observation_rows
+from pipeline.trained.policy import TrainedPolicy, tensors_of
 
 
 class TrainedTeam:
-    """Acts for one agent at a time, with an RNN state for each. `policy` is the batched policy underneath."""
+    """Acts for a team's agents, with an RNN state for each. `policy` is the batched policy underneath."""
 
     def __init__(self, policy: IPPOPolicy) -> None:
         self.policy = policy
@@ -24,42 +25,50 @@ class TrainedTeam:
             agent: TrainedPolicy(policy.members[module]) for agent, module in policy.mapping.modules.items()
         }
 
-    def act(self, obs: object, *, mask: object = None, agent: object = None) -> Any:
-        """Return the greedy action for this agent's own observation."""
-        return self._agents[self._name(agent)].act(self._seen(agent, obs), mask=mask)
+    def act(self, obs: object, *, mask: object = None, agent: object = None, sample: bool = False) -> Any:
+        """Return this agent's action for its own observation, or for a batch of them, as `TrainedPolicy.act` does.
 
-    def value(self, obs: object, *, agent: object = None) -> float:
+        Without `agent`, it takes a parallel env's dict of observations, and one of masks, and returns a dict.
+        """
+        if agent is None and isinstance(obs, Mapping) and all(str(each) in self._agents for each in obs):
+            if not isinstance(masks := {} if mask is None else mask, Mapping):
+                raise UsageError("For several agents at once, pass mask= a dict from agents to their masks.")
+            return {each: self.act(obs[each], mask=masks.get(each), agent=each, sample=sample) for each in obs}
+        return self._agents[self._name(agent)].act(self._seen(str(agent), obs), mask=mask, sample=sample)
+
+    def value(self, obs: object, *, agent: object = None) -> Any:
         """Estimate this agent's return. MAPPO's critic takes the env's dict of all active agents' observations."""
         name, policy = self._name(agent), self.policy
         if not isinstance(policy, MAPPOPolicy):
-            return float(self._agents[name].value(self._seen(agent, obs)))
+            return self._agents[name].value(self._seen(name, obs))
         given = {str(key): each for key, each in obs.items()} if isinstance(obs, Mapping) else {}
         if name not in given or not given.keys() <= self._agents.keys():
             raise UsageError(f"MAPPO's critic sees all agents. Pass a dict from {list(self._agents)} to observations.")
-        space: Any = policy.observation_space
-        joint = example_rows(space, 1)
-        for other, seen in given.items():
-            write_row(space[other]["obs"], joint[other]["obs"], 0, seen)
-            joint[other]["active"] = np.ones(1, bool)
+        rows = {other: observation_rows(policy.observation_space[other]["obs"], given[other]) for other in given}
+        if len({each.size for each in rows.values()}) > 1:
+            raise UsageError("MAPPO's critic sees all agents. Pass as many observations for each of them.")
+        joint = example_rows(policy.observation_space, rows[name].size)
+        for other, seen in rows.items():
+            joint[other] |= {"obs": seen.obs, "active": np.ones(seen.size, bool)}
         central = policy.critic_input(policy.mapping.observed(name, joint[name]["obs"]), joint)
-        return float(policy.members[f"{policy.mapping.modules[name]}/critic"].value(to_tensors(central)))
+        values = policy.members[f"{policy.mapping.modules[name]}/critic"].value(to_tensors(central))
+        return values.numpy(force=True) if rows[name].is_batch else float(values)
 
-    def reset(self) -> None:
-        """Start a new episode for all agents."""
+    def reset(self, rows: ArrayLike | None = None) -> None:
+        """Start a new episode for all agents: everywhere, or in these rows of a batch."""
         for each in self._agents.values():
-            each.reset()
+            each.reset(rows)
 
     def state_dict(self) -> dict[str, torch.Tensor]:
-        statistics: dict[str, Any] = {}
-        encode(self.policy.connectors.state_dict(), statistics, "connectors")
-        return dict(self.policy.model.state_dict()) | {name: torch.as_tensor(each) for name, each in statistics.items()}
+        return tensors_of(self.policy.state_dict())
 
     def _name(self, agent: object) -> str:
         if str(agent) not in self._agents:
             raise UsageError(f"This policy plays several agents. Pass agent=, one of {list(self._agents)}.")
         return str(agent)
 
-    def _seen(self, agent: object, obs: object) -> object:
-        mapping = self.policy.mapping
-        peers = mapping.agents[mapping.modules[str(agent)]]
-        return {"agent": peers.index(str(agent)), "obs": obs} if len(peers) > 1 else obs
+    def _seen(self, agent: str, obs: object) -> object:
+        """Return an agent's observations as its module takes them."""
+        rows = observation_rows(self.policy.observation_space[agent]["obs"], obs)
+        space = self._agents[agent].policy.observation_space
+        return rows.as_given(space, self.policy.mapping.observed(agent, rows.obs))

@@ -35,8 +35,10 @@ def test_a_loaded_policy_acts_as_the_trained_one_also_after_a_move(algorithm):
     np.testing.assert_allclose(loaded.act(obs), policy.greedy(obs[None]).action[0], atol=1e-6)
     assert loaded.value(obs) == pytest.approx(policy.value(obs[None]).item(), abs=1e-6)
     assert same_tensors(loaded.state_dict(), policy.model.state_dict())
-    with pytest.raises(UsageError, match="one observation"):
-        loaded.act(obs[None])
+    np.testing.assert_array_equal(loaded.act(obs[None]), [loaded.act(obs)], strict=True)
+    for misshapen in (obs[None, None], obs[:, None], obs[1:], obs[None][:0]):
+        with pytest.raises(UsageError, match="one observation"):
+            loaded.act(misshapen)
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "dqn"])
