@@ -47,7 +47,7 @@ setup(
         "dev": [
             *("ale-py", "gymnasium[box2d,mujoco]", "minari[hdf5]", "mpe2", "opencv-python-headless", "pillow"),
             *("imageio-ffmpeg", "matplotlib", "onnx", "onnxruntime", "onnxscript", "optuna", "tensorboard", "wandb"),
-            *("ray", "submitit"),
+            *("ipykernel", "jupyter_client", "ray", "submitit"),
             *("hypothesis", "import-linter", "mypy", "pytest", "pytest-xdist", "ruff"),
         ],
         "bench": ["cpprb", "gymnasium[mujoco]", "sbx-rl", "stable-baselines3", "torchrl"],

@@ -15,11 +15,14 @@ from pipeline.system.version import __version__ as __version__
 if TYPE_CHECKING:
     from pipeline.config import load_config
     from pipeline.data.batch import Batch
+    from pipeline.experiments.agent import Agent
+    from pipeline.experiments.single_run import evaluate, train
     from pipeline.runs.resume.request import resume
     from pipeline.trained.loading import load_policy, load_policy_state
 
 
 __all__ = [
+    "Agent",
     "Batch",
     "ConfigError",
     "Context",
@@ -32,17 +35,27 @@ __all__ = [
     "WiringError",
     "current_task",
     "declare",
+    "evaluate",
     "load_config",
     "load_policy",
     "load_policy_state",
     "resume",
     "task",
+    "train",
 ]
 
 
 def __getattr__(name: str) -> object:
     """Import the names that need torch or pydantic when they are first used."""
     match name:
+        case "Agent":
+            from pipeline.experiments.agent import Agent
+
+            return Agent
+        case "train" | "evaluate":
+            from pipeline.experiments.single_run import evaluate, train
+
+            return train if name == "train" else evaluate
         case "Batch":
             from pipeline.data.batch import Batch
 
@@ -60,3 +73,8 @@ def __getattr__(name: str) -> object:
 
             return resume
     raise AttributeError(f"module 'pipeline' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    """Include the names that are not imported yet, for completion in a notebook."""
+    return sorted({*globals(), *__all__})

@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
@@ -69,7 +69,7 @@ def run_entry_point(entry: EntryPoint) -> dict[str, Any] | None:
     return train(entry.config)
 
 
-def resume_run(run_dir: str | os.PathLike[str], overrides: Sequence[str] = ()) -> dict[str, Any] | None:
+def resume_run(run_dir: str | os.PathLike[str], overrides: Overrides = ()) -> dict[str, Any] | None:
     """Go on with a run in this process, as `rlpipe resume` does, and return what `run_entry_point` does."""
     with restarted(run_dir, overrides) as entry:
         return run_entry_point(entry)

@@ -33,11 +33,16 @@ def parse_value(text: str) -> object:
         return text
 
 
+def keys_and_values(overrides: Overrides) -> Iterable[tuple[str, object]]:
+    """Return the dotted key and the value of each override, in order."""
+    if isinstance(overrides, Mapping):
+        return overrides.items()
+    return map(_split, [overrides] if isinstance(overrides, str) else overrides)
+
+
 def apply_overrides(config: dict[str, Any], overrides: Overrides) -> None:
     """Set these dotted keys in a config of nested dicts, in place. A number leads into a list of dicts."""
-    if isinstance(overrides, str):
-        overrides = [overrides]
-    for key, value in overrides.items() if isinstance(overrides, Mapping) else map(_split, overrides):
+    for key, value in keys_and_values(overrides):
         *parents, name = key.split(".")
         section: Any = config
         for depth, parent in enumerate(parents, 1):

@@ -1,3 +1,3 @@
-"""One config trained with several seeds, side by side. docs/experiments.md describes it."""
+"""Runs that are driven from Python, and sets of seeds. docs/python.md and docs/experiments.md describe them."""
 
 __all__: list[str] = []

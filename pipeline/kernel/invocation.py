@@ -62,6 +62,7 @@ class Invocation:
     router: Router = field(default_factory=Router)
     replay: ReplayAccess = field(default_factory=ReplayAccess)
     is_command: bool = False  # rlpipe started the recipe, so a resume needs no script.
+    is_agent: bool = False  # An `Agent` trains, for which resuming is routine.
     overrides: Sequence[str] = ()  # Applied by every call of `load_config`.
     fixed_configs: Mapping[int, ConfigValues] = field(default_factory=dict)  # Its results, by the call's number.
     resume: ResumeRequest | None = None  # For the next run that is opened, wherever the script says that it lies.
@@ -83,6 +84,7 @@ class _Decisions(TypedDict, total=False):
     router: Router
     replay: ReplayAccess
     is_command: bool
+    is_agent: bool
     overrides: Sequence[str]
     fixed_configs: Mapping[int, ConfigValues]
     resume: ResumeRequest | None

@@ -18,6 +18,7 @@ from pipeline.kernel.task import current_task
 from pipeline.runs.json_files import finite_or_none, write_json
 from pipeline.runs.loggers.tensorboard import trim_events
 from pipeline.runs.origin import Origin
+from pipeline.system.interactive import is_interactive
 
 _SECONDS_FOR_THE_LOCK = 1.0  # What a killed run forked holds it for a moment longer.
 
@@ -129,6 +130,8 @@ class RunDirectory:
 
     @property
     def resume_command(self) -> str:
+        if current_invocation().is_agent and is_interactive():
+            return "agent.train(steps)"
         origin = Origin.read(self.path)
         if not origin.by_recipe and (origin.script is None or origin.earlier_runs):
             return f"pipeline.resume({str(self.path)!r}), before task.run in the code that started it"

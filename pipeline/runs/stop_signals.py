@@ -10,6 +10,7 @@ from typing import Any
 
 from pipeline.envs.hang_watch import EnvCallWatch
 from pipeline.kernel.invocation import current_invocation
+from pipeline.system.interactive import is_interactive
 
 HUNG_SECONDS = 5.0
 # A shell starts background jobs like this, which is no wish of the script's.
@@ -20,12 +21,21 @@ class Stopped(SystemExit):
     """Ends a script with 128 + the signal's number, and without a traceback."""
 
     @staticmethod
-    def by(number: int) -> "Stopped":
+    def by(number: int) -> BaseException:
+        """Return what to raise after this signal. In a notebook or at a prompt, Ctrl-C ends only the cell."""
+        if number == signal.SIGINT and is_interactive():
+            return _CellInterrupted()
         return (_Interrupted if number == signal.SIGINT else Stopped)(128 + number)
 
 
 class _Interrupted(Stopped, KeyboardInterrupt):
     """The exit after Ctrl-C. It is also a `KeyboardInterrupt`, for scripts that catch that."""
+
+
+class _CellInterrupted(KeyboardInterrupt):
+    def _render_traceback_(self) -> list[str]:
+        """Give IPython one line to show in place of the traceback."""
+        return ["KeyboardInterrupt"]
 
 
 class StopRequest:

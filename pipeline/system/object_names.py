@@ -8,6 +8,7 @@ Another process learns the same names by running the same code.
 import re
 import sys
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import reduce
 from itertools import count
 from pathlib import Path
@@ -38,13 +39,32 @@ def name_for(value: object, scope: str = SCRIPT) -> str:
 def remember_objects_in(config: object, file: Path | None = None) -> None:
     """Name every class and function in a config, in an order that another process will repeat."""
     scope = SCRIPT if file is None else _fresh_scope(file)
-    for value in _callables_in(config):
+    for value in filter(callable, _leaves(config)):
         name_for(value, scope)
 
 
 def remembered(name: str) -> object | None:
     """Return the object that this process knows by this name, if any."""
     return _remembered.get(name)
+
+
+def script_objects_in(config: object) -> dict[str, object]:
+    """Return the objects of a script or a notebook that a loaded config names, by name."""
+    names = (each for each in _leaves(config) if isinstance(each, str) and each.startswith(f"{SCRIPT}:"))
+    return {name: _remembered[name] for name in names if name in _remembered}
+
+
+@contextmanager
+def pinned(objects: Mapping[str, object]) -> Iterator[None]:
+    """In this block, these names mean these objects, even if a notebook has defined them again since."""
+    before = {name: _remembered[name] for name in objects if name in _remembered}
+    _remembered.update(objects)
+    try:
+        yield
+    finally:
+        for name in objects:
+            _remembered.pop(name, None)
+        _remembered.update(before)
 
 
 def is_importable(name: str) -> bool:
@@ -71,9 +91,9 @@ def _fresh_scope(file: Path) -> str:
     return scope
 
 
-def _callables_in(value: object) -> Iterator[object]:
+def _leaves(value: object) -> Iterator[object]:
     if isinstance(value, Mapping | list | tuple):
         for child in value.values() if isinstance(value, Mapping) else value:
-            yield from _callables_in(child)
-    elif callable(value):
+            yield from _leaves(child)
+    else:
         yield value

@@ -14,7 +14,6 @@ from typing import Any
 import submitit
 from torch.distributed import Store
 
-import pipeline
 from pipeline.cluster.backends.outcome import Outcome
 from pipeline.cluster.backends.torch_distributed import GlooBackend, follow_as_rank
 from pipeline.cluster.job import Job, Summary
@@ -25,6 +24,7 @@ from pipeline.cluster.process_groups import connect_to_store, host_store
 from pipeline.config.schema.common import ClusterSettings
 from pipeline.kernel.errors import ConfigError, TrainingError
 from pipeline.kernel.invocation import current_invocation
+from pipeline.system.code_locations import RLPIPE_ROOT
 
 
 class _SlurmBackend(GlooBackend):
@@ -78,7 +78,7 @@ class _RankMain:
 
 def python_command() -> str:
     """Return the interpreter for submitit. It adds `-m`, so without `-P` a user's pipeline.py would hide ours."""
-    is_in_checkout = Path(pipeline.__file__).resolve().parents[1] == Path.cwd()  # Which may not be installed.
+    is_in_checkout = Path.cwd() == RLPIPE_ROOT  # Which may not be installed.
     return shlex.join([sys.executable] if is_in_checkout else [sys.executable, "-P"])
 
 

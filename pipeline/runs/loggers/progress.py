@@ -1,7 +1,8 @@
-"""Progress on stderr: a bar for each run in a terminal, and plain lines anywhere else."""
+"""Progress on stderr: a bar for each run in a terminal or a notebook, and plain lines anywhere else."""
 
 import sys
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.live import Live
@@ -11,7 +12,11 @@ from rich.text import Text
 
 from pipeline.kernel.invocation import Progress
 
+if TYPE_CHECKING:
+    from IPython.display import DisplayHandle
+
 _SECONDS_BETWEEN_FRAMES, _SECONDS_BETWEEN_LINES = 0.1, 10.0
+_SECONDS_BETWEEN_NOTEBOOK_FRAMES = 0.5
 _NARROWEST_BAR = 8
 _MARGIN = 3  # For the terminal's echo of Ctrl-C, which would otherwise wrap, and leave a stale row.
 
@@ -38,13 +43,19 @@ class Display:
         self._console = Console(stderr=True, highlight=False)
         self.is_live = self._console.is_interactive
         self.interval = _SECONDS_BETWEEN_FRAMES if self.is_live else _SECONDS_BETWEEN_LINES
+        if self._console.is_jupyter:
+            self.is_live, self.interval = True, _SECONDS_BETWEEN_NOTEBOOK_FRAMES
         self._live: Live | None = None
+        self._cell_output: DisplayHandle | None = None
 
     def show(self, rows: Mapping[str, Progress | str]) -> None:
         """Draw one row for each label. A label may be empty."""
         if not self.is_live:
             for label, row in rows.items():
                 self.say(f"{label}: " * bool(label) + (row if isinstance(row, str) else progress_text(row)))
+            return
+        if self._console.is_jupyter:
+            self._show_in_cell(self._table(rows))
             return
         if self._live is None:
             # What is printed to the same terminal appears above the bars.
@@ -59,6 +70,15 @@ class Display:
         if self._live is not None:
             self._live.stop()
             self._live = None
+
+    def _show_in_cell(self, table: Table) -> None:
+        """Redraw one output of a notebook's cell. Rich's `Live` would need ipywidgets for that."""
+        from IPython.display import display
+
+        if self._cell_output is None:
+            self._cell_output = display(table, display_id=True)
+        else:
+            self._cell_output.update(table)
 
     def _table(self, rows: Mapping[str, Progress | str]) -> Table:
         indent = max(map(len, rows), default=0)

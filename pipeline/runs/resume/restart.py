@@ -3,13 +3,13 @@
 import copy
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import chdir, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
 from pipeline.config.loading import checked
-from pipeline.config.overrides import apply_overrides
+from pipeline.config.overrides import Overrides, apply_overrides
 from pipeline.config.validated import Config, buffers_of
 from pipeline.config.validation import with_defaults
 from pipeline.kernel.errors import ConfigError, UsageError, log
@@ -23,7 +23,7 @@ from pipeline.system.imports import make_importable
 
 
 @contextmanager
-def restarted(run_dir: str | os.PathLike[str], overrides: Sequence[str]) -> Iterator[EntryPoint]:
+def restarted(run_dir: str | os.PathLike[str], overrides: Overrides) -> Iterator[EntryPoint]:
     """Yield what the block must run for this run to go on, with these overrides."""
     _put_back(path := Path(run_dir).expanduser().resolve())
     check_is_run(run_dir)
@@ -59,7 +59,7 @@ def restarted(run_dir: str | os.PathLike[str], overrides: Sequence[str]) -> Iter
             raise UsageError(f"{script} ended without running a task with a CkptSaver, so nothing was resumed.")
 
 
-def _overridden(config: ConfigValues, overrides: Sequence[str], request: ResumeRequest, origin: Origin) -> Config:
+def _overridden(config: ConfigValues, overrides: Overrides, request: ResumeRequest, origin: Origin) -> Config:
     """Apply overrides to a stored config. Its schedules are in absolute steps, so they keep their horizon."""
     edited = copy.deepcopy(config)
     apply_overrides(edited, overrides)

@@ -7,6 +7,7 @@ from typing import Any, TypedDict
 
 from pipeline.kernel.context import LearningContext
 from pipeline.kernel.errors import ConfigError, log
+from pipeline.kernel.invocation import current_invocation
 from pipeline.kernel.task import current_task
 from pipeline.runs.checkpoints.numbered import Checkpoint, newest_whole, save_checkpoint, set_aside_after
 from pipeline.runs.checkpoints.task_state import TaskState
@@ -83,7 +84,8 @@ class Restorer:
         notes += ["The save after it was cut off."] * any(run.checkpoints.glob(".*.partial"))
         notes += [f"Changed: {', '.join(changed)}."] * bool(changed)
         notes += ["The run is complete; to go on, raise max_env_step."] * position.is_over
-        print(*notes, file=sys.stderr)
+        if position.is_over or not current_invocation().is_agent:
+            print(*notes, file=sys.stderr)
         self._rewind(saved.get("metrics_bytes"), env_step)
         return saved
 

@@ -47,8 +47,8 @@ def test_a_factory_gets_the_time_limit(given):
 
 def test_a_module_names_a_class_that_it_does_not_register():
     assert "Sized-v0" not in gym.registry
-    with manager("tests.support.toy_envs:Sized") as env:
-        assert env.observation_space == Sized().observation_space
+    with manager("tests.support.toy_envs:Sized", kwargs={"size": 6}) as env:
+        assert env.observation_space == Sized(6).observation_space
 
 
 def test_a_class_is_not_mistaken_for_gymnasiums_env_of_that_name():

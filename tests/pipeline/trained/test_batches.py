@@ -27,7 +27,8 @@ def test_nested_batches_give_each_rows_action_as_a_vector_env_takes_it():
     policy = TrainedPolicy(untrained(NESTED, actions))
     rows = [NESTED.sample() for _ in range(4)]
     for batch in (rows, concatenate(NESTED, rows, create_empty_array(NESTED, 4))):
-        assert batch_space(actions, 4).contains(acted := policy.act(batch))
+        acted = policy.act(batch)
+        assert batch_space(actions, 4).contains(acted)
         for row, action in zip(rows, iterate(batch_space(actions, 4), acted), strict=True):
             np.testing.assert_allclose(*(spaces.flatten(actions, each) for each in (action, policy.act(row))), 0, 1e-6)
         np.testing.assert_allclose(policy.value(batch), list(map(policy.value, rows)), atol=1e-5)

@@ -1,0 +1,103 @@
+"""`Agent` in a real Jupyter kernel."""
+
+import time
+from pathlib import Path
+
+import pytest
+from jupyter_client.kernelspec import KernelSpecManager
+from jupyter_client.manager import KernelManager
+
+CELL = """
+import pathlib, time
+import gymnasium as gym, numpy as np
+from pipeline import Agent
+
+class Walk(gym.Env):
+    observation_space, action_space = gym.spaces.Box(-np.inf, np.inf, (1,)), gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.x = self.np_random.normal(size=1).astype(np.float32)
+        return self.x, {}
+
+    def step(self, action):
+        pathlib.Path("stepped").touch()
+        self.x = self.x + np.float32(action - 0.5)
+        return self.x, -abs(float(self.x[0])), False, False, {}
+
+small = {"policy.collect.n_sample": 64, "env.num_envs": 2, "env.max_episode_steps": 10, "eval.every": 0}
+agent = Agent("ppo", env=Walk, overrides=small | {"env.type": KIND})
+agent.train(128);
+"""
+
+
+class Notebook:
+    def __init__(self, manager, client):
+        self.manager, self._client = manager, client
+
+    def start(self, code):
+        self._cell = self._client.execute(code, stop_on_error=False)
+
+    def outputs(self):
+        """The kind and the text of each output that the cell leaves. One that is redrawn counts once."""
+        shown = []
+        while True:
+            message = self._client.get_iopub_msg(timeout=120)
+            kind, content = message["msg_type"], message["content"]
+            if message["parent_header"].get("msg_id") != self._cell:
+                continue
+            if content.get("execution_state") == "idle":
+                return shown
+            if kind in ("stream", "error", "display_data", "execute_result"):
+                text = content.get("text") or "\n".join(content.get("traceback", ())) or content["data"]["text/plain"]
+                shown.append((kind, text))
+
+    def run(self, code):
+        self.start(code)
+        return self.outputs()
+
+
+@pytest.fixture
+def notebook(tmp_path, monkeypatch):
+    for name in ("IPYTHONDIR", "JUPYTER_RUNTIME_DIR"):
+        monkeypatch.setenv(name, str(tmp_path / name))
+    monkeypatch.delenv("PYTEST_CURRENT_TEST")  # With it, the kernel would not show what is written to descriptor 2.
+    manager = KernelManager(ip="127.0.0.1", kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))  # This Python's.
+    manager.start_kernel()
+    client = manager.client()
+    try:
+        client.start_channels()
+        client.wait_for_ready(timeout=120)
+        yield Notebook(manager, client)
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+
+
+@pytest.mark.long
+def test_a_cell_defines_an_env_runs_again_and_is_interrupted(notebook):
+    for kind in ("serial", "serial", "async", "parallel"):
+        assert [each for each, _ in notebook.run(f"KIND = {kind!r}" + CELL)] == ["display_data"]
+    assert len(list(Path("runs").iterdir())) == 4
+
+    Path("stepped").unlink()
+    notebook.start("agent.train(10**9); print('went on')")
+    deadline = time.monotonic() + 120
+    while time.monotonic() < deadline and not Path("stepped").exists():
+        time.sleep(0.02)
+    notebook.manager.interrupt_kernel()
+    outputs = notebook.outputs()
+    said = "".join(text for kind, text in outputs if kind == "stream")
+    assert [text for kind, text in outputs if kind == "error"] == ["KeyboardInterrupt"]
+    assert "went on" not in said
+
+    ((_, saved),) = notebook.run("agent.env_step")
+    assert f"Saved at env step {int(saved):,}. To go on:\n  agent.train(steps)" in said
+    assert int(saved) > 128
+    assert [kind for kind, _ in notebook.run("agent.train(64);")] == ["display_data"]
+    same_bits = f"""
+whole = Agent("ppo", env=Walk, overrides=small | {{"log.progress": False}})
+whole.train({int(saved) + 64})
+agent.policy.value([0.5]) == whole.policy.value([0.5]), agent.evaluate(episodes=4).returns < [0]
+"""
+    assert notebook.run(same_bits) == [("execute_result", "(True, True)")]
