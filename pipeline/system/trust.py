@@ -58,12 +58,12 @@ class StoredNames:
     """Judges the names that one folder stores. While it is first in `sys.meta_path`, nothing in there is imported."""
 
     def __init__(self, folder: Path, trust: bool, own_keys: Collection[str], may_import: bool) -> None:
-        self.folder, self.trust = folder, trust
+        self.folder, self.trust = folder.absolute(), trust
         self._own_keys, self._may_import = own_keys, may_import
         # It defines the names that start with `__config__`, and is told which one is needed.
         self.run_config_file: Callable[[str], None] = lambda needed: None
         self.refusal: UntrustedError | None = None
-        self._withheld = {str(folder): self._is_inside_text()}  # Folders that are not searched, each with the reason.
+        self._withheld = {str(self.folder): self._is_inside_text()}  # Folders that are not searched, and why.
         self._is_importing_own_name = False
 
     def may_search(self, folder: Path) -> bool:

@@ -1,5 +1,8 @@
 """Scores a policy over whole episodes."""
 
+from collections.abc import Mapping
+
+from pipeline.config.validated import Config
 from pipeline.envs.manager import EnvManager
 from pipeline.kernel.errors import UsageError
 from pipeline.policies.acting import PolicyRunner, seen_by
@@ -10,6 +13,13 @@ from pipeline.system.seeding import seeded_globals
 def episode_shares(episodes: int, env_num: int) -> list[int]:
     """Give each env a fixed share of the episodes. Taking the first to finish would favour short ones."""
     return [(episodes + index) // env_num for index in reversed(range(env_num))]
+
+
+def final_exploration(cfg: Config | None) -> dict[str, float]:
+    """Return the keywords with which `collect` explores at the end of training, when a middleware passes them."""
+    if cfg is None or (eps := cfg.policy.get("eps")) is None:
+        return {}
+    return {"eps": eps["end"] if isinstance(eps, Mapping) else eps}
 
 
 def evaluate(policy: object, env: EnvManager, episodes: int, seed: int, *, sample: bool = False) -> list[float]:
@@ -28,13 +38,14 @@ def evaluate(policy: object, env: EnvManager, episodes: int, seed: int, *, sampl
     env.require_dense()
     env = seen_by(acting, env)
     runner = PolicyRunner(acting, "collect" if sample else "greedy", env.env_num, env)
+    kwargs = final_exploration(acting.cfg) if sample else {}
     shares = episode_shares(episodes, env.env_num)
     returns: list[list[float]] = [[] for _ in shares]
     with seeded_globals(seed):
         env.seed(seed)
         env.reset()
         while episodes > 0:
-            finished = env.step(runner.act(env.ready, {})["action"]).finished
+            finished = env.step(runner.act(env.ready, kwargs)["action"]).finished
             for episode in finished:
                 if len(returns[episode.env_id]) < shares[episode.env_id]:
                     returns[episode.env_id].append(episode.total_reward)

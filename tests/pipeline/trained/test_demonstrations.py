@@ -25,7 +25,8 @@ def recorded(episodes, seed=0, file="demos.npz", **options):
 
 
 @pytest.mark.parametrize(
-    "manager", [{}, {"env.type": "async", "env.backend": "threading", "env.max_get": 1}, {"env.type": "vector"}]
+    "manager",
+    [{}, {"env.type": "async", "env.backend": "threading", "env.max_get": 1}, long_case({"env.type": "vector"})],
 )
 def test_it_writes_exactly_so_many_whole_episodes_with_their_ends(manager):
     envs = [{"env_id": 0, "length": 3}, {"env_id": 1, "length": 2, "end": "truncated"}]
@@ -56,11 +57,14 @@ def test_the_episodes_are_those_that_eval_scores():
     np.testing.assert_allclose(recorded(3, 7)["rewards"].reshape(3, 4).sum(1), score_run("RUN", 3, 7), rtol=1e-5)
 
 
-def test_sampling_follows_the_seed_also_on_an_env_without_chance():
-    untrained_run("ppo", COUNTER | {"env.kwargs.length": 40})
+@pytest.mark.parametrize(("algorithm", "keys"), [("ppo", {}), ("dqn", {"policy.eps.end": 0.5})])
+def test_sampling_follows_the_seed_also_on_an_env_without_chance(algorithm, keys, caplog):
+    untrained_run(algorithm, COUNTER | keys | {"env.kwargs.length": 40})
+    caplog.clear()
     first, again, other = (recorded(1, seed, f"{at}.npz", sample=True)["actions"] for at, seed in enumerate((0, 0, 1)))
     assert first.tolist() == again.tolist() != other.tolist()
     assert recorded(1, 0, "a.npz")["actions"].tolist() == recorded(1, 1, "b.npz")["actions"].tolist()
+    assert not caplog.records
 
 
 def test_masks_in_the_info_are_recorded_for_both_ends_of_a_step():

@@ -94,7 +94,7 @@ def assert_refused(load, named, run_dir="RUN"):
     assert not Path("MARK").exists()
 
 
-@pytest.mark.parametrize("command", LOADERS)
+@pytest.mark.parametrize("command", ["load_policy", "eval", "play", "record", long_case("export")])
 def test_a_stored_connector_does_not_call_an_installed_function(command, tmp_path):
     install("marker", f"import pipeline\n{TOUCH}")
     saved({"policy.connectors.env_to_model": [{"type": "marker:touch", "path": "MARK"}]})
@@ -102,7 +102,7 @@ def test_a_stored_connector_does_not_call_an_installed_function(command, tmp_pat
     assert_refused(LOADERS[command], "marker:touch")
 
 
-@pytest.mark.parametrize("command", LOADERS)
+@pytest.mark.parametrize("command", ["load_policy", "eval", "play", "record", long_case("export")])
 def test_a_file_inside_the_run_is_not_executed(command, tmp_path):
     write("RUN/inside.py", MARKS + NETWORK)
     saved({"policy.model.network": "RUN.inside:Net"})
@@ -281,6 +281,15 @@ def test_a_class_in_a_config_file_that_is_gone_or_inside_the_run_is_named(tmp_pa
     assert type(load_policy("RUN", trust=True).policy.model).__name__ == "Net"
 
 
+def test_names_that_acting_does_not_need_are_left_alone():
+    saved({"env.max_episode_steps": 3})
+    write("RUN/inside.py", MARKS)
+    edits = [{"use": "RUN.inside:bonus", "before": "data_pusher"}]
+    edit("RUN/config.json", {"recipe": "RUN.inside:recipe", "middleware": edits, "replay.collate": "RUN.inside:join"})
+    assert score_run("RUN", 1, 0, overrides=["env.max_episode_steps=2"]) == [2]
+    assert not Path("MARK").exists()
+
+
 def test_reading_curves_imports_nothing_that_a_run_names():
     write("own.py", MARKS + NETWORK)
     saved()
@@ -326,7 +335,7 @@ def test_the_command_line_refuses_with_2_and_takes_trust(tmp_path):
     forget(tmp_path)
     result = rlpipe_process("eval", "RUN")
     assert (result.returncode, Path("MARK").exists()) == (2, False)
-    assert re.fullmatch(r"Error: policy.model.network: 'RUN.inside:Net' is inside RUN, .*--trust.*\n", result.stderr)
+    assert re.fullmatch(r"Error: policy.model.network: 'RUN.inside:Net' is inside .*RUN, .*--trust.*\n", result.stderr)
     assert rlpipe_process("eval", "RUN", "--trust").returncode == 0
 
 
