@@ -18,7 +18,7 @@ from pipeline.kernel.errors import UsageError
 from pipeline.policies.acting import info_mask_key
 from pipeline.policies.adapter import adapt
 from pipeline.runs.output_files import replacing, writing
-from pipeline.system.seeding import make_rng
+from pipeline.system.seeding import derive_seed
 from pipeline.trained.evaluation import episode_shares, evaluate
 from pipeline.trained.run_evaluation import first_env_seed, policy_and_env
 from pipeline.trained.team import TrainedTeam
@@ -45,7 +45,7 @@ def record_demonstrations(
             raise UsageError(f"{run_dir} holds a team, and a dataset holds one agent's steps. Record a single agent.")
         policy = trained.policy
         if sample:
-            _seed_acting(policy, seed)
+            policy.load_state_dict(_reseeded(policy.state_dict(), seed))
         recorder = _Recorder(env, episode_shares(episodes, env.env_num), info_mask_key(adapt(policy)))
         returns = evaluate(policy, cast(EnvManager, recorder), episodes, first_env_seed(seed), sample=sample)
         rows = recorder.rows()
@@ -101,12 +101,15 @@ class _Recorder:
         return {name: flat_mask(self._env.action_space, mask)[None].copy()}
 
 
-def _seed_acting(policy: Any, seed: int) -> None:
-    """Give exploration a random stream of this seed, where it would otherwise be that of the run's seed."""
-    state = policy.state_dict()
-    if isinstance(state, dict) and "act" in state.get("random", ()):
-        state["random"]["act"] = make_rng(seed, "demonstrations").bit_generator.state
-        policy.load_state_dict(state)
+def _reseeded(state: object, seed: int, name: str = "demonstrations") -> Any:
+    """Seed every NumPy generator in a policy's state anew. Exploration would otherwise follow the run's own seed."""
+    if isinstance(state, np.random.Generator):
+        return np.random.Generator(type(state.bit_generator)(derive_seed(seed, name)))
+    if type(state) is not dict:
+        return state
+    if state.get("bit_generator") == "PCG64":
+        return np.random.PCG64(derive_seed(seed, name)).state
+    return {key: _reseeded(child, seed, f"{name}.{key}") for key, child in state.items()}
 
 
 def _refuse_existing(file: str | os.PathLike[str]) -> None:

@@ -94,7 +94,7 @@ def assert_refused(load, named, run_dir="RUN"):
     assert not Path("MARK").exists()
 
 
-@pytest.mark.parametrize("command", ["load_policy", "eval", "play", "record", long_case("export")])
+@pytest.mark.parametrize("command", ["load_policy", "eval", *map(long_case, ["play", "record", "export"])])
 def test_a_stored_connector_does_not_call_an_installed_function(command, tmp_path):
     install("marker", f"import pipeline\n{TOUCH}")
     saved({"policy.connectors.env_to_model": [{"type": "marker:touch", "path": "MARK"}]})
@@ -102,7 +102,7 @@ def test_a_stored_connector_does_not_call_an_installed_function(command, tmp_pat
     assert_refused(LOADERS[command], "marker:touch")
 
 
-@pytest.mark.parametrize("command", ["load_policy", "eval", "play", "record", long_case("export")])
+@pytest.mark.parametrize("command", ["load_policy", "eval", *map(long_case, ["play", "record", "export"])])
 def test_a_file_inside_the_run_is_not_executed(command, tmp_path):
     write("RUN/inside.py", MARKS + NETWORK)
     saved({"policy.model.network": "RUN.inside:Net"})
@@ -110,7 +110,7 @@ def test_a_file_inside_the_run_is_not_executed(command, tmp_path):
     assert_refused(LOADERS[command], "RUN.inside:Net")
 
 
-@pytest.mark.parametrize("command", ["load_policy", "eval", "record", long_case("play"), long_case("export")])
+@pytest.mark.parametrize("command", ["load_policy", *map(long_case, ["eval", "play", "record", "export"])])
 def test_trust_runs_what_a_moved_run_holds(command, tmp_path):
     write("RUN/inside.py", MARKS + NETWORK)
     sys.path.append(str(tmp_path / "RUN"))
@@ -124,7 +124,9 @@ def test_trust_runs_what_a_moved_run_holds(command, tmp_path):
     assert_refused(LOADERS[command], "inside:Net", "moved")  # Also now that it has been imported.
 
 
-@pytest.mark.parametrize("route", ["working_dir", "script", "link", "search path", "current directory", "own module"])
+@pytest.mark.parametrize(
+    "route", ["link", "current directory", "own module", *map(long_case, ["working_dir", "script", "search path"])]
+)
 def test_no_route_leads_into_the_run(route, tmp_path, monkeypatch):
     run_dir = saved()
     write("RUN/inside.py", MARKS + NETWORK)
@@ -159,17 +161,17 @@ def test_a_librarys_optional_import_does_not_find_a_file_of_the_run(monkeypatch)
     [
         ({"env.wrappers": [{"name": "marker:wrap", "kwargs": {"path": "MARK"}}]}, "marker:wrap"),
         ({"env.wrappers": [{"name": "own:wrap", "kwargs": {"path": "MARK"}}]}, "own:wrap"),
-        ({"env.wrappers": ["own:marker.wrap"]}, "own:marker.wrap"),
-        ({"env.wrappers": ["own:bound"]}, "own:bound"),
+        long_case({"env.wrappers": ["own:marker.wrap"]}, "own:marker.wrap"),
+        long_case({"env.wrappers": ["own:bound"]}, "own:bound"),
         ({"env.wrappers": ["pipeline.system.imports:run_script"]}, "run_script"),
         ({"env.type": "parallel", "env.init_fn": "marker:touch"}, "marker:touch"),
         ({"env.id": "marker:touch", "self_play": {}}, "marker:touch"),
-        ({"env.id": "own:touch", "self_play": {}}, "own:touch"),
+        long_case({"env.id": "own:touch", "self_play": {}}, "own:touch"),
         ({"env.id": "noisy:CartPole-v1"}, "does not use gymnasium"),
-        ({"policy.model.network": "noisy:Net"}, "does not use torch"),
-        ({"env.id": "tool.__main__:CartPole-v1"}, "is a program"),
+        long_case({"policy.model.network": "noisy:Net"}, "does not use torch"),
+        long_case({"env.id": "tool.__main__:CartPole-v1"}, "is a program"),
         ({"env.id": "this:CartPole-v1"}, "standard library"),
-        ({"env.id": "RUN.inside:CartPole-v1"}, "RUN.inside:CartPole-v1"),
+        long_case({"env.id": "RUN.inside:CartPole-v1"}, "RUN.inside:CartPole-v1"),
     ],
 )
 def test_other_stored_names_need_trust(changes, named, capsys):
@@ -192,7 +194,9 @@ def test_a_folder_of_another_python_is_not_the_users(tmp_path):
     assert_refused(LOADERS["eval"], "marker:touch")
 
 
-@pytest.mark.parametrize("stored", ["beside", "/proc/self/cwd/beside", "{}/RUN/../beside", "{}/shared"])
+@pytest.mark.parametrize(
+    "stored", ["beside", *map(long_case, ["/proc/self/cwd/beside", "{}/RUN/../beside", "{}/shared"])]
+)
 def test_a_stored_folder_must_be_a_fixed_one_of_the_users(stored, tmp_path):
     saved()
     for folder in ("beside", "shared"):
@@ -205,7 +209,9 @@ def test_a_stored_folder_must_be_a_fixed_one_of_the_users(stored, tmp_path):
     assert not Path("MARK").exists()
 
 
-@pytest.mark.parametrize("file", ["RUN/mine.py", "link.py", "venv/site-packages/mine.py", "cleanup.py"])
+@pytest.mark.parametrize(
+    "file", ["RUN/mine.py", *map(long_case, ["link.py", "venv/site-packages/mine.py", "cleanup.py"])]
+)
 def test_a_config_file_is_run_only_if_it_is_the_users(file, tmp_path):
     saved()
     for each in ("RUN/mine.py", "venv/site-packages/mine.py"):
