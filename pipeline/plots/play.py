@@ -51,7 +51,7 @@ def record_video(
     with (
         replacing(file) as partial,
         closing(Video(partial)) as video,
-        opened_run(run_dir, trust=trust, own_keys=changes.keys) as run,
+        opened_run(run_dir, trust=trust, is_typed=changes.is_typed) as run,
     ):
         policy = policy_of(run, best=best).policy
         cfg = changes.applied_to(policy.cfg)

@@ -9,7 +9,7 @@ import os
 import pkgutil
 import stat
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -49,6 +49,8 @@ _EXPECTED = {
 }
 _RUNNING_CODE = ("__main__", "<run_path>")  # The user's script or notebook, and config files that have been run.
 
+IsTyped = Callable[[str, str], bool]  # Tells, of a key and a name, whether the user gave that name for that key.
+
 
 class UntrustedError(UsageError):
     """Something stored names code that is run only with `trust=True` or `--trust`."""
@@ -57,9 +59,9 @@ class UntrustedError(UsageError):
 class StoredNames:
     """Judges the names that one folder stores. While it is first in `sys.meta_path`, nothing in there is imported."""
 
-    def __init__(self, folder: Path, trust: bool, own_keys: Collection[str], may_import: bool) -> None:
+    def __init__(self, folder: Path, trust: bool, is_typed: IsTyped | None, may_import: bool) -> None:
         self.folder, self.trust = folder.absolute(), trust
-        self._own_keys, self._may_import = own_keys, may_import
+        self._is_typed, self._may_import = is_typed, may_import
         # It defines the names that start with `__config__`, and is told which one is needed.
         self.run_config_file: Callable[[str], None] = lambda needed: None
         self.refusal: UntrustedError | None = None
@@ -89,7 +91,7 @@ class StoredNames:
     def import_module(self, name: str, key: str, label: str) -> ModuleType:
         """Import a stored name's module, after checking it and each package above it. Messages show the `label`."""
         parts = name.split(".")
-        if self.trust or self._is_own(key):
+        if self.trust or self._is_own(key, label):
             return self._import_own(name)
         for depth in range(1, len(parts) + 1):
             objection = self._objection_to_importing(".".join(parts[:depth]), key)
@@ -102,7 +104,7 @@ class StoredNames:
         """Refuse what a stored name has led to, unless it may be called with stored arguments."""
         while isinstance(found, partial):
             found = found.func
-        if self.trust or self._is_own(key) or self._is_users(found) or _is_expected(found, key):
+        if self.trust or self._is_own(key, label) or self._is_users(found) or _is_expected(found, key):
             return
         if self._is_registered(key, label):
             return
@@ -190,8 +192,8 @@ class StoredNames:
         offered = entry_points(group="rlpipe.algorithms") if key == "policy.type" and self._may_import else ()
         return any(name == f"{each.module}:{each.attr}" for each in offered)
 
-    def _is_own(self, key: str) -> bool:
-        return any(f"{key}.".startswith(f"{each}.") for each in self._own_keys)
+    def _is_own(self, key: str, name: str) -> bool:
+        return self._is_typed is not None and self._is_typed(key, name)
 
     def _holds(self, path: Path) -> bool:
         # A project folder that serves as a run directory may hold this very Python's packages, or rlpipe's source.
@@ -211,13 +213,13 @@ def current_stored_names() -> StoredNames | None:
 
 @contextmanager
 def stored_names(
-    folder: Path, *, trust: bool = False, own_keys: Collection[str] = (), may_import: bool = True
+    folder: Path, *, trust: bool = False, is_typed: IsTyped | None = None, may_import: bool = True
 ) -> Iterator[StoredNames]:
-    """Treat every name that is resolved in the block as one that `folder` stores, except those of the `own_keys`.
+    """Treat every name that is resolved in the block as one that `folder` stores, unless the user has typed it.
 
     Without `may_import`, every stored name is refused, except those of rlpipe's own classes.
     """
-    names = StoredNames(folder, trust, own_keys, may_import)
+    names = StoredNames(folder, trust, is_typed, may_import)
     with ExitStack() as stack:
         stack.callback(_current.reset, _current.set(names))
         if not trust:

@@ -1,6 +1,7 @@
 """The overrides of `rlpipe eval`, `play` and `record`, which change the env that a trained policy plays."""
 
 import copy
+import re
 from collections.abc import Collection, Mapping
 from typing import Protocol
 
@@ -8,7 +9,8 @@ import numpy as np
 from gymnasium import spaces
 
 from pipeline.config.loading import rechecked
-from pipeline.config.overrides import Overrides, apply_overrides
+from pipeline.config.overrides import Overrides, apply_overrides, keys_and_values
+from pipeline.config.schema.fields import named
 from pipeline.config.validated import Config
 from pipeline.data.spaces import Space, children, is_composite
 from pipeline.envs.manager import EnvManager
@@ -47,6 +49,16 @@ class EnvOverrides:
                 advice = _INSTEAD.get(key, "Only the keys of env, and eval.num_envs, can be changed.")
                 raise ConfigError(f"{key}: this has no effect on how a trained policy plays. {advice}")
         self.refuse(("env.info_keys", "env.worker_affinity", "env.min_get"), "it concerns only the envs of training")
+
+    def is_typed(self, key: str, name: str) -> bool:
+        """Tell whether the name under this key is from the overrides. A list's other entries stay the run's."""
+        for given, value in keys_and_values(self._overrides):
+            if f"{key}.".startswith(f"{given}."):
+                return True
+            is_entry = re.fullmatch(rf"{re.escape(key)}\.\d+(\.name)?", given)
+            if is_entry and name == named(value.get("name") if isinstance(value, Mapping) else value):
+                return True
+        return False
 
     def refuse(self, keys: Collection[str], reason: str) -> None:
         """Refuse a value for any of these keys. Clearing one is allowed, as another `env.type` may call for that."""

@@ -47,7 +47,7 @@ def policy_and_env(
 ) -> Iterator[tuple[TrainedPolicy | TrainedTeam, EnvManager]]:
     """Yield a run's policy, and evaluation envs for this many episodes."""
     changes = EnvOverrides(overrides)
-    with opened_run(run_dir, trust=trust, own_keys=changes.keys) as run:
+    with opened_run(run_dir, trust=trust, is_typed=changes.is_typed) as run:
         trained = policy_of(run, best=best)
         # Loading leaves torch its thread for each core, and those would spin while other runs need the cores.
         torch.set_num_threads(allowed_threads(run.config.get("threads") or 1))

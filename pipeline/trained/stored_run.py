@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar, cast
@@ -18,7 +18,7 @@ from pipeline.runs.json_files import read_json
 from pipeline.runs.origin import Origin
 from pipeline.system.imports import make_importable
 from pipeline.system.object_names import CONFIG_FILE, scope_of
-from pipeline.system.trust import StoredNames, stored_names
+from pipeline.system.trust import IsTyped, StoredNames, stored_names
 
 T = TypeVar("T")
 
@@ -98,9 +98,9 @@ class StoredRun:
 
 @contextmanager
 def opened_run(
-    run_dir: str | os.PathLike[str], *, trust: bool = False, own_keys: Collection[str] = ()
+    run_dir: str | os.PathLike[str], *, trust: bool = False, is_typed: IsTyped | None = None
 ) -> Iterator[StoredRun]:
-    """Yield the run. In the block, every name counts as stored in it, except what the user gave for `own_keys`."""
+    """Yield the run. In the block, every name counts as stored in it, unless the user has typed it."""
     path = check_is_run(run_dir)
-    with stored_names(path, trust=trust, own_keys=own_keys) as names:
+    with stored_names(path, trust=trust, is_typed=is_typed) as names:
         yield StoredRun(path, names)

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
@@ -263,6 +264,24 @@ def test_a_name_that_the_user_types_needs_no_trust_and_frees_no_other(monkeypatc
     assert score_run(".", 1, 0, overrides=["env.wrappers=['inside:wrap']"]) == [1.5]
     edit("config.json", {"env.init_fn": "marker:touch"})
     assert_refused(lambda run_dir: score_run(run_dir, 1, 0, overrides=["env.type=parallel"]), "marker:touch", ".")
+
+
+def test_editing_one_wrapper_does_not_vouch_for_the_stored_ones():
+    install("marker", f"import gymnasium\n{TOUCH}def wrap(env, path='MARK'):\n    touch(path)\n    return env")
+    saved({"env.max_episode_steps": 3})
+    edit("RUN/config.json", {"env.wrappers": ["gymnasium.wrappers:OrderEnforcing", "marker:wrap"]})
+    for override in ("env.wrappers.0=gymnasium:Wrapper", "env.wrappers.1.kwargs.path=MARK"):
+        assert_refused(partial(score_run, episodes=1, seed=0, overrides=[override]), "marker:wrap")
+    assert score_run("RUN", 1, 0, overrides=["env.wrappers.1.name=marker:wrap"]) == [3]
+
+
+@pytest.mark.parametrize("name", ["marker:make", long_case("own:make"), long_case("gymnasium:make")])
+def test_an_installed_factory_is_not_called_as_the_env(name):
+    install("marker", f"import gymnasium\n{TOUCH}make = touch")
+    write("own.py", "from marker import make")
+    saved()
+    edit("RUN/config.json", {"env.id": name})
+    assert_refused(LOADERS["eval"], name)
 
 
 def test_each_run_gets_the_class_of_its_own_config_file(tmp_path):
