@@ -18,6 +18,7 @@ from pipeline.kernel.errors import UsageError
 from pipeline.policies.acting import PolicyRunner
 from pipeline.policies.protocol import ActingMethod, PolicyProtocol
 from pipeline.runs.checkpoints.encoding import encode
+from pipeline.trained.evaluation import final_exploration
 from pipeline.trained.inputs import Rows, mask_rows, observation_rows
 
 
@@ -138,7 +139,8 @@ class _Episodes:
             self._method, self._runner = method, PolicyRunner(self._policy, method, len(self._ids))
             self._runner.load_state_dict(state)
         ready = Ready(self._ids, self._advanced(self._history, obs, reward), self.first)
-        output = self._runner.act(ready, {**kwargs, **self._exploration()})
+        exploration = {} if self._method == "greedy" else final_exploration(self._policy.cfg)
+        output = self._runner.act(ready, {**kwargs, **exploration})
         self.first = np.zeros_like(self.first)
         self._last = {"obs": obs, "kwargs": kwargs, "action": output["action"], "state": output.get("state")}
         return trees.map_leaves(np.copy, output["action"])
@@ -165,13 +167,6 @@ class _Episodes:
         self.first[ended] = True
         if len(ended):
             self._policy.reset(ended.tolist())
-
-    def _exploration(self) -> dict[str, float]:
-        """Return the final epsilon for sampling, if the algorithm has one. In training, a middleware passes it."""
-        cfg = self._policy.cfg
-        if self._method == "greedy" or cfg is None or (eps := cfg.policy.get("eps")) is None:
-            return {}
-        return {"eps": eps["end"] if isinstance(eps, Mapping) else eps}
 
     def _advanced(self, history: History | None, obs: trees.Tree, reward: ArrayLike | None) -> trees.Tree:
         """Add the observations to the history, and return them as the policy is given them."""
