@@ -44,8 +44,9 @@ def record_demonstrations(
         if isinstance(trained, TrainedTeam):
             raise UsageError(f"{run_dir} holds a team, and a dataset holds one agent's steps. Record a single agent.")
         policy = trained.policy
-        if sample:
-            policy.load_state_dict(_reseeded(policy.state_dict(), seed))
+        for part in adapt(policy).checkpointed_objects() if sample else ():
+            if hasattr(part, "state_dict") and hasattr(part, "load_state_dict"):
+                part.load_state_dict(_reseeded(part.state_dict(), seed))
         recorder = _Recorder(env, episode_shares(episodes, env.env_num), info_mask_key(adapt(policy)))
         returns = evaluate(policy, cast(EnvManager, recorder), episodes, first_env_seed(seed), sample=sample)
         rows = recorder.rows()
