@@ -4,7 +4,9 @@ import ast
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from pipeline.config.schema.replay import KINDS
+from pipeline.config.schema.common import EnvSettings
+from pipeline.config.schema.env_managers import ENV_MANAGERS
+from pipeline.config.schema.replay import REPLAY_PARTS
 from pipeline.kernel.errors import ConfigError
 
 Overrides = Iterable[str] | Mapping[str, Any]
@@ -48,7 +50,7 @@ def apply_overrides(config: dict[str, Any], overrides: Overrides) -> None:
         for depth, parent in enumerate(parents, 1):
             slot = _slot(section, parent, key)
             child = section[slot] if isinstance(section, list) else section.get(slot, {})
-            if parents[0] == "replay" and parent in KINDS and isinstance(child, str):
+            if parents[0] == "replay" and parent in REPLAY_PARTS and isinstance(child, str | type):
                 child = {"type": child}
             section[slot] = list(child) if isinstance(child, tuple) else child
             section = section[slot]
@@ -58,6 +60,9 @@ def apply_overrides(config: dict[str, Any], overrides: Overrides) -> None:
                     f"{key}: {owner} is {section!r}, which has no keys. "
                     f"Replace it whole, as in '{owner}={{{name}: ...}}'."
                 )
+        if key == "env.type" and _leaves_own_manager(section.get("type"), value):
+            for option in section.keys() - EnvSettings.model_fields.keys():  # No override could remove them.
+                del section[option]
         section[_slot(section, name, key)] = value
         # A schedule's length is given one way or the other, and the override has the last word.
         if name == "fraction" and parents[:1] in (["policy"], ["replay"]) and "kwargs" not in parents:
@@ -77,6 +82,10 @@ def _slot(section: object, name: str, key: str) -> Any:
             f"{key}: a list's entries go by their numbers, from 0 to {len(section) - 1}, not by {name!r}."
         )
     return int(name)
+
+
+def _leaves_own_manager(before: object, now: object) -> bool:
+    return (isinstance(before, type) or ":" in str(before)) and str(now) in ENV_MANAGERS.short_names
 
 
 def _split(override: str) -> tuple[str, object]:

@@ -10,9 +10,11 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 
 from pipeline.config.schema.algorithms import SCHEMAS
-from pipeline.config.schema.common import ConfigSchema
+from pipeline.config.schema.common import ConfigSchema, EnvSettings
+from pipeline.config.schema.env_managers import ENV_MANAGERS
 from pipeline.config.schema.fields import ScheduleSettings, Section
-from pipeline.config.schema.replay import KINDS
+from pipeline.config.schema.registry import HERE, STORED
+from pipeline.config.schema.replay import PartSettings
 from pipeline.kernel.errors import ConfigError
 
 # What other libraries call our keys.
@@ -55,10 +57,19 @@ def validate(raw: Mapping[str, Any]) -> dict[str, Any]:
 
 def with_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Return a run's stored config, with the defaults of the keys that are newer than the run."""
-    config: Any = schema_for(stored).model_validate(stored, extra="ignore")
+    config: Any = schema_for(stored).model_validate(stored, extra="ignore", context=STORED)
     if "cnn" not in config.policy.model.model_fields_set:  # Such a run's network flattens its images.
         config.policy.model.cnn = False
     return dict(_dump(config, config.max_env_step))
+
+
+def own_manager_options(settings: EnvSettings) -> dict[str, Any]:
+    """Return the keys that a user's env manager adds to `env`, checked now if a resume had to put that off."""
+    if settings.type in ENV_MANAGERS.short_names:
+        return {}
+    own = {key: value for key, value in dict(settings).items() if key not in EnvSettings.model_fields}
+    checked = validate({"env": {"id": "any", "type": settings.type, **own}, "policy": {"type": "ppo"}})["env"]
+    return {key: value for key, value in checked.items() if key not in EnvSettings.model_fields}
 
 
 def valid_keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
@@ -70,7 +81,7 @@ def valid_keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
 
 def _sections_in(annotation: object) -> Iterator[type[Section]]:
     if isinstance(annotation, type) and issubclass(annotation, Section):
-        yield annotation
+        yield from annotation.built_in().values() if issubclass(annotation, PartSettings) else [annotation]
     for argument in get_args(annotation):
         yield from _sections_in(argument)
 
@@ -103,12 +114,8 @@ def _dump(section: object, max_env_step: int) -> Any:
 def _explain(problem: Mapping[str, Any], algorithm: str) -> str:
     key = ".".join(part for part in problem["loc"] if isinstance(part, str) and not part.startswith("<"))
     kind, value, details = problem["type"], problem["input"], problem.get("ctx", {})
-    tags = [part.strip("<>") for part in problem["loc"] if isinstance(part, str) and part.startswith("<")]
-    if kind == "extra_forbidden" and tags and (choices := KINDS.get(key.split(".")[-2])):
-        return _explain_foreign_option(key, tags[-1], choices)
-    if kind == "union_tag_invalid":
-        choices, typed = KINDS[key.rpartition(".")[2]], details["tag"].strip("<>")
-        return f"{key}: got {typed!r}. Did you mean {nearest(typed, choices)!r}? The choices are: {', '.join(choices)}."
+    if kind == "worded":
+        return str(problem["msg"]).replace(HERE, key)
     if kind == "extra_forbidden":
         return "\n".join(_explain_unknown(path, algorithm) for path in _leaf_keys(key, value, algorithm))
     if kind == "missing":
@@ -137,14 +144,6 @@ def _explain(problem: Mapping[str, Any], algorithm: str) -> str:
         return f"{got}, but it must be a whole number. The nearest is {round(value)}."
     bound = details.get("le", details.get("ge"))
     return f"{got}, but {message}." + ("" if bound is None else f" The nearest valid value is {bound:g}.")
-
-
-def _explain_foreign_option(key: str, chosen: str, choices: Mapping[str, type[Section]]) -> str:
-    section, _, option = key.rpartition(".")
-    if owners := [name for name, schema in choices.items() if option in schema.model_fields]:
-        return f"{key}: the type {chosen} has no such option. Remove it, or set {section}.type={' or '.join(owners)}."
-    options = {name for schema in choices.values() for name in schema.model_fields}
-    return f"{key}: unknown key. Did you mean {section}.{nearest(option, sorted(options))}?"
 
 
 def _leaf_keys(key: str, value: object, algorithm: str) -> Iterator[str]:

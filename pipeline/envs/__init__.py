@@ -4,6 +4,7 @@ from pipeline.envs.factory import make_env_manager
 from pipeline.envs.faults import EnvError
 from pipeline.envs.manager import EnvManager
 from pipeline.envs.managers.asynchronous import AsyncEnvManager
+from pipeline.envs.managers.lockstep import LockstepEnvManager
 from pipeline.envs.managers.parallel import ParallelEnvManager
 from pipeline.envs.managers.serial import SerialEnvManager
 from pipeline.envs.managers.vector import VectorEnvManager
@@ -13,6 +14,7 @@ __all__ = [
     "AsyncEnvManager",
     "EnvError",
     "EnvManager",
+    "LockstepEnvManager",
     "ParallelEnvManager",
     "SerialEnvManager",
     "Timestep",

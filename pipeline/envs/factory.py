@@ -6,17 +6,13 @@ Worker processes import this module and need no pydantic, so it imports `pipelin
 import copy
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from gymnasium.envs.registration import EnvSpec
 
 from pipeline.envs.builder import EnvBuilder
 from pipeline.envs.lookup import find_gymnasium_spec, find_pettingzoo_spec
 from pipeline.envs.manager import EnvManager
-from pipeline.envs.managers.asynchronous import AsyncEnvManager
-from pipeline.envs.managers.parallel import ParallelEnvManager
-from pipeline.envs.managers.serial import SerialEnvManager
-from pipeline.envs.managers.vector import VectorEnvManager
 from pipeline.envs.multi_agent import wrap_pettingzoo
 from pipeline.kernel.errors import ConfigError
 from pipeline.system.imports import import_object
@@ -27,29 +23,23 @@ if TYPE_CHECKING:
     from pipeline.config.validated import Config
 
 
-class _ManagerType(NamedTuple):
-    build: Callable[..., EnvManager]
-    own_keys: tuple[str, ...] = ()  # The keys of `env` that it takes beside the common ones.
-
-
-_COMMON_KEYS = ("step_timeout", "start_timeout", "max_restarts", "info_keys")
-_WORKER_KEYS = ("envs_per_worker", "worker_affinity", "init_fn")
-_ASYNC_KEYS = ("backend", "exchange", "stack", "min_get", "max_get")
-_MANAGER_TYPES = {
-    "serial": _ManagerType(SerialEnvManager),
-    "parallel": _ManagerType(ParallelEnvManager, _WORKER_KEYS),
-    "async": _ManagerType(AsyncEnvManager, _WORKER_KEYS + _ASYNC_KEYS),
-    "vector": _ManagerType(VectorEnvManager),
-}
+# A manager that does not take one of these keys refuses any value but its default, since it would ignore it.
+_MANAGERS_KEYS = (
+    *("step_timeout", "start_timeout", "max_restarts", "info_keys"),
+    *("envs_per_worker", "worker_affinity", "init_fn"),
+    *("backend", "exchange", "stack", "min_get", "max_get"),
+)
 
 
 def make_env_manager(cfg: "Config | Mapping[str, Any]", evaluation: bool = False) -> EnvManager:
     """Build the training envs that `cfg.env` describes, or separate ones for evaluation."""
     from pipeline.config.loading import as_config
+    from pipeline.config.validation import own_manager_options
 
     cfg = as_config(cfg)
     settings = cfg.env
-    build_manager, options = _MANAGER_TYPES[settings.type].build, _manager_options(settings)
+    build_manager: Callable[..., EnvManager] = manager_class(settings)
+    options = _manager_options(settings) | own_manager_options(settings)
     count = settings.num_envs
     if evaluation:
         options.pop("worker_affinity", None)  # These two are given for the number of training envs.
@@ -68,7 +58,7 @@ def make_env_manager(cfg: "Config | Mapping[str, Any]", evaluation: bool = False
         raise ConfigError(
             f"env.per_env_kwargs: got {len(settings.per_env_kwargs)} entries for env.num_envs={count}. Give one each."
         )
-    if settings.type == "vector":
+    if manager_kind(settings) == "vector":
         manager = build_manager(partial(builder.make_vector, count, settings.per_env_kwargs), count, **options)
     else:
         factories = [partial(builder.make, own) for own in settings.per_env_kwargs or [{}] * count]
@@ -78,16 +68,35 @@ def make_env_manager(cfg: "Config | Mapping[str, Any]", evaluation: bool = False
     return manager
 
 
+def manager_class(settings: "EnvSettings") -> type[EnvManager]:
+    from pipeline.config.schema.env_managers import ENV_MANAGERS
+
+    return ENV_MANAGERS.find(ENV_MANAGERS.checked_name(settings.type, "env.type"), "env.type")
+
+
+def manager_kind(settings: "EnvSettings") -> str | None:
+    """Return the short name of the built-in manager that `env.type` is or extends, if there is one."""
+    from pipeline.config.schema.env_managers import ENV_MANAGERS
+
+    return ENV_MANAGERS.kind_of(manager_class(settings))
+
+
 def _manager_options(settings: "EnvSettings") -> dict[str, Any]:
     """Return the manager's keyword arguments, and refuse keys that only other managers take."""
-    own_keys = _MANAGER_TYPES[settings.type].own_keys
-    for key in _WORKER_KEYS + _ASYNC_KEYS:
-        if settings[key] is not None and key not in own_keys:
-            takers = " or ".join(name for name, other in _MANAGER_TYPES.items() if key in other.own_keys)
+    from pipeline.config.schema.env_managers import ENV_MANAGERS, manager_keys
+
+    keys = manager_keys(manager_class(settings))
+    for key in _MANAGERS_KEYS:
+        if settings[key] not in (None, 0, []) and key not in keys:
+            names = ENV_MANAGERS.short_names
+            takers = " or ".join(name for name in names if key in manager_keys(ENV_MANAGERS.find(name, key)))
             raise ConfigError(
                 f"env.{key}: env.type={settings.type} would ignore it. Remove it, or set env.type={takers}."
             )
-    options = {key: settings[key] for key in _COMMON_KEYS + own_keys if settings[key] is not None}
+    # For the built-in keys, None leaves the choice to the manager.
+    options = {
+        key: settings[key] for key in keys if key in settings and not (key in _MANAGERS_KEYS and settings[key] is None)
+    }
     if "init_fn" in options:
         options["init_fn"] = import_object(options["init_fn"], "env.init_fn")
     return options

@@ -13,6 +13,7 @@ from pipeline.config.validated import Config
 from pipeline.config.validation import with_defaults
 from pipeline.kernel.errors import UsageError
 from pipeline.runs.json_files import DamagedError, read_json, write_json
+from pipeline.system.imports import make_importable
 
 _MOST_SEEDS = 1000
 
@@ -50,9 +51,14 @@ class Experiment:
     def read(cls, path: Path) -> Self:
         stored = read_json(path / "experiment.json")
         try:
-            return cls(path, **{each.name: stored[each.name] for each in fields(cls)[1:]})
+            experiment = cls(path, **{each.name: stored[each.name] for each in fields(cls)[1:]})
         except KeyError as error:
             raise DamagedError(f"{path / 'experiment.json'} is damaged: it lacks {error}.") from None
+        for folder in filter(
+            None, (experiment.config_file and Path(experiment.config_file).parent, experiment.working_dir)
+        ):
+            make_importable(folder)  # Validation imports the user's replay parts and env manager.
+        return experiment
 
     def write(self) -> None:
         write_json(self.path / "experiment.json", {key: each for key, each in asdict(self).items() if key != "path"})

@@ -3,18 +3,19 @@
 from collections.abc import Sequence
 
 from pipeline.config.validated import Config
+from pipeline.envs.factory import manager_kind
 
 
 def runs_that_fit(cfg: Config, cores: int) -> int:
-    threads, env = cfg.threads or cores, cfg.env
+    threads, env, kind = cfg.threads or cores, cfg.env, manager_kind(cfg.env)
     workers = -(-env.num_envs // (env.envs_per_worker or 1))
-    if env.type == "parallel":
+    if kind == "parallel":
         if env.envs_per_worker is None and isinstance(env.worker_affinity, Sequence):
             workers = len(env.worker_affinity)
         busy = max(threads, workers)  # The run waits while its workers step.
-    elif env.type == "async" and env.backend in (None, "multiprocessing"):
+    elif kind == "async" and env.backend in (None, "multiprocessing"):
         busy = threads + workers
-    elif env.type == "vector" and env.kwargs.get("vectorization_mode") == "async":
+    elif kind == "vector" and env.kwargs.get("vectorization_mode") == "async":
         busy = max(threads, workers)
     else:
         busy = threads

@@ -64,7 +64,7 @@ def _run(experiment: Experiment) -> None:
         experiment.write()
         (path / "results.json").unlink(missing_ok=True)
     seeds = [seed for seed in experiment.seeds if experiment.returns_of(seed) is None]
-    jobs = min(experiment.jobs or runs_that_fit(cfg, usable_cores()), len(seeds))
+    jobs = min(experiment.jobs or runs_that_fit(cfg, usable_cores()), len(seeds)) if seeds else 0
     if seeds:
         print(f"Training {len(seeds)} of {len(experiment.seeds)} seeds, {jobs} at a time.", file=sys.stderr)
     processes = SeedProcesses(experiment, seeds, jobs, cfg.log.progress)

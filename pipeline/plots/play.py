@@ -9,7 +9,7 @@ from typing import Any
 
 from pipeline.config.overrides import Overrides
 from pipeline.config.validated import Config
-from pipeline.envs.factory import make_env_manager
+from pipeline.envs.factory import make_env_manager, manager_kind
 from pipeline.envs.manager import EnvManager
 from pipeline.kernel import startup
 from pipeline.kernel.errors import ConfigError, UsageError
@@ -82,11 +82,12 @@ def _launched(cfg: Config, video: Video, kwargs: dict[str, Any]) -> EnvManager:
     settings.kwargs = {**settings.kwargs, **next(iter(settings.per_env_kwargs), {}), **kwargs}
     settings.update(num_envs=1, per_env_kwargs=[], step_timeout=None, start_timeout=None, max_restarts=0)
     cfg.eval.num_envs = 1
-    if settings.type == "vector":  # It stays a vector env, because its wrappers need one.
+    kind = manager_kind(settings)
+    if kind == "vector":  # It stays a vector env, because its wrappers need one.
         settings.kwargs.update(vectorization_mode="sync", vector_kwargs={})
     elif settings.backend == "asyncio":
         settings.update(min_get=None, max_get=None)
-    else:
+    elif kind in ("parallel", "async"):  # Frames can't be captured in a worker.
         settings.update(dict.fromkeys(_OF_WORKERS), type="serial", init_fn=None)
     settings.wrappers.append(
         {"name": f"{FrameCapture.__module__}:FrameCapture", "kwargs": {"video": video, "env_id": settings.id}}

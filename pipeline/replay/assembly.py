@@ -4,49 +4,22 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
+from pipeline.config.schema.replay import REPLAY_PARTS
 from pipeline.kernel.errors import ConfigError, UsageError
 from pipeline.replay import units, writers
 from pipeline.replay.episodes import Episodes
 from pipeline.replay.part import BufferPart
-from pipeline.replay.samplers import prioritized, slices, uniform
+from pipeline.replay.samplers import uniform
 from pipeline.replay.samplers.base import Sampler
-from pipeline.replay.storages import arrays, lists, tensors
+from pipeline.replay.storages import lists, tensors
 from pipeline.replay.storages.base import Storage
+from pipeline.runs.json_files import as_stored
 
 P = TypeVar("P", bound=BufferPart)
 GivenPart: TypeAlias = P | Callable[[], P] | None  # An instance, its class, or None for the default.
 
-_CLASSES: dict[str, list[type[BufferPart]]] = {  # The first is the default.
-    "storage": [
-        arrays.ArrayStorage,
-        arrays.MemmapStorage,
-        tensors.DeviceStorage,
-        tensors.TensorStorage,
-        lists.ListStorage,
-        lists.LazyStackStorage,
-    ],
-    "writer": [writers.RoundRobinWriter, writers.MaxValueWriter, writers.ImmutableWriter],
-    "sampler": [
-        uniform.UniformSampler,
-        uniform.SamplerWithoutReplacement,
-        uniform.ConsumingSampler,
-        prioritized.PrioritizedSampler,
-        slices.SliceSampler,
-        slices.SliceSamplerWithoutReplacement,
-        slices.PrioritizedSliceSampler,
-        slices.StreamingSliceSampler,
-    ],
-    "unit": [units.Transition, units.NStep, units.Sequence],
-    "episodes": [Episodes],
-}
-ROLES = tuple(_CLASSES)
-
-
-def part_from(role: str, settings: Mapping[str, Any]) -> Any:
-    """Build a part from its section in a config, or from the result of its `describe`."""
-    options = dict(settings)
-    kind = options.pop("type", "episodes")
-    return next(each for each in _CLASSES[role] if each.kind == kind)(**options)
+ROLES = tuple(REPLAY_PARTS)
+_BUILT_IN = "built in"
 
 
 @dataclass
@@ -68,19 +41,24 @@ class BufferParts:
     def structure(self) -> dict[str, Any]:
         """Return the settings on which the stored arrays depend, by their config keys."""
         is_ring = isinstance(self.writer, writers.RoundRobinWriter)
-        sections = {
-            "storage": {"type": "array"} if self.storage.can_be_shared else {"type": self.storage.describe()["type"]},
-            "writer": self.writer.describe() if self.writer.kind == "max_value" else {"type": "round_robin"},
-            "sampler": self.sampler.structure(),
-            "episodes": self.episodes.describe() if is_ring and self.follow_episodes else {},
-        }
-        flat = {f"{role}.{key}": value for role, section in sections.items() for key, value in section.items()}
-        return {"size": self.capacity, **flat}
+        parts: dict[str, BufferPart] = {role: getattr(self, role) for role in ROLES}
+        if not (is_ring and self.follow_episodes):
+            del parts["episodes"]
+        flat: dict[str, Any] = {"size": self.capacity}
+        for role, part in parts.items():
+            # Built-in units store nothing, so one may take another's place.
+            options = {} if role == "unit" and part.is_built_in() else part.structure()
+            flat |= {f"{role}.{key}": value for key, value in options.items()}
+            # Without its module, whose name depends on how a script was started.
+            flat[role] = _BUILT_IN if part.is_built_in() else type(part).__name__
+        return dict(as_stored(flat))
 
 
 def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> str:
     """Describe how two results of `BufferParts.structure` differ, or return an empty string."""
     keys = [key for key in stored if key in wanted and stored[key] != wanted[key]]
+    other_classes = tuple(f"{key}." for key in keys if key in ROLES)  # Their options need no mention.
+    keys = [key for key in keys if not key.startswith(other_classes)]
     found = [f"replay.{key} is {wanted[key]!r}, but was {stored[key]!r}" for key in keys]
     if ("episodes.type" in stored) != ("episodes.type" in wanted):
         found.append("of the two, only one has a replay.unit, replay.sampler or policy.nstep that follows episodes")
@@ -93,20 +71,23 @@ def assemble(size: int | None, given: Mapping[str, object], *, shared: bool, pre
     storage, writer, sampler, unit = parts.storage, parts.writer, parts.sampler, parts.unit
     is_consuming = isinstance(sampler, uniform.ConsumingSampler)
     is_ordered = isinstance(writer, writers.RoundRobinWriter)
-    follower = f"replay.sampler={sampler.kind}" if sampler.follows_episodes else f"replay.unit={unit.kind}"
+    follower = (
+        f"replay.sampler={sampler.type_name()}" if sampler.follows_episodes else f"replay.unit={unit.type_name()}"
+    )
     follower += " (policy.nstep)" if not sampler.follows_episodes and unit.kind == "nstep" else ""
+    named_writer = f"replay.writer={writer.type_name()}"
     refusals = [
         (
             parts.follow_episodes and not is_ordered,
-            f"replay.writer={writer.kind} loses the order of time, which {follower} needs. Drop one of them.",
+            f"{named_writer} loses the order of time, which {follower} needs. Drop one of them.",
         ),
         (
             parts.follow_episodes and is_consuming,
             f"replay.sampler=consuming takes rows out of episodes, which {follower} needs whole. Drop one of them.",
         ),
         (
-            is_consuming and writer.kind != "round_robin",
-            f"replay.sampler=consuming frees slots for new rows, which replay.writer={writer.kind} would not fill. "
+            is_consuming and writer.type_name() != "round_robin",
+            f"replay.sampler=consuming frees slots for new rows, which {named_writer} would not fill. "
             "Use the round_robin writer.",
         ),
         (
@@ -115,7 +96,7 @@ def assemble(size: int | None, given: Mapping[str, object], *, shared: bool, pre
         ),
         (
             sampler.follows_episodes and isinstance(unit, units.Sequence),
-            f"replay.sampler={sampler.kind} and replay.unit=sequence both make runs of steps. Keep one of them.",
+            f"{follower} and replay.unit={unit.type_name()} both make runs of steps. Keep one of them.",
         ),
         (
             storage.kind == "lazy_stack" and (sampler.has_time_axis or unit.has_time_axis),
@@ -123,7 +104,7 @@ def assemble(size: int | None, given: Mapping[str, object], *, shared: bool, pre
         ),
         (
             shared and not storage.can_be_shared,
-            f"replay.shared: other processes can't see a {storage.kind} storage. Use the array or memmap storage.",
+            f"replay.shared: other processes can't see a {storage.type_name()} storage. Use array or memmap.",
         ),
         (shared and prefetch, "replay.prefetch: its thread does not follow a shared buffer around. Set it to 0."),
         (
@@ -140,11 +121,18 @@ def assemble(size: int | None, given: Mapping[str, object], *, shared: bool, pre
 
 
 def _checked_copy(role: str, given: object) -> Any:
-    part = _CLASSES[role][0]() if given is None else given() if callable(given) else given
-    if not isinstance(part, (*_CLASSES[role], writers.RefillWriter) if role == "writer" else tuple(_CLASSES[role])):
-        names = ", ".join(each.__name__ for each in _CLASSES[role])
-        raise UsageError(f"ReplayBuffer: {role}= takes one of {names}, but got {given!r}.")
-    assert isinstance(part, BufferPart)
+    registry, key = REPLAY_PARTS[role], f"replay.{role}"
+    if given is None:
+        given = registry.find(registry.default, key)
+    elif isinstance(given, type):
+        registry.checked_class(given, given.__name__, key)
+    part = given() if callable(given) and not isinstance(given, BufferPart) else given
+    if not isinstance(part, BufferPart) or part.role != role:
+        names = ", ".join(each.rpartition(":")[2] for each in registry.short_names.values())
+        raise UsageError(
+            f"ReplayBuffer: {role}= takes one of {names}, or your own {registry.base_class.__name__}, "
+            f"but got {given!r}."
+        )
     return part.unused_copy()
 
 

@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -19,7 +20,7 @@ from pipeline.data.spaces import Space
 from pipeline.kernel.errors import ConfigError, UsageError
 from pipeline.kernel.invocation import current_invocation
 from pipeline.replay import saving
-from pipeline.replay.assembly import ROLES, BufferParts, GivenPart, assemble, part_from
+from pipeline.replay.assembly import BufferParts, GivenPart, assemble
 from pipeline.replay.base import EnsembleMember
 from pipeline.replay.copying import transfer
 from pipeline.replay.engine.arena import Arena
@@ -34,8 +35,10 @@ from pipeline.replay.rows import Index, RowData, as_columns, checked_slots, colu
 from pipeline.replay.samplers.base import Draw, Sampler
 from pipeline.replay.storages.arrays import ArrayStorage, MemmapStorage
 from pipeline.replay.storages.base import Storage
+from pipeline.replay.stored_parts import check_version, parts_for_copying, parts_of, size_of
 from pipeline.replay.units import Unit
 from pipeline.replay.writers import Writer
+from pipeline.system.trust import stored_names
 
 B = TypeVar("B", bound="ReplayBuffer")
 
@@ -67,9 +70,11 @@ class ReplayBuffer(EnsembleMember):
         parts = assemble(size, given, shared=shared, prefetch=prefetch)
         access = current_invocation().replay
         if not access.owns_content:
-            is_mapped, shared = isinstance(parts.storage, MemmapStorage), False
-            if is_mapped:  # Arrays in RAM that are never written to take no memory.
-                parts.storage = MemmapStorage() if access.stores_rows else ArrayStorage()
+            shared = False
+            if isinstance(parts.storage, MemmapStorage):
+                parts.storage.path = None
+                if not access.stores_rows:  # Arrays in RAM that are never written to take no memory.
+                    parts.storage = ArrayStorage()
         self.batch_size, self._seed, self._prefetch, self._shared = batch_size, seed, prefetch, shared
         self._postprocessor = Postprocessor([transforms] if callable(transforms) else transforms, collate, pin_memory)
         self._open(parts, parts.storage.make_memory(parts.capacity, shared=shared))
@@ -167,14 +172,26 @@ class ReplayBuffer(EnsembleMember):
             return self.sampler.can_draw(batch_size)
 
     def __getitem__(self, index: Index) -> Any:
-        """Return the rows in these slots, after the transforms."""
-        slots = checked_slots(to_arrays(index), self.capacity)
+        """Return the single steps in these slots, after the transforms. To learn from slots, use `expand`."""
         with self._lock:
-            if (slots < 0).any() or (self.writer.generations(slots) < 0).any():
-                raise IndexError(f"Not all of these slots hold a row: {index}.")
-            rows = self.storage.read(slots)
+            rows = self.storage.read(self._held_slots(index))
         found = self._postprocessor.apply(rows, self.storage.collate, 0)
         return found if np.ndim(index) else found[0]
+
+    def expand(self, index: Index) -> Any:
+        """Return the batch that `sample` would give if its sampler had drawn these slots.
+
+        The unit expands each, so with `NStep` the rows have n-step rewards. The batch has `index`.
+        """
+        with self._lock:
+            rows = self._ring.expand(draw := Draw(self._held_slots(index)))
+        draw.info["index"] = draw.slots.copy()
+        return self._postprocessor.apply(merged(rows, draw.info), self.storage.collate, draw.time_steps)
+
+    def live_slots(self) -> np.ndarray:
+        """Return the slots that hold a row; oldest first, if the writer keeps an order."""
+        with self._lock:
+            return self.writer.live_slots()
 
     def generations(self, index: Index) -> np.ndarray:
         """Return for each slot a number that changes when it is written or cleared; -1 if it holds no row."""
@@ -211,7 +228,9 @@ class ReplayBuffer(EnsembleMember):
 
     def priorities(self, index: Index) -> np.ndarray:
         if self._ring.prioritized is None:
-            raise UsageError(f"A {self.sampler.kind} sampler keeps no priorities. Use sampler=PrioritizedSampler().")
+            raise UsageError(
+                f"A {self.sampler.type_name()} sampler keeps no priorities. Use sampler=PrioritizedSampler()."
+            )
         with self._lock:
             return np.asarray(self._ring.prioritized.priorities[checked_slots(to_arrays(index), self.capacity)])
 
@@ -227,6 +246,7 @@ class ReplayBuffer(EnsembleMember):
             return self._ring.state_dict() | own
 
     def check_state(self, state: dict[str, Any]) -> None:
+        check_version(state)
         if problem := "it is an ensemble's" if "members" in state else self._ring.differences_from(state):
             raise UsageError(f"The stored replay buffer does not fit this one: {problem}.")
 
@@ -243,27 +263,37 @@ class ReplayBuffer(EnsembleMember):
         self._prefetcher.settle()
         return self._lock
 
-    def load(self, path: str | os.PathLike[str]) -> None:
+    def load(self, path: str | os.PathLike[str], *, trust: bool = False) -> None:
         """Replace the content by a saved buffer's. If that had other parts or another size, its rows are written
-        anew, oldest first. Later writes continue none of its episodes."""
+        anew, oldest first. Later writes continue none of its episodes. `trust` is that of `from_saved`."""
         if not current_invocation().replay.owns_content:
             return
         state = saving.read_state(path)
+        check_version(state)
         if "members" in state or not self._ring.differences_from(state):
             self.load_state_dict(state)
         else:
             self._prefetcher.discard()
-            source = _from_state(state)
+            source = _source_of_rows(state, Path(path).expanduser(), trust)
             with self._lock:
                 transfer(source._ring, self._ring)
             source.close()
         self.end_episodes()
 
     @classmethod
-    def from_saved(cls, path: str | os.PathLike[str], **options: Any) -> Self:
-        """Open a saved buffer with the parts and size that it had. `options` for the constructor override those."""
-        buffer = cls(**_settings_of(saving.read_state(path), path) | options)
-        buffer.load(path)
+    def from_saved(cls, path: str | os.PathLike[str], *, trust: bool = False, **options: Any) -> Self:
+        """Open a saved buffer with the parts and size that it had. `options` for the constructor override those.
+
+        Without `trust`, a stored class is imported only if the rule for stored names allows it: see docs/runs.md.
+        """
+        state = saving.read_state(path)
+        if "members" in state:
+            raise UsageError(f"{path} holds an ensemble. Build one with as many members, and call its load.")
+        check_version(state)
+        with stored_names(Path(path).expanduser(), trust=trust):
+            stored = parts_of(state, without=options)
+        buffer = cls(**{"size": size_of(state), **stored, **options})
+        buffer.load(path, **({"trust": True} if trust else {}))  # A subclass's `load` may take only a path.
         return buffer
 
     def close(self) -> None:
@@ -277,15 +307,15 @@ class ReplayBuffer(EnsembleMember):
         plain = {name: vars(self)[name] for name in ("batch_size", "_seed", "_prefetch", "_shared", "_postprocessor")}
         if isinstance(arena, MappedArena) and self._shared:
             where = {"parts": self._ring.parts.describe(), "address": arena.address, "folder": arena.folder}
-            return where | {"plain": plain, "size": self.capacity}
+            return where | {"own": self._ring.own_states(), "plain": plain, "size": self.capacity}
         return self.state_dict() | {"plain": plain, "size": self.capacity}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state["plain"])
-        given = {role: part_from(role, state["parts"][role]) for role in ROLES}
-        parts = assemble(state["size"], given, shared=self._shared, prefetch=self._prefetch)
+        parts = assemble(state["size"], parts_of(state), shared=self._shared, prefetch=self._prefetch)
         if "address" in state:
             self._open(parts, MappedArena.at_address(parts.capacity, state["address"], state["folder"]))
+            self._ring.load_own_states(state.get("own", {}))
         else:
             self._open(parts, parts.storage.make_memory(parts.capacity, shared=False))
             self.load_state_dict(state)
@@ -304,7 +334,13 @@ class ReplayBuffer(EnsembleMember):
         except BaseException:
             arena.close()
             raise
-        self._samples_carry_info = ring.tracks_generations or self.sampler.keeps_index or self.unit.kind == "sequence"
+        self._samples_carry_info = ring.tracks_generations or self.sampler.keeps_index
+
+    def _held_slots(self, index: Index) -> np.ndarray:
+        slots = checked_slots(to_arrays(index), self.capacity)
+        if (slots < 0).any() or (self.writer.generations(slots) < 0).any():
+            raise IndexError(f"Not all of these slots hold a row: {index}.")
+        return slots
 
     def _check_write(self, batch: RowData, trajectory_end_idx: Sequence[int] | None) -> None:
         is_first = not (len(self.writer) or self.storage.example)
@@ -325,8 +361,9 @@ class ReplayBuffer(EnsembleMember):
     def _sample(self, batch_size: int) -> tuple[Any, Draw]:
         with self._lock:
             rows, draw = self._ring.draw(batch_size)
+        carries_info = self._samples_carry_info or bool(draw.info)
         draw.info["index"] = draw.slots
-        if self._samples_carry_info:
+        if carries_info:
             rows = merged(rows, draw.info)
         return self._postprocessor.apply(rows, self.storage.collate, draw.time_steps), draw
 
@@ -364,14 +401,10 @@ def _load_dataset(buffer: ReplayBuffer, dataset: Batch) -> None:
     source.close()
 
 
-def _settings_of(state: dict[str, Any], path: object = None) -> dict[str, Any]:
-    if "members" in state:
-        raise UsageError(f"{path} holds an ensemble. Build one with as many members, and call its load.")
-    size = state["memory"]["notes"]["structure"]["size"]
-    return {"size": size, **{role: part_from(role, state["parts"][role]) for role in ROLES}}
-
-
-def _from_state(state: dict[str, Any]) -> ReplayBuffer:
-    buffer = ReplayBuffer(**_settings_of(state))
-    buffer.load_state_dict(state)
+def _source_of_rows(state: dict[str, Any], folder: Path, trust: bool) -> ReplayBuffer:
+    """Open a saved buffer only so far that `transfer` can read its rows, priorities and episodes."""
+    with stored_names(folder, trust=trust):
+        parts = parts_for_copying(state)
+    buffer = ReplayBuffer(size_of(state), **parts)
+    buffer._ring.load_state_dict(state)
     return buffer

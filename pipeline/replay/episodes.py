@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
+from pipeline.config.schema.options import InConfig
 from pipeline.kernel.errors import UsageError
 from pipeline.replay.engine.arena import Arena
 from pipeline.replay.part import BufferPart
@@ -13,6 +14,7 @@ from pipeline.replay.rows import Rows, column
 from pipeline.replay.writers import RoundRobinWriter
 
 _DEFAULT_KEY = "env_data_id"
+_END_KEYS = ("done", "terminated", "truncated")
 
 
 class Segment(NamedTuple):
@@ -47,13 +49,20 @@ class Episodes(BufferPart):
     a row where any of `end_keys` is true. With `step_key`, a missing step splits it.
     """
 
-    kind = "episodes"
+    role = "episodes"
     id_key: str | None = _DEFAULT_KEY
-    end_keys: Sequence[str] = ("done", "terminated", "truncated")
+    """the column that tells episodes apart"""
+    end_keys: Annotated[Sequence[str], InConfig(list[str], list(_END_KEYS))] = _END_KEYS
+    """the columns that end an episode"""
     step_key: str | None = None
+    """a column of step numbers, in which a gap splits an episode"""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self.end_keys = [self.end_keys] if isinstance(self.end_keys, str) else list(self.end_keys)
+
+    def structure(self) -> dict[str, Any]:
+        return super().structure() | {"id_key": self.id_key, "end_keys": self.end_keys, "step_key": self.step_key}
 
     def attach(self, memory: Arena, ring: RoundRobinWriter) -> None:
         if memory.capacity >= 1 << 31:
@@ -149,6 +158,7 @@ class Episodes(BufferPart):
         self._gaps[slots] = gaps
 
     def walk(self, anchors: np.ndarray, back: int, forward: int, *, across_resets: bool = False) -> Walk:
+        """Return the slots of the `back` rows before each anchor in its episode, its own, and the `forward` after."""
         slots, reach = np.empty((len(anchors), back + 1 + forward), np.int64), np.empty((2, len(anchors)), np.int64)
         self._kernels.walk(*self._links(), anchors, back, across_resets, slots, reach)
         return Walk(slots, reach[0], reach[1])

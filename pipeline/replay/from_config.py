@@ -1,27 +1,24 @@
 """Reads a config's `replay` section for `ReplayBuffer.from_config`."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
-
-import numpy as np
-import safetensors.torch
 
 from pipeline.config.loading import as_config, rechecked
 from pipeline.config.schema.common import Family
 from pipeline.config.schema.fields import Named
-from pipeline.config.schema.replay import BufferSettings
+from pipeline.config.schema.replay import REPLAY_PARTS, BufferSettings, PartSettings
 from pipeline.config.validated import Config, family_of
 from pipeline.data.batch import Batch
 from pipeline.data.spaces import Space
 from pipeline.datasets.loading import is_dataset, load_dataset
 from pipeline.kernel.errors import ConfigError, UsageError
 from pipeline.kernel.invocation import current_invocation
-from pipeline.replay.assembly import part_from
 from pipeline.replay.base import EnsembleMember
 from pipeline.replay.ensemble import ReplayEnsemble
+from pipeline.replay.episodes import Episodes
+from pipeline.replay.part import BufferPart
 from pipeline.replay.postprocessing import Transform
 from pipeline.replay.storages.tensors import TensorStorage
 from pipeline.replay.units import NStep, Sequence, Unit
@@ -55,12 +52,9 @@ def replay_from_config(
     unit = _unit(settings.unit, cfg)
     if current_invocation().replay.can_share_memory and cfg.cluster.replay == "direct":
         settings.shared = True
-    for each in (settings, *settings.members):
-        if each.storage.type == "device" and each.storage.device == "auto" and cfg.device != "cpu":
-            each.storage.device = cfg.device  # Collected rows come from the host, so it can't follow them.
     read = partial(_dataset, observation_space, action_space, cfg.policy.get("reward_clip"))
     if not settings.members:
-        return build(_spec(settings, read(settings.load), unit, batch_size, cfg.seed))
+        return build(_spec(cfg, settings, read(settings.load), unit, batch_size, cfg.seed))
     given = [member.share for member in settings.members if member.share is not None]
     if len(given) not in (0, len(settings.members)) or sum(given) > 1 + 1e-9:
         raise ConfigError(
@@ -70,7 +64,7 @@ def replay_from_config(
     if any(each.prefetch for each in (settings, *settings.members)):
         raise ConfigError("replay.prefetch: an ensemble asks its members for batches of varying size. Set it to 0.")
     members = [
-        build(_spec(each, read(each.load), unit, None, derive_seed(cfg.seed, f"replay member {number}")))
+        build(_spec(cfg, each, read(each.load), unit, None, derive_seed(cfg.seed, f"replay member {number}")))
         for number, each in enumerate([settings, *settings.members])
     ]
     shares = [max(0, 1 - sum(given)), *given] if given else None
@@ -86,15 +80,17 @@ def _dataset(
     return dataset
 
 
-def _spec(settings: BufferSettings, dataset: Batch | None, unit: Unit, batch_size: int | None, seed: int) -> BufferSpec:
-    has_rows = settings.storage.type == "tensors"
-    storage = TensorStorage(_tensors(settings.storage.source)) if has_rows else part_from("storage", settings.storage)
+def _spec(
+    cfg: Config, settings: BufferSettings, dataset: Batch | None, unit: Unit, batch_size: int | None, seed: int
+) -> BufferSpec:
+    storage = _part("storage", settings.storage, cfg)
+    has_rows = isinstance(storage, TensorStorage)
     options = dict(
         storage=storage,
-        writer=part_from("writer", settings.writer),
-        sampler=part_from("sampler", settings.sampler),
+        writer=_part("writer", settings.writer, cfg),
+        sampler=_part("sampler", settings.sampler, cfg),
         unit=unit,
-        episodes=part_from("episodes", dict(settings.episodes)),
+        episodes=Episodes(**dict(settings.episodes)),
         batch_size=batch_size,
         transforms=[_transform(each) for each in settings.transforms],
         collate=settings.collate and import_object(settings.collate, "replay.collate"),
@@ -106,35 +102,42 @@ def _spec(settings: BufferSettings, dataset: Batch | None, unit: Unit, batch_siz
     return BufferSpec(settings, None if has_rows else max(settings.size, len(dataset or ())), options, dataset)
 
 
-def _unit(settings: Any, cfg: Config) -> Unit:
+def _part(role: str, settings: PartSettings, cfg: Config) -> Any:
+    options = dict(settings)
+    cls: type[BufferPart] = REPLAY_PARTS[role].find(options.pop("type"), f"replay.{role}")
+    return cls.from_config(cfg, **options)
+
+
+def _unit(settings: PartSettings, cfg: Config) -> Unit:
     policy = cfg.policy
     if policy.model.recurrent:
         return _recurrent_unit(settings, cfg)
-    if settings.type == "nstep" or (settings.type == "transition" and policy.nstep > 1):
-        steps = settings.get("steps") or policy.nstep
-        if policy.nstep not in (1, steps):
-            raise ConfigError(f"replay.unit.steps: it is {steps}, but policy.nstep is {policy.nstep}. Set one alone.")
-        return NStep(steps, policy.gamma)
-    if policy.nstep > 1:
-        raise ConfigError(f"policy.nstep: a sequence's rows are single steps, not {policy.nstep}. Set it to 1.")
-    unit: Unit = part_from("unit", settings)
+    if settings["type"] == "transition" and policy.nstep > 1:
+        return NStep.from_config(cfg)
+    unit: Unit = _part("unit", settings, cfg)
+    if policy.nstep > unit.reward_steps:
+        raise ConfigError(
+            f"policy.nstep: it is {policy.nstep}, but a row of replay.unit={settings['type']} spans "
+            f"{unit.reward_steps}. Set it to {unit.reward_steps}, or use NStep or a subclass of it."
+        )
     return unit
 
 
-def _recurrent_unit(settings: Any, cfg: Config) -> Sequence:
+def _recurrent_unit(settings: PartSettings, cfg: Config) -> Sequence:
     """Build the unit for a recurrent policy, which sums n-step returns itself over the `bootstrap` rows."""
     policy = cfg.policy
-    if settings.type == "transition":
+    if settings["type"] == "transition":
         model = policy.model
         burn_in = model["burn_in"]  # Only off-policy algorithms have this key.
         return Sequence(model.max_seq_len, burn_in=burn_in, bootstrap=policy.nstep - 1, boundary="stop")
-    if settings.type != "sequence" or settings.dilation > 1 or settings.boundary == "include_reset":
+    unit = _part("unit", settings, cfg)
+    if not isinstance(unit, Sequence) or unit.dilation > 1 or unit.boundary == "include_reset":
         raise ConfigError(
             "replay.unit: a policy with memory learns from consecutive steps of one episode. Leave this key out, "
             "and set policy.model.max_seq_len, policy.model.burn_in and policy.nstep."
         )
-    unit: Sequence = part_from("unit", settings)
-    return replace(unit, bootstrap=max(unit.bootstrap, policy.nstep - 1))
+    unit.bootstrap = max(unit.bootstrap, policy.nstep - 1)
+    return unit
 
 
 def _transform(settings: Named) -> Transform:
@@ -144,28 +147,3 @@ def _transform(settings: Named) -> Transform:
     except TypeError as error:
         raise ConfigError(f"replay.transforms: can't build {settings.name} from its kwargs: {error}.") from error
     return transform
-
-
-def _tensors(source: str) -> Any:
-    path = Path(source).expanduser()
-    if path.suffix not in (".npz", ".safetensors"):
-        if ":" not in source:
-            raise ConfigError(f'replay.storage.source: {source!r} is not a .npz, .safetensors or "module:function".')
-        return import_object(source, "replay.storage.source")()
-    flat: Any
-    try:
-        if path.suffix == ".safetensors":
-            flat = safetensors.torch.load_file(path)
-        else:
-            with np.load(path) as archive:
-                flat = dict(archive)
-    except Exception as error:
-        raise ConfigError(f"replay.storage.source: can't read {source}: {error}") from error
-    columns: dict[str, Any] = {}
-    for key, values in flat.items():
-        *parents, name = key.split(".")
-        holder = columns
-        for parent in parents:
-            holder = holder.setdefault(parent, {})
-        holder[name] = values
-    return columns

@@ -10,13 +10,15 @@ from pipeline.kernel.errors import UsageError
 from pipeline.replay.assembly import BufferParts, differences
 from pipeline.replay.engine.arena import Arena
 from pipeline.replay.episodes import Links, Segment
-from pipeline.replay.rows import Rows, merged, select
+from pipeline.replay.part import CUSTOM, StatefulPart
+from pipeline.replay.rows import Rows, Slots, deep_copy, merged, select
 from pipeline.replay.samplers.base import Draw
 from pipeline.replay.samplers.prioritized import PrioritizedSampler
 from pipeline.replay.storages.tensors import TensorStorage
 from pipeline.replay.writers import RoundRobinWriter
 from pipeline.system.seeding import UniformStream
 
+FORMAT_VERSION = 2  # Of `state_dict`. Version 1 named only built-in parts, and had no "own" and no "columns".
 _CHANGING, _LOADING = 1, 2  # The values of `Arena.is_writing` during a change.
 _NO_SLOTS = np.zeros(0, np.int64)
 
@@ -30,9 +32,9 @@ class Ring:
         self.episodes = parts.episodes if parts.follow_episodes else None
         self.prioritized = self.sampler if isinstance(self.sampler, PrioritizedSampler) else None
         self.tracks_generations = self.prioritized is not None or self.writer.track_generations
-        self._has_no_index = isinstance(self.writer, RoundRobinWriter) and not (
-            self.episodes or self.sampler.keeps_index
-        )
+        self._has_no_index = type(self.writer) is RoundRobinWriter and not (self.episodes or self.sampler.keeps_index)
+        self._checks_draws = not self.sampler.is_built_in()
+        self._stateful: list[StatefulPart] = [self.writer, self.sampler, self.unit]
         with arena.lock:
             if problem := differences(arena.notes.get("structure", parts.structure()), parts.structure()):
                 raise UsageError(
@@ -42,11 +44,14 @@ class Ring:
             if "structure" not in arena.notes:
                 arena.note("structure", parts.structure())
             self.storage.attach(arena)
+            storage_arrays = set(arena.arrays)
             self.writer.attach(arena)
             if self.episodes is not None:
                 assert isinstance(self.writer, RoundRobinWriter)
                 self.episodes.attach(arena, self.writer)
             self.sampler.attach(arena, self.writer, parts.episodes)
+            self.unit.attach(arena)
+            self._index_arrays = arena.arrays.keys() - storage_arrays
             self._seed, self._handles = seed, arena.counters("handles", 1)
             self._handles[0] *= shared
             self._begin_as_new_handle()
@@ -74,10 +79,19 @@ class Ring:
         self.arena.is_writing[0], written = _LOADING, [_NO_SLOTS]
         for chunk in chunks:
             rows, count = self.storage.accept(chunk)
-            self.storage.write(place := self.writer.reserve(rows, count), rows)
+            place, slots = self._reserve(rows, count)
+            if (slots < 0).any():
+                rows, place = select(rows, np.flatnonzero(slots >= 0)), slots[slots >= 0]
+            if (slots >= 0).any():
+                self.storage.write(place, rows)
             self.writer.commit(count)
-            written.append(np.arange(place.start, place.stop) if isinstance(place, slice) else place)
-        if len(slots := np.concatenate(written)):
+            written.append(slots)
+        slots = np.concatenate(written)
+        if not isinstance(self.writer, RoundRobinWriter):  # It may have dropped rows, or put one in another's place.
+            kept = np.sort(len(slots) - 1 - np.unique(slots[::-1], return_index=True)[1])
+            kept = kept[slots[kept] >= 0]
+            slots, priorities = slots[kept], _pick(priorities, kept)
+        if len(slots):
             if self.episodes is not None:
                 assert links is not None
                 self.episodes.set_links(slots, links)
@@ -111,6 +125,12 @@ class Ring:
                 draw = self.sampler.draw(batch_size, self.stream)
             finally:
                 self.arena.is_writing[0] = 0
+        if self._checks_draws:
+            self._check_draw(draw)
+        return self.expand(draw), draw
+
+    def expand(self, draw: Draw) -> Rows:
+        """Read the rows that the unit makes of these anchors, and complete the draw's info."""
         rows = self.unit.gather(draw, self.storage, self.parts.episodes)
         if "learning_mask" in draw.info and "learning_mask" in self.storage.example:
             draw.info["learning_mask"] &= np.asarray(self.storage.column("learning_mask", draw.slots), bool)
@@ -118,7 +138,7 @@ class Ring:
             draw.info["index_generation"] = self.writer.generations(draw.slots)
             if "anchor_index" in draw.info:
                 draw.info["anchor_index_generation"] = self.writer.generations(draw.info["anchor_index"])
-        return rows, draw
+        return rows
 
     def update_priorities(self, sample: Any, priorities: ArrayLike | None) -> None:
         assert self.prioritized is not None
@@ -136,20 +156,42 @@ class Ring:
     def state_dict(self) -> dict[str, Any]:
         used = self.writer.used_slots
         return {
+            "format_version": FORMAT_VERSION,
             "parts": self.parts.describe(),
             "memory": self.arena.state_dict(used),
             "storage": self.storage.state_dict(used),
+            "columns": self.storage.example if self.storage.kind == CUSTOM else None,
+            "own": self.own_states(),
             "episodes": None if self.episodes is None else self.episodes.state_dict(),
             "env_step": 0 if self.prioritized is None else self.prioritized.env_step,
         }
 
+    def own_states(self) -> dict[str, Any]:
+        """Return by role the state that parts keep outside the arena."""
+        return {part.role: state for part in self._stateful if (state := part.state_dict()) is not None}
+
+    def load_own_states(self, states: dict[str, Any]) -> None:
+        for part in self._stateful:
+            if part.role in states:
+                part.load_state_dict(deep_copy(states[part.role]))
+
     def differences_from(self, state: dict[str, Any]) -> str:
-        return differences(state["memory"]["notes"]["structure"], self.parts.structure())
+        if problem := differences(state["memory"]["notes"]["structure"], self.parts.structure()):
+            return problem
+        for name, saved in state["memory"]["arrays"].items():  # A part would be left holding the array that it had.
+            if name in self._index_arrays and (shape := list(self.arena.arrays[name].shape)) != saved["shape"]:
+                return f"the array {name!r} has the shape {shape}, but had {saved['shape']}"
+        return ""
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.arena.is_writing[0] = _LOADING
         self.arena.load_state_dict(state["memory"], self.writer.used_slots)
+        if (columns := state.get("columns")) is not None:
+            self.storage.forget_columns()
+            if columns:
+                self.storage.add_columns(columns)
         self.storage.load_state_dict(state["storage"])
+        self.load_own_states(state.get("own", {}))
         if self.episodes is not None:
             self.episodes.load_state_dict(state["episodes"])
         if self.prioritized is not None:
@@ -165,8 +207,8 @@ class Ring:
     def _write(self, rows: Rows, count: int, lane_ends: Sequence[int], in_place: bool = False) -> np.ndarray:
         segments, priorities = (None, None) if self._has_no_index else self.inspect(rows, lane_ends)
         self.arena.is_writing[0] = _CHANGING
-        place = self.writer.reserve(rows, count)
-        slots = placed = np.arange(place.start, place.stop) if type(place) is slice else np.asarray(place)
+        place, slots = self._reserve(rows, count)
+        placed = slots
         if not self._has_no_index and (slots < 0).any():
             admitted = np.flatnonzero(slots >= 0)
             rows, priorities, place = select(rows, admitted), _pick(priorities, admitted), slots[admitted]
@@ -184,6 +226,27 @@ class Ring:
                 self.sampler.orphaned(orphans)
         self.arena.is_writing[0] = 0
         return slots
+
+    def _reserve(self, rows: Rows, count: int) -> tuple[Slots, np.ndarray]:
+        """Return the rows' slots as the writer gives them, and as an array."""
+        place = self.writer.reserve(rows, count)
+        return place, np.arange(place.start, place.stop) if type(place) is slice else np.asarray(place)
+
+    def _check_draw(self, draw: Draw) -> None:
+        """Refuse a user's draw of empty slots, which would be learned from as rows of zeros."""
+        method = f"{type(self.sampler).__name__}.draw"
+        if not isinstance(draw, Draw):
+            raise UsageError(f"{method} must return Draw(slots), but returned a {type(draw).__name__}.")
+        slots = np.asarray(draw.slots)
+        if slots.ndim != 1 or slots.dtype.kind not in "iu":
+            raise UsageError(f"{method} must give its slots as a flat array of integers, but gave {slots!r:.80}.")
+        draw.slots = slots = slots.astype(np.int64, copy=False)
+        is_empty = (slots < 0) | (slots >= self.capacity)
+        if is_empty.any() or (is_empty := self.writer.generations(slots) < 0).any():
+            raise UsageError(
+                f"{method} chose slot {slots[is_empty][0]}, which holds no row. Take slots from the slots_at, "
+                "slots_by_age or live_slots of self.writer."
+            )
 
     def _begin_as_new_handle(self) -> None:
         """Each process that shares the rows samples with a stream of its own."""

@@ -1,14 +1,18 @@
 """Units, which expand each sampled anchor row to a transition, an n-step transition or a sequence."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import ClassVar
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 
+from pipeline.config.schema.fields import Count, Fraction, Size
+from pipeline.config.schema.options import InConfig, constructor_options
+from pipeline.config.validated import Config
 from pipeline.data.returns import nstep_return
-from pipeline.kernel.errors import UsageError
+from pipeline.kernel.errors import ConfigError, UsageError
+from pipeline.replay.engine.arena import Arena
 from pipeline.replay.episodes import Episodes
-from pipeline.replay.part import BufferPart
+from pipeline.replay.part import StatefulPart
 from pipeline.replay.rows import Rows, merged
 from pipeline.replay.samplers.base import Draw
 from pipeline.replay.storages.base import Storage
@@ -17,7 +21,10 @@ _FROM_LAST_ROW = ("next_obs", "terminated", "truncated", "done")
 
 
 @dataclass(eq=False)
-class Unit(BufferPart):
+class Unit(StatefulPart):
+    """The base class of all units. A subclass overrides `gather`."""
+
+    role = "unit"
     follows_episodes: ClassVar[bool] = True
 
     @property
@@ -30,6 +37,9 @@ class Unit(BufferPart):
         """Whether its samples have the shape [sequences, time, ...]."""
         return False
 
+    def attach(self, memory: Arena) -> None:
+        """Join a buffer, in whose `memory` the unit may keep arrays."""
+
     def gather(self, draw: Draw, storage: Storage, episodes: Episodes) -> Rows:
         """Read the sample's rows. A unit that has several for each anchor also puts their slots and info in `draw`."""
         return storage.read(draw.slots)
@@ -39,7 +49,6 @@ class Unit(BufferPart):
 class Transition(Unit):
     """The anchor row as it was stored."""
 
-    kind = "transition"
     follows_episodes = False
 
 
@@ -51,14 +60,19 @@ class NStep(Unit):
     `discount` is gamma to the power of their number.
     """
 
-    kind = "nstep"
-    steps: int
-    gamma: float
+    steps: Annotated[Size, InConfig(Size | None, None)]
+    """`None` is `policy.nstep`"""
+    gamma: Annotated[Fraction, InConfig(None)]
 
-    def __post_init__(self) -> None:
-        self._require_whole(1, "steps")
-        if not 0 <= self.gamma <= 1:
-            raise UsageError(f"NStep: gamma lies between 0 and 1, but got {self.gamma}.")
+    @classmethod
+    def from_config(cls, cfg: Config, /, **options: Any) -> Self:
+        steps = options.get("steps") or cfg.policy.nstep
+        if cfg.policy.nstep not in (1, steps):
+            raise ConfigError(
+                f"replay.unit.steps: it is {steps}, but policy.nstep is {cfg.policy.nstep}. Set one alone."
+            )
+        filled = {"gamma": cfg.policy.gamma, **options, "steps": steps}
+        return cls(**{name: value for name, value in filled.items() if name in constructor_options(cls)})
 
     @property
     def reward_steps(self) -> int:
@@ -84,20 +98,19 @@ class Sequence(Unit):
     rows fit, and "include_reset" goes on into the env's next episode.
     """
 
-    kind = "sequence"
-    length: int
+    length: Size
+    """steps that are learned from"""
     _: KW_ONLY
-    burn_in: int = 0
-    bootstrap: int = 0
-    dilation: int = 1
-    boundary: str = "pad"
-    layout: str = "flat"
-
-    def __post_init__(self) -> None:
-        self._require_whole(1, "length", "dilation")
-        self._require_whole(0, "burn_in", "bootstrap")
-        self._require_choice("boundary", ("pad", "stop", "include_reset"))
-        self._require_choice("layout", ("flat", "batch_time"))
+    burn_in: Count = 0
+    """steps before those"""
+    bootstrap: Count = 0
+    """steps after them"""
+    dilation: Size = 1
+    """the distance between the steps"""
+    boundary: Literal["pad", "stop", "include_reset"] = "pad"
+    """what happens at an [episode's edge](replay.md#units)"""
+    layout: Literal["flat", "batch_time"] = "flat"
+    """`"batch_time"` gives [sequences, time, ...]"""
 
     @property
     def has_time_axis(self) -> bool:

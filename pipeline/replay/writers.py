@@ -2,22 +2,22 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from pipeline.kernel.errors import UsageError
 from pipeline.replay.engine.arena import Arena
-from pipeline.replay.part import BufferPart
+from pipeline.replay.part import StatefulPart
 from pipeline.replay.rows import Rows, Slots, column, reduced
-
-REDUCTIONS = ("sum", "mean", "median", "min", "max")
 
 
 @dataclass(eq=False)
-class Writer(BufferPart, ABC):
+class Writer(StatefulPart, ABC):
     """The base class of all writers. A slot's generation changes with each new row in it, and is -1 without one."""
 
+    role = "writer"
     is_writable: ClassVar[bool] = True
     track_generations = False  # A setting of the round-robin writers alone.
 
@@ -54,6 +54,10 @@ class Writer(BufferPart, ABC):
         """Maps the numbers below `len(self)` to the slots that hold a row."""
         return ranks
 
+    def slots_by_age(self, ages: np.ndarray) -> np.ndarray:
+        """Map numbers below `len(self)` to slots: 0 to the newest row's, 1 to that of the row before, and so on."""
+        raise UsageError(f"replay.writer={self.type_name()} loses the order of time, which the sampler needs.")
+
     def live_slots(self) -> np.ndarray:
         """Return the slots that hold a row; oldest first, if the writer keeps an order."""
         return np.flatnonzero(self.generations(np.arange(self.used_slots)) >= 0)
@@ -69,13 +73,16 @@ class RoundRobinWriter(Writer):
     With `track_generations`, samples carry `index` and `index_generation` whatever the sampler.
     """
 
-    kind = "round_robin"
     track_generations: bool = False
+    """samples carry `index_generation`"""
 
     def attach(self, memory: Arena) -> None:
         super().attach(memory)
         # Rows are numbered over all writes. These are the oldest that is held, and the next to come.
         self.rows = memory.counters("ring", 2)
+
+    def structure(self) -> dict[str, Any]:
+        return {"type": "round_robin"}  # An immutable writer's state is the same.
 
     def __len__(self) -> int:
         count: int = self.rows[1] - self.rows[0]
@@ -107,6 +114,9 @@ class RoundRobinWriter(Writer):
         oldest, end = self.rows
         return ranks if oldest == 0 or end - oldest == self.capacity else (ranks + oldest) % self.capacity
 
+    def slots_by_age(self, ages: np.ndarray) -> np.ndarray:
+        return np.asarray((self.rows[1] - 1 - ages) % self.capacity)
+
     def live_slots(self) -> np.ndarray:
         return np.arange(self.rows[0], self.rows[1]) % self.capacity
 
@@ -120,12 +130,13 @@ class RoundRobinWriter(Writer):
 class ImmutableWriter(RoundRobinWriter):
     """Refuses every write. For a dataset, from a `TensorStorage`, a reopened `MemmapStorage` or `load`."""
 
-    kind = "immutable"
     is_writable = False
 
 
 @dataclass(eq=False)
-class _UnorderedWriter(Writer):
+class _TrackingWriter(Writer):
+    """Records for each slot whether it holds a row, so rows may go anywhere."""
+
     def attach(self, memory: Arena) -> None:
         super().attach(memory)
         self._writes = memory.per_slot("writer.writes", np.int64)  # Negative while the slot is empty.
@@ -153,15 +164,45 @@ class _UnorderedWriter(Writer):
 
 
 @dataclass(eq=False)
-class MaxValueWriter(_UnorderedWriter):
+class UnorderedWriter(_TrackingWriter):
+    """The base class of writers that put each row where `choose_slots` says. They lose the order of time."""
+
+    @abstractmethod
+    def choose_slots(self, rows: Rows, count: int) -> ArrayLike:
+        """Return a slot for each of `count` rows, or -1 to drop it. Of rows with the same slot, the last is kept."""
+
+    def reserve(self, rows: Rows, count: int) -> np.ndarray:
+        slots = np.asarray(self.choose_slots(rows, count))
+        if (
+            slots.shape != (count,)
+            or slots.dtype.kind not in "iu"
+            or not -1 <= slots.min() <= slots.max() < self.capacity
+        ):
+            raise UsageError(
+                f"{type(self).__name__}.choose_slots must return {count} whole numbers from -1 to {self.capacity - 1}, "
+                f"but returned {slots!r:.80}."
+            )
+        _, from_end = np.unique(slots[::-1], return_index=True)
+        placed = np.full(count, -1)
+        placed[count - 1 - from_end] = slots[count - 1 - from_end]
+        self._occupy(placed[placed >= 0])
+        return placed
+
+    def slots_at(self, ranks: np.ndarray) -> np.ndarray:
+        return ranks if len(self) == self.used_slots else self.live_slots()[ranks]
+
+
+@dataclass(eq=False)
+class MaxValueWriter(UnorderedWriter):
     """Keeps the rows with the highest `rank_key`. Once full, a row must be strictly above the lowest to get in."""
 
-    kind = "max_value"
     rank_key: str = "reward"
-    reduction: str = "sum"
+    """the column that ranks the rows"""
+    reduction: Literal["sum", "mean", "median", "min", "max"] = "sum"
+    """makes one rank of several numbers"""
 
-    def __post_init__(self) -> None:
-        self._require_choice("reduction", REDUCTIONS)
+    def structure(self) -> dict[str, Any]:
+        return super().structure() | {"rank_key": self.rank_key, "reduction": self.reduction}
 
     @property
     def ranking_columns(self) -> tuple[str, ...]:
@@ -178,14 +219,13 @@ class MaxValueWriter(_UnorderedWriter):
     def check(self, rows: Rows) -> None:
         self._scores_of(rows)
 
-    def reserve(self, rows: Rows, count: int) -> np.ndarray:
+    def choose_slots(self, rows: Rows, count: int) -> np.ndarray:
         slots = np.empty(count, np.int64)
         self._kernels.keep_highest(self._heap, self._scores, len(self), self._scores_of(rows), slots)
-        _, from_end = np.unique(slots[::-1], return_index=True)
-        placed = np.full(count, -1)  # A row may have been pushed out again by a later one of the same write.
-        placed[count - 1 - from_end] = slots[count - 1 - from_end]
-        self._occupy(placed[placed >= 0])
-        return placed
+        return slots
+
+    def slots_at(self, ranks: np.ndarray) -> np.ndarray:
+        return ranks  # It fills the slots in order, also after `clear`.
 
     def _scores_of(self, rows: Rows) -> np.ndarray:
         values = column(rows, self.rank_key)
@@ -196,7 +236,7 @@ class MaxValueWriter(_UnorderedWriter):
 
 
 @dataclass(eq=False)
-class RefillWriter(_UnorderedWriter):
+class RefillWriter(_TrackingWriter):
     """The round robin of a consuming buffer: retired slots are filled first, in the order of their retirement."""
 
     kind = "round_robin"

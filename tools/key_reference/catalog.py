@@ -1,6 +1,7 @@
 """Lists the schema's keys, each with its description and with who has it."""
 
 import ast
+import dataclasses
 import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -11,8 +12,10 @@ from typing import Any, Literal, get_args
 from pydantic.fields import FieldInfo
 
 from pipeline.config.schema.algorithms import SCHEMAS
-from pipeline.config.schema.fields import Section
-from pipeline.config.schema.replay import KINDS, MemberSettings
+from pipeline.config.schema.env_managers import ENV_MANAGERS
+from pipeline.config.schema.fields import ImportPath, Section
+from pipeline.config.schema.options import config_mark, constructor_options
+from pipeline.config.schema.replay import REPLAY_PARTS, EpisodesSettings, MemberSettings, PartSettings
 
 
 @dataclass
@@ -39,20 +42,28 @@ def is_section(annotation: Any) -> bool:
     return isinstance(annotation, type) and issubclass(annotation, Section)
 
 
-def _walk(section: type[Section], prefix: str, owner: str) -> Iterator[tuple[str, str, FieldInfo, str]]:
+def _walk(
+    section: type[Section], prefix: str, owner: str, declared_by: type | None = None
+) -> Iterator[tuple[str, str, FieldInfo, str]]:
     for name, info in section.model_fields.items():
-        key, described = prefix + name, _descriptions(section).get(name, "")
+        key, described = prefix + name, _descriptions(declared_by or section).get(name, "")
         if (
             section is MemberSettings and name not in MemberSettings.__annotations__
         ):  # The others are those of `replay` itself.
             continue
-        if prefix == "replay." and name in KINDS:
-            kinds = KINDS[name]
-            yield f"{key}.type", owner, _choice_of(list(kinds)), described
-            for kind, options in kinds.items():
-                yield from (each for each in _walk(options, f"{key}.", kind) if each[0] != f"{key}.type")
-        elif is_section(annotation := info.annotation):
-            yield from _walk(annotation, f"{key}.", owner)  # type: ignore[arg-type]
+        annotation: Any = info.annotation
+        if is_section(annotation) and issubclass(annotation, PartSettings):
+            has_types = annotation is not EpisodesSettings
+            if has_types:
+                yield f"{key}.type", owner, _choice_of(list(annotation.built_in())), described
+            for kind, options in annotation.built_in().items():
+                part = REPLAY_PARTS[annotation.role].find(kind, key)
+                rows = _walk(options, f"{key}.", kind if has_types else owner, part)
+                yield from (each for each in rows if each[0] != f"{key}.type")
+        elif key == "env.type":
+            yield key, owner, _choice_of(list(ENV_MANAGERS.short_names)), described
+        elif is_section(annotation):
+            yield from _walk(annotation, f"{key}.", owner)
         else:
             yield key, owner, info, described
             for child in filter(is_section, get_args(annotation)):  # An optional section, or a list of them.
@@ -61,18 +72,22 @@ def _walk(section: type[Section], prefix: str, owner: str) -> Iterator[tuple[str
 
 def _choice_of(choices: list[str]) -> FieldInfo:
     literal: Any = Literal
-    return FieldInfo.from_annotated_attribute(literal[tuple(choices)], choices[0])
+    return FieldInfo.from_annotated_attribute(literal[tuple(choices)] | ImportPath, choices[0])
 
 
 @cache
-def _descriptions(section: type[Section]) -> dict[str, str]:
+def _descriptions(section: type) -> dict[str, str]:
     """The string under each field. Read here, because pydantic would parse the source at every start."""
     found: dict[str, str] = {}
-    for base in filter(is_section, section.__bases__):
+    for base in (each for each in section.__bases__ if each.__module__.startswith("pipeline.")):
         found |= _descriptions(base)
     definition: Any = ast.parse(inspect.getsource(section)).body[0]
     for pair in pairwise(definition.body):
         match pair:
             case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
                 found[name] = " ".join(text.split())
+    if dataclasses.is_dataclass(section):
+        for name, option in constructor_options(section).items():
+            if (mark := config_mark(option.annotation)) and mark.key:
+                found[mark.key] = found[name]
     return found

@@ -10,8 +10,15 @@ from pydantic.fields import FieldInfo
 
 from pipeline.config.schema.algorithms import SCHEMAS
 from pipeline.config.schema.common import Family
-from pipeline.config.schema.fields import Device, ImportPath, Named, PathText, ScheduleSettings
-from pipeline.config.schema.replay import KINDS, SlicesSettings
+from pipeline.config.schema.fields import (
+    Device,
+    ImportPath,
+    Named,
+    PathOrFunction,
+    PathText,
+    ScheduleSettings,
+)
+from pipeline.config.schema.replay import SamplerSettings
 from tools.key_reference.catalog import Key, all_keys, is_section
 
 _FAMILIES = {
@@ -23,7 +30,7 @@ _FAMILIES = {
     }.items()
 }
 _GROUPS = _FAMILIES | {
-    "slices": [name for name, schema in KINDS["sampler"].items() if issubclass(schema, SlicesSettings)]
+    "slices": [name for name, schema in SamplerSettings.built_in().items() if "slice_len" in schema.model_fields]
 }
 _NAMED_STRINGS = {'`"module:name"`': ImportPath, "device": Device, "path": PathText}
 _BRACKETS = {"ge": "[", "gt": "(", "le": "]", "lt": ")"}
@@ -45,7 +52,7 @@ _PREFACES = {
     "Cluster keys": "For `rlpipe launch`. [Many nodes](distributed.md) explains them.",
     "Replay keys": "For the off-policy algorithms. [Replay](replay.md) explains them. `replay.sampler=prioritized` is "
     "short for setting its\ntype. An option's default names the types that have it, and the others refuse it; "
-    '"slices" are the four slice samplers.',
+    '"slices" are the four slice samplers.\nA [part of your own](replay.md#parts-of-your-own) brings its own options.',
 }
 
 
@@ -148,6 +155,8 @@ def _choices(annotation: Any, marks: Sequence[Any] = ()) -> list[str]:
     if origin is dict or is_section(annotation):
         return ["schedule" if origin is None and issubclass(annotation, ScheduleSettings) else "dict"]
     if annotation is str:
+        if all(mark in marks for mark in get_args(PathOrFunction)[1:]):
+            return ["path", '`"module:name"`']
         return [name for name, kind in _NAMED_STRINGS.items() if get_args(kind)[-1] in marks] or ["str"]
     return [annotation.__name__ + _range(marks)]
 

@@ -6,10 +6,11 @@ The string under a key is its description in docs/keys.md: after a change, run `
 from __future__ import annotations
 
 from enum import Enum
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, Tag, model_validator
+from pydantic import BeforeValidator, Field, Tag, ValidationInfo, ValidatorFunctionWrapHandler, model_validator
 
+from pipeline.config.schema.env_managers import with_manager_options
 from pipeline.config.schema.fields import (
     BY_SHAPE,
     Count,
@@ -72,8 +73,8 @@ class EnvSettings(Section):
     """keys of `info` to record"""
     num_envs: Size = 1
     """for each collector"""
-    type: Literal["serial", "parallel", "async", "vector"] = "serial"
-    """the env manager"""
+    type: str = "serial"
+    """the env manager. The options of [your own](envs.md#a-manager-of-your-own) are further keys of `env`"""
     step_timeout: Positive | None = None
     """seconds for a step, a reset or a call"""
     start_timeout: Positive | None = None
@@ -98,6 +99,11 @@ class EnvSettings(Section):
     """`async` only: results that a step waits for; `None` is 1"""
     max_get: Size | None = None
     """`async` only: results that a step takes at most; `None` is all"""
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _by_type(cls, given: object, validate: ValidatorFunctionWrapHandler, info: ValidationInfo) -> Any:
+        return with_manager_options(cls, given, validate, info)
 
 
 class EvalSettings(Section):

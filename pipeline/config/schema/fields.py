@@ -17,7 +17,7 @@ def _number(value: object) -> object:
     return value
 
 
-def _storable(value: dict[str, Any]) -> dict[str, Any]:
+def storable(value: dict[str, Any]) -> dict[str, Any]:
     def plain(item: Any) -> Any:
         if isinstance(item, dict):
             if not all(isinstance(key, str) for key in item):
@@ -67,7 +67,7 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_n
 Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
 Rate = Annotated[float, Field(gt=0, le=1), BeforeValidator(_number)]
 Device = Annotated[str, AfterValidator(_device)]
-Kwargs = Annotated[dict[str, Any], AfterValidator(_storable)]
+Kwargs = Annotated[dict[str, Any], AfterValidator(storable)]
 ImportPath = Annotated[str, BeforeValidator(_import_path)]
 NameOrObject = Annotated[str, Field(min_length=1), BeforeValidator(named)]  # A short name, or as `ImportPath`.
 PathText = Annotated[

@@ -1,215 +1,165 @@
-"""The keys of the `replay` section. docs/replay.md explains them."""
+"""The keys of the `replay` section. docs/replay.md explains them.
 
-import operator
-from functools import reduce
-from typing import Annotated, Any, Literal
+The options of a storage, writer, sampler or unit are declared by its class, in `pipeline.replay`.
+"""
 
-from pydantic import BeforeValidator, Discriminator, Field, StrictBool, Tag, model_validator
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from pipeline.config.schema.fields import (
-    BY_SHAPE,
-    Count,
-    Device,
-    Fraction,
-    ImportPath,
-    Named,
-    PathText,
-    Positive,
-    ScheduleSettings,
-    Section,
-    Size,
-    Weight,
+from pydantic import Field, ValidationInfo, ValidatorFunctionWrapHandler, model_validator
+
+from pipeline.config.schema.fields import Count, Fraction, ImportPath, Named, PathText, Section, Size
+from pipeline.config.schema.options import constructor_options
+from pipeline.config.schema.registry import (
+    HERE,
+    Registry,
+    check_storable,
+    closest,
+    explain_unknown_option,
+    is_stored,
+    section_with_options,
+    worded,
 )
+from pipeline.kernel.errors import ConfigError
 
-Layout = Literal["flat", "batch_time"]
-Overhang = Annotated[StrictBool, Tag("<flag>")] | Annotated[Count, Tag("<steps>")]
-
-
-class Kind(Section):
-    type: str
-
-
-class Memmap(Kind):
-    path: PathText | None = None
-    """where it is kept; `None` is a temporary file"""
-
-
-class OnDevice(Kind):
-    device: Device | Literal["auto"] = "auto"
-    """where the rows lie; `"auto"` is the config's `device`"""
-
-
-class Tensors(Kind):
-    source: PathText
-    """a `.npz` or `.safetensors` file, or a `"module:function"`"""
-
-
-class Items(Kind):
-    device: Device = "cpu"
-
-
-class LazyStackSettings(Kind):
-    stack_dim: Count = 0
-    """the axis along which a sample's columns are stacked"""
-
-
-class RoundRobin(Kind):
-    track_generations: bool = False
-    """samples carry `index_generation`"""
-
-
-class MaxValue(Kind):
-    rank_key: str = "reward"
-    """the column that ranks the rows"""
-    reduction: Literal["sum", "mean", "median", "min", "max"] = "sum"
-    """makes one rank of several numbers"""
-
-
-class WithoutReplacement(Kind):
-    shuffle: bool = True
-    """each epoch"""
-    drop_last: bool = False
-    """leaves out an epoch's short last batch"""
-
-
-class Consuming(Kind):
-    max_sample_count: Size = 1
-    """draws after which a row retires"""
-
-
-class BetaSchedule(ScheduleSettings):
-    start: Weight = 0.4
-    end: Weight = 1.0
-
-
-class Prioritized(Kind):
-    alpha: Weight = 0.6
-    """the exponent of the priorities"""
-    beta: Annotated[Annotated[Weight, Tag("<number>")] | Annotated[BetaSchedule, Tag("<schedule>")], BY_SHAPE] = Field(
-        default_factory=BetaSchedule
-    )
-    """the exponent of the importance weights. A schedule's fields have these defaults"""
-    eps: Positive = 1e-8
-    """is added to each priority"""
-    priority_key: str = "td_error"
-    """the column with a new row's priority"""
-    reduction: Literal["max", "min", "mean", "median"] = "max"
-    """makes one priority of several numbers"""
-    normalize: Literal["buffer", "batch"] = "buffer"
-    """over which the weights are normalised"""
-
-
-class SlicesSettings(Kind):
-    slice_len: Size | None = None
-    """steps in a slice; this or `num_slices` is required"""
-    num_slices: Size | None = None
-    """slices in a batch"""
-    strict_length: bool = True
-    """`False` lets an episode that is too short come whole"""
-    span: Annotated[
-        list[Overhang], BeforeValidator(lambda span: span if isinstance(span, list | tuple) else [span, span])
-    ] = [False, False]
-    """steps that a window may hang over an episode's start and end; `True` is all but one. One value serves both"""
-    pad: bool = False
-    """fills short slices by repeating their last row"""
-    layout: Layout = "flat"
-    """`"batch_time"` gives [slices, time, ...]"""
-
-
-class Slice(SlicesSettings):
-    by: Literal["window", "episode"] = "window"
-    """what is drawn equally often"""
-
-
-class SliceWithoutReplacement(SlicesSettings, WithoutReplacement):
-    pass
-
-
-class PrioritizedSlice(SlicesSettings, Prioritized):
-    pass
-
-
-class NStepSettings(Kind):
-    steps: Size | None = None
-    """`None` is `policy.nstep`"""
-
-
-class SequenceSettings(Kind):
-    length: Size
-    """steps that are learned from"""
-    burn_in: Count = 0
-    """steps before those"""
-    bootstrap: Count = 0
-    """steps after them"""
-    dilation: Size = 1
-    """the distance between the steps"""
-    boundary: Literal["pad", "stop", "include_reset"] = "pad"
-    """what happens at an [episode's edge](replay.md#units)"""
-    layout: Layout = "flat"
-    """`"batch_time"` gives [sequences, time, ...]"""
-
-
-KINDS: dict[str, dict[str, type[Section]]] = {  # The first of each is the default.
-    "storage": {
-        "array": Kind,
-        "memmap": Memmap,
-        "device": OnDevice,
-        "tensors": Tensors,
-        "list": Items,
-        "lazy_stack": LazyStackSettings,
-    },
-    "writer": {"round_robin": RoundRobin, "max_value": MaxValue, "immutable": RoundRobin},
-    "sampler": {
-        "uniform": Kind,
-        "without_replacement": WithoutReplacement,
-        "consuming": Consuming,
-        "prioritized": Prioritized,
-        "slice": Slice,
-        "slice_without_replacement": SliceWithoutReplacement,
-        "prioritized_slice": PrioritizedSlice,
-        "streaming_slice": Slice,
-    },
-    "unit": {"transition": Kind, "nstep": NStepSettings, "sequence": SequenceSettings},
+REPLAY_PARTS = {
+    "storage": Registry(
+        "pipeline.replay.storages.base:Storage",
+        {
+            "array": "pipeline.replay.storages.arrays:ArrayStorage",
+            "memmap": "pipeline.replay.storages.arrays:MemmapStorage",
+            "device": "pipeline.replay.storages.tensors:DeviceStorage",
+            "tensors": "pipeline.replay.storages.tensors:TensorStorage",
+            "list": "pipeline.replay.storages.lists:ListStorage",
+            "lazy_stack": "pipeline.replay.storages.lists:LazyStackStorage",
+        },
+    ),
+    "writer": Registry(
+        "pipeline.replay.writers:Writer",
+        {
+            "round_robin": "pipeline.replay.writers:RoundRobinWriter",
+            "max_value": "pipeline.replay.writers:MaxValueWriter",
+            "immutable": "pipeline.replay.writers:ImmutableWriter",
+        },
+    ),
+    "sampler": Registry(
+        "pipeline.replay.samplers.base:Sampler",
+        {
+            "uniform": "pipeline.replay.samplers.uniform:UniformSampler",
+            "without_replacement": "pipeline.replay.samplers.uniform:SamplerWithoutReplacement",
+            "consuming": "pipeline.replay.samplers.uniform:ConsumingSampler",
+            "prioritized": "pipeline.replay.samplers.prioritized:PrioritizedSampler",
+            "slice": "pipeline.replay.samplers.slices:SliceSampler",
+            "slice_without_replacement": "pipeline.replay.samplers.slices:SliceSamplerWithoutReplacement",
+            "prioritized_slice": "pipeline.replay.samplers.slices:PrioritizedSliceSampler",
+            "streaming_slice": "pipeline.replay.samplers.slices:StreamingSliceSampler",
+        },
+    ),
+    "unit": Registry(
+        "pipeline.replay.units:Unit",
+        {
+            "transition": "pipeline.replay.units:Transition",
+            "nstep": "pipeline.replay.units:NStep",
+            "sequence": "pipeline.replay.units:Sequence",
+        },
+    ),
+    "episodes": Registry("pipeline.replay.episodes:Episodes", {"episodes": "pipeline.replay.episodes:Episodes"}),
 }
 
 
-def _as_section(given: Any) -> dict[str, Any]:
+class _Typed(Section):
+    type: str
+
+
+class PartSettings(Section):
+    """A section whose `type` names a class, and whose other keys are that class's options. The type alone will do."""
+
+    role: ClassVar[str]
+
+    @classmethod
+    def built_in(cls) -> dict[str, type[Section]]:
+        """Return the section that each short name stands for."""
+        registry = REPLAY_PARTS[cls.role]
+        return {name: cls._section_for(registry.find(name, HERE)) for name in registry.short_names}
+
+    @classmethod
+    def _section_for(cls, part: type) -> type[Section]:
+        return section_with_options(Section if cls.role == "episodes" else _Typed, part)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _by_type(cls, given: object, _: ValidatorFunctionWrapHandler, info: ValidationInfo) -> Any:
+        registry, values = REPLAY_PARTS[cls.role], as_section(given)
+        if cls.role == "episodes":  # It has one type, and no key for that.
+            section = cls.built_in()[registry.default]
+            return section.model_validate(given, extra="ignore" if is_stored(info) else None)
+        try:
+            name = registry.checked_name(values.get("type", registry.default), HERE)
+            if registry.is_put_off(name, info):
+                return values
+            part = registry.find(name, HERE)
+        except ConfigError as error:
+            raise worded(error) from None
+        if "type" in constructor_options(part):
+            raise worded(f"{HERE}: {name} has an option `type`, which is the key that names the class. Rename it.")
+        section = cls._section_for(part)
+        if not is_stored(info) and (unknown := [each for each in values if each not in section.model_fields]):
+            raise worded("\n".join(cls._explain_unknown(str(each), name, part) for each in unknown))
+        checked = section.model_validate({**values, "type": name}, extra="ignore")
+        if name not in registry.short_names:
+            check_storable(checked, section.model_fields)
+        return checked
+
+    @classmethod
+    def _explain_unknown(cls, option: str, name: str, part: type) -> str:
+        own, built_in = [each for each in cls._section_for(part).model_fields if each != "type"], cls.built_in()
+        if name not in built_in:
+            return explain_unknown_option(option, name, part, own)
+        if owners := " or ".join(other for other, section in built_in.items() if option in section.model_fields):
+            return f"{HERE}.{option}: the type {name} has no such option. Remove it, or set {HERE}.type={owners}."
+        options = {each for section in built_in.values() for each in section.model_fields}
+        return f"{HERE}.{option}: unknown key. Did you mean {HERE}.{closest(option, options)}?"
+
+
+def as_section(given: object) -> dict[str, Any]:
     return given if isinstance(given, dict) else {"type": given}
 
 
-def _one_of(role: str) -> Any:
-    """A section whose `type` decides its other keys. The type alone will do."""
-    kinds = KINDS[role]
-    union = reduce(operator.or_, (Annotated[schema, Tag(f"<{name}>")] for name, schema in kinds.items()))
-    return Annotated[
-        union,
-        Discriminator(lambda section: f"<{dict(section)['type']}>"),
-        BeforeValidator(lambda given: {"type": next(iter(kinds)), **_as_section(given)}),
-    ]
+class StorageSettings(PartSettings):
+    role = "storage"
+
+    if TYPE_CHECKING:
+        path: str | None  # Only some types have it.
 
 
-_DEFAULT_KIND: Any = Field(default_factory=dict, validate_default=True)
+class WriterSettings(PartSettings):
+    role = "writer"
 
 
-class EpisodesSettings(Section):
-    id_key: str | None = "env_data_id"
-    """the column that tells episodes apart"""
-    end_keys: list[str] = ["done", "terminated", "truncated"]
-    """the columns that end an episode"""
-    step_key: str | None = None
-    """a column of step numbers, in which a gap splits an episode"""
+class SamplerSettings(PartSettings):
+    role = "sampler"
+
+
+class UnitSettings(PartSettings):
+    role = "unit"
+
+
+class EpisodesSettings(PartSettings):
+    role = "episodes"
+
+
+_DEFAULT_PART: Any = Field(default_factory=dict, validate_default=True)
 
 
 class BufferSettings(Section):
     size: Size = 100_000
     """steps"""
-    storage: _one_of("storage") = _DEFAULT_KIND  # type: ignore[valid-type]
+    storage: StorageSettings = _DEFAULT_PART
     """what [holds the rows](replay.md#storages)"""
-    writer: _one_of("writer") = _DEFAULT_KIND  # type: ignore[valid-type]
+    writer: WriterSettings = _DEFAULT_PART
     """what [picks their slots](replay.md#writers)"""
-    sampler: _one_of("sampler") = _DEFAULT_KIND  # type: ignore[valid-type]
+    sampler: SamplerSettings = _DEFAULT_PART
     """what [draws them](replay.md#samplers)"""
-    episodes: EpisodesSettings = Field(default_factory=EpisodesSettings)
+    episodes: EpisodesSettings = _DEFAULT_PART
     transforms: list[Named] = []
     """applied to each sample"""
     collate: ImportPath | None = None
@@ -231,12 +181,12 @@ class MemberSettings(BufferSettings):
     @model_validator(mode="before")
     @classmethod
     def _a_dataset_stays_one(cls, given: Any) -> Any:
-        is_dataset = isinstance(given, dict) and (given.get("load") or "source" in _as_section(given.get("storage")))
+        is_dataset = isinstance(given, dict) and (given.get("load") or "source" in as_section(given.get("storage")))
         return {"writer": "immutable", **given} if is_dataset else given
 
 
 class ReplaySettings(BufferSettings):
-    unit: _one_of("unit") = _DEFAULT_KIND  # type: ignore[valid-type]
+    unit: UnitSettings = _DEFAULT_PART
     """what [a drawn row becomes](replay.md#units); `"transition"` follows `policy.nstep`"""
     members: list[MemberSettings] = []
     """[further buffers](replay.md#ensembles), each a dict of the other replay keys but the unit"""

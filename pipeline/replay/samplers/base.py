@@ -1,7 +1,7 @@
 """The base class of all samplers, and what they return."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
@@ -9,23 +9,33 @@ import numpy as np
 from pipeline.data.trees import Columns
 from pipeline.replay.engine.arena import Arena
 from pipeline.replay.episodes import Episodes
-from pipeline.replay.part import BufferPart
+from pipeline.replay.part import StatefulPart
 from pipeline.replay.writers import Writer
 from pipeline.system.seeding import UniformStream
 
 
 @dataclass(slots=True)
 class Draw:
+    """The slots of the anchor rows that a sampler has drawn."""
+
     slots: np.ndarray
-    info: Columns  # What the sample gets beside the stored columns.
+    info: Columns = field(default_factory=dict)  # What the sample gets beside the stored columns.
     time_steps: int = 0  # If set, the sample is [slices, time_steps].
     ends_epoch: bool = False
 
 
 @dataclass(eq=False)
-class Sampler(BufferPart, ABC):
+class Sampler(StatefulPart, ABC):
+    """The base class of all samplers. A subclass defines `draw`, and asks `self.writer` which slots hold rows."""
+
+    role = "sampler"
     follows_episodes: ClassVar[bool] = False
-    keeps_index: ClassVar[bool] = True
+    keeps_index: ClassVar[bool] = True  # Whether it is told of writes.
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "written" in vars(cls) and "keeps_index" not in vars(cls):
+            cls.keeps_index = True
 
     @property
     def has_time_axis(self) -> bool:
@@ -33,7 +43,9 @@ class Sampler(BufferPart, ABC):
         return False
 
     def attach(self, memory: Arena, writer: Writer, episodes: Episodes) -> None:
-        self._writer, self._episodes = writer, episodes
+        """Join a buffer, in whose `memory` the sampler may keep arrays."""
+        self.writer = self._writer = writer  # Subclasses that are older than `writer` read `_writer`.
+        self._episodes = episodes
 
     def written(self, slots: np.ndarray, priorities: np.ndarray | None) -> None:
         """Index the new rows in these slots."""
@@ -42,17 +54,14 @@ class Sampler(BufferPart, ABC):
         """Update the index for rows whose predecessors in their episodes were overwritten."""
 
     def clear(self) -> None:
-        pass
+        """Empty the index, because all rows are gone."""
 
     def check_batch_size(self, batch_size: int) -> None:
         """Refuse a batch size that the sampler could never serve."""
 
     def can_draw(self, batch_size: int) -> bool:
-        return len(self._writer) >= batch_size
+        return len(self.writer) >= batch_size
 
     @abstractmethod
-    def draw(self, batch_size: int, stream: UniformStream) -> Draw: ...
-
-    def structure(self) -> dict[str, Any]:
-        """Return the settings that shape the sampler's index. A saved index serves only the same settings."""
-        return {"type": self.kind}
+    def draw(self, batch_size: int, stream: UniformStream) -> Draw:
+        """Choose the anchor rows of a batch. `stream.take(n)` gives n random numbers in [0, 1)."""

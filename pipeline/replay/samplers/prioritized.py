@@ -4,11 +4,14 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from numbers import Real
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
+from pydantic import Tag
 
+from pipeline.config.schema.fields import BY_SHAPE, Positive, ScheduleSettings, Weight
+from pipeline.config.schema.options import InConfig
 from pipeline.data.batch import Batch, column_names, to_arrays
 from pipeline.data.schedules import make_schedule
 from pipeline.kernel.errors import TrainingError, UsageError
@@ -21,6 +24,14 @@ from pipeline.replay.writers import Writer
 from pipeline.system.seeding import UniformStream
 
 INDEX_COLUMNS = ("index", "index_generation", "anchor_index", "anchor_index_generation", "validity_mask")
+
+
+class BetaSchedule(ScheduleSettings):
+    start: Weight = 0.4
+    end: Weight = 1.0
+
+
+_ScheduledBeta = Annotated[Annotated[Weight, Tag("<number>")] | Annotated[BetaSchedule, Tag("<schedule>")], BY_SHAPE]
 
 
 class PriorityError(TrainingError, ValueError):
@@ -36,24 +47,27 @@ class PrioritizedSampler(Sampler):
     row gets its `priority_key` column, or else the largest priority so far.
     """
 
-    kind = "prioritized"
     _: KW_ONLY
-    alpha: float = 0.6
-    beta: float | Mapping[str, Any] = 0.4
-    eps: float = 1e-8
+    alpha: Weight = 0.6
+    """the exponent of the priorities"""
+    beta: Annotated[float | Mapping[str, Any], InConfig(_ScheduledBeta, BetaSchedule())] = 0.4
+    """the exponent of the importance weights. A schedule's fields have these defaults"""
+    eps: Positive = 1e-8
+    """is added to each priority"""
     priority_key: str = "td_error"
-    reduction: str = "max"
-    normalize: str = "buffer"
+    """the column with a new row's priority"""
+    reduction: Literal["max", "min", "mean", "median"] = "max"
+    """makes one priority of several numbers"""
+    normalize: Literal["buffer", "batch"] = "buffer"
+    """over which the weights are normalised"""
 
     def __post_init__(self) -> None:
-        self._require_choice("reduction", ("max", "min", "mean", "median"))
-        self._require_choice("normalize", ("buffer", "batch"))
+        super().__post_init__()
         if isinstance(self.beta, Mapping) and not self.beta.keys() >= {"start", "end", "steps"}:
             raise UsageError("A schedule for beta is dict(start=0.4, end=1.0, steps=env_steps).")
         betas = (self.beta["start"], self.beta["end"]) if isinstance(self.beta, Mapping) else (self.beta,)
-        numbers = all(isinstance(each, Real) for each in (self.alpha, self.eps, *betas))
-        if not (numbers and all(0 <= each < math.inf for each in (self.alpha, *betas)) and 0 < self.eps < math.inf):
-            raise UsageError(f"Prioritized replay needs alpha and beta of 0 or more, and eps above 0, but got {self}.")
+        if not all(isinstance(each, Real) and 0 <= float(each) < math.inf for each in betas):
+            raise UsageError(f"{type(self).__name__}: got beta={self.beta!r}, but it must be 0 or more.")
         self._beta_at = make_schedule(self.beta)
         self._too_large = 1e280 ** (1 / max(1, self.alpha))  # The sum of all q must stay finite.
         self.env_step = 0
@@ -85,8 +99,8 @@ class PrioritizedSampler(Sampler):
                 f"them in a column {self.priority_key!r}."
             )
         values = per_index(values, index.shape)
-        slots = checked_slots(index, self._writer.capacity)
-        generations, sampled_at = self._writer.generations(slots), part(f"{prefix}_generation")
+        slots = checked_slots(index, self.writer.capacity)
+        generations, sampled_at = self.writer.generations(slots), part(f"{prefix}_generation")
         apply = generations >= 0 if sampled_at is None else (generations == sampled_at.ravel()) & (generations >= 0)
         apply &= slots >= 0
         if (valid := part("validity_mask")) is not None:

@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
+from pydantic import BeforeValidator, StrictBool, Tag
 
+from pipeline.config.schema.fields import Count, Size
+from pipeline.config.schema.options import InConfig
 from pipeline.data.trees import Columns
 from pipeline.kernel.errors import UsageError
 from pipeline.replay.engine.arena import Arena
@@ -18,6 +21,14 @@ from pipeline.replay.writers import RoundRobinWriter, Writer
 from pipeline.system.seeding import UniformStream
 
 
+def _both_sides(span: Any) -> list[Any]:
+    return list(span) if isinstance(span, Sequence) and not isinstance(span, str) else [span, span]
+
+
+_Overhang = Annotated[StrictBool, Tag("<flag>")] | Annotated[Count, Tag("<steps>")]
+_Span = Annotated[list[_Overhang], BeforeValidator(_both_sides)]
+
+
 @dataclass(eq=False)
 class BaseSliceSampler(Sampler):
     """The base class of slice samplers. The batch size counts steps, and a window belongs to its first row.
@@ -26,20 +37,25 @@ class BaseSliceSampler(Sampler):
     """
 
     follows_episodes = True
-    slice_len: int | None = None
+    slice_len: Size | None = None
+    """steps in a slice; this or `num_slices` is required"""
     _: KW_ONLY
-    num_slices: int | None = None
+    num_slices: Size | None = None
+    """slices in a batch"""
     strict_length: bool = True
-    span: bool | int | Sequence[bool | int] = False
+    """`False` lets an episode that is too short come whole"""
+    span: Annotated[bool | int | Sequence[bool | int], InConfig(_Span, [False, False])] = False
+    """steps that a window may hang over an episode's start and end; `True` is all but one. One value serves both"""
     pad: bool = False
-    layout: str = "flat"
+    """fills short slices by repeating their last row"""
+    layout: Literal["flat", "batch_time"] = "flat"
+    """`"batch_time"` gives [slices, time, ...]"""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if (self.slice_len is None) == (self.num_slices is None):
             raise UsageError("replay.sampler: a slice sampler takes exactly one of slice_len and num_slices.")
-        self._require_whole(1, "slice_len" if self.num_slices is None else "num_slices")
-        self._require_choice("layout", ("flat", "batch_time"))
-        self.span = list(self.span) if isinstance(self.span, Sequence) else [self.span, self.span]
+        self.span = _both_sides(self.span)
         if len(self.span) != 2 or not all(isinstance(side, int) and side >= 0 for side in self.span):
             raise UsageError(f"replay.sampler.span: got {self.span}. It is True, a number of steps, or a pair of them.")
         self._sides = self.span
@@ -107,12 +123,12 @@ class BaseSliceSampler(Sampler):
         length = self.slice_len or batch_size // (self.num_slices or 1)
         if length != self._indexed_length[0]:
             self._indexed_length[0] = length
-            self._refresh(self._writer.live_slots())
+            self._refresh(self.writer.live_slots())
         return length
 
     def _checked_length(self, length: int) -> int:
-        if self.strict_length and length - sum(self._overhang(length)) > self._writer.capacity:
-            raise UsageError(f"replay.size: {self._writer.capacity} rows can't hold a slice of {length}. Raise it.")
+        if self.strict_length and length - sum(self._overhang(length)) > self.writer.capacity:
+            raise UsageError(f"replay.size: {self.writer.capacity} rows can't hold a slice of {length}. Raise it.")
         return length
 
     def _overhang(self, length: int) -> tuple[int, int]:
@@ -141,7 +157,7 @@ class BaseSliceSampler(Sampler):
         """Choose a window in each episode that starts at `firsts`, and return it as `_window_at` does."""
         length = self._indexed_length[0]
         left, right = self._overhang(length)
-        rows, _ = self._episodes.measure(firsts, self._writer.capacity)
+        rows, _ = self._episodes.measure(firsts, self.writer.capacity)
         offsets = (stream.take(len(firsts)) * np.maximum(1, rows - length + left + right + 1)).astype(np.int64) - left
         return self._episodes.advance(firsts, np.maximum(offsets, 0)), np.maximum(-offsets, 0)
 
@@ -167,13 +183,9 @@ class BaseSliceSampler(Sampler):
 class SliceSampler(BaseSliceSampler):
     """Every window is equally likely; with `by="episode"`, every episode, which favours the steps of short ones."""
 
-    kind = "slice"
     _: KW_ONLY
-    by: str = "window"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._require_choice("by", ("window", "episode"))
+    by: Literal["window", "episode"] = "window"
+    """what is drawn equally often"""
 
     def attach(self, memory: Arena, writer: Writer, episodes: Episodes) -> None:
         super().attach(memory, writer, episodes)
@@ -204,7 +216,6 @@ class SliceSampler(BaseSliceSampler):
 class SliceSamplerWithoutReplacement(BaseSliceSampler):
     """An epoch visits each episode that is long enough once, and takes one random slice from it."""
 
-    kind = "slice_without_replacement"
     _: KW_ONLY
     shuffle: bool = True
     drop_last: bool = False
@@ -238,11 +249,8 @@ class SliceSamplerWithoutReplacement(BaseSliceSampler):
 class PrioritizedSliceSampler(BaseSliceSampler, PrioritizedSampler):
     """Draws a window by the priority of its first row, whose weight all its steps get."""
 
-    kind = "prioritized_slice"
-
     def __post_init__(self) -> None:
-        BaseSliceSampler.__post_init__(self)
-        PrioritizedSampler.__post_init__(self)
+        super().__post_init__()
         if self._sides[0]:
             raise UsageError(
                 "replay.sampler.span: a window that starts before its episode has no first row to take a priority "
@@ -272,8 +280,6 @@ class StreamingSliceSampler(SliceSampler):
     A `SliceSampler` with the same settings fills the rest of a batch.
     """
 
-    kind = "streaming_slice"
-
     def __post_init__(self) -> None:
         if self.slice_len is None:
             raise UsageError("replay.sampler.slice_len: a streaming sampler needs it, to cut rows as they arrive.")
@@ -293,7 +299,7 @@ class StreamingSliceSampler(SliceSampler):
         self._episodes.count_off(slots, length, self._places)
         walk = self._episodes.walk(slots[self._places[slots] == length - 1], length - 1, 0)
         starts = walk.slots[walk.back == length - 1, 0]
-        numbers = self._writer.generations(starts) * capacity + starts
+        numbers = self.writer.generations(starts) * capacity + starts
         self._queue[(self._queued[1] + np.arange(len(starts))) % capacity] = numbers
         self._queued[1] += len(starts)
         self._queued[0] = max(self._queued[0], self._queued[1] - capacity)

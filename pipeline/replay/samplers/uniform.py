@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pipeline.config.schema.fields import Size
 from pipeline.replay.engine.arena import Arena
 from pipeline.replay.engine.sum_tree import SumTree
 from pipeline.replay.episodes import Episodes
@@ -17,21 +18,21 @@ from pipeline.system.seeding import UniformStream
 class UniformSampler(Sampler):
     """Every stored row is equally likely, with replacement."""
 
-    kind = "uniform"
     keeps_index = False
 
     def draw(self, batch_size: int, stream: UniformStream) -> Draw:
-        scaled: np.ndarray = stream.take(batch_size) * float(len(self._writer))
-        return Draw(self._writer.slots_at(scaled.astype(np.int64)), {})
+        scaled: np.ndarray = stream.take(batch_size) * float(len(self.writer))
+        return Draw(self.writer.slots_at(scaled.astype(np.int64)), {})
 
 
 @dataclass(eq=False)
 class SamplerWithoutReplacement(Sampler):
     """Each row once an epoch, shuffled or in slot order. An epoch's last batch is short, unless it is dropped."""
 
-    kind = "without_replacement"
     shuffle: bool = True
+    """each epoch"""
     drop_last: bool = False
+    """leaves out an epoch's short last batch"""
 
     def attach(self, memory: Arena, writer: Writer, episodes: Episodes) -> None:
         super().attach(memory, writer, episodes)
@@ -52,11 +53,8 @@ class SamplerWithoutReplacement(Sampler):
 class ConsumingSampler(Sampler):
     """Uniform, with no repeats in a batch. A row leaves the buffer once it was sampled `max_sample_count` times."""
 
-    kind = "consuming"
-    max_sample_count: int = 1
-
-    def __post_init__(self) -> None:
-        self._require_whole(1, "max_sample_count")
+    max_sample_count: Size = 1
+    """draws after which a row retires"""
 
     def attach(self, memory: Arena, writer: Writer, episodes: Episodes) -> None:
         super().attach(memory, writer, episodes)
@@ -73,9 +71,9 @@ class ConsumingSampler(Sampler):
         self._live.clear()
 
     def draw(self, batch_size: int, stream: UniformStream) -> Draw:
-        slots = self._live.pop(stream.take(min(batch_size, len(self._writer))))
+        slots = self._live.pop(stream.take(min(batch_size, len(self.writer))))
         self._times_sampled[slots] += 1
         are_spent = self._times_sampled[slots] >= self.max_sample_count
         self._live.set(slots, ~are_spent)
         self._retire(slots[are_spent])
-        return Draw(slots, {}, ends_epoch=len(self._writer) == 0)
+        return Draw(slots, {}, ends_epoch=len(self.writer) == 0)

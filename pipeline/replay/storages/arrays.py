@@ -5,10 +5,12 @@ import os
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
+from pipeline.config.schema.fields import PathText
+from pipeline.config.schema.options import InConfig
 from pipeline.data import trees
 from pipeline.data.trees import Columns
 from pipeline.replay.engine.arena import Arena
@@ -28,7 +30,6 @@ class ArrayStorage(Storage):
     one cache miss and not one for each column. Frames of uint8 image observations are stored once.
     """
 
-    kind = "array"
     can_be_shared = True
 
     def attach(self, memory: Arena) -> None:
@@ -99,6 +100,15 @@ class ArrayStorage(Storage):
         for pool, id_columns in kept.items():
             pool.recount(np.concatenate(id_columns))
 
+    def state_dict(self, used_slots: int) -> Any:
+        return None  # All its arrays lie in the arena.
+
+    def load_state_dict(self, state: Any) -> None:
+        pass
+
+    def structure(self) -> dict[str, Any]:
+        return {"type": "array"}  # They are the same in RAM and in a file.
+
     def _bind(self, described: list[list[dict[str, Any]]] | None = None) -> None:
         """Lay the columns over the arrays, as the arena's notes describe them."""
         self.example, self._accepted_layouts = {}, []
@@ -133,8 +143,9 @@ class MemmapStorage(ArrayStorage):
     path, the file is temporary.
     """
 
-    kind = "memmap"
-    path: str | os.PathLike[str] | None = None
+    unsaved_options = ("path",)
+    path: Annotated[str | os.PathLike[str] | None, InConfig(PathText | None)] = None
+    """where it is kept; `None` is a temporary file"""
 
     @property
     def is_persistent(self) -> bool:
@@ -144,9 +155,6 @@ class MemmapStorage(ArrayStorage):
         if self.path is None:
             return MappedArena.temporary(capacity)
         return MappedArena.in_folder(capacity, Path(self.path).expanduser(), shared=shared)
-
-    def describe(self) -> dict[str, Any]:
-        return {"type": self.kind}  # The path is where one buffer lies, not what it is like.
 
 
 @dataclass

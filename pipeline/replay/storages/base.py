@@ -19,8 +19,9 @@ from pipeline.replay.rows import RowData, Rows, Slots, as_columns, column
 
 @dataclass(eq=False)
 class Storage(BufferPart, ABC):
-    """Holds a buffer's rows. `example` has the stored columns, with no rows in them."""
+    """The base class of all storages, which hold a buffer's rows. `example` has the stored columns, without rows."""
 
+    role = "storage"
     can_be_shared: ClassVar[bool] = False
 
     @property
@@ -32,6 +33,7 @@ class Storage(BufferPart, ABC):
         return MappedArena.in_ram(capacity) if shared else Arena(capacity)
 
     def attach(self, memory: Arena) -> None:
+        """Join a buffer, which has `memory.capacity` slots."""
         self._arena = memory
         self.example: Columns = {}
         self._accepted_layouts: list[object] = []  # A collector's columns come in more than one order.
@@ -53,16 +55,17 @@ class Storage(BufferPart, ABC):
                 self._accepted_layouts = [layout, *self._accepted_layouts[:3]]
         return rows, trees.row_count(rows)
 
-    @abstractmethod
     def add_columns(self, examples: Columns) -> None:
-        """Allocate columns like these, which are new. Rows already stored get zeros."""
+        """Note new columns like these. A subclass also allocates them, with zeros for the rows already stored."""
+        self.example, self._accepted_layouts = self.example | trees.zeros_like_rows(examples, 0), []
 
     def forget_columns(self) -> None:
         """Undo `add_columns`, while nothing is stored."""
         self.attach(self._arena)
 
     @abstractmethod
-    def write(self, slots: Slots, rows: Any) -> None: ...
+    def write(self, slots: Slots, rows: Any) -> None:
+        """Copy rows into these slots, which are given as a slice or an array."""
 
     @abstractmethod
     def read(self, slots: np.ndarray, names: Collection[str] | None = None) -> Rows:
@@ -81,11 +84,13 @@ class Storage(BufferPart, ABC):
     def keep_only(self, slots: np.ndarray) -> None:
         """Free what all other slots hold."""
 
+    @abstractmethod
     def state_dict(self, used_slots: int) -> Any:
-        """Return what the storage holds outside the buffer's `Arena`."""
+        """Return what the storage holds outside the buffer's `Arena`. Only the first `used_slots` were ever written."""
 
+    @abstractmethod
     def load_state_dict(self, state: Any) -> None:
-        pass
+        """Take back the result of `state_dict`."""
 
 
 def _is_narrowed(stored: Columns, rows: Columns) -> bool:

@@ -3,10 +3,12 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 from operator import itemgetter
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
+from pipeline.config.schema.fields import Count, Device
+from pipeline.config.schema.options import InConfig
 from pipeline.data import trees
 from pipeline.data.batch import Batch
 from pipeline.data.trees import Columns
@@ -36,7 +38,7 @@ class ItemStorage(Storage):
         if self._arena.capacity != UNBOUNDED:
             self._arena.require(self._arena.capacity * sum(leaf.nbytes for _, leaf in trees.leaves(zeros)))
         self._items = {slot: zeros | item if type(item) is dict else item for slot, item in self._items.items()}
-        self.example, self._accepted_layouts = self.example | trees.zeros_like_rows(examples, 0), []
+        super().add_columns(examples)
 
     def write(self, slots: Slots, rows: list[Any]) -> None:
         places = range(slots.start, slots.stop) if isinstance(slots, slice) else slots.tolist()
@@ -71,8 +73,8 @@ class ItemStorage(Storage):
 class ListStorage(ItemStorage):
     """Holds any objects. Dicts are sampled as a `Batch` on `device`, and other objects as a list."""
 
-    kind = "list"
-    device: str = "cpu"
+    unsaved_options = ("device",)
+    device: Annotated[str, InConfig(Device)] = "cpu"
 
     def attach(self, memory: Arena) -> None:
         super().attach(memory)
@@ -81,19 +83,13 @@ class ListStorage(ItemStorage):
     def collate(self, rows: list[Any]) -> Any:
         return Batch(as_columns(rows)).to(self._device) if all(map(is_record, rows)) else list(map(deep_copy, rows))
 
-    def describe(self) -> dict[str, Any]:
-        return {"type": self.kind}  # A saved buffer opens without the device.
-
 
 @dataclass(eq=False)
 class LazyStackStorage(ItemStorage):
     """Holds rows that may differ in shape and keys. A sample is a `LazyRows` of the stored items themselves."""
 
-    kind = "lazy_stack"
-    stack_dim: int = 0
-
-    def __post_init__(self) -> None:
-        self._require_whole(0, "stack_dim")
+    stack_dim: Count = 0
+    """the axis along which a sample's columns are stacked"""
 
     def collate(self, rows: list[Any]) -> LazyRows:
         stack = LazyRows(rows)

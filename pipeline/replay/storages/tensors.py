@@ -2,18 +2,24 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
+import safetensors.torch
 import torch
 
+from pipeline.config.schema.fields import Device, PathOrFunction
+from pipeline.config.schema.options import InConfig
+from pipeline.config.validated import Config
 from pipeline.data import trees
 from pipeline.data.batch import Batch, to_arrays, to_device, to_dict
 from pipeline.data.trees import Columns
-from pipeline.kernel.errors import UsageError
+from pipeline.kernel.errors import ConfigError, UsageError
 from pipeline.replay.engine.arena import Arena, chunks, gigabytes
 from pipeline.replay.rows import RowData, Rows, Slots, is_record
 from pipeline.replay.storages.base import Storage
+from pipeline.system.imports import import_object
 
 
 @dataclass(eq=False)
@@ -37,7 +43,10 @@ class _TorchStorage(Storage):
         self._columns |= trees.map_leaves(
             lambda leaf: torch.from_numpy(leaf).new_zeros((capacity, *leaf.shape[1:]), device=self._device), example
         )
-        self.example, self._accepted_layouts = self.example | example, []
+        super().add_columns(examples)
+
+    def structure(self) -> dict[str, Any]:
+        return {"type": "device"}
 
     def write(self, slots: Slots, rows: Columns) -> None:
         index = slots if isinstance(slots, slice) else to_device(slots, self._device)
@@ -70,8 +79,15 @@ class _TorchStorage(Storage):
 class DeviceStorage(_TorchStorage):
     """Tensors on `device`, where samples then are too, allocated at the first write. "auto" follows that write."""
 
-    kind = "device"
-    device: str = "auto"
+    unsaved_options = ("device",)
+    device: Annotated[str, InConfig(Device | Literal["auto"])] = "auto"
+    """where the rows lie; `"auto"` is the config's `device`"""
+
+    @classmethod
+    def from_config(cls, cfg: Config, /, **options: Any) -> Self:
+        if options.get("device") == "auto" and cfg.device != "cpu":
+            options["device"] = cfg.device  # Collected rows come from the host, so it can't follow them.
+        return cls(**options)
 
     def attach(self, memory: Arena) -> None:
         super().attach(memory)
@@ -82,18 +98,23 @@ class DeviceStorage(_TorchStorage):
             self._device = next((leaf.device for _, leaf in trees.leaves(_as_tensors(data))), self._device)
         return super().accept(data)
 
-    def describe(self) -> dict[str, Any]:
-        return {"type": self.kind}  # A saved buffer opens without the device.
-
 
 @dataclass(eq=False)
 class TensorStorage(_TorchStorage):
     """Wraps a batch or a dict of columns, without a copy. The buffer starts out full, and writes change them."""
 
-    kind = "tensors"
-    data: Any = field(repr=False)
+    unsaved_options = ("data",)
+    data: Annotated[Any, InConfig(PathOrFunction, key="source")] = field(repr=False)
+    """a `.npz` or `.safetensors` file, or a `"module:function"`"""
+
+    @classmethod
+    def from_config(cls, cfg: Config, /, **options: Any) -> Self:
+        if "source" in options:
+            options["data"] = _read_source(options.pop("source"))
+        return cls(**options)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if not is_record(self.data):
             raise UsageError(f"TensorStorage takes a Batch or a dict of columns, not a {type(self.data).__name__}.")
         self.data = Batch(self.data)
@@ -107,7 +128,8 @@ class TensorStorage(_TorchStorage):
         self.example = to_arrays(self.data[:0])
 
     def describe(self) -> dict[str, Any]:
-        return {"type": DeviceStorage.kind}  # A saved one is reopened as a device storage.
+        # A saved one is reopened as a device storage, which differs only in how it starts.
+        return {"type": DeviceStorage.kind} if self.is_built_in() else super().describe()
 
 
 def checked_device(name: str | torch.device) -> torch.device:
@@ -122,3 +144,28 @@ def checked_device(name: str | torch.device) -> torch.device:
 
 def _as_tensors(data: Any) -> Columns:
     return to_dict(Batch(data).map(lambda tensor: tensor))
+
+
+def _read_source(source: str) -> Any:
+    path = Path(source).expanduser()
+    if path.suffix not in (".npz", ".safetensors"):
+        if ":" not in source:
+            raise ConfigError(f'replay.storage.source: {source!r} is not a .npz, .safetensors or "module:function".')
+        return import_object(source, "replay.storage.source")()
+    flat: Any
+    try:
+        if path.suffix == ".safetensors":
+            flat = safetensors.torch.load_file(path)
+        else:
+            with np.load(path) as archive:
+                flat = dict(archive)
+    except Exception as error:
+        raise ConfigError(f"replay.storage.source: can't read {source}: {error}") from error
+    columns: dict[str, Any] = {}
+    for key, values in flat.items():
+        *parents, name = key.split(".")
+        holder = columns
+        for parent in parents:
+            holder = holder.setdefault(parent, {})
+        holder[name] = values
+    return columns

@@ -67,6 +67,9 @@ def _overridden(config: ConfigValues, overrides: Overrides, request: ResumeReque
         raise ConfigError("run_dir: a run goes on in its own folder. Copy or move that, and resume it there.")
     # Before validation, which would complain of the old algorithm's keys instead.
     changed_keys(*({"policy.type": dict(flattened(each)).get("policy.type")} for each in (config, edited)))
+    files = [Path(each).parent for each in (origin.config_file, origin.script) if each]
+    for folder in filter(None, [*files, origin.working_dir]):
+        make_importable(folder)  # Validation imports the user's replay parts and env manager.
     cfg = checked(edited | {"run_dir": str(request.path)})
     values = dict(flattened(cfg))
     request.overridden = {key: values[key] for key in changed_keys(config, cfg) if key in values}
