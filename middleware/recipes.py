@@ -31,7 +31,7 @@ from pipeline.config.validated import Config
 from pipeline.envs import make_env_manager
 from pipeline.kernel.chain import Step
 from pipeline.policies import make_policy
-from pipeline.policies.base import Policy
+from pipeline.policies.adapter import adapt
 from pipeline.replay import ReplayBuffer
 
 __all__ = ["bookkeeping", "impala", "multi_agent", "off_policy", "offline", "on_policy"]
@@ -66,7 +66,9 @@ def off_policy(cfg: Config) -> None:
     if "eps" in cfg.policy:
         task.use(eps_greedy_handler(cfg))
     policy = _add_collector(cfg)
-    buffer = ReplayBuffer.from_config(cfg, policy.connectors.recorded_space, policy.action_space)
+    seen: Any = adapt(policy)
+    recorded_space = seen.observation_space if seen.connectors is None else seen.connectors.recorded_space
+    buffer = ReplayBuffer.from_config(cfg, recorded_space, seen.action_space)
     task.defer(buffer.close)
     task.use(data_pusher(cfg, buffer))
     task.use(OffPolicyLearner(cfg, policy, buffer))
@@ -79,7 +81,7 @@ def offline(cfg: Config) -> None:
         raise ConfigError(f"dataset: {cfg.policy.type} learns offline. Set it to a .npz file or a Minari id.")
     task, env = current_task(), make_env_manager(cfg)
     policy = make_policy(cfg, env.observation_space, env.action_space)
-    if stages := policy.connectors.at_collection:
+    if (connectors := adapt(policy).connectors) is not None and (stages := connectors.at_collection):
         raise ConfigError(f"policy.connectors.env_to_model: {stages[-1].name} works on collected steps, not offline.")
     task.use(offline_data_fetcher(cfg, cfg.dataset, env.observation_space, env.action_space))
     task.use(trainer(cfg, policy))
@@ -113,7 +115,6 @@ def _add_collector(cfg: Config) -> Any:
             f"{cfg.max_env_step}, so the learner would never update. Raise max_env_step, or shorten the warm-up."
         )
     if cfg.get("self_play"):
-        assert isinstance(policy, Policy)  # A team's config has no `self_play`.
         task.use(BattleCollector(cfg, policy, env, pool := OpponentPool(cfg, policy), warm_up))
         task.use(pool)
     else:

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from pipeline import load_config, load_policy
+from pipeline.config.algorithms import BUILT_IN
 from pipeline.config.loading import shipped_configs
-from pipeline.config.schema.algorithms import SCHEMAS
 from pipeline.trained.run_evaluation import score_run
 from pipeline.training import resume_run, train
 from tests.support.helpers import ROOT, metrics, python, same_tensors
@@ -44,7 +44,7 @@ def test_each_further_config_trains_and_is_scored(name):
 
 
 def test_every_algorithm_has_a_shipped_config():
-    assert {load_config(name).policy.type for name in shipped_configs()} == set(SCHEMAS)
+    assert {load_config(name).policy.type for name in shipped_configs()} == set(BUILT_IN)
 
 
 @pytest.mark.long

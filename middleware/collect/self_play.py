@@ -38,7 +38,7 @@ class OpponentPool(Middleware):
         if not settings:
             raise ConfigError("self_play: this config is for one agent. Set self_play={} for the defaults.")
         if not isinstance(policy, Policy):
-            raise UsageError("Self-play takes a stock single-agent policy, or a subclass of one.")
+            raise UsageError("Self-play takes a single-agent policy that derives from pipeline.policies.Policy.")
         self._policy, self._settings, self._every = policy, settings, Every(settings.every)
         self._versions: dict[int, Weights] = {}  # By the env step at which each was kept.
         self._players: dict[int, Policy] = {}
@@ -72,7 +72,8 @@ class OpponentPool(Middleware):
         if step not in self._players:
             # It shares the policy's random streams, which checkpoints hold already.
             self._players[step] = player = copy.copy(self._policy)
-            player.model, player.connectors = copy.deepcopy((player.model, player.connectors))
+            names = self._policy.acting_state().keys() | self._versions[step][0].keys()
+            vars(player).update(copy.deepcopy({name: each for name, each in vars(player).items() if name in names}))
             load_weights([player], self._versions[step])
         return self._players[step]
 

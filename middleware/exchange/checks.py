@@ -25,7 +25,7 @@ def check_launch(link: LeaderLink, traffic: Traffic, ctx: Context) -> None:
     if settings.preemptive_threshold is not None and settings.mode != "sync":
         raise ConfigError("cluster.preemptive_threshold: this is for cluster.mode=sync. Remove one of them.")
     if plan.learners > 1 and not all(adapt(each).can_share_updates for each in traffic.learned_policies):
-        raise UsageError("--learners: only the stock policies can split their updates. Launch with one learner.")
+        raise UsageError("--learners: only a subclass of Policy can split its updates. Launch with one learner.")
     for number, own_settings in enumerate(settings.collectors):
         try:
             link.program.for_follower(own_settings, with_code=False)

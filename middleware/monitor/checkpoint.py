@@ -112,7 +112,9 @@ class CkptSaver(Observer):
         task, run = current_task(), self._run()
         task.shared(_Savers).append(self)
         task.shared(EvaluationListeners).append(self._keep_if_best)
-        self._state = TaskState(task, self._given_policy, replay=self._with_replay)
+        self._state = TaskState(
+            task, self._given_policy, replay=self._with_replay, load_policy=self._policy.load_state_dict
+        )
         self._restorer = Restorer(run, self._state, is_budget_spent)
         if run.request is None and ctx.total_step == 0:
             self._restorer.save_start()
@@ -136,7 +138,7 @@ class CkptSaver(Observer):
             name: torch.tensor(each.copy()) if isinstance(each, np.ndarray) else each for name, each in found.items()
         }
         is_bad = torch.isnan if self._policy.state_may_be_infinite else lambda each: ~each.isfinite()
-        return {name for name, each in tensors.items() if is_bad(each).any()}
+        return {name for name, each in tensors.items() if not name.startswith("attributes.") and is_bad(each).any()}
 
     def _save(self, ctx: LearningContext) -> None:
         if self._saved_iteration == ctx.total_step:

@@ -1,5 +1,30 @@
-"""Load, override and validate config files."""
+"""Loads, overrides and validates configs, and has the types with which an algorithm declares its keys."""
 
 from pipeline.config.loading import load_config
+from pipeline.config.schema.fields import Count, Fraction, Positive, Rate, Real, Scheduled, Section, Size, Weight
+from pipeline.config.schema.learning import ActorModel, CriticLearn, CriticModel
+from pipeline.config.schema.multi_agent import TeamSettings
+from pipeline.config.schema.off_policy import EpsGreedySettings, OffPolicySettings
+from pipeline.config.schema.offline import OfflineSettings
+from pipeline.config.schema.on_policy import OnPolicySettings
 
-__all__ = ["load_config"]
+__all__ = [
+    "ActorModel",
+    "Count",
+    "CriticLearn",
+    "CriticModel",
+    "EpsGreedySettings",
+    "Fraction",
+    "OffPolicySettings",
+    "OfflineSettings",
+    "OnPolicySettings",
+    "Positive",
+    "Rate",
+    "Real",
+    "Scheduled",
+    "Section",
+    "Size",
+    "TeamSettings",
+    "Weight",
+    "load_config",
+]

@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import secrets
 import time
 from collections.abc import Mapping, Sequence
@@ -11,16 +12,21 @@ from typing import Any, TypeGuard
 
 from easydict import EasyDict
 
+from pipeline.config.algorithms import FRAMES, algorithm_class
 from pipeline.config.files import config_in
 from pipeline.config.middleware_settings import middleware_sources
 from pipeline.config.overrides import Overrides, apply_overrides
 from pipeline.config.schema.common import ClusterSettings, ConfigSchema
-from pipeline.config.validated import Config
+from pipeline.config.source_run import with_source_architecture
+from pipeline.config.validated import Config, family_of
 from pipeline.config.validation import nearest, validate
 from pipeline.kernel.errors import ConfigError
 from pipeline.kernel.invocation import ConfigLoad, current_invocation
+from pipeline.system.imports import make_importable
 from pipeline.system.object_names import remember_objects_in
 from pipeline.system.shipped import shipped_folder
+
+_NEWER_KEYS = {"middleware", "init_from"}  # A config that was read from an older run's config.json lacks these.
 
 
 def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Overrides = ()) -> Config:
@@ -38,7 +44,8 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: O
         with suppress(ConfigError):  # The file may have changed or gone since the run began.
             if not isinstance(source, Mapping):
                 run_for_its_effects(_find(os.fspath(source)))
-        cfg = Config(_copy(invocation.fixed_configs[number]))
+        fixed = invocation.fixed_configs[number]
+        cfg = Config(_copy(fixed() if callable(fixed) else fixed))
     else:
         path = None if isinstance(source, Mapping) else _find(os.fspath(source))
         raw = _copy(source if path is None else config_in(path))
@@ -55,10 +62,11 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: O
 
 def checked(raw: Mapping[str, Any], name: str | None = None) -> Config:
     """Validate a config, fill in every default, and give it a run directory if it has none."""
-    config = validate(raw)
+    config = validate(with_source_architecture(raw))
     if config["run_dir"] is None:
+        algorithm = re.sub(r"\W", "_", config["policy"]["type"].rpartition(":")[2])
         stamp = f"{time.strftime('%Y%m%d-%H%M%S')}_{secrets.token_hex(3)}"
-        config["run_dir"] = os.path.join("runs", f"{name or config['policy']['type']}_{stamp}")
+        config["run_dir"] = os.path.join("runs", f"{name or algorithm}_{stamp}")
     config["run_dir"] = os.path.expanduser(config["run_dir"])
     return Config(config)
 
@@ -71,22 +79,21 @@ def as_config(cfg: Mapping[str, Any]) -> Config:
 def is_loaded(source: object) -> TypeGuard[Config]:
     """Tell whether this is a result of `load_config`, or a copy of one."""
     # `EasyDict(cfg)` loses the type. Such a copy has every section, and may have keys that a script has added.
-    # One that was read from an older run's config.json lacks `middleware`.
-    is_copy = isinstance(source, EasyDict) and source.keys() >= ConfigSchema.model_fields.keys() - {"middleware"}
+    is_copy = isinstance(source, EasyDict) and source.keys() >= ConfigSchema.model_fields.keys() - _NEWER_KEYS
     return isinstance(source, Config) or is_copy
 
 
 def rechecked(cfg: Config, section: str) -> Config:
     """Return a config for the same algorithm with this section validated again, as code may have edited it."""
     frame = {"env": {"id": cfg.env.id}, "policy": {"type": cfg.policy.type}, "max_env_step": cfg.max_env_step}
-    return Config(validate(frame | {section: _copy(cfg[section])}))
+    return Config(validate(frame | {section: _copy(cfg[section])}, FRAMES[family_of(cfg)]))
 
 
 def cluster_settings(overrides: Sequence[str], stored: Mapping[str, Any] | None = None) -> ClusterSettings:
     """Build the `cluster` section from the stored one and the overrides that start with `cluster`."""
     raw = {"env": {"id": "any"}, "policy": {"type": "ppo"}, "cluster": _copy(stored or {})}
     apply_overrides(raw, [each for each in overrides if each.startswith("cluster")])
-    return Config(validate(raw)).cluster
+    return Config(validate(raw, ConfigSchema)).cluster
 
 
 def run_for_its_effects(path: Path) -> None:
@@ -94,6 +101,17 @@ def run_for_its_effects(path: Path) -> None:
     if path.is_file():
         with suppress(ConfigError):
             config_in(path)
+
+
+def find_stored_algorithm(config: Mapping[str, Any], config_file: str | None, working_dir: str | None) -> None:
+    """Make the class that a stored config names importable as it was in training, so that it can be validated."""
+    for folder in filter(None, (config_file and Path(config_file).parent, working_dir)):
+        make_importable(folder)
+    try:
+        algorithm_class(config["policy"]["type"])
+    except ConfigError:
+        if config_file is not None:
+            run_for_its_effects(Path(config_file))
 
 
 def shipped_configs() -> dict[str, Path]:

@@ -4,23 +4,21 @@ from typing import TYPE_CHECKING, Any
 
 from easydict import EasyDict
 
-from pipeline.config.schema.algorithms import SCHEMAS
+from pipeline.config.algorithms import schema_for
 from pipeline.config.schema.common import (
     CheckpointSettings,
     ClusterSettings,
-    CollectSettings,
     EnvSettings,
     EvalSettings,
     Family,
     HindsightSettings,
     LogSettings,
     MiddlewareEdit,
-    ModelSettings,
     PolicySettings,
     SelfPlaySettings,
 )
 from pipeline.config.schema.replay import BufferSettings, ReplaySettings
-from pipeline.config.validation import schema_for
+from pipeline.kernel.errors import ConfigError
 
 if TYPE_CHECKING:
     _AttributeDict = dict[str, Any]  # easydict has no annotations.
@@ -28,8 +26,7 @@ if TYPE_CHECKING:
     class _AlgorithmSettings(PolicySettings):
         """The `policy` section of any algorithm. Keys that only some algorithms have are untyped here."""
 
-        model: ModelSettings
-        collect: CollectSettings
+        learn: Any
 
         def __getattr__(self, name: str) -> Any: ...
 
@@ -52,6 +49,7 @@ class Config(_AttributeDict):
     max_env_step: int
     recipe: str
     middleware: list[MiddlewareEdit]
+    init_from: str | None
     env: EnvSettings
     policy: "_AlgorithmSettings"
     eval: EvalSettings
@@ -72,7 +70,10 @@ def family_of(cfg: Config) -> Family:
 
 def is_multi_agent(cfg: Config) -> bool:
     """Tell whether the algorithm is a team's. A script may have put any label in `policy.type` for its own policy."""
-    return cfg.policy.type in SCHEMAS and family_of(cfg) is Family.MULTI_AGENT
+    try:
+        return family_of(cfg) is Family.MULTI_AGENT
+    except ConfigError:
+        return False
 
 
 def buffers_of(cfg: Config) -> list[BufferSettings]:

@@ -9,7 +9,8 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from pipeline.config.schema.algorithms import SCHEMAS
+from pipeline.config.algorithms import BUILT_IN, built_in_schemas, schema_for
+from pipeline.config.schema.fields import named
 from pipeline.config.schema.common import ConfigSchema, EnvSettings
 from pipeline.config.schema.env_managers import ENV_MANAGERS
 from pipeline.config.schema.fields import ScheduleSettings, Section
@@ -33,7 +34,12 @@ _SYNONYMS = {
     "update_per_collect": ["epochs", "gradient_steps"],
     "random_collect_size": ["learning_starts", "init_random_frames"],
     "eps": ["epsilon"],
+    "value_clip": ["clip_range_vf", "vf_clip_param"],
+    "adaptive_kl": ["desired_kl"],
+    "critics": ["n_critics", "num_critics"],
+    "activation": ["activation_fn"],
 }
+_NEAR_MISS = 0.75  # How alike two names must be for one to be a misspelling of the other.
 _ONLY_NONE = {
     "policy.model.recurrent": "{} learns from single steps and has no memory, so it must be None",
 }
@@ -43,14 +49,17 @@ def nearest(word: str, choices: Iterable[str]) -> str:
     return max(choices, key=lambda choice: _similarity(word, choice))
 
 
-def validate(raw: Mapping[str, Any]) -> dict[str, Any]:
-    """Check a config, and return it with every default filled in and its schedules in absolute steps."""
+def validate(raw: Mapping[str, Any], schema: type[ConfigSchema] | None = None) -> dict[str, Any]:
+    """Check a config, by default against its algorithm's schema. Fill in every default, and each schedule's steps."""
     raw = {"env": {}, **raw}
-    schema = schema_for(raw)
+    schema = schema or schema_for(raw)
+    algorithm = named(raw["policy"]["type"])
+    algorithm = next((short for short, path in BUILT_IN.items() if path == algorithm), algorithm)
+    raw["policy"] = {**raw["policy"], "type": algorithm}
     try:
         config = schema.model_validate(raw)
     except ValidationError as error:
-        problems = (_explain(problem, raw["policy"]["type"]) for problem in error.errors())
+        problems = (_explain(problem, str(algorithm), schema) for problem in error.errors())
         raise ConfigError("\n".join(dict.fromkeys(problems))) from None
     return dict(_dump(config, config.max_env_step))
 
@@ -86,19 +95,6 @@ def _sections_in(annotation: object) -> Iterator[type[Section]]:
         yield from _sections_in(argument)
 
 
-def schema_for(raw: Mapping[str, Any]) -> type[ConfigSchema]:
-    policy = raw.get("policy")
-    kind = policy.get("type") if isinstance(policy, Mapping) else None
-    if kind is None:
-        raise ConfigError(f"policy.type: required. Set it to one of: {', '.join(SCHEMAS)}.")
-    if not isinstance(kind, str) or kind not in SCHEMAS:
-        raise ConfigError(
-            f"policy.type: unknown algorithm {kind!r}. Did you mean {nearest(str(kind), SCHEMAS)!r}? "
-            f"The choices are: {', '.join(SCHEMAS)}."
-        )
-    return SCHEMAS[kind]
-
-
 def _dump(section: object, max_env_step: int) -> Any:
     if isinstance(section, list):
         return [_dump(item, max_env_step) for item in section]
@@ -111,25 +107,25 @@ def _dump(section: object, max_env_step: int) -> Any:
     return plain
 
 
-def _explain(problem: Mapping[str, Any], algorithm: str) -> str:
+def _explain(problem: Mapping[str, Any], algorithm: str, schema: type[ConfigSchema]) -> str:
     key = ".".join(part for part in problem["loc"] if isinstance(part, str) and not part.startswith("<"))
     kind, value, details = problem["type"], problem["input"], problem.get("ctx", {})
     if kind == "worded":
         return str(problem["msg"]).replace(HERE, key)
     if kind == "extra_forbidden":
-        return "\n".join(_explain_unknown(path, algorithm) for path in _leaf_keys(key, value, algorithm))
+        return "\n".join(_explain_unknown(path, algorithm, schema) for path in _leaf_keys(key, value))
     if kind == "missing":
         return f"{key}: required, but not set."
     if kind == "value_error" and key in ("", "policy"):  # About several keys.
         return f"{key or 'config'}: {problem['msg'].removeprefix('Value error, ')}."
     got = f"{key}: got {reprlib.repr(value)}"
     if kind == "model_type":
-        inner = [each for each in valid_keys(SCHEMAS[algorithm]) if each.rpartition(".")[0] == key]
+        inner = _keys_in(key, schema)
         return f"{got}, but this is a section. Set one of its keys: {', '.join(inner)}."
     if kind == "literal_error":
         words = details["expected"].replace(" or ", ", ").split(", ")
         return f"{got}. Did you mean {nearest(repr(value), words)}? The choices are: {', '.join(words)}."
-    if kind == "none_required":
+    if kind == "none_required" and key in _ONLY_NONE:
         return f"{got}, but {_ONLY_NONE[key].format(algorithm)}."
     if kind in ("list_type", "dict_type") and isinstance(value, str) and value.startswith(("[", "{")):
         return f"{got}, which can't be read. Inside brackets, quote strings that are not one plain word: 'gpu-a100'."
@@ -146,30 +142,42 @@ def _explain(problem: Mapping[str, Any], algorithm: str) -> str:
     return f"{got}, but {message}." + ("" if bound is None else f" The nearest valid value is {bound:g}.")
 
 
-def _leaf_keys(key: str, value: object, algorithm: str) -> Iterator[str]:
+def _leaf_keys(key: str, value: object) -> Iterator[str]:
     """Name `replay.size` rather than `replay`, since that is what the user typed."""
     if isinstance(value, Mapping) and value:
         for name, child in value.items():
-            yield from _leaf_keys(f"{key}.{name}", child, algorithm)
+            yield from _leaf_keys(f"{key}.{name}", child)
     else:
         yield key
 
 
-def _explain_unknown(key: str, algorithm: str) -> str:
-    def likeness(candidate: str) -> float:
-        parent, _, name = candidate.rpartition(".")
-        typed_parent, _, typed_name = key.rpartition(".")
-        by_name = max(_similarity(typed_name, each) for each in [name, *_SYNONYMS.get(name, [])])
-        return by_name + 0.4 * _similarity(typed_parent, parent)
+def _explain_unknown(key: str, algorithm: str, schema: type[ConfigSchema]) -> str:
+    section, _, typed_name = key.rpartition(".")
 
-    near = max(valid_keys(SCHEMAS[algorithm]), key=likeness)
-    owners = [name for name, schema in SCHEMAS.items() if key in valid_keys(schema)]
-    if owners:
+    def name_likeness(candidate: str) -> float:
+        name = candidate.rpartition(".")[2]
+        return max(_similarity(typed_name, each) for each in [name, *_SYNONYMS.get(name, [])])
+
+    def likeness(candidate: str) -> float:
+        return name_likeness(candidate) + 0.4 * _similarity(section, candidate.rpartition(".")[0])
+
+    near = max((each for each in valid_keys(schema) if name_likeness(each) >= _NEAR_MISS), key=likeness, default=None)
+    if owners := [name for name, other in built_in_schemas().items() if key in valid_keys(other)]:
         return (
-            f"{key}: {algorithm} has no such key; it belongs to {', '.join(owners)}. "
-            f"Remove it, or change policy.type. The nearest {algorithm} key is {near}."
+            f"{key}: {algorithm} has no such key; it belongs to {', '.join(owners)}. Remove it, or change policy.type."
+            + (f" The nearest {algorithm} key is {near}." if near else "")
         )
-    return f"{key}: unknown key. Did you mean {near}?"
+    if near is not None:
+        return f"{key}: unknown key. Did you mean {near}?"
+    siblings = [each.rpartition(".")[2] for each in _keys_in(section, schema)] if section else []
+    advice = f" {section} has: {', '.join(siblings)}." if siblings else ""
+    if algorithm not in BUILT_IN and key.startswith("policy."):
+        advice += f" To add a key, declare it in the Settings of {algorithm}."
+    return f"{key}: unknown key.{advice or ' Settings for your own code go under `custom`.'}"
+
+
+def _keys_in(section: str, schema: type[ConfigSchema]) -> list[str]:
+    return [each for each in dict.fromkeys(valid_keys(schema)) if each.rpartition(".")[0] == section]
 
 
 def _similarity(left: str, right: str) -> float:

@@ -2,18 +2,18 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import cast
 
 Schedule = Callable[[int], float]
 
 
-def make_schedule(spec: float | Mapping[str, Any]) -> Schedule:
+def make_schedule(spec: object) -> Schedule:
     """Build a schedule from a constant or from `dict(start, end, steps, type)`, which holds `end` from `steps` on.
 
     "linear" moves in equal steps, "exp" in equal ratios, and "cosine" along half a cosine wave.
     """
     if not isinstance(spec, Mapping):
-        constant = float(spec)
+        constant = float(cast(float, spec))
         return lambda step: constant
     start, end, steps = float(spec["start"]), float(spec["end"]), spec["steps"]
     curves: dict[str, Callable[[float], float]] = {

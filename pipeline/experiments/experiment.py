@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self
 
-from pipeline.config.loading import checked
+from pipeline.config.loading import checked, find_stored_algorithm
 from pipeline.config.overrides import apply_overrides
 from pipeline.config.validated import Config
 from pipeline.config.validation import with_defaults
@@ -68,6 +68,7 @@ class Experiment:
 
     def overridden(self) -> Config:
         """Return the set's config, with the overrides of all resumes applied."""
+        find_stored_algorithm(self.config, self.config_file, self.working_dir)
         config = with_defaults(copy.deepcopy(self.config))
         apply_overrides(config, self.overrides)
         return checked(config)

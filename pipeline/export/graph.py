@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
+from pipeline.config.algorithms import BUILT_IN
 from pipeline.connectors import Connector, NormalizeObservations
 from pipeline.connectors.array_ops import cast
 from pipeline.connectors.stages.past_steps import HistoryStage
@@ -64,8 +65,9 @@ class Graph(nn.Module):
         policy = self.source.policy
         stages = (*policy.connectors.env_to_model.stages, *policy.connectors.model_to_env.stages)
         found = [f"the stage {each.name}" for each in stages if not vars(type(each)).get("kind")]
-        is_own = policy.network_was_passed or policy.cfg.policy.model.network
-        return found + ([f"the network {type(self.model).__name__}"] if is_own else [])
+        settings = policy.cfg.policy
+        is_own = policy.network_was_passed or settings.model.network or settings.model.encoder
+        return found + ([self._network_name()] if is_own or settings.type not in BUILT_IN else [])
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         source, policy, rows = self.source, self.source.policy, tensors[0].shape[0]
@@ -77,6 +79,9 @@ class Graph(nn.Module):
         carried: NamedLeaves = {}
         if source.number is not None:
             obs = {"agent": torch.full((rows,), source.number), "obs": obs}
+        elif source.agent is None and type(obs) is dict:  # The parts that only the critic sees are no inputs.
+            unused = {key: each for key, each in example_rows(policy.observation_space, 1).items() if key not in obs}
+            obs |= trees.map_leaves(lambda leaf: torch.from_numpy(leaf).expand(rows, *leaf.shape[1:]), unused)
 
         history_stages = 0
         for stage in policy.connectors.at_collection:
@@ -89,17 +94,25 @@ class Graph(nn.Module):
         mask = given["action_mask"] if source.takes_mask else greedy.mask_in(policy, obs, rows)
         obs = _through(policy.connectors.env_to_model.active_stages, "obs", obs, rows)
 
-        with _blaming(f"The network {type(self.model).__name__}", rows):
+        with _blaming("T" + self._network_name()[1:], rows):
             inputs = Batch(obs) if type(obs) is dict else obs
-            if policy.has_memory:
-                inputs, carried["state"] = greedy.rnn_step(policy, inputs, given["state"])
-            action = greedy.best_action(policy, inputs, mask)
+            action, carried["state"] = greedy.best_action(policy, inputs, mask, given.get("state"))
         parts = named("action", _through(policy.connectors.model_to_env.active_stages, "action", action, rows))
         actions = [cast(parts[name], leaf.dtype) for name, leaf in self._actions.items()]
 
         carried = named("", carried | {"history.started": torch.ones(rows, dtype=torch.bool)})
         carried["history.action"] = actions[0].clone()
         return (*actions, *(carried[name] for name in self.carried))
+
+    def _network_name(self) -> str:
+        settings = self.source.policy.cfg.policy
+        if settings.type not in BUILT_IN:
+            return f"the greedy action of {settings.type}"
+        return (
+            f"the encoder {settings.model.encoder}"
+            if settings.model.encoder
+            else f"the network {type(self.model).__name__}"
+        )
 
     def _inputs(self, rows: int) -> NamedLeaves:
         inputs = {"obs": example_rows(self.source.observation_space, rows)}

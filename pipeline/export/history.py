@@ -13,11 +13,12 @@ from pipeline.data import trees
 from pipeline.data.batch import to_arrays
 from pipeline.data.spaces import Space, allocate, example_rows
 from pipeline.data.trees import Columns, Tree
+from pipeline.export.three_methods import ThreeMethodPolicy
 from pipeline.kernel.errors import UsageError
 from pipeline.policies.base import Policy
 
 
-def initial(policy: Policy, rows: int) -> Columns:
+def initial(policy: Policy | ThreeMethodPolicy, rows: int) -> Columns:
     """Build the input `history`: each stage's past steps by its number, `started`, and the last `action` if needed."""
     histories: Columns = {}
     further: Columns = {"started": np.zeros(rows, bool)}

@@ -47,9 +47,9 @@ def export_onnx(
             if "load_policy(run_dir, " in str(error):
                 error.add_note("pipeline.export.export_onnx(run_dir, file, ...) takes model= and connectors= likewise.")
             raise
-        if mask is None and choice_sizes(trained.policy.action_space):  # The env is started, to look for a mask.
+        if mask is None and choice_sizes(trained.adapted.action_space):  # The env is started, to look for a mask.
             with suppress(ConfigError):
-                run.register_env(trained.policy.cfg)
+                run.register_env(trained.adapted.cfg)
         graph = Graph(source_policy_of(trained, agent, mask))
         content = to_onnx(graph)
         startup.end()

@@ -2,12 +2,12 @@
 
 from contextlib import closing
 from dataclasses import dataclass
-from typing import cast
 
 from pipeline.connectors.stages.action_packing import choices_and_dimensions
 from pipeline.data.spaces import Space
 from pipeline.envs.factory import make_env_manager
 from pipeline.envs.infos import entry_of
+from pipeline.export.three_methods import ThreeMethodPolicy
 from pipeline.kernel.errors import UsageError, log
 from pipeline.policies.base import Policy
 from pipeline.system.trust import UntrustedError
@@ -20,7 +20,7 @@ class SourcePolicy:
     """The policy that a graph is made from: a single agent's, or that of one agent of a team."""
 
     trained: TrainedPolicy | TrainedTeam  # What `load_policy` returned, against which the export is checked.
-    policy: Policy
+    policy: Policy | ThreeMethodPolicy
     observation_space: Space
     agent: str | None = None
     number: int | None = None  # The agent's number among those that share its module.
@@ -41,7 +41,8 @@ def source_policy_of(trained: TrainedPolicy | TrainedTeam, agent: str | None, ma
     elif agent is not None:
         raise UsageError("This policy was trained for a single agent: leave out --agent.")
     else:
-        source = SourcePolicy(trained, cast(Policy, trained.policy), trained.policy.observation_space)
+        policy = trained.policy if isinstance(trained.policy, Policy) else ThreeMethodPolicy(trained)
+        source = SourcePolicy(trained, policy, trained.acting_space)
     if mask and not source.choices:
         raise UsageError(f"A mask is for discrete actions, and {source.policy.action_space} has none. Drop --mask.")
     source.takes_mask = _info_has_mask(source) if mask is None else mask
@@ -63,7 +64,7 @@ def _info_has_mask(source: SourcePolicy) -> bool:
     """Look for a mask in the env's first `info`, which no checkpoint records. It takes no step, which may do harm."""
     if (key := source.policy.masks.info_key) is None:
         return False
-    cfg = source.trained.policy.cfg
+    cfg = source.trained.adapted.cfg
     cfg.eval.num_envs = 1
     try:
         with closing(make_env_manager(cfg, evaluation=True)) as env:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.config.schema.off_policy import CriticLearn
+from pipeline.config.schema.learning import LearnSettings
 from pipeline.data.trees import Columns
 from pipeline.fused.adam import FusedAdam
 from pipeline.fused.guard import per_row
@@ -43,7 +43,7 @@ class FusedCritics:
         next_action: np.ndarray,
         entropy_bonus: np.ndarray | float,
         scale: float,
-        settings: CriticLearn,
+        settings: LearnSettings,
     ) -> tuple[dict[str, float], np.ndarray]:
         """Take one step on `scale` times the squared errors, of which each row has its `share`.
 

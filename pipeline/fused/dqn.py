@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.config.schema.off_policy import DQNSettings
+from pipeline.config.schema.common import PolicySettings
 from pipeline.data.trees import Columns
 from pipeline.fused.adam import FusedAdam
 from pipeline.fused.guard import Guard, per_row
@@ -81,10 +81,11 @@ class FusedDQN(Guard):
 
     def actor_outputs(self, obs: np.ndarray) -> tuple[np.ndarray]:
         output = self._online.predict(obs)
-        # A dueling head's value and mean advantage are the same for all actions.
-        return ((output[:, 1:] if self._dueling else output).argmax(1),)
+        if self._dueling:
+            output = output[:, 1:] + (output[:, :1] - output[:, 1:].sum(1, keepdims=True) / (output.shape[1] - 1))
+        return (output,)
 
-    def update(self, rows: Columns, weight: np.ndarray | None, settings: DQNSettings) -> dict[str, Any]:
+    def update(self, rows: Columns, weight: np.ndarray | None, settings: PolicySettings) -> dict[str, Any]:
         obs, next_obs, discount = rows["obs"], rows["next_obs"], rows.get("discount")
         if discount is None:
             if (len(obs), settings.gamma) != self._gammas_for:
@@ -102,7 +103,7 @@ class FusedDQN(Guard):
             (weight,), td_error = per_row(len(obs), [weight], [np.float32]), np.empty(len(obs), np.float32)
 
         next_output = self._target.predict(next_obs)
-        chooser = self._online.predict(next_obs) if settings.double else next_output
+        chooser = self._online.predict(next_obs) if settings["double"] else next_output
         loss, q_value = _td_gradient(
             self._online.forward(obs),
             self._online.out_gradient,

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.config.schema.on_policy import IMPALALearn, PPOLearn
+from pipeline.config.schema.learning import LearnSettings
 from pipeline.data.trees import Columns
 from pipeline.fused.adam import FusedAdam
 from pipeline.fused.guard import Guard, per_row
@@ -130,10 +130,10 @@ def _value_gradient(
 
 
 class FusedPPO(Guard):
-    def __init__(self, policy: Any, loss: Callable[..., Any]) -> None:
+    def __init__(self, policy: Any, loss: Callable[..., Any], algorithm: str) -> None:
         super().__init__(policy, ["optimizer"], loss=loss)
         model, optimizer = policy.model, policy.optimizer
-        self._adam, self._kind, self._threads = FusedAdam(optimizer), _OBJECTIVES[policy.algorithm], policy.threads
+        self._adam, self._kind, self._threads = FusedAdam(optimizer), _OBJECTIVES[algorithm], policy.threads
         self._actor = FusedMLP(model.actor, optimizer.weights, optimizer.gradient)
         self._critic = FusedMLP(model.critic, optimizer.weights, optimizer.gradient)
         self._size = len(optimizer.weights)
@@ -150,9 +150,7 @@ class FusedPPO(Guard):
     def value(self, obs: np.ndarray) -> np.ndarray:
         return self._critic.predict(obs)[:, 0]
 
-    def updater(
-        self, rows: Columns, limit: float, settings: PPOLearn | IMPALALearn
-    ) -> Callable[[np.ndarray], dict[str, float]]:
+    def updater(self, rows: Columns, limit: float, settings: LearnSettings) -> Callable[[np.ndarray], dict[str, float]]:
         """Return a function that makes one step on the picked rows. `limit` is PPO's clip ratio, or IMPALA's rho."""
         count, actor, critic = len(rows["obs"]), self._actor, self._critic
         logp, adv, target = per_row(count, _loss_columns(rows), [f32] * 3)
@@ -162,8 +160,12 @@ class FusedPPO(Guard):
                 raise IndexError("The batch has an action that is not in the action space.")
         else:
             action = np.asarray(rows["action"], f32).reshape(count, len(self._log_std))
-        value_weight, entropy_weight, max_norm = settings.value_weight, settings.entropy_weight, settings.max_grad_norm
-        options = logp, adv, self._kind, limit, entropy_weight, settings.normalize_advantage
+        value_weight, entropy_weight, max_norm = (
+            settings["value_weight"],
+            settings["entropy_weight"],
+            settings.max_grad_norm,
+        )
+        options = logp, adv, self._kind, limit, entropy_weight, settings["normalize_advantage"]
 
         def of_actor(obs: np.ndarray, picked: np.ndarray) -> tuple[float, ...]:
             found = self._policy_gradient(action, actor.forward(obs), actor.out_gradient, picked, *options)

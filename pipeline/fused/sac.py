@@ -1,4 +1,4 @@
-"""The fused update of SAC, which computes the same as `SACPolicy._autograd_update`."""
+"""The fused update of SAC, which computes the same as `SACPolicy.update`."""
 
 import math
 from functools import partial
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.config.schema.off_policy import SoftLearn
+from pipeline.config.schema.learning import LearnSettings
 from pipeline.data.trees import Columns
 from pipeline.fused.adam import FusedAdam
 from pipeline.fused.critics import FusedCritics, row_shares
@@ -25,7 +25,7 @@ class FusedSAC(Guard):
             policy.model.critic, policy.target_critic, policy.critic_optimizer, policy.cfg.policy.gamma, policy.threads
         )
         self._adam, self._alpha_adam = FusedAdam(optimizer), FusedAdam(policy.alpha_optimizer)
-        self._temperature = NetworkSnapshot(policy._temperature)
+        self._temperature = NetworkSnapshot(policy.temperature)
         self._log_alpha = policy.alpha_optimizer.weights.numpy()
         self._alpha_gradient = policy.alpha_optimizer.gradient.numpy()
         super().__init__(policy, ["actor_optimizer", "critic_optimizer", "alpha_optimizer"], ["target_critic"])
@@ -33,7 +33,7 @@ class FusedSAC(Guard):
     def can_learn(self, policy: Any) -> bool:
         return (
             super().can_learn(policy)
-            and self._temperature.matches(policy._temperature)
+            and self._temperature.matches(policy.temperature)
             and self._temperature.trains_plainly()
         )
 
@@ -44,18 +44,18 @@ class FusedSAC(Guard):
         self,
         rows: Columns,
         weight: np.ndarray | None,
+        settings: LearnSettings,
+        next_noise: np.ndarray,
         noise: np.ndarray,
-        target_entropy: float | None,
-        settings: SoftLearn,
     ) -> tuple[dict[str, float], np.ndarray]:
-        """Return the metrics and the TD errors. `noise` [2, rows, dimensions] is for the next step and then this."""
+        """Return the metrics and the TD errors."""
         share, alpha = row_shares(rows, weight), math.exp(self._log_alpha[0])
         passes = partial(self._actor.forward, rows["obs"]), partial(self._next_actor.forward, rows["next_obs"])
         output, next_output = self._critics.side_by_side(passes, len(share))
-        next_action, next_logp, _ = _squashed(next_output, noise[0])
+        next_action, next_logp, _ = _squashed(next_output, next_noise)
         metrics, errors = self._critics.fit(rows, share, next_action, -alpha * next_logp, 0.5, settings)
 
-        action, logp, spread = _squashed(output, noise[1])
+        action, logp, spread = _squashed(output, noise)
         q, slope = self._critics.lowest(rows["obs"], action)
         actor_loss = check_finite("loss", float((share * (alpha * logp - q)).sum()))
         dimensions, gradient = action.shape[1], self._actor.out_gradient
@@ -66,10 +66,11 @@ class FusedSAC(Guard):
         self._adam.clip_and_step(settings.max_grad_norm)
 
         entropy = -float((share * logp).sum()) / max(float(share.sum()), 1e-30)
-        if target_entropy is not None:
+        if settings["auto_alpha"] and settings["alpha"] > 0:
+            target_entropy = -dimensions if settings["target_entropy"] is None else settings["target_entropy"]
             self._alpha_gradient[0] = entropy - target_entropy
             self._alpha_adam.clip_and_step(None)
-        self._critics.sync_targets(settings.tau)
+        self._critics.sync_targets(settings["tau"])
         return metrics | {"actor_loss": actor_loss, "entropy": entropy, "alpha": alpha}, errors
 
 

@@ -1,11 +1,11 @@
-"""The fused update of TD3 and DDPG, which computes the same as `TD3Policy._autograd_update`."""
+"""The fused update of TD3 and DDPG, which computes the same as `TD3Policy.update`."""
 
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from pipeline.config.schema.off_policy import CriticLearn
+from pipeline.config.schema.learning import LearnSettings
 from pipeline.data.trees import Columns
 from pipeline.fused.adam import FusedAdam
 from pipeline.fused.critics import FusedCritics, row_shares, soft_update
@@ -34,9 +34,9 @@ class FusedTD3(Guard):
         self,
         rows: Columns,
         weight: np.ndarray | None,
+        settings: LearnSettings,
         noise: np.ndarray | None,
         moves_actor: bool,
-        settings: CriticLearn,
     ) -> tuple[dict[str, float], np.ndarray]:
         """Return the metrics and the TD errors. `noise` is added to the target's actions."""
         share, passes = row_shares(rows, weight), [partial(self._target_actor.forward, rows["next_obs"])]
@@ -51,6 +51,6 @@ class FusedTD3(Guard):
             self._actor.out_gradient[:] = share[:, None] * slope * (action * action - 1)
             self._actor.backward()
             self._adam.clip_and_step(settings.max_grad_norm)
-            self._critics.sync_targets(settings.tau)
-            soft_update(self._target_weights, self._weights, settings.tau)
+            self._critics.sync_targets(settings["tau"])
+            soft_update(self._target_weights, self._weights, settings["tau"])
         return metrics, errors

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypedDict, Unpack
 from pipeline.kernel.router import Router
 
 ConfigValues = dict[str, Any]  # A config as nested plain dicts, which is how it is stored and sent.
+FixedConfigs = Mapping[int, ConfigValues | Callable[[], ConfigValues]]  # A function is called when it is needed.
 
 
 class Progress(NamedTuple):
@@ -64,7 +65,7 @@ class Invocation:
     is_command: bool = False  # rlpipe started the recipe, so a resume needs no script.
     is_agent: bool = False  # An `Agent` trains, for which resuming is routine.
     overrides: Sequence[str] = ()  # Applied by every call of `load_config`.
-    fixed_configs: Mapping[int, ConfigValues] = field(default_factory=dict)  # Its results, by the call's number.
+    fixed_configs: FixedConfigs = field(default_factory=dict)  # Its results, by the call's number.
     resume: ResumeRequest | None = None  # For the next run that is opened, wherever the script says that it lies.
     report_progress: Callable[[Progress], None] | None = None  # If set, the run shows no progress or advice itself.
 
@@ -86,7 +87,7 @@ class _Decisions(TypedDict, total=False):
     is_command: bool
     is_agent: bool
     overrides: Sequence[str]
-    fixed_configs: Mapping[int, ConfigValues]
+    fixed_configs: FixedConfigs
     resume: ResumeRequest | None
     report_progress: Callable[[Progress], None] | None
 

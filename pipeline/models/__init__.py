@@ -1,3 +1,63 @@
-"""The building blocks of the policies: networks, encoders, action distributions, optimizers and target networks."""
+"""The building blocks of algorithms: networks, distributions, exploration, targets and the pieces of losses."""
 
-__all__: list[str] = []
+from pipeline.models.distributions import (
+    LOG_STD_RANGE,
+    Categorical,
+    Gaussian,
+    TensorOrArray,
+    masked,
+    squashed_gaussian,
+    tanh,
+)
+from pipeline.models.encoders import NetworkInput, concat_inputs
+from pipeline.models.exploration import EpsilonGreedy
+from pipeline.models.losses import optional_column, row_weights, td_target, weighted_mean
+from pipeline.models.networks import (
+    Actor,
+    ActorCritic,
+    Critics,
+    GaussianActor,
+    QNetwork,
+    distribution_outputs,
+    mlp,
+    parameters_of,
+    stacked,
+)
+from pipeline.models.noisy import noise
+from pipeline.models.optimizers import Optimizer
+from pipeline.models.shapes import expect_q_values, expect_shape, expect_tuple
+from pipeline.models.targets import eval_mode, make_target, sync_target
+
+__all__ = [
+    "LOG_STD_RANGE",
+    "Actor",
+    "ActorCritic",
+    "Categorical",
+    "Critics",
+    "EpsilonGreedy",
+    "Gaussian",
+    "GaussianActor",
+    "NetworkInput",
+    "Optimizer",
+    "QNetwork",
+    "TensorOrArray",
+    "concat_inputs",
+    "distribution_outputs",
+    "eval_mode",
+    "expect_q_values",
+    "expect_shape",
+    "expect_tuple",
+    "make_target",
+    "masked",
+    "mlp",
+    "noise",
+    "optional_column",
+    "parameters_of",
+    "row_weights",
+    "squashed_gaussian",
+    "stacked",
+    "sync_target",
+    "tanh",
+    "td_target",
+    "weighted_mean",
+]

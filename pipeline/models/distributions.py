@@ -25,8 +25,9 @@ class Categorical:
 
     output_names: tuple[str, ...] = ("logit",)
 
-    def best(self, outputs: Sequence[np.ndarray]) -> np.ndarray:
-        return np.asarray(outputs[0].argmax(1))
+    def best(self, outputs: Sequence[TensorOrArray]) -> TensorOrArray:
+        best: TensorOrArray = outputs[0].argmax(1)
+        return best
 
     def sample(self, outputs: Sequence[np.ndarray], rng: np.random.Generator) -> np.ndarray:
         noisy = rng.gumbel(size=outputs[0].shape)
@@ -45,7 +46,7 @@ class Gaussian:
 
     output_names: tuple[str, ...] = ("mean", "log_std")
 
-    def best(self, outputs: Sequence[np.ndarray]) -> np.ndarray:
+    def best(self, outputs: Sequence[TensorOrArray]) -> TensorOrArray:
         return outputs[0]
 
     def sample(self, outputs: Sequence[np.ndarray], rng: np.random.Generator) -> np.ndarray:
@@ -69,8 +70,11 @@ class Mixed:
         self._spans = [slice(*edges) for edges in pairwise(accumulate(choices, initial=0))]
         self.output_names = Categorical.output_names + (Gaussian.output_names if dimensions else ())
 
-    def best(self, outputs: Sequence[np.ndarray]) -> np.ndarray:
-        return np.column_stack([part.best(own) for part, own, _ in self._parts(outputs)]).astype(np.float32)
+    def best(self, outputs: Sequence[TensorOrArray]) -> TensorOrArray:
+        parts = [part.best(own) for part, own, _ in self._parts(outputs)]
+        if isinstance(outputs[0], np.ndarray):
+            return np.column_stack(parts).astype(np.float32)
+        return torch.cat([(part[:, None] if part.ndim == 1 else part).float() for part in parts], dim=1)
 
     def sample(self, outputs: Sequence[np.ndarray], rng: np.random.Generator) -> np.ndarray:
         return np.column_stack([part.sample(own, rng) for part, own, _ in self._parts(outputs)]).astype(np.float32)
@@ -95,8 +99,17 @@ def masked(scores: TensorOrArray, mask: TensorOrArray | None) -> TensorOrArray:
     return scores.where(mask, RULED_OUT)
 
 
-def squashed_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """Return `tanh(mean + std * noise)` [rows, dimensions], and its log-probability [rows]."""
+def tanh(values: TensorOrArray) -> TensorOrArray:
+    """Apply tanh to a tensor or to an array."""
+    return np.asarray(np.tanh(values)) if isinstance(values, np.ndarray) else values.tanh()
+
+
+def squashed_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Return `tanh(mean + std * noise)` [rows, dimensions], and its log-probability [rows].
+
+    `noise` is standard normal, and is drawn if it is not given. `log_std` is limited to [-20, 2].
+    """
+    noise, log_std = torch.randn_like(mean) if noise is None else noise, log_std.clamp(*LOG_STD_RANGE)
     raw = mean + log_std.exp() * noise
     # log(1 - tanh(raw)^2), in a form that stays exact where tanh saturates.
     log_slope = 2 * (math.log(2) - raw - torch.nn.functional.softplus(-2 * raw))

@@ -1,6 +1,7 @@
-"""The encoders that go before a stock network: a CNN for each image, and an RNN for a recurrent policy."""
+"""The encoders that go before an algorithm's networks: a CNN for each image or a user's own encoder, and an RNN."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -24,6 +25,15 @@ class Features:
 
 
 NetworkInput = Tensor | Batch | Features
+
+
+def concat_inputs(inputs: Sequence[NetworkInput]) -> NetworkInput:
+    """Join the rows of several results of `Policy.encode`, for one pass through a network."""
+    if isinstance(inputs[0], Features):
+        return Features(torch.cat([cast(Features, each).values for each in inputs]))
+    return (
+        Batch.cat(cast(list[Batch], inputs)) if isinstance(inputs[0], Batch) else torch.cat(cast(list[Tensor], inputs))
+    )
 
 
 class ImageEncoder(nn.Module):
@@ -71,7 +81,8 @@ class Encoder(nn.Module):
         self._vector = parts.pop("vector").shape[0] if "vector" in parts else 0
         encoders = {name: ImageEncoder(image) for name, image in parts.items()}
         self.images = nn.ModuleDict(encoders)
-        self.width: int = self._vector + sum(each.width for each in encoders.values())
+        self.image_columns = [name for name, each in encoders.items() for _ in range(each.width)]
+        self.width: int = len(self.image_columns) + self._vector
 
     def forward(self, obs: Any) -> Tensor:
         if not self.images:
@@ -80,13 +91,44 @@ class Encoder(nn.Module):
         return torch.cat([*parts, obs["vector"]] if self._vector else parts, dim=1)
 
 
-class RecurrentEncoder(nn.Module):
-    """An encoder and then a GRU or LSTM. Its features are those of both, and its state is one vector a row."""
+class OwnEncoders(nn.Module):
+    """The instances of a user's encoder, with their flattened features side by side."""
 
-    def __init__(self, encoder: Encoder, kind: str, size: int) -> None:
+    def __init__(self, members: Sequence[nn.Module], width: int) -> None:
+        super().__init__()
+        self.members, self.width = nn.ModuleList(members), width
+
+    def forward(self, obs: Tensor | Batch) -> Tensor:
+        features = [member(obs).flatten(1) for member in self.members]
+        return torch.cat(features, dim=1) if len(features) > 1 else features[0]
+
+
+class OnColumns(nn.Module):
+    """Runs a network on some columns of its input, such as those that an actor may see."""
+
+    columns: Tensor
+
+    def __init__(self, columns: Sequence[int], network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+        self.register_buffer("columns", torch.tensor(columns), persistent=False)
+
+    def forward(self, features: Tensor, *further: Tensor) -> object:
+        return self.network(features.index_select(-1, self.columns), *further)
+
+
+class RecurrentEncoder(nn.Module):
+    """An encoder and then a GRU or LSTM. Its features are those of both, and its state is one vector a row.
+
+    With `visible`, the RNN reads only these of the encoder's features.
+    """
+
+    def __init__(self, encoder: Encoder | OwnEncoders, kind: str, size: int, visible: Sequence[int] | None) -> None:
         super().__init__()
         self.encoder = encoder
-        self.embedding = nn.Sequential(nn.Linear(encoder.width, size), nn.LayerNorm(size), nn.ReLU())
+        inputs = encoder.width if visible is None else len(visible)
+        embedding = nn.Sequential(nn.Linear(inputs, size), nn.LayerNorm(size), nn.ReLU())
+        self.embedding = embedding if visible is None else OnColumns(visible, embedding)
         self.rnn = (nn.LSTM if kind == "lstm" else nn.GRU)(size, size, batch_first=True)
         with torch.no_grad():  # In both, the second gate keeps the old state. It starts out mostly open.
             self.rnn.get_parameter("bias_hh_l0")[size : 2 * size] += 1
@@ -97,6 +139,23 @@ class RecurrentEncoder(nn.Module):
         encoded = self.encoder(obs)
         rnn_output, state = self._run(encoded[:, None], state)
         return torch.cat([encoded, rnn_output[:, 0]], dim=1), state
+
+    def traceable_step(self, obs: NetworkInput, state: Tensor) -> tuple[Tensor, Tensor]:
+        """Do what `step` does with the cell written out, so that an exported graph needs no RNN operator."""
+        weights, size, encoded = dict(self.rnn.named_parameters()), self.rnn.hidden_size, self.encoder(obs)
+        hidden = state[:, :size]
+        of_input = nn.functional.linear(self.embedding(encoded), weights["weight_ih_l0"], weights["bias_ih_l0"])
+        of_hidden = nn.functional.linear(hidden, weights["weight_hh_l0"], weights["bias_hh_l0"])
+        if isinstance(self.rnn, nn.GRU):
+            reset, keep, _ = (of_input + of_hidden).sigmoid().chunk(3, dim=1)
+            new = (of_input.chunk(3, dim=1)[2] + reset * of_hidden.chunk(3, dim=1)[2]).tanh()
+            state = hidden = new + keep * (hidden - new)
+        else:
+            write, keep, new, read = (of_input + of_hidden).chunk(4, dim=1)
+            cell = keep.sigmoid() * state[:, size:] + write.sigmoid() * new.tanh()
+            hidden = read.sigmoid() * cell.tanh()
+            state = torch.cat([hidden, cell], dim=1)
+        return torch.cat([encoded, hidden], dim=1), state
 
     def forward(self, sequences: Batch) -> Tensor:
         """Unroll `steps` [sequences, time, ...] from `state_in`, and return the features at the flat positions `pick`.
@@ -139,15 +198,19 @@ class EncoderAndHead(nn.Module):
 
 
 def with_encoder(encoder: nn.Module, network: nn.Module) -> nn.Module:
-    """Put the encoder before the network. The members of a ModuleDict, such as an actor and a critic, share it."""
+    """Put the encoder before the network. The members of a ModuleDict or a ModuleList share it."""
     if isinstance(network, nn.ModuleDict):
-        return nn.ModuleDict({name: EncoderAndHead(encoder, head) for name, head in network.items()})
+        return nn.ModuleDict({name: with_encoder(encoder, member) for name, member in network.items()})
+    if isinstance(network, nn.ModuleList):
+        return nn.ModuleList(with_encoder(encoder, member) for member in network)
     return EncoderAndHead(encoder, network)
 
 
 def encoder_of(network: nn.Module) -> nn.Module | None:
     """Return the encoder that `with_encoder` has put before this network, if any."""
-    first = next(network.children(), None) if isinstance(network, nn.ModuleDict) else network
+    first: nn.Module | None = network
+    while isinstance(first, nn.ModuleDict | nn.ModuleList):
+        first = next(first.children(), None)
     return first.front if isinstance(first, EncoderAndHead) else None
 
 

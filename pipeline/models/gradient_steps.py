@@ -1,13 +1,16 @@
 """Gradient steps that never wait for the device."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pipeline.models.optimizers import FlatAdam, Optimizer, check_finite
+from pipeline.kernel.errors import UsageError
+from pipeline.models.optimizers import FlatAdam, Optimizer, check_finite, parameters_in
 
 
 class _Averaging(Protocol):
@@ -22,6 +25,10 @@ def detached(metrics: Mapping[str, Tensor]) -> dict[str, Tensor]:
         name: value if not isinstance(value, Tensor) else value.detach().clone() if _is_view(value) else value.detach()
         for name, value in metrics.items()
     }
+
+
+def _number(value: object) -> object:
+    return value.item() if isinstance(value, Tensor | np.generic) else value
 
 
 def _is_view(value: Tensor) -> bool:
@@ -39,32 +46,40 @@ class GradientSteps:
         self._learners = learners
         self._steps: list[tuple[Optimizer, Tensor, Tensor]] = []
         self._has_failed: Tensor | None = None
+        self._is_averaged = False
 
     def step(self, optimizer: Optimizer, loss: Tensor, max_norm: float | None) -> Tensor:
         """Take one clipped step on `loss` with this optimizer's parameters only, and return the gradient's norm."""
-        if isinstance(optimizer, FlatAdam):
-            parameters = optimizer.parameters
-        else:
-            parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        parameters = parameters_in(optimizer)
         for parameter in parameters:
             parameter.grad = None
         torch.autograd.backward(loss, inputs=[parameter for parameter in parameters if parameter.requires_grad])
-        if self._learners is not None:
-            self._learners.average([parameter.grad for parameter in parameters if parameter.grad is not None])
+        self._average_gradient(optimizer)
         if isinstance(optimizer, FlatAdam):
             norm = optimizer.gather_gradient()
-            optimizer.step(norm, max_norm, self._record(optimizer, loss.detach(), norm))
+            optimizer.clip_and_step(norm, max_norm, self._record(optimizer, loss.detach(), norm))
         else:
             norm = nn.utils.clip_grad_norm_(parameters, max_norm or math.inf)
             if not self._record(optimizer, loss.detach(), norm):  # A torch optimizer can't skip on the device.
+                self._is_averaged = True
                 optimizer.step()
+                self._is_averaged = False
         return norm
+
+    @contextmanager
+    def watching(self, optimizers: Iterable[Optimizer]) -> Iterator[None]:
+        """Inside the block, average the gradient over the learners before a plain `optimizer.step()` too."""
+        with ExitStack() as hooks:
+            for optimizer in () if self._learners is None else optimizers:
+                hooks.enter_context(optimizer.register_step_pre_hook(self._average_gradient))
+            yield
 
     def finish(self, metrics: Sequence[Mapping[str, Tensor]]) -> list[dict[str, Any]]:
         """Return the metrics as Python numbers, or raise `TrainingError` if a step was skipped."""
-        if self._has_failed is None:
-            return []
-        flag = self._has_failed.reshape(())
+        flag = torch.zeros(()) if self._has_failed is None else self._has_failed.reshape(())
+        for name, value in (metrics[0] if metrics else {}).items():
+            if isinstance(value, Tensor) and value.numel() != 1:
+                raise UsageError(f"The metric {name!r} has the shape {list(value.shape)}. Return its mean.")
 
         def is_like_flag(value: object) -> bool:
             return type(value) is Tensor and value.dtype is flag.dtype and value.device == flag.device
@@ -80,9 +95,13 @@ class GradientSteps:
         if next(values):
             self._raise()
         return [
-            {name: next(values) if is_like_flag(value) else value.item() for name, value in each.items()}
+            {name: next(values) if is_like_flag(value) else _number(value) for name, value in each.items()}
             for each in metrics
         ]
+
+    def _average_gradient(self, optimizer: Optimizer, *hook_arguments: object) -> None:
+        if self._learners is not None and not self._is_averaged:
+            self._learners.average([each.grad for each in parameters_in(optimizer) if each.grad is not None])
 
     def _record(self, optimizer: Optimizer, loss: Tensor, norm: Tensor) -> Tensor:
         """Record a step, and return a flag that is 1 if it or an earlier one has failed, and else 0."""

@@ -1,4 +1,4 @@
-"""The stock networks. Their parameter names are part of the checkpoint format."""
+"""The built-in networks, which follow the keys of `policy.model`. Their parameter names are checkpoint keys."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,22 +7,45 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from pipeline.config.schema.common import ModelSettings
-from pipeline.config.schema.off_policy import DQNModel
-from pipeline.config.schema.offline import BCModel
-from pipeline.config.schema.on_policy import PPOModel
+from pipeline.config.schema.learning import ModelSettings
+from pipeline.kernel.errors import ConfigError
+from pipeline.models.encoders import NetworkInput
 from pipeline.models.noisy import NoisyLinear
+from pipeline.system.imports import import_object
 
-ACTIVATIONS: dict[str, type[nn.Module]] = {"tanh": nn.Tanh, "relu": nn.ReLU}
+_TORCH_LAYERS = {name.lower(): layer for name, layer in vars(nn).items() if isinstance(layer, type)}
+_NORMS = {"layer": nn.LayerNorm, "batch": nn.BatchNorm1d}
 
 
-def mlp(
-    inputs: int, hidden_sizes: Sequence[int], outputs: int, activation: str, linear: type[nn.Linear] = nn.Linear
-) -> nn.Sequential:
+def mlp(inputs: int, outputs: int, settings: ModelSettings, *, is_critic: bool = False) -> nn.Sequential:
+    """Build a multilayer perceptron. Each hidden layer is linear, and then has dropout, a norm and the activation.
+
+    Args:
+        inputs: The width of its input.
+        outputs: The width of its last layer, which is linear.
+        settings: The section `policy.model`.
+        is_critic: Whether `critic_sizes` applies to it, and `regularize_actor` does not.
+    """
+    own_sizes = settings.get("critic_sizes") if is_critic else None
+    sizes = [inputs, *(settings.hidden_sizes if own_sizes is None else own_sizes)]
+    is_regularized = is_critic or settings.get("regularize_actor", True)
+    linear, activation = NoisyLinear if settings.get("noisy") else nn.Linear, _activation(settings.activation)
     layers: list[nn.Module] = []
-    for fan_in, fan_out in pairwise([inputs, *hidden_sizes, outputs]):
-        layers += [linear(fan_in, fan_out), ACTIVATIONS[activation]()]
-    return nn.Sequential(*layers[:-1])
+    for fan_in, fan_out in pairwise(sizes):
+        layers.append(linear(fan_in, fan_out))
+        if is_regularized and settings.get("dropout"):
+            layers.append(nn.Dropout(settings.dropout))
+        if is_regularized and (norm := settings.get("norm")):
+            layers.append(_NORMS[norm](fan_out))
+        layers.append(activation())
+    return nn.Sequential(*layers, linear(sizes[-1], outputs))
+
+
+def _activation(name: str) -> type[nn.Module]:
+    found = import_object(name, "policy.model.activation") if ":" in name else _TORCH_LAYERS[name.replace("_", "")]
+    if not (isinstance(found, type) and issubclass(found, nn.Module)):
+        raise ConfigError(f"policy.model.activation: {name} is not a subclass of nn.Module, such as torch.nn:GELU.")
+    return found
 
 
 def orthogonal(network: nn.Sequential, output_gain: float) -> nn.Sequential:
@@ -37,10 +60,11 @@ def orthogonal(network: nn.Sequential, output_gain: float) -> nn.Sequential:
 class Actor(nn.Module):
     """Gives `logits` for discrete choices, a Gaussian's mean and log std for continuous `dimensions`, or all three."""
 
-    def __init__(self, inputs: int, logits: int, dimensions: int, settings: PPOModel | BCModel) -> None:
+    def __init__(self, inputs: int, logits: int, dimensions: int, settings: ModelSettings) -> None:
         super().__init__()
-        self.actor = orthogonal(mlp(inputs, settings.hidden_sizes, logits + dimensions, settings.activation), 0.01)
-        self.log_std = nn.Parameter(torch.full((dimensions,), float(settings.log_std_init))) if dimensions else None
+        self.actor = orthogonal(mlp(inputs, logits + dimensions, settings), output_gain=0.01)
+        log_std = torch.full((dimensions,), float(settings.get("log_std_init", 0)))
+        self.log_std = nn.Parameter(log_std) if dimensions else None
         self._logits = logits
 
     def action_distribution(self, obs: Tensor) -> tuple[Tensor, ...]:
@@ -57,12 +81,19 @@ class Actor(nn.Module):
 class ActorCritic(Actor):
     """An actor and a separate critic, whose value is the last output."""
 
-    def __init__(self, inputs: int, logits: int, dimensions: int, settings: PPOModel | BCModel) -> None:
+    def __init__(self, inputs: int, logits: int, dimensions: int, settings: ModelSettings) -> None:
         super().__init__(inputs, logits, dimensions, settings)
-        self.critic = orthogonal(mlp(inputs, settings.hidden_sizes, 1, settings.activation), output_gain=1.0)
+        self.critic = orthogonal(mlp(inputs, 1, settings, is_critic=True), output_gain=1.0)
 
     def forward(self, obs: Tensor) -> tuple[Tensor, ...]:
         return (*self.action_distribution(obs), self.critic(obs).squeeze(-1))
+
+
+def distribution_outputs(network: nn.Module, obs: NetworkInput) -> tuple[Tensor, ...]:
+    """Return what an actor-critic network gives before its value. A plain `ActorCritic` skips its critic."""
+    if type(network) is ActorCritic and not (network._forward_hooks or network._forward_pre_hooks):
+        return network.action_distribution(obs)  # type: ignore[arg-type]
+    return tuple(network(obs)[:-1])
 
 
 class QNetwork(nn.Module):
@@ -71,11 +102,10 @@ class QNetwork(nn.Module):
     With `dueling`, the last layer gives the state's value and then the advantages.
     """
 
-    def __init__(self, inputs: int, actions: int, settings: DQNModel, atoms: int | None = None) -> None:
+    def __init__(self, inputs: int, actions: int, settings: ModelSettings, atoms: int | None = None) -> None:
         super().__init__()
-        self.dueling, self._atoms = settings.dueling, atoms
-        outputs, linear = (actions + self.dueling) * (atoms or 1), NoisyLinear if settings.noisy else nn.Linear
-        self.layers = mlp(inputs, settings.hidden_sizes, outputs, settings.activation, linear)
+        self.dueling, self._atoms = bool(settings.get("dueling")), atoms
+        self.layers = mlp(inputs, (actions + self.dueling) * (atoms or 1), settings)
 
     def forward(self, obs: Tensor) -> Tensor:
         output: Tensor = self.layers(obs)
@@ -88,9 +118,11 @@ class QNetwork(nn.Module):
 
 
 class GaussianActor(nn.Module):
-    def __init__(self, inputs: int, actions: int, hidden_sizes: Sequence[int], activation: str) -> None:
+    """Gives a mean and a log standard deviation, each [rows, actions], which both depend on the observation."""
+
+    def __init__(self, inputs: int, actions: int, settings: ModelSettings) -> None:
         super().__init__()
-        self.layers = mlp(inputs, hidden_sizes, 2 * actions, activation)
+        self.layers = mlp(inputs, 2 * actions, settings)
 
     def forward(self, obs: Tensor) -> tuple[Tensor, Tensor]:
         mean, log_std = self.layers(obs).chunk(2, dim=1)
@@ -98,12 +130,18 @@ class GaussianActor(nn.Module):
 
 
 class Critics(nn.Module):
-    """An ensemble of Q networks. Each gives an action's Q value [rows], or without an action, [rows, outputs]."""
+    """An ensemble of `policy.model.critics` Q networks, whose values it gives as a tuple.
 
-    def __init__(self, inputs: int, settings: ModelSettings, outputs: int = 1, members: int = 2) -> None:
+    Called as `critics(obs, action)`, each gives [rows], and `inputs` is the sum of both widths. Called as
+    `critics(obs)`, each gives [rows, outputs].
+    """
+
+    def __init__(self, inputs: int, settings: ModelSettings, outputs: int = 1) -> None:
         super().__init__()
-        self.members = nn.ModuleList(
-            mlp(inputs, settings.hidden_sizes, outputs, settings.activation) for _ in range(members)
+        count = settings.get("critics", 2)
+        self.members = nn.ModuleList(mlp(inputs, outputs, settings, is_critic=True) for _ in range(count))
+        self._have_only_linear_weights = all(
+            type(layer) is nn.Linear or not layer.state_dict() for layer in self.members[0].children()
         )
         self._as_built = list(self.members.modules())
 
@@ -134,7 +172,25 @@ class Critics(nn.Module):
             hooks = each._forward_hooks, each._forward_pre_hooks, each._backward_hooks, each._backward_pre_hooks
             if any(hooks) or "forward" in vars(each):
                 return False
-        return len(self.members) > 1 and modules == self._as_built
+        return len(self.members) > 1 and self._have_only_linear_weights and modules == self._as_built
 
     def _depths(self) -> Iterator[tuple[nn.Module, ...]]:
         return zip(*(member.children() for member in self.members), strict=True)
+
+
+def stacked(q_values: Sequence[Tensor]) -> Tensor:
+    """Stack the critics' Q values as [critics, rows]."""
+    return torch.stack([q.reshape(-1) for q in q_values])
+
+
+def parameters_of(model: nn.Module, *names: str) -> list[list[Tensor]]:
+    """List the parameters of each of these submodules. A shared parameter goes to the first submodule that has it."""
+    taken: set[Tensor] = set()
+    groups: list[list[Tensor]] = []
+    for name in names:
+        groups.append([parameter for parameter in model.get_submodule(name).parameters() if parameter not in taken])
+        taken.update(groups[-1])
+    if orphans := [name for name, parameter in model.named_parameters() if parameter not in taken]:
+        homes = " or ".join(f".{name}" for name in sorted(names))
+        raise ConfigError(f"policy.model: {orphans[0]} would never be trained. Move it into {homes}.")
+    return groups

@@ -1,11 +1,13 @@
 """Adam on one flat buffer, which the autograd and fused paths share."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from pipeline.kernel.errors import TrainingError, UsageError
 
@@ -37,6 +39,7 @@ class FlatAdam:
         self.lr = lr
         self.eps = eps
         self.steps = 0
+        self._step_hooks: OrderedDict[int, Callable[..., None]] = OrderedDict()
         if not self.parameters or any(parameter.dtype != torch.float32 for parameter in self.parameters):
             raise UsageError("The network needs parameters to train, all of them float32. Call .float() on it.")
         self.weights = gather_parameters(self.parameters)
@@ -71,7 +74,24 @@ class FlatAdam:
             for parameter, view in zip(self.parameters, self._gradient_views, strict=True):
                 parameter.grad = view
 
-    def step(self, norm: Tensor, max_norm: float | None, is_skipped: Tensor) -> None:
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def step(self) -> None:
+        """Step along the parameters' `.grad`, as a torch optimizer does."""
+        for hook in self._step_hooks.values():
+            hook(self)
+        norm = self.gather_gradient()
+        check_finite("gradient", float(norm))
+        self.clip_and_step(norm, None, norm.new_zeros(()))
+
+    def register_step_pre_hook(self, hook: Callable[..., None]) -> RemovableHandle:
+        handle = RemovableHandle(self._step_hooks)
+        self._step_hooks[handle.id] = hook
+        return handle
+
+    def clip_and_step(self, norm: Tensor, max_norm: float | None, is_skipped: Tensor) -> None:
         """Clip `gradient`, which has this `norm`, and step along it, in one kernel; unless `is_skipped` is 1."""
         # Momentum must not move a frozen parameter.
         idle = [
@@ -104,6 +124,12 @@ class FlatAdam:
 
 
 Optimizer = FlatAdam | torch.optim.Optimizer
+
+
+def parameters_in(optimizer: Optimizer) -> list[Tensor]:
+    if isinstance(optimizer, FlatAdam):
+        return optimizer.parameters
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def check_finite(what: str, value: float) -> float:

@@ -1,12 +1,17 @@
-"""Target networks."""
+"""Target networks, and passes that must leave a network's statistics alone."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
+Network = TypeVar("Network", bound=nn.Module)
 
-def make_target(online: nn.Module) -> nn.Module:
+
+def make_target(online: Network) -> Network:
     """Make a frozen copy. It stays in eval mode, so that dropout and batch statistics leave targets alone."""
     return copy.deepcopy(online).requires_grad_(False).eval()
 
@@ -21,3 +26,14 @@ def sync_target(target: nn.Module, online: nn.Module, tau: float = 1.0) -> None:
         torch._foreach_lerp_(target_weights, online_weights, tau)
     for stale, current in zip(target.buffers(), online.buffers(), strict=True):
         stale.copy_(current)
+
+
+@contextmanager
+def eval_mode(network: nn.Module) -> Iterator[None]:
+    """Turn a network's dropout and batch statistics off inside the block. Gradients still flow."""
+    was_training = network.training
+    network.eval()
+    try:
+        yield
+    finally:
+        network.train(was_training)

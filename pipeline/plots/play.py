@@ -53,7 +53,7 @@ def record_video(
         closing(Video(partial)) as video,
         opened_run(run_dir, trust=trust, is_typed=changes.is_typed) as run,
     ):
-        policy = policy_of(run, best=best).policy
+        policy = policy_of(run, best=best).adapted
         cfg = changes.applied_to(policy.cfg)
         run.register_env(cfg)
         startup.end()

@@ -1,6 +1,7 @@
 """The policies: one file for each algorithm, their base class, and the protocol by which middleware use them."""
 
 from pipeline.policies.a2c import A2CPolicy
+from pipeline.policies.base import Policy, takes_arrays
 from pipeline.policies.bc import BCPolicy
 from pipeline.policies.c51 import C51Policy
 from pipeline.policies.cql import CQLPolicy
@@ -30,8 +31,10 @@ __all__ = [
     "IQLPolicy",
     "MAPPOPolicy",
     "PPOPolicy",
+    "Policy",
     "QRDQNPolicy",
     "SACPolicy",
     "TD3Policy",
     "make_policy",
+    "takes_arrays",
 ]

@@ -2,22 +2,33 @@
 
 from torch import Tensor
 
-from pipeline.data.batch import Batch
+from pipeline.config import OnPolicySettings, Scheduled, Size, Weight
 from pipeline.policies.ppo import PPOPolicy
+
+
+def policy_gradient_loss(logp: Tensor, adv: Tensor) -> Tensor:
+    """Compute -mean(log pi(a | s) * A). Both are [rows]."""
+    return -(logp * adv).mean()
 
 
 class A2CPolicy(PPOPolicy):
     """A2C has PPO's networks and minibatches, and the plain policy gradient as its loss."""
 
+    class Settings(OnPolicySettings):
+        class Collect(OnPolicySettings.Collect):
+            n_sample: Size = 64
+
+        class Learn(OnPolicySettings.Learn):
+            lr: Scheduled = 1e-3
+            batch_size: Size = 4096
+            epochs: Size = 1
+            value_weight: Weight = 0.5
+            entropy_weight: Weight = 0.005
+            normalize_advantage: bool = False
+
     algorithm = "a2c"
 
-    def loss(self, rows: Batch, clip_ratio: float) -> tuple[Tensor, dict[str, Tensor]]:
-        logp, entropy, value, adv = self._evaluated(rows)
-        policy_loss = -(logp * self._weighed(adv, logp.detach() - rows.logp)).mean()
-        return self._with_value_and_entropy(policy_loss, value, entropy, rows)
-
-    _stock_loss = staticmethod(loss)
-
-    def _weighed(self, adv: Tensor, log_ratio: Tensor) -> Tensor:
-        """Leave the advantages unweighted, because A2C assumes that the present policy has collected the rows."""
-        return adv
+    def policy_loss(
+        self, logp: Tensor, old_logp: Tensor, adv: Tensor, clip_ratio: float
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        return policy_gradient_loss(logp, adv), {}

@@ -3,17 +3,24 @@
 import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from pipeline.config.validated import Config
 from pipeline.connectors import Connectors
+from pipeline.connectors.policy_pipelines import PIPELINE_NAMES
 from pipeline.data.batch import Batch
+from pipeline.data.spaces import Space, to_plain
 from pipeline.data.trees import Tree
-from pipeline.kernel.errors import UsageError
-from pipeline.policies.common.acting_state import acting_state_of, load_acting_state_into
+from pipeline.kernel.errors import ConfigError, UsageError
+from pipeline.policies.common.attributes import Attributes
+from pipeline.policies.common.init_from import state_to_start_from
+from pipeline.policies.configured import ConfiguredPolicy
 from pipeline.policies.masks import Masks
 from pipeline.policies.protocol import (
     ActingMethod,
@@ -22,10 +29,12 @@ from pipeline.policies.protocol import (
     LearnerGroup,
     Metrics,
     Observations,
+    PolicyDescription,
     PolicyProtocol,
     TransitionHook,
 )
-from pipeline.policies.stock import StockPolicy
+
+_BUILT_FROM = "_rlpipe_built_from"
 
 
 class PolicyFactory:
@@ -45,6 +54,31 @@ class StandIn:
     """The base of rlpipe's own objects that act in a policy's place, and have no weights for other nodes."""
 
 
+@dataclass
+class _BuiltFrom:
+    """What `make_policy` has built an object from, which lets it be saved and rebuilt."""
+
+    cfg: Config
+    observation_space: Space
+    action_space: Space
+    attributes: Attributes
+
+
+def note_built_from(policy: object, cfg: Config, observation_space: Space, action_space: Space) -> None:
+    """Record on a new object of a three-method class what it was built from, and apply the config's `init_from`."""
+    if not hasattr(policy, "__dict__"):
+        raise ConfigError(f"policy.type: {cfg.policy.type} has __slots__, so its state can't be found. Remove them.")
+    vars(policy)[_BUILT_FROM] = _BuiltFrom(cfg, observation_space, action_space, Attributes(policy, [_BUILT_FROM]))
+    adapter = PolicyAdapter(policy)
+    if adapter.connectors is None and any(cfg.policy.connectors[name] for name in PIPELINE_NAMES):
+        raise ConfigError(
+            f"policy.connectors: {cfg.policy.type} has no `connectors`, so it would ignore these stages. "
+            "Derive it from pipeline.policies.Policy, or use env.wrappers."
+        )
+    if cfg.get("init_from") and (weights := state_to_start_from(cfg, adapter.is_saved_by_attributes)) is not None:
+        adapter.load_state_dict(weights)
+
+
 def resolve_policy(policy: object) -> object:
     """Build the policy of a `PolicyFactory`, and return anything else as it is."""
     return policy.get() if isinstance(policy, PolicyFactory) else policy
@@ -53,7 +87,7 @@ def resolve_policy(policy: object) -> object:
 def require_methods(policy: object, *names: str) -> None:
     """Refuse a policy that lacks one of these methods, for which `adapt` has no default."""
     for name in () if isinstance(policy, PolicyFactory) else names:
-        if not callable(getattr(policy, name, None)):
+        if not callable(getattr(policy, name, None)) and not (name == "state_dict" and hasattr(policy, _BUILT_FROM)):
             raise UsageError(
                 f"{type(policy).__name__} has no {name}() method. A policy needs collect(obs, **kwargs), "
                 "reset(env_ids) and learn(batch); gae_estimator also needs value(obs), and CkptSaver state_dict()."
@@ -61,21 +95,38 @@ def require_methods(policy: object, *names: str) -> None:
 
 
 def adapt(policy: object) -> PolicyProtocol:
-    """Return a built-in policy as it is, and any other object inside a `PolicyAdapter`. A factory is built first."""
+    """Return a `Policy` or a team as it is, and any other object inside a `PolicyAdapter`. A factory is built first."""
     policy = resolve_policy(policy)
-    return cast(PolicyProtocol, policy) if isinstance(policy, StockPolicy | PolicyAdapter) else PolicyAdapter(policy)
+    return (
+        cast(PolicyProtocol, policy) if isinstance(policy, ConfiguredPolicy | PolicyAdapter) else PolicyAdapter(policy)
+    )
 
 
 class PolicyAdapter:
     """Forwards to an object's own members, and supplies a default for each optional one that it lacks."""
 
-    cfg = None
     updates = None
     state_may_be_infinite = True
     can_share_updates = False
 
     def __init__(self, policy: Any) -> None:
         self._policy = policy
+        self._built_from: _BuiltFrom | None = getattr(policy, "__dict__", {}).get(_BUILT_FROM)
+        # A module's own state dict would leave out its optimizers and counters.
+        saves_itself = getattr(type(policy), "state_dict", torch.nn.Module.state_dict) is not torch.nn.Module.state_dict
+        self.is_saved_by_attributes = self._built_from is not None and not saves_itself
+
+    @property
+    def cfg(self) -> Config | None:
+        return None if self._built_from is None else self._built_from.cfg
+
+    @property
+    def observation_space(self) -> Space:
+        return cast(_BuiltFrom, self._built_from).observation_space
+
+    @property
+    def action_space(self) -> Space:
+        return cast(_BuiltFrom, self._built_from).action_space
 
     @property
     def device(self) -> torch.device | str:
@@ -97,7 +148,7 @@ class PolicyAdapter:
 
     @property
     def loads_whole_acting_state(self) -> bool:
-        return isinstance(self._policy, torch.nn.Module)
+        return isinstance(self._policy, torch.nn.Module) and not self.is_saved_by_attributes
 
     def collect(self, obs: Observations, **kwargs: Any) -> Batch | Mapping[str, object]:
         return self._policy.collect(obs, **kwargs)  # type: ignore[no-any-return]
@@ -145,23 +196,59 @@ class PolicyAdapter:
     def learn(self, batch: Any) -> Metrics | list[Metrics] | None:
         return self._policy.learn(batch)  # type: ignore[no-any-return]
 
-    def checkpoint_description(self) -> None:
-        return None
+    def checkpoint_description(self) -> PolicyDescription | None:
+        if self._built_from is None:
+            return None
+        return PolicyDescription(
+            observation_space=to_plain(self.observation_space),
+            action_space=to_plain(self.action_space),
+            network_was_passed=False,
+            was_customized=False,
+            connectors=None,
+        )
 
     def checkpointed_objects(self) -> list[object]:
         return [self._policy] if self.connectors is None else [self._policy, self.connectors]
 
     def state_dict(self) -> Any:
-        return self._policy.state_dict()
+        return self._attributes.state_of(self._policy) if self.is_saved_by_attributes else self._policy.state_dict()
+
+    def load_state_dict(self, state: Any) -> None:
+        if self.is_saved_by_attributes:
+            self._attributes.load_into(self._policy, state)
+        elif hasattr(self._policy, "load_state_dict"):
+            self._policy.load_state_dict(state)
+        else:
+            raise UsageError(
+                f"{type(self._policy).__name__} has no load_state_dict(state), so its saved state can't be put back."
+            )
 
     def share_updates(self, group: LearnerGroup) -> None:
-        raise UsageError("--learners: only the stock policies can split their updates. Launch with one learner.")
+        raise UsageError("--learners: only a subclass of Policy can split its updates. Launch with one learner.")
 
     def acting_state(self) -> ActingState:
-        return acting_state_of(self._policy)
+        """Return the weights by name, or under None if they load only as a whole. Random generators are left out."""
+        if not self._has_state_dicts:
+            return dict(self._attributes.state_of(self._policy, for_acting=True).items())
+        state = self._policy.state_dict()
+        if isinstance(self._policy, torch.nn.Module) or not isinstance(state, dict):
+            return {None: state}
+        return {key: each for key, each in state.items() if not _is_generator(each)}
 
     def load_acting_state(self, state: ActingState) -> None:
-        load_acting_state_into(self._policy, state)
+        if not self._has_state_dicts:
+            self._attributes.load_into(self._policy, {str(name): each for name, each in state.items()})
+        elif state:
+            self._policy.load_state_dict(state[None] if None in state else self._policy.state_dict() | state)
+
+    @property
+    def _attributes(self) -> Attributes:
+        return Attributes(None) if self._built_from is None else self._built_from.attributes
+
+    @property
+    def _has_state_dicts(self) -> bool:
+        has_both = hasattr(self._policy, "state_dict") and hasattr(self._policy, "load_state_dict")
+        return has_both and not self.is_saved_by_attributes
 
     @cached_property
     def _has_greedy(self) -> bool:
@@ -170,3 +257,7 @@ class PolicyAdapter:
     @cached_property
     def _without_exploration(self) -> dict[str, float]:
         return {"eps": 0.0} if "eps" in inspect.signature(self._policy.collect).parameters else {}
+
+
+def _is_generator(state: object) -> bool:
+    return isinstance(state, np.random.Generator) or (isinstance(state, dict) and "bit_generator" in state)

@@ -1,59 +1,78 @@
-"""The base class of the single-agent algorithms: their network, connectors, random streams and saved state."""
+"""`Policy`, the base class of algorithms. docs/own-algorithms.md shows how to write one."""
 
 from __future__ import annotations
 
-import importlib.util
-import operator
-from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, cast
 
 import numpy as np
 import torch
 from gymnasium.spaces import flatdim
-from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
 
-from pipeline.config.loading import as_config
-from pipeline.config.validated import Config
-from pipeline.connectors import Connectors, TimeAxis
-from pipeline.data.batch import Batch, map_tensors, to_arrays, to_device
+from pipeline.config.schema.common import Family
+from pipeline.config.validated import Config, family_of
+from pipeline.connectors import Connectors
+from pipeline.data.batch import Batch, to_arrays, to_device
 from pipeline.data.schedules import make_schedule
-from pipeline.data.spaces import Space, check_supported, example_rows
-from pipeline.data.trees import Columns, Tree
-from pipeline.kernel.errors import ConfigError, TrainingError, log
-from pipeline.models.encoders import Features, NetworkInput, RecurrentEncoder, encoder_of, recurrent_encoder_of
-from pipeline.models.gradient_steps import GradientSteps
-from pipeline.models.optimizers import FlatAdam, Optimizer
-from pipeline.policies.common import building, checks
-from pipeline.policies.common.replay_batch import ReplayBatch, as_single_steps
-from pipeline.policies.common.subclassing import stock_class_of
+from pipeline.data.spaces import Space
+from pipeline.kernel.errors import UsageError
+from pipeline.models.distributions import TensorOrArray
+from pipeline.models.encoders import Features, NetworkInput, RecurrentEncoder, encoder_of
+from pipeline.models.losses import optional_column
+from pipeline.models.optimizers import Optimizer
+from pipeline.models.scheduled_optimizers import ParameterGroup, Rate
+from pipeline.policies.common import building, checks, policy_state, rollouts
+from pipeline.policies.common.action_distribution import ActionDistribution
+from pipeline.policies.common.attributes import Attributes
+from pipeline.policies.common.checks import ACTION_KINDS
+from pipeline.policies.common.fast_paths import fast_path_for
+from pipeline.policies.common.hooks import FastPath
+from pipeline.policies.common.inference import Inference, RNNState, takes_arrays
+from pipeline.policies.common.learner import Learner
+from pipeline.policies.configured import ConfiguredPolicy
 from pipeline.policies.masks import masks_for
-from pipeline.policies.protocol import ActingMethod, ArrayActor, Metrics, Observations
-from pipeline.policies.stock import StockPolicy
+from pipeline.policies.protocol import ActingMethod, ActingState, ArrayActor, Metrics, Observations
 from pipeline.system.seeding import derive_seed, make_rng, seeded_globals
-from pipeline.system.threads import allowed_threads
 
-if TYPE_CHECKING:
-    from pipeline.fused.guard import Guard
-
-ActorFunction = Callable[[Tree], Sequence[np.ndarray]]  # Computes `_actor_outputs` from arrays to arrays.
-RNNState = Tensor | np.ndarray  # [rows, state size]
-DUMMY_ROWS = 5  # The size of the batch on which a new network is checked.
+__all__ = ["Policy", "takes_arrays"]
 
 
-class Policy(StockPolicy):
+class Policy(ConfiguredPolicy):
     """An algorithm: how to act with a network, and how to improve it.
 
-    Every method works on whole batches, with observations and actions in the env's units.
-    The network rests in eval mode, and is in train mode only while it is updated.
+    A subclass defines `build_model`, `build_learner` and `update`, and as far as the defaults do not suit it,
+    `actor_outputs`, `best_action` and `explore`. Those hooks see observations and actions as the network does: after
+    the connectors, and with a bounded Box scaled to [-1, 1]. The network is in train mode only inside `update`.
+    Whatever the policy keeps in its attributes goes into its checkpoints.
+
+    Attributes:
+        action_kinds: The actions that it takes: some of `discrete`, `bounded_box`, `unbounded_box` and `mixed`.
+        network_signature: What a user's own network must compute, for error messages.
+        records_distribution: Whether each action is stored with the outputs that it was drawn from. A rollout then
+            gets the column `logp`.
+        learner_only: The attributes that acting never reads, which need not be sent to collectors.
+        settings: The config's `policy` section.
+        action_size: The number of Discrete actions, or of Box dimensions.
+        distribution: The categorical, Gaussian or mixed distribution over the actions.
+        act_rng: A NumPy generator for exploring.
+        learn_rng: A NumPy generator for learning.
+        updates: How many updates it has made.
+        env_step: The step that the schedules stand at.
+        lr_scale: A factor on all learning rates, from the next `set_step` on.
     """
 
-    algorithm: ClassVar[str]
-    network_signature: ClassVar[str]
-    _optimizer_names: ClassVar[tuple[str, ...]] = ("optimizer",)
+    action_kinds: ClassVar[Collection[str]] = tuple(ACTION_KINDS)
+    network_signature: ClassVar[str] = ""
+    records_distribution: ClassVar[bool] = False
+    learner_only: ClassVar[Collection[str]] = ()
+    loads_whole_acting_state = False  # What only a collector changes, such as its exploration noise, stays its own.
+
+    settings: Any  # An instance of the subclass's `Settings`, as an `EasyDict`.
+    connectors: Connectors
+    updates: int = 0
+    env_step: int = 0
+    lr_scale: float = 1.0
 
     def __init__(
         self,
@@ -64,343 +83,233 @@ class Policy(StockPolicy):
         *,
         connectors: Connectors | None = None,
     ) -> None:
-        cfg = as_config(cfg)
-        if cfg.policy.type != self.algorithm:
-            raise ConfigError(
-                f"policy.type: the config is for {cfg.policy.type}, but was given to {type(self).__name__}. "
-                f"Set policy.type={self.algorithm}."
-            )
-        check_supported(observation_space)
-        check_supported(action_space)
-        self.cfg = cfg
+        self._accept_config(cfg)
+        cfg, self.settings = self.cfg, self.cfg.policy
         self.observation_space, self.action_space = observation_space, action_space
-        self.device = checks.check_device(cfg.device)
-        self._on_cpu = self.device.type == "cpu"
-        if cfg.threads is not None:
-            torch.set_num_threads(1)  # The last bits of the initial weights would depend on the number of threads.
-
-        self.network_was_passed = model is not None
-        is_stock = model is None and cfg.policy.model.network is None
-        self.connectors: Connectors = building.chosen_connectors(cfg.policy.get("connectors", {}), connectors).bind(
-            observation_space,
-            action_space,
-            device=self.device,
-            gamma=cfg.policy.gamma,
-            flatten=is_stock,
-            keep_images=cfg.policy.model.get("cnn", False),
-            pack_actions=True,
-            refuse=(TimeAxis,),
-        )
-        checks.check_action_space(self.algorithm, self.connectors.action_space, action_space)
-        self._action_size = flatdim(self.connectors.action_space)
+        self.device, self.network_was_passed = checks.check_device(cfg.device), model is not None
+        self.connectors = building.bound_connectors(cfg, connectors, observation_space, action_space, model)
+        checks.check_action_space(cfg.policy.type, self.action_kinds, self.connectors.action_space, action_space)
+        self.action_size: int = flatdim(self.connectors.action_space)
+        self.distribution = ActionDistribution(self.connectors.action_space)
         self.masks = masks_for(cfg.policy.get("action_mask"), self.connectors, action_space)
-        self._lr = make_schedule(cfg.policy.learn.lr)
-        self._has_warned_of_lr = False
-        self._env_step = 0
-        self._updates = 0
-        self._act_rng = make_rng(cfg.seed, "act")
-        self._learn_rng = make_rng(cfg.seed, "learn")
-        self._dropout_state = torch.Generator().manual_seed(derive_seed(cfg.seed, "dropout")).get_state()
-        if self.device.type == "cuda":  # Dropout there draws on the device's generator, which checkpoints hold.
-            torch.cuda.manual_seed_all(derive_seed(cfg.seed, "dropout"))
-        self._fused: Any = None  # What `_build_fused` returns. Each algorithm's has other methods.
-        self._configure(cfg.policy)
-
-        with seeded_globals(derive_seed(cfg.seed, "weights")):
-            if is_stock:
-                model = building.stock_network(cfg.policy.model, self.connectors.observation_space, self._stock_network)
-            else:
-                model = building.own_network(
-                    cfg.policy.model, model, self.connectors, (observation_space, action_space)
-                )
-            self.model = model.to(self.device).eval()
-            self.has_memory = isinstance(encoder_of(model), RecurrentEncoder)
-            dummy_obs = self._model_input(example_rows(self.connectors.recorded_space, DUMMY_ROWS))
-            checks.check_connected(dummy_obs, self.connectors.observation_space, DUMMY_ROWS)
-            with checks.trying_network(self.model, self.network_signature):
-                self._check_network(self._remembering(dummy_obs, None)[0] if self.has_memory else dummy_obs)
-        if cfg.threads is not None:
-            torch.set_num_threads(threads := allowed_threads(cfg.threads))
-            threadpool_limits(threads, user_api="blas")
+        self.act_rng, self.learn_rng = make_rng(cfg.seed, "act"), make_rng(cfg.seed, "learn")
+        self._is_on_policy = family_of(cfg) is Family.ON_POLICY
+        self._inference, self._learner = Inference(), Learner(cfg, self.device)
+        self.fast_path: FastPath | None = None
+        with building.on_one_thread(cfg.threads), seeded_globals(derive_seed(cfg.seed, "weights")):
+            self.setup()
+            network = building.network_for(
+                cfg, model, self.connectors, self.build_model, observation_space, action_space
+            )
+            self.model = network.to(self.device).eval()
+            self.has_memory = isinstance(encoder_of(network), RecurrentEncoder)
+            self._inference.check(self)
+            self._learner.build(self)
         self.threads = torch.get_num_threads()
-        self._trained_parameters = list(self.model.parameters())
-        self._build_learner()
-        self._as_built = self._outline()
-        self._compiled_actor: Callable[[NetworkInput], Sequence[Tensor]] | None = None
+        self._note_network()
         if cfg.policy.collect.compile:
             self.compile()
-        # Deleting the fused package must cost nothing but speed.
-        is_plain = is_stock and encoder_of(model) is None and not _replaces_internals(type(self))
-        if cfg.fused and self._on_cpu and is_plain and importlib.util.find_spec("pipeline.fused"):
-            self._fused = self._build_fused()
+        self.fast_path = fast_path_for(self)
 
-    @property
-    def fused(self) -> bool:
-        """Whether the next update takes the fused path."""
-        return self._fused is not None and self.learners is None and self._fused.can_learn(self)
+    # What an algorithm defines.
 
-    @property
-    def was_customized(self) -> bool:
-        stock = stock_class_of(type(self))
-        methods = ("greedy", "value", "_exploit", "_actor_outputs")
-        is_overridden = any(
-            getattr(getattr(self, name), "__func__", None) is not getattr(stock, name) for name in methods
+    def setup(self) -> None:
+        """Make what the algorithm keeps besides its networks. It is called once, before `build_model`."""
+
+    def build_model(self, inputs: int, settings: Any) -> nn.Module | Mapping[str, nn.Module]:
+        """Build `self.model` for a vector of `inputs` features, from the section `policy.model`.
+
+        Return one network, or a dict of several. The encoders for images and the RNN are put before each.
+        """
+        raise UsageError(f"{type(self).__name__} has no build_model(inputs, settings). Define it, or pass a model.")
+
+    def check_model(self, obs: NetworkInput, rows: int) -> None:
+        """Raise if the outputs of `self.model`, which may be a user's own network, do not suit the algorithm."""
+
+    def build_learner(self) -> None:
+        """Make the optimizers and the target networks. It is called again if the model's parameters are replaced."""
+
+    def actor_outputs(self, obs: NetworkInput) -> Tensor | Sequence[Tensor]:
+        """Compute what acting needs from the network, such as logits, Q values, or a mean and a log std."""
+        outputs: Tensor | Sequence[Tensor] = self.model(obs)
+        return outputs
+
+    @takes_arrays
+    def best_action(self, outputs: Sequence[TensorOrArray], mask: TensorOrArray | None) -> TensorOrArray:
+        """Choose each row's greedy action from the `actor_outputs`. By default: the highest score, or the mean."""
+        return self.distribution.best(outputs if mask is None else self.distribution.shaped(outputs, mask))
+
+    @takes_arrays
+    def explore(self, outputs: Sequence[Any], mask: Any, **kwargs: Any) -> Any:
+        """Choose each row's action for collecting. By default, it is a sample of `self.distribution`.
+
+        Return the actions, or a dict of `action` and further columns to record. `kwargs` are `ctx.collect_kwargs`.
+        """
+        return self.distribution.sample(
+            outputs if mask is None else self.distribution.shaped(outputs, mask), self.act_rng
         )
-        return is_overridden or self._outline() != self._as_built
 
-    def compile(self, **options: Any) -> None:
-        """Act through `torch.compile`, with these options. Learning is not affected."""
-        self._compiled_actor = torch.compile(self._actor_outputs, **options)
+    def state_value(self, obs: NetworkInput, mask: Tensor | None) -> Tensor:
+        """Estimate each row's return. Advantage estimators need this, and `load_policy(...).value` offers it."""
+        raise UsageError(f"{self.settings.type} has no critic, so it gives no values. That takes a state_value method.")
+
+    def update(self, batch: Batch, *args: Any, **kwargs: Any) -> Mapping[str, Tensor]:
+        """Take the gradient steps for one sample of replay, batch of a dataset or minibatch of a rollout.
+
+        Return scalar metrics, and for prioritized replay each row's `td_error`.
+        """
+        raise UsageError(f"{type(self).__name__} has no update(batch) method, so it can't learn.")
+
+    def update_arguments(self, rows: int) -> Mapping[str, object]:
+        """Return further arguments for the next `update` of this many rows: numbers that change, and noise."""
+        return {}
+
+    def update_targets(self) -> None:
+        """Move the target networks. It is called after each `update`, when `self.updates` has counted that."""
+
+    def continues_epochs(self, metrics: dict[str, Any]) -> bool:
+        """Decide from the metrics of a rollout's minibatch whether the next one follows."""
+        return True
+
+    def training_rows(self, batch: Batch) -> Batch:
+        """Turn a whole rollout into the rows that its minibatches are cut from."""
+        return rollouts.training_rows(self, self._inference, batch)
+
+    # What an algorithm calls.
+
+    def make_optimizer(
+        self,
+        parameters: Iterable[Tensor] | Sequence[ParameterGroup],
+        lr: Rate | None = None,
+        *,
+        eps: float | None = None,
+        plain_adam: bool = False,
+    ) -> Optimizer:
+        """Build the optimizer that `policy.learn` names, whose rate follows its schedule.
+
+        Args:
+            parameters: Tensors, or dicts of `params` and their `lr`.
+            lr: A number or a schedule, in place of `policy.learn.lr`.
+            eps: The algorithm's default for the optimizer's `eps`.
+            plain_adam: Use Adam without weight decay whatever the config says, as suits a temperature.
+        """
+        given = list(parameters)
+        is_grouped = bool(given) and isinstance(given[0], Mapping)
+        groups = given if is_grouped else [ParameterGroup(params=cast(list[Tensor], given), lr=lr)]
+        return self._learner.optimizers.make(cast(list[ParameterGroup], groups), self.env_step, eps, plain_adam)
+
+    def gradient_step(self, optimizer: Optimizer, loss: Tensor, *, clip: bool = True) -> Tensor:
+        """Step this optimizer's parameters down the loss, and return the gradient's norm before clipping.
+
+        The gradient is averaged over the learners, and clipped to `policy.learn.max_grad_norm`. If it or the loss is
+        not finite, the step is skipped, and the run stops.
+        """
+        return self._learner.step(optimizer, loss, self.settings.learn.max_grad_norm if clip else None)
+
+    def scheduled(self, setting: Rate) -> float:
+        """Return the present value of a setting that is a number or a schedule."""
+        return make_schedule(setting)(self.env_step)
+
+    def encode(self, obs: NetworkInput) -> NetworkInput:
+        """Run the encoder that the model's networks share, if there is one. They take the result in place of `obs`."""
+        encoder = encoder_of(self.model)
+        return obs if encoder is None or isinstance(obs, Features) else Features(encoder(obs))
+
+    @torch.no_grad()
+    def action_log_probs(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Return the log-probability of each collected action now, and that when it was collected."""
+        rows = rollouts.training_rows(self, self._inference, batch)
+        outputs = rollouts.present_outputs(self, self._inference, batch)
+        return self.distribution.log_prob_and_entropy(outputs, rows.action, optional_column(rows, "action_mask"))[
+            0
+        ], rows.logp
+
+    def mean_over_learners(self, value: Tensor | float) -> float:
+        """Average a number over the learners of a launched run, so that they all decide alike."""
+        if self.learners is None:
+            return float(value)
+        self.learners.average([mean := torch.as_tensor(value, device=self.device).detach().float().clone()])
+        return float(mean)
+
+    # What middleware call. These take observations and give actions in the env's own units.
 
     def collect(self, obs: Observations, **kwargs: Any) -> Batch:
         """Return an exploring `action` for each row, or the best with `greedy=True`, and further columns to record."""
-        return Batch(self._decide(self._explore, self._actor_for(obs := to_arrays(obs)), obs, **kwargs))
+        return Batch(self._inference.act(self, "collect", to_arrays(obs), **kwargs))
 
     def greedy(self, obs: Observations, mask: np.ndarray | None = None, state: RNNState | None = None) -> Batch:
         """Return each row's best `action` among those that `mask` allows, without drawing random numbers."""
-        return Batch(self._decide(self._exploit, self._actor_for(obs := to_arrays(obs)), obs, mask, state))
+        return Batch(self._inference.act(self, "greedy", to_arrays(obs), mask=mask, state=state))
 
     def on_arrays(self, method: ActingMethod, with_masks: bool = False) -> ArrayActor | None:
         """Return `collect` or `greedy` as a function on arrays, for the network as it is now, unless overridden."""
-        if getattr(getattr(self, method), "__func__", None) is not _STOCK_METHODS[method]:
-            return None
-        choose = self._explore if method == "collect" else self._exploit
-        if self.has_memory or self.masks.is_in_obs or with_masks:
-            return partial(self._decide, choose, self._actor())
-        return partial(choose, self._actor())
+        is_ours = getattr(getattr(self, method), "__func__", None) is getattr(Policy, method)
+        return self._inference.actor(self, method, with_masks) if is_ours else None
 
     def initial_state(self, rows: int) -> np.ndarray | None:
         """Return the RNN state at an episode's start, or None if the network is not recurrent."""
-        return np.zeros((rows, recurrent_encoder_of(self.model).state_size), np.float32) if self.has_memory else None
+        encoder = encoder_of(self.model) if self.has_memory else None
+        return None if encoder is None else np.zeros((rows, cast(RecurrentEncoder, encoder).state_size), np.float32)
 
     def next_state(self, obs: Observations, state: RNNState) -> Tensor:
         """Return the RNN state after these observations."""
-        return self._remembering(self._model_input(obs), state)[1].cpu()
+        return cast(Tensor, self._inference.network_input(self, obs, state)[1]).cpu()
 
-    @abstractmethod
     def value(self, obs: Observations, state: RNNState | None = None, mask: np.ndarray | None = None) -> Tensor:
         """Return the critic's estimate for each row, in reward units. Only Q values depend on the action `mask`."""
+        inputs, _ = self._inference.network_input(self, obs, state)
+        value = None if self.fast_path is None else self.fast_path.value(self, inputs)
+        if value is None:
+            allowed = self.masks.for_valuing(obs, mask)
+            with torch.no_grad():
+                value = self.state_value(inputs, None if allowed is None else to_device(allowed, self.device))
+        scale = self.connectors.reward_scale
+        return (value if scale == 1 else value / scale).reshape(-1).cpu()
 
-    @abstractmethod
     def learn(self, batch: Batch) -> Metrics | Sequence[Metrics]:
-        """Update on a batch, and return a dict of metrics, or a list with one for each update."""
-
-    @property
-    def updates(self) -> int:
-        return self._updates
+        """Update once on a sample and return its metrics; or for `epochs` on a rollout, and return a list of them."""
+        if self._is_on_policy:
+            return self._learner.learn_from_rollout(self, batch)
+        return self._learner.learn_from_sample(self, batch)
 
     def reset(self, env_ids: Sequence[int] | None = None) -> None:
         """Do nothing, because the caller holds each env's RNN state and passes it as `state`."""
 
     def set_step(self, env_step: int) -> None:
-        """Move the schedules to this env step. An optimizer that the user put in keeps its own rate."""
-        self._env_step = env_step
-        lr = self._lr(env_step)
-        if lr == 0 and self._updates and not self._has_warned_of_lr:
-            self._has_warned_of_lr = True
-            log.warning("The learning rate has decayed to 0 at env step %d: further updates change nothing.", env_step)
-        for name in self._optimizer_names:
-            if type(optimizer := getattr(self, name)) is FlatAdam:
-                optimizer.lr = lr
+        """Move the schedules to this env step. An optimizer that `make_optimizer` did not build keeps its own rate."""
+        self.env_step = env_step
+        self._learner.follow_schedules(self)
+
+    def compile(self, **options: Any) -> None:
+        """Act through `torch.compile`, with these options. Learning is not affected."""
+        self._inference.compiled_outputs = torch.compile(self.actor_outputs, **options)
+
+    @property
+    def fused(self) -> bool:
+        """Whether the next update takes the fused path."""
+        return self.fast_path is not None and self.fast_path.can_learn(self)
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "model": self.model.state_dict(),
-            "parts": {name: part.state_dict() for name, part in self._stateful_parts().items()},
-            "connectors": self.connectors.state_dict(),
-            "env_step": self._env_step,
-            "updates": self._updates,
-            "random": {
-                "act": self._act_rng.bit_generator.state,
-                "learn": self._learn_rng.bit_generator.state,
-                "dropout": self._dropout_state,
-            },
-        }
+        return policy_state.state_of(self, self._learner, self._attributes)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.connectors.load_state_dict(state.get("connectors", {}))
-        self.model.load_state_dict(state["model"])
-        for name, part in self._stateful_parts().items():
-            part.load_state_dict(state["parts"][name])
-        self._env_step, self._updates = state["env_step"], state["updates"]
-        self._act_rng.bit_generator.state = state["random"]["act"]
-        self._learn_rng.bit_generator.state = state["random"]["learn"]
-        self._dropout_state = state["random"]["dropout"].clone()
+        policy_state.load_into(self, self._learner, self._attributes, state)
+
+    def acting_state(self) -> ActingState:
+        return super().acting_state() | policy_state.further_acting_state(self, self._attributes)
+
+    def load_acting_state(self, state: ActingState) -> None:
+        super().load_acting_state(state)
+        policy_state.load_further_acting_state(self, self._attributes, state)
 
     def __getstate__(self) -> dict[str, Any]:
         # The fused path holds views of this instance's tensors, which a copy must not use.
-        return {**self.__dict__, "_fused": None, "_compiled_actor": None, "learners": None}
+        return {**self.__dict__, "fast_path": None, "_inference": Inference(), "learners": None}
 
-    @abstractmethod
-    def _configure(self, settings: Any) -> None:
-        """Read `cfg.policy`. Each algorithm annotates `settings` with its own class from `pipeline.config.schema`."""
+    def _finish_building(self, arguments: list[object]) -> None:
+        super()._finish_building(arguments)
+        self._attributes = Attributes(self, policy_state.BASE_ATTRIBUTES)
 
-    @abstractmethod
-    def _stock_network(self, inputs: int, settings: Any) -> nn.Module:
-        """Build the network for `inputs` features from `cfg.policy.model`, without its encoder."""
-
-    @abstractmethod
-    def _check_network(self, obs: NetworkInput) -> None:
-        """Raise if the network's outputs for `DUMMY_ROWS` rows are not as documented."""
-
-    @abstractmethod
-    def _build_learner(self) -> None:
-        """Make the optimizers and targets for the network's present parameters."""
-
-    @abstractmethod
-    def _actor_outputs(self, obs: NetworkInput) -> Sequence[Tensor]:
-        """Compute what acting needs from the network, such as logits or a mean action."""
-
-    @abstractmethod
-    def _explore(self, actor: ActorFunction, obs: Tree, **kwargs: Any) -> Columns:
-        """Choose the actions for `collect` from `actor(obs)`, and add the columns that learning needs."""
-
-    @abstractmethod
-    def _exploit(self, actor: ActorFunction, obs: Tree, mask: np.ndarray | None = None) -> Columns:
-        """Choose the actions for `greedy` from `actor(obs)`."""
-
-    def _decide(
-        self,
-        choose: Callable[..., Columns],
-        actor: ActorFunction,
-        obs: Tree,
-        mask: np.ndarray | None = None,
-        state: RNNState | None = None,
-        **kwargs: Any,
-    ) -> Columns:
-        """Find the mask and step the RNN, and then call `choose`, which is `_explore` or `_exploit`."""
-        mask, after = self.masks.for_acting(obs, mask), {}
-        if self.has_memory:
-            obs, next_state = self._remembering(self._model_input(obs), state)
-            after["next_state"] = next_state.numpy(force=True)
-        return {**choose(actor, obs, mask=mask, **kwargs), **after}
-
-    @torch.no_grad()
-    def _remembering(self, seen: Tensor | Batch, state: RNNState | None) -> tuple[Features, Tensor]:
-        """Step the RNN on the network's input `seen`, and return the features and the next state."""
-        state = self.initial_state(len(seen)) if state is None else state
-        features, next_state = recurrent_encoder_of(self.model).step(seen, torch.as_tensor(state, device=self.device))
-        return Features(features), next_state
-
-    def _seen(self, obs: Observations, state: RNNState | None) -> NetworkInput:
-        """Turn the observations of single steps into the network's input, through the RNN if there is one."""
-        return self._remembering(self._model_input(obs), state)[0] if self.has_memory else self._model_input(obs)
-
-    @torch.no_grad()
-    def _once_through_front(self, seen: NetworkInput) -> NetworkInput:
-        """Run the encoder once without a gradient, for the passes that must not train it."""
-        encoder = encoder_of(self.model)
-        return seen if encoder is None else Features(encoder(seen))
-
-    def _actor(self) -> ActorFunction:
-        """Return the quickest form of `_actor_outputs` on the env's arrays: the fused one if it applies, or torch's."""
-        if self._fused is None or self._compiled_actor is not None or not self._fused.can_act(self):
-            return self._torch_actor
-        fused: ActorFunction = self._fused.actor_outputs
-        to_model = self.connectors.env_to_model
-        return (lambda obs: fused(to_model.array("obs", obs))) if to_model.active_stages else fused
-
-    def _actor_for(self, obs: Tree) -> ActorFunction:
-        """Return `_actor()`, or torch's form if `obs` has other leading axes than rows, which only torch takes."""
-        shape = self.connectors.recorded_space.shape
-        return self._actor() if type(obs) is dict or shape is None or obs.ndim == len(shape) + 1 else self._torch_actor
-
-    def _torch_actor(self, obs: Tree) -> Sequence[np.ndarray]:
-        outputs_of = self._compiled_actor or self._actor_outputs
-        with torch.no_grad():
-            # Copies, because an output such as log_std may be a view of a parameter.
-            return [output.numpy(force=True).copy() for output in outputs_of(self._model_input(obs))]
-
-    def _outline(self) -> str | None:
-        """Describe the network's layers, so that `was_customized` notices when they are changed."""
-        return None if self.network_was_passed else repr(self.model)
-
-    def _build_fused(self) -> Guard | None:
-        """Build the algorithm's fused path, if it has one. Import it only here, because importing it loads numba."""
-        return None
-
-    def _stateful_parts(self) -> dict[str, Any]:
-        """Name the objects, besides the network and the connectors, whose state dicts go into a checkpoint."""
-        return {name: getattr(self, name) for name in self._optimizer_names}
-
-    def _keep_or_make(self, name: str, parameters: Sequence[Tensor], eps: float = 1e-8) -> Optimizer:
-        """Return the optimizer that the user has set as this attribute, or else a new `FlatAdam`."""
-        present: Optimizer | None = getattr(self, name, None)
-        if present is None or isinstance(present, FlatAdam):
-            return FlatAdam(parameters, self._lr(self._env_step), eps)
-        return present
-
-    def _model_input(self, obs: Observations | Features) -> Any:
-        """Apply the `env_to_model` stages, and move the result to the device. `Features` pass as they are."""
-        if type(obs) is Features:
-            return obs
-        to_model = self.connectors.env_to_model
-        if type(obs) is np.ndarray and not to_model.active_stages:
-            return self._on_device(obs)
-        obs = to_model.column("obs", obs)
-        return obs if self._on_cpu else map_tensors(self._on_device, obs)
-
-    def _on_device(self, data: Tensor | np.ndarray) -> Tensor:
-        return to_device(data, self.device)
-
-    def _env_action(self, action: np.ndarray) -> Tree:
-        to_env = self.connectors.model_to_env
-        return to_env.array("action", action) if to_env.active_stages else action
-
-    def _learner_input(self, batch: Batch | list[Batch]) -> Batch:
-        rows: Batch = self.connectors.learner(self._with_masks(batch))
-        return rows if self._on_cpu else rows.to(self.device)
-
-    def _own_rows(self, rows: int) -> slice:
-        return slice(None) if self.learners is None else self.learners.own_rows(rows)
-
-    def _with_masks(self, batch: Batch | list[Batch]) -> Batch | list[Batch]:
-        if isinstance(batch, list):
-            return [self.masks.for_learning(episode) for episode in batch]
-        return self.masks.for_learning(batch if type(batch) is Batch else Batch(batch))
-
-    def _replayed(self, sample: Batch) -> ReplayBatch:
-        rows = self._learner_input(as_single_steps(sample))
-        state_size = recurrent_encoder_of(self.model).state_size if self.has_memory else 0
-        return ReplayBatch(rows, self.learners, state_size, self.cfg.policy.get("nstep", 1), self.cfg.policy.gamma)
-
-    def _in_reward_units(self, value: Tensor) -> Tensor:
-        scale = self.connectors.reward_scale
-        return value if scale == 1 else value / scale
-
-    @contextmanager
-    def _training(self) -> Iterator[GradientSteps]:
-        """Enter train mode, with dropout on a random stream of its own. Call `finish` on the steps inside the block."""
-        parameters = list(self.model.parameters())
-        if len(parameters) != len(self._trained_parameters) or any(
-            map(operator.is_not, parameters, self._trained_parameters)
-        ):  # The user swapped layers, which the optimizer and targets would otherwise never see.
-            self._trained_parameters = parameters
-            self._build_learner()
-        outer_state = torch.get_rng_state()
-        torch.set_rng_state(self._dropout_state)
-        buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
-        self.model.train()
-        try:
-            with torch.enable_grad():
-                yield GradientSteps(self.learners)
-            if self.learners is not None:
-                self.learners.average([buffer for buffer, _ in buffers if buffer.is_floating_point()])
-        except TrainingError:  # Undo what the failed update's forward pass did to the batch statistics.
-            for buffer, before in buffers:
-                buffer.copy_(before)
-            raise
-        finally:
-            self.model.eval()
-            self._dropout_state = torch.get_rng_state()
-            torch.set_rng_state(outer_state)
-
-
-def _replaces_internals(kind: type) -> bool:
-    """Check whether a subclass overrides a private method, which the fused path would not call."""
-    stock = stock_class_of(kind)
-    private = [name for name in dir(stock) if name[0] == "_" != name[1] and callable(getattr(stock, name))]
-    return any(getattr(kind, name) is not getattr(stock, name) for name in private)
-
-
-_STOCK_METHODS = {"collect": Policy.collect, "greedy": Policy.greedy}
+    def _follow_new_weights(self) -> None:
+        self._learner.build(self)
+        self.fast_path = fast_path_for(self)

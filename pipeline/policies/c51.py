@@ -1,31 +1,15 @@
 """Categorical DQN (Bellemare et al., 2017): a distribution of returns over fixed atoms."""
 
+from typing import Annotated, Self
+
 import torch
+from pydantic import Field, model_validator
 from torch import Tensor
 
-from pipeline.config.schema.off_policy import C51Settings
+from pipeline.config import Real, Size
 from pipeline.data.batch import Batch
-from pipeline.policies.common.td_target import td_target
+from pipeline.models import td_target
 from pipeline.policies.dqn import DQNPolicy
-
-
-class C51Policy(DQNPolicy):
-    algorithm = "c51"
-    network_signature = "forward(obs) -> logits [rows, actions, atoms]"
-
-    def _configure(self, settings: C51Settings) -> None:  # type: ignore[override]
-        super()._configure(settings)
-        self._support = torch.linspace(settings.v_min, settings.v_max, settings.atoms, device=self.device)
-
-    def _expected(self, output: Tensor) -> Tensor:
-        return output.softmax(dim=-1) @ self._support
-
-    def _row_losses(self, batch: Batch, taken: Tensor, following: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the KL divergence from the projected target, as both the loss and the TD error."""
-        returns = td_target(batch, self._support[:, None].expand(-1, len(taken)), self._settings.gamma).T
-        target = projected(returns, following.softmax(dim=1), self._support)
-        divergence = (torch.xlogy(target, target) - target * taken.log_softmax(dim=1)).sum(dim=1)
-        return divergence, divergence
 
 
 def projected(returns: Tensor, probabilities: Tensor, support: Tensor) -> Tensor:
@@ -35,3 +19,45 @@ def projected(returns: Tensor, probabilities: Tensor, support: Tensor) -> Tensor
     to_above = probabilities * (position - below)
     result = torch.zeros_like(probabilities).scatter_add_(1, below.long(), probabilities - to_above)
     return result.scatter_add_(1, below.long() + 1, to_above)
+
+
+def categorical_loss(logits: Tensor, target: Tensor) -> Tensor:
+    """Compute each row's KL divergence of the logits' distribution from the target's. Both are [rows, atoms]."""
+    return (torch.xlogy(target, target) - target * logits.log_softmax(dim=1)).sum(dim=1)
+
+
+class C51Policy(DQNPolicy):
+    """C51 is DQN on a categorical distribution of returns, whose target is projected back onto the atoms."""
+
+    class Settings(DQNPolicy.Settings):
+        atoms: Annotated[Size, Field(ge=2)] = 101
+        """c51's fixed returns, or qrdqn's quantiles"""
+        v_min: Real = -100.0
+        """the lowest atom"""
+        v_max: Real = 100.0
+        """the highest atom. The two must span the discounted returns"""
+
+        @model_validator(mode="after")
+        def _has_a_range(self) -> Self:
+            if self.v_min >= self.v_max:
+                raise ValueError("v_min must lie below v_max")
+            return self
+
+    algorithm = "c51"
+    fixed_keys = ("policy.atoms", "policy.v_min", "policy.v_max")
+    network_signature = "forward(obs) -> logits [rows, actions, atoms]"
+
+    @property
+    def support(self) -> Tensor:
+        """The return that each atom stands for."""
+        return torch.linspace(self.settings.v_min, self.settings.v_max, self.settings.atoms, device=self.device)
+
+    def q_values(self, output: Tensor) -> Tensor:
+        return output.softmax(dim=-1) @ self.support
+
+    def row_losses(self, batch: Batch, taken: Tensor, following: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the KL divergence from the projected target, as both the loss and the TD error."""
+        support = self.support
+        returns = td_target(batch, support[:, None].expand(-1, len(taken)), self.settings.gamma).T
+        divergence = categorical_loss(taken, projected(returns, following.softmax(dim=1), support))
+        return divergence, divergence

@@ -6,35 +6,52 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline.config.schema.offline import CQLLearn
-from pipeline.data.batch import Batch, map_tensors
-from pipeline.models.encoders import Features, NetworkInput, encoder_of
-from pipeline.policies.common.critics import stacked
-from pipeline.policies.common.replay_batch import row_weights, weighted_mean
-from pipeline.policies.sac import SACPolicy
+from pipeline.config import CriticModel, OfflineSettings, Size, Weight
+from pipeline.data.batch import Batch
+from pipeline.models import concat_inputs, row_weights, squashed_gaussian, stacked, weighted_mean
+from pipeline.policies.sac import SACPolicy, SoftLearn
+
+
+def conservative_penalty(q: Tensor, drawn_q: Tensor, drawn_logp: Tensor, weight: Tensor | None) -> Tensor:
+    """Estimate mean(log integral exp Q(s, a) da - Q(s, data's a)) by importance sampling, summed over the critics.
+
+    `q` is [critics, rows]. `drawn_q` is [critics, draws * rows], for actions that were drawn with `drawn_logp`.
+    """
+    weighed = (drawn_q - drawn_logp).unflatten(1, (-1, q.shape[1]))
+    return weighted_mean(weighed.logsumexp(dim=1) - math.log(weighed.shape[1]) - q, weight).sum()
 
 
 class CQLPolicy(SACPolicy):
+    """CQL learns from a dataset, and adds to SAC's critic loss a penalty on the Q values of other actions."""
+
+    class Settings(OfflineSettings):
+        class Model(CriticModel, OfflineSettings.Model):
+            pass
+
+        class Learn(SoftLearn, OfflineSettings.Learn):
+            penalty_weight: Weight = 1.0
+            """of the conservative penalty"""
+            penalty_samples: Size = 4
+            """actions drawn for it, each from the actor and from a uniform"""
+
     algorithm = "cql"
-    _settings: CQLLearn
 
-    def _critic_penalty(self, batch: Batch, q: Tensor) -> Tensor:
-        """Estimate how far the log-sum-exp of Q over all actions lies above the Q values `q` of the data's actions.
+    def update_arguments(self, rows: int) -> dict[str, np.ndarray]:
+        rng, shape, draws = self.learn_rng, (rows, self.action_size), self.settings.learn.penalty_samples
+        return {
+            "next_noise": rng.standard_normal(shape, np.float32),
+            "drawn_noise": rng.standard_normal((draws * rows, self.action_size), np.float32),
+            "uniform": rng.uniform(-1, 1, (draws * rows, self.action_size)).astype(np.float32),
+            "noise": rng.standard_normal(shape, np.float32),
+        }
 
-        The estimate is by importance sampling, from the actor and from a uniform distribution.
-        """
-        draws, rows = self._settings.penalty_samples, q.shape[1]
-
-        def repeated(times: int) -> NetworkInput:
-            tiled: Tensor = map_tensors(lambda leaf: torch.cat([leaf] * times), inputs)
-            return tiled if encoder is None else Features(tiled)
-
-        encoder = encoder_of(self.model)
-        inputs = batch.obs if encoder is None else encoder(batch.obs)
+    def critic_loss(self, batch: Batch, q: Tensor, target: Tensor, drawn_noise: Tensor, uniform: Tensor) -> Tensor:  # type: ignore[override]
+        settings, td_loss, obs = self.settings.learn, super().critic_loss(batch, q, target), self.encode(batch.obs)
         with torch.no_grad():
-            own, own_logp = self._choose(repeated(draws))
-        uniform = self._on_device(self._learn_rng.uniform(-1, 1, own.shape).astype(np.float32))
-        logp = torch.cat([own_logp, torch.full_like(own_logp, -self._action_size * math.log(2))])
-        weighed = stacked(self.model.critic(repeated(2 * draws), torch.cat([own, uniform]))) - logp
-        soft_maximum = weighed.unflatten(1, (2 * draws, rows)).logsumexp(dim=1) - math.log(2 * draws)
-        return self._settings.penalty_weight * weighted_mean(soft_maximum - q, row_weights(batch)).sum()
+            outputs = self.actor_outputs(concat_inputs([obs] * settings.penalty_samples))
+            own, own_logp = squashed_gaussian(*outputs, noise=drawn_noise)
+        drawn_logp = torch.cat([own_logp, torch.full_like(own_logp, -self.action_size * math.log(2))])
+        drawn_q = self.model.critic(concat_inputs([obs] * 2 * settings.penalty_samples), torch.cat([own, uniform]))
+        return td_loss + float(settings.penalty_weight) * conservative_penalty(
+            q, stacked(drawn_q), drawn_logp, row_weights(batch)
+        )

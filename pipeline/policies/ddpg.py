@@ -1,13 +1,16 @@
 """Deep deterministic policy gradient (Lillicrap et al., 2016), with Gaussian exploration noise."""
 
-from pipeline.policies.td3 import TD3Policy
+from pipeline.policies.td3 import DeterministicSettings, TD3Policy
 
 
 class DDPGPolicy(TD3Policy):
-    """TD3 with one critic, no delay and no noise on the target's action."""
+    """DDPG is TD3 with one critic, no delay and no noise on the target's action."""
+
+    class Settings(DeterministicSettings):
+        pass
 
     algorithm = "ddpg"
-    _critics = 1
+    defaults = {"policy.model.critics": 1}
 
-    def _target_noise(self, rows: int) -> None:
-        return None
+    def update_arguments(self, rows: int) -> dict[str, object]:
+        return {"noise": None, "moves_actor": True}

@@ -2,84 +2,113 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pipeline.config.schema.common import ModelSettings
-from pipeline.config.schema.off_policy import DiscreteSACLearn
+from pipeline.config import Fraction
 from pipeline.data.batch import Batch
-from pipeline.data.trees import Columns, Tree
-from pipeline.models.distributions import RULED_OUT, Categorical, masked
-from pipeline.models.encoders import NetworkInput
-from pipeline.models.networks import Critics, mlp
-from pipeline.policies.base import DUMMY_ROWS, ActorFunction, RNNState
-from pipeline.policies.common.checks import expect_shape
-from pipeline.policies.common.critics import check_q_values
-from pipeline.policies.protocol import Observations
-from pipeline.policies.sac import SACPolicy
+from pipeline.models import (
+    Categorical,
+    Critics,
+    NetworkInput,
+    TensorOrArray,
+    eval_mode,
+    expect_q_values,
+    expect_shape,
+    masked,
+    mlp,
+    optional_column,
+    row_weights,
+    td_target,
+)
+from pipeline.policies.base import takes_arrays
+from pipeline.policies.sac import SACPolicy, soft_actor_loss
+
+
+def probabilities_and_logp(logits: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Return every action's probability [rows, actions], and the expected log-probability [rows]."""
+    logp = masked(logits, mask).log_softmax(dim=1)
+    return logp.exp(), (logp.exp() * logp.clamp(min=-1e30)).sum(dim=1)  # The clamp keeps 0 * -inf out.
+
+
+def expected_q(probabilities: Tensor, q_values: Sequence[Tensor]) -> Tensor:
+    """Average the lowest critic's Q values over the actions. Each argument's tensors are [rows, actions]."""
+    return (probabilities * torch.stack(list(q_values)).amin(dim=0)).sum(dim=1)
 
 
 class DiscreteSACPolicy(SACPolicy):
+    """Discrete SAC has an actor that gives logits, and critics that give every action's Q value."""
+
+    class Settings(SACPolicy.Settings):
+        class Learn(SACPolicy.Settings.Learn):
+            entropy_share: Fraction = 0.5
+            """without a `target_entropy`, it aims for this share of the most that the allowed actions can have"""
+
     algorithm = "discrete_sac"
+    action_kinds = ("discrete",)
+    defaults = {
+        "policy.random_collect_size": 1_000,
+        "policy.model.hidden_sizes": [64, 64],
+        "policy.collect.n_sample": 4,
+        "policy.learn.lr": 1e-3,
+        "policy.learn.batch_size": 64,
+        "policy.learn.tau": 0.02,
+        "policy.learn.alpha": 0.05,
+    }
     network_signature = (
         "two submodules that hold all its parameters: actor(obs) -> logits [rows, actions], "
         "and critic(obs) -> a tuple with the Q values [rows, actions] of each critic"
     )
-    _settings: DiscreteSACLearn
 
-    def _stock_network(self, inputs: int, settings: ModelSettings) -> nn.Module:
-        actor = mlp(inputs, settings.hidden_sizes, self._action_size, settings.activation)
-        return nn.ModuleDict({"actor": actor, "critic": Critics(inputs, settings, self._action_size)})
+    def build_model(self, inputs: int, settings: SACPolicy.Settings.Model) -> dict[str, nn.Module]:
+        return {"actor": mlp(inputs, self.action_size, settings), "critic": Critics(inputs, settings, self.action_size)}
 
-    def _check_network(self, obs: NetworkInput) -> None:
-        expect_shape("logits", self.model.actor(obs), (DUMMY_ROWS, self._action_size))
-        check_q_values(self.model.critic(obs), (DUMMY_ROWS, self._action_size))
+    def check_model(self, obs: NetworkInput, rows: int) -> None:
+        expect_shape("logits", self.model.actor(obs), (rows, self.action_size))
+        expect_q_values(self.model.critic(obs), (rows, self.action_size))
 
-    def _actor_outputs(self, obs: NetworkInput) -> Sequence[Tensor]:
+    def actor_outputs(self, obs: NetworkInput) -> tuple[Tensor]:  # type: ignore[override]
         return (self.model.actor(obs),)
 
-    def _explore(
-        self, actor: ActorFunction, obs: Tree, greedy: bool = False, mask: np.ndarray | None = None, **kwargs: Any
-    ) -> Columns:
-        if greedy:
-            return self._exploit(actor, obs, mask)
-        return {"action": self._env_action(Categorical().sample([masked(actor(obs)[0], mask)], self._act_rng))}
+    @takes_arrays
+    def best_action(self, outputs: Sequence[TensorOrArray], mask: TensorOrArray | None) -> TensorOrArray:
+        return Categorical().best([masked(outputs[0], mask)])
 
-    def _exploit(self, actor: ActorFunction, obs: Tree, mask: np.ndarray | None = None) -> Columns:
-        return {"action": self._env_action(masked(actor(obs)[0], mask).argmax(1))}
+    @takes_arrays
+    def explore(self, outputs: Sequence[np.ndarray], mask: np.ndarray | None, **kwargs: object) -> np.ndarray:
+        return Categorical().sample([masked(outputs[0], mask)], self.act_rng)
 
-    @torch.no_grad()
-    def value(self, obs: Observations, state: RNNState | None = None, mask: np.ndarray | None = None) -> Tensor:
+    def state_value(self, obs: NetworkInput, mask: Tensor | None) -> Tensor:
         """Return the lowest critic's Q value of the greedy action."""
-        inputs = self._seen(obs, state)
-        best = masked(self.model.actor(inputs).numpy(force=True), self.masks.for_valuing(obs, mask)).argmax(1)
-        choice = torch.eye(self._action_size, device=self.device)[best]
-        return self._in_reward_units(self._worth(self.model.critic, inputs, choice).cpu())
+        best = self.best_action(self.actor_outputs(obs), mask)
+        return torch.stack(self.model.critic(obs)).amin(dim=0).gather(1, best[:, None])
 
-    def _choose(self, obs: NetworkInput, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Return every action's probability, and the expected log-probability."""
-        logp = masked(self.model.actor(obs), mask).log_softmax(dim=1)
-        return logp.exp(), (logp.exp() * logp.clamp(min=RULED_OUT)).sum(dim=1)
+    def update_arguments(self, rows: int) -> dict[str, np.ndarray]:
+        return {}
 
-    def _worth(self, critic: nn.Module, obs: NetworkInput, choice: Tensor) -> Tensor:
-        return (choice * torch.stack(critic(obs)).amin(dim=0)).sum(dim=1)
+    def update(self, batch: Batch) -> dict[str, Tensor]:  # type: ignore[override]
+        """Update the critics, the actor and the temperature once."""
+        weight, alpha = row_weights(batch), self.temperature["log_alpha"].detach().exp()
+        mask, next_mask = optional_column(batch, "action_mask"), optional_column(batch, "next_action_mask")
+        with torch.no_grad(), eval_mode(self.model):
+            next_probabilities, next_logp = probabilities_and_logp(self.model.actor(batch.next_obs), next_mask)
+            next_q = expected_q(next_probabilities, self.target_critic(batch.next_obs))
+            # Discrete entropy is never negative, so uncentred, its bonus would be a reward for not ending episodes.
+            target = td_target(batch, next_q + alpha * (next_logp.mean() - next_logp), self.settings.gamma)
+        q = torch.stack([each.gather(1, batch.action.long()[:, None])[:, 0] for each in self.model.critic(batch.obs)])
+        critic_loss = self.critic_loss(batch, q, target)
+        self.gradient_step(self.critic_optimizer, critic_loss)
 
-    def _q_taken(self, batch: Batch) -> Tensor:
-        return torch.stack([q.gather(1, batch.action.long()[:, None])[:, 0] for q in self.model.critic(batch.obs)])
+        with eval_mode(self.model.critic):
+            with torch.no_grad():
+                obs = self.encode(batch.obs)
+            probabilities, logp = probabilities_and_logp(self.model.actor(obs), mask)
+            actor_loss = soft_actor_loss(expected_q(probabilities, self.model.critic(obs)), logp, alpha, weight)
+        self.gradient_step(self.actor_optimizer, actor_loss)
 
-    def _bonus(self, next_logp: Tensor) -> Tensor:
-        """Centre the entropy bonus on the batch's mean.
-
-        Discrete entropy is never negative, so the whole of it would reward the policy for not ending its episodes.
-        """
-        return next_logp.mean() - next_logp
-
-    def _entropy_goal(self, mask: Tensor | None) -> Tensor | float:
-        """Return `target_entropy` if it is set, and else a share of the allowed actions' largest entropy."""
-        if self._settings.target_entropy is not None:
-            return float(self._settings.target_entropy)
-        most = math.log(self._action_size) if mask is None else mask.sum(dim=1).log().mean()
-        return most * float(self._settings.entropy_share)
+        most_entropy = math.log(self.action_size) if mask is None else mask.sum(dim=1).log().mean()
+        entropy = self.update_temperature(logp, weight, most_entropy * self.settings.learn.entropy_share)
+        metrics = {"critic_loss": critic_loss, "actor_loss": actor_loss, "q_value": q.mean(), "entropy": entropy}
+        return metrics | {"alpha": alpha, "td_error": (q - target).abs().mean(dim=0)}

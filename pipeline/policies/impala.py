@@ -1,29 +1,41 @@
 """IMPALA (Espeholt et al., 2018): an actor-critic that corrects for stale collectors with V-trace."""
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from pipeline.data.batch import Batch, to_dict
+from pipeline.config import Positive
+from pipeline.data.batch import Batch
 from pipeline.policies.a2c import A2CPolicy
+from pipeline.policies.ppo import PPOPolicy
 
 
-class IMPALAPolicy(A2CPolicy):
+def vtrace_policy_loss(logp: Tensor, old_logp: Tensor, adv: Tensor, max_rho: float) -> Tensor:
+    """Compute -mean(min(rho, max_rho) * A * log pi(a | s)), where rho is the importance ratio. All are [rows].
+
+    Advantages are normalised before this, because doing so afterwards would push the policy away from the collectors'.
+    """
+    return -(logp * (adv * (logp.detach() - old_logp).exp().clamp(max=max_rho))).mean()
+
+
+class IMPALAPolicy(PPOPolicy):
     """IMPALA learns from the rollouts to which `vtrace_estimator` has added advantages and value targets."""
 
-    algorithm = "impala"
+    class Settings(A2CPolicy.Settings):
+        max_rho: Positive = 1.0
+        """V-trace's rho-bar: the upper limit of the importance weights"""
+        max_c: Positive = 1.0
+        """V-trace's c-bar: the upper limit of the trace coefficients"""
 
-    @torch.no_grad()
+    algorithm = "impala"
+    recipe = "middleware.recipes:impala"
+    defaults = {"policy.collect.n_sample": 256, "cluster.mode": "async"}
+
     def importance_ratio(self, batch: Batch) -> np.ndarray:
         """Return each action's probability now, divided by that when it was collected."""
-        unused = torch.zeros(len(batch))
-        rows = self._training_rows(Batch(to_dict(batch) | {"adv": unused, "value_target": unused}))
-        logp, _ = self._log_prob_and_entropy(self._present_outputs(batch), rows)
-        return np.asarray((logp - rows.logp).exp().numpy(force=True))
+        logp, old_logp = self.action_log_probs(batch)
+        return (logp - old_logp).exp().numpy(force=True)
 
-    def _weighed(self, adv: Tensor, log_ratio: Tensor) -> Tensor:
-        """Weight the advantages by the clipped importance ratio.
-
-        They are normalised before this, because doing so afterwards would push the policy away from the collectors'.
-        """
-        return adv * log_ratio.exp().clamp(max=self.cfg.policy.max_rho)
+    def policy_loss(
+        self, logp: Tensor, old_logp: Tensor, adv: Tensor, clip_ratio: float
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        return vtrace_policy_loss(logp, old_logp, adv, self.settings.max_rho), {}

@@ -2,14 +2,13 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal, cast
+from typing import Any, ClassVar, Literal, cast
 
 import numpy as np
 from gymnasium import spaces
 from torch import nn
 
-from pipeline.config.loading import as_config
-from pipeline.config.schema.multi_agent import TeamSettings
+from pipeline.config import OnPolicySettings, TeamSettings
 from pipeline.config.validated import Config
 from pipeline.connectors import AgentToModuleMapping, Connectors
 from pipeline.data import trees
@@ -18,23 +17,34 @@ from pipeline.data.spaces import Space
 from pipeline.data.trees import Columns, Tree
 from pipeline.kernel.errors import ConfigError, UsageError
 from pipeline.policies.common.checks import check_no_history_stages
-from pipeline.policies.common.subclassing import stock_class_of
+from pipeline.policies.configured import ConfiguredPolicy
 from pipeline.policies.ppo import PPOPolicy
 from pipeline.policies.protocol import ActingMethod, Observations
-from pipeline.policies.stock import StockPolicy
+from pipeline.system.object_names import name_for
 
 # Takes a policy, rows and each trajectory's last index, and adds `adv` and `value_target` by that policy's critic.
 Estimate = Callable[[PPOPolicy, Batch, Sequence[int]], Batch]
 
 
-class IPPOPolicy(StockPolicy):
+class IPPOPolicy(ConfiguredPolicy):
     """A team that acts on joint observations.
 
     `mapping` assigns each agent to a module, and `members` has the PPO policy of each module.
     """
 
+    class Settings(TeamSettings):
+        class Model(OnPolicySettings.Model):
+            pass
+
+        class Collect(OnPolicySettings.Collect):
+            pass
+
+        class Learn(PPOPolicy.Settings.Learn):
+            pass
+
     algorithm = "ippo"
-    network_was_passed = False
+    fixed_keys = ("policy.modules", *PPOPolicy.fixed_keys)
+    member_class: ClassVar[type[PPOPolicy]] = PPOPolicy
     masks = None  # Each agent's mask is in its part of the joint observation.
     has_memory = False  # Only the members have `value` and `next_state`.
     observation_space: Any  # Both are Dict spaces with a part for each agent.
@@ -49,18 +59,18 @@ class IPPOPolicy(StockPolicy):
         *,
         connectors: Connectors | None = None,
     ) -> None:
-        self.cfg, self.observation_space, self.action_space = as_config(cfg), observation_space, action_space
-        if self.cfg.policy.type != self.algorithm:
-            raise ConfigError(f"policy.type: the config is for {self.cfg.policy.type}. Set it to {self.algorithm}.")
+        self._accept_config(cfg)
+        self.observation_space, self.action_space = observation_space, action_space
         if model is not None or connectors is not None:
             raise ConfigError("Each module builds its own: use policy.model.network and policy.connectors.")
         self.mapping = AgentToModuleMapping(_modules(self.cfg.policy.modules, observation_space, action_space))
         self.members: dict[str, PPOPolicy] = {}
         for module in self.mapping.agents:
-            self._add_members(module)
+            self.add_members(module)
         self.model = nn.ModuleList(member.model for member in self.members.values())
         self.connectors = _AllConnectors(self.members)
         self.device = next(iter(self.members.values())).device
+        self._note_network()
 
     @property
     def updates(self) -> int:
@@ -68,8 +78,7 @@ class IPPOPolicy(StockPolicy):
 
     @property
     def was_customized(self) -> bool:
-        is_subclassed = type(self) is not stock_class_of(type(self))
-        return is_subclassed or any(member.was_customized for member in self.members.values())
+        return super().was_customized or any(member.was_customized for member in self.members.values())
 
     def initial_state(self, rows: int) -> Columns | None:
         if not self.cfg.policy.model.recurrent:
@@ -99,7 +108,7 @@ class IPPOPolicy(StockPolicy):
         for module in self.mapping.agents:
             rows, ends = self.mapping.rows_of(module, joint, end_idx)
             if len(rows):
-                found |= self._estimated(module, rows, ends, joint, estimate)
+                found |= self.estimated(module, rows, ends, joint, estimate)
         return found
 
     def learn(self, batches: Mapping[str, Batch]) -> list[dict[str, float]]:
@@ -108,11 +117,11 @@ class IPPOPolicy(StockPolicy):
         metrics = []
         for name, rows in batches.items():
             self.members[name].learners = self.learners
-            metrics += self._reported(name, self.members[name].learn(rows))
+            metrics += self.reported(name, cast(list[dict[str, float]], self.members[name].learn(rows)))
         return metrics
 
     def state_dict(self) -> dict[str, Any]:
-        """Return `model` and `connectors` as any stock policy does, and the rest of each member's state."""
+        """Return `model` and `connectors` as any policy does, and the rest of each member's state."""
         members = {name: member.state_dict() for name, member in self.members.items()}
         for state in members.values():
             del state["model"], state["connectors"]
@@ -124,32 +133,43 @@ class IPPOPolicy(StockPolicy):
             shared = {"model": member.model.state_dict(), "connectors": state["connectors"][name]}
             member.load_state_dict(state["members"][name] | shared)
 
-    def _add_members(self, module: str) -> None:
-        self.members[module] = self._member(self._seen_by(module), self.action_space[self.mapping.agents[module][0]])
+    def add_members(self, module: str) -> None:
+        """Add the policies that act and learn for this module to `members`."""
+        self.members[module] = self.make_member(self.seen_by(module), self.action_space[self.mapping.agents[module][0]])
 
-    def _estimated(
+    def estimated(
         self, module: str, rows: Batch, ends: Sequence[int], joint: Batch, estimate: Estimate
     ) -> dict[str, Batch]:
+        """Return the rows, with their advantages, that each of a module's members learns from."""
         return {module: estimate(self.members[module], rows, ends)}
 
-    def _reported(self, member: str, updates: list[dict[str, float]]) -> list[dict[str, float]]:
+    def reported(self, member: str, updates: list[dict[str, float]]) -> list[dict[str, float]]:
         """Prefix each metric with its module's name, if there are several modules."""
         prefix = f"{member.partition('/')[0]}/" if len(self.mapping.agents) > 1 else ""
         return [{prefix + name: value for name, value in update.items()} for update in updates]
 
-    def _seen_by(self, module: str) -> Space:
+    def seen_by(self, module: str) -> Space:
         """Return a module's observation space, which includes the agent's number if agents share the module."""
         agents = self.mapping.agents[module]
         own: Space = self.observation_space[agents[0]]["obs"]
         return spaces.Dict(agent=spaces.Discrete(len(agents)), obs=own) if len(agents) > 1 else own
 
-    def _member(self, seen: Space, actions: Space, edit: Callable[[TeamSettings], object] = id) -> PPOPolicy:
+    def make_member(self, seen: Space, actions: Space, edit: Callable[[Any], object] = id) -> PPOPolicy:
+        """Build a member for these spaces, on a copy of the config whose `policy` section `edit` may change."""
         cfg = copy.deepcopy(self.cfg)
-        cfg.policy.type, cfg.seed = "ppo", cfg.seed * 1000 + len(self.members)
-        edit(cast(TeamSettings, cfg.policy))
-        member = PPOPolicy(cfg, seen, actions)
+        cfg.policy.type, cfg.seed = name_for(self.member_class), cfg.seed * 1000 + len(self.members)
+        cfg.init_from, cfg.recipe = None, "middleware.recipes:on_policy"
+        is_numbered = isinstance(seen, spaces.Dict) and seen.keys() == {"agent", "obs"}
+        if is_numbered and (keys := cfg.policy.model.get("actor_keys")):
+            cfg["policy"]["model"]["actor_keys"] = ["agent", *(f"obs.{key}" for key in keys)]
+        edit(cfg.policy)
+        member = self.member_class(cfg, seen, actions)
         check_no_history_stages(member.connectors, self.algorithm)
         return member
+
+    def _follow_new_weights(self) -> None:
+        for member in self.members.values():
+            member._follow_new_weights()
 
     def _act(self, method: ActingMethod, obs: Columns, state: Batch | Tree = None, **kwargs: Any) -> Columns:
         result: Columns = {"action": {}, "outputs": {}, "next_state": {}}

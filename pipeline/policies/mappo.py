@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from pipeline.config.schema.multi_agent import TeamSettings
 from pipeline.data import trees
 from pipeline.data.batch import Batch, to_arrays
 from pipeline.data.trees import Columns, Tree
@@ -23,14 +22,14 @@ class MAPPOPolicy(IPPOPolicy):
         """Build the critic's input from an agent's observations, as its module takes them, and the joint ones."""
         return {"own": own, "team": {agent: _public(part) for agent, part in joint_obs.items()}}
 
-    def _add_members(self, module: str) -> None:
-        seen, actions = self._seen_by(module), self.action_space[self.mapping.agents[module][0]]
+    def add_members(self, module: str) -> None:
+        seen, actions = self.seen_by(module), self.action_space[self.mapping.agents[module][0]]
         team: Any = {agent: spaces.Dict(_public(part)) for agent, part in self.observation_space.items()}
-        self.members[module] = self._member(seen, actions, _as_actor)
+        self.members[module] = self.make_member(seen, actions, _as_actor)
         central = spaces.Dict(own=seen, team=spaces.Dict(team))
-        self.members[f"{module}/critic"] = self._member(central, spaces.Discrete(1), _as_critic)
+        self.members[f"{module}/critic"] = self.make_member(central, spaces.Discrete(1), _as_critic)
 
-    def _estimated(
+    def estimated(
         self, module: str, rows: Batch, ends: Sequence[int], joint: Batch, estimate: Estimate
     ) -> dict[str, Batch]:
         own, whole = to_arrays(rows), to_arrays(joint)
@@ -48,26 +47,28 @@ class MAPPOPolicy(IPPOPolicy):
         self.members[module].connectors.update(rows, ends)
         return {module: rows, f"{module}/critic": valued}
 
-    def _reported(self, member: str, updates: list[dict[str, float]]) -> list[dict[str, float]]:
+    def reported(self, member: str, updates: list[dict[str, float]]) -> list[dict[str, float]]:
         is_critic = member not in self.mapping.agents
         trained: list[dict[str, float]] = [
             {name: each for name, each in update.items() if (name == "value_loss") == is_critic} for update in updates
         ]
-        return super()._reported(member, trained)
+        return super().reported(member, trained)
 
 
 def _public(part: Any) -> dict[str, Any]:
     return {"active": part["active"], "obs": part["obs"]}
 
 
-def _as_actor(settings: TeamSettings) -> None:
-    settings.learn.value_weight = 0.0
+def _as_actor(settings: Any) -> None:
+    settings.learn.update(value_weight=0.0, value_clip=None, critic_lr=None)
 
 
-def _as_critic(settings: TeamSettings) -> None:
+def _as_critic(settings: Any) -> None:
     """Edit a module's settings into those of its central critic."""
     settings.action_mask = None
-    settings.model.recurrent, settings.model.network, settings.model.kwargs = None, None, {}
+    settings.model.update(recurrent=None, network=None, encoder=None, kwargs={}, actor_keys=None)
+    learn = settings.learn
+    learn.update(lr=learn.get("critic_lr") or learn.lr, critic_lr=None, target_kl=None, adaptive_kl=None)
     # The user's own stages and named parts are made for an agent's observations.
     stages: Any = settings.connectors
     normalizes = any(stage["type"] == "normalize_observations" for stage in stages.env_to_model)

@@ -4,7 +4,7 @@ The built-in policies implement it. `adapter.adapt` makes any object with `colle
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, Literal, Protocol, TypedDict, runtime_checkable
+from typing import Any, Literal, NotRequired, Protocol, TypedDict, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -33,6 +33,8 @@ class PolicyDescription(TypedDict):
     network_was_passed: bool
     was_customized: bool
     connectors: dict[str, list[dict[str, Any] | None]] | None
+    policy_class: NotRequired[str | None]  # A subclass that was built by hand on its parent's config.
+    class_takes_network: NotRequired[bool]  # The caller passed that class a `model=`.
 
 
 class PolicyConnectors(Protocol):
@@ -143,6 +145,8 @@ class PolicyProtocol(Protocol):
         """List the objects whose state dicts together are the policy's state."""
 
     def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any) -> None: ...
 
     # Many nodes.
 

@@ -3,21 +3,10 @@
 import torch
 from torch import Tensor
 
+from pipeline.config import Size
 from pipeline.data.batch import Batch
-from pipeline.policies.common.td_target import td_target
+from pipeline.models import td_target
 from pipeline.policies.dqn import DQNPolicy
-
-
-class QRDQNPolicy(DQNPolicy):
-    algorithm = "qrdqn"
-    network_signature = "forward(obs) -> quantiles [rows, actions, atoms]"
-
-    def _expected(self, output: Tensor) -> Tensor:
-        return output.mean(dim=-1)
-
-    def _row_losses(self, batch: Batch, taken: Tensor, following: Tensor) -> tuple[Tensor, Tensor]:
-        losses = quantile_huber(taken, td_target(batch, following.T, self._settings.gamma).T)
-        return losses, losses
 
 
 def quantile_huber(quantiles: Tensor, targets: Tensor) -> Tensor:
@@ -29,3 +18,21 @@ def quantile_huber(quantiles: Tensor, targets: Tensor) -> Tensor:
     estimate, target = torch.broadcast_tensors(quantiles[:, :, None], targets[:, None])
     huber = torch.nn.functional.huber_loss(estimate, target, reduction="none")
     return (torch.where(target < estimate, 1 - levels, levels) * huber).mean(dim=2).sum(dim=1)
+
+
+class QRDQNPolicy(DQNPolicy):
+    """QR-DQN is DQN on the quantiles of the return, which it learns by quantile regression."""
+
+    class Settings(DQNPolicy.Settings):
+        atoms: Size = 32
+
+    algorithm = "qrdqn"
+    fixed_keys = ("policy.atoms",)
+    network_signature = "forward(obs) -> quantiles [rows, actions, atoms]"
+
+    def q_values(self, output: Tensor) -> Tensor:
+        return output.mean(dim=-1)
+
+    def row_losses(self, batch: Batch, taken: Tensor, following: Tensor) -> tuple[Tensor, Tensor]:
+        losses = quantile_huber(taken, td_target(batch, following.T, self.settings.gamma).T)
+        return losses, losses

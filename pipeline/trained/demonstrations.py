@@ -43,7 +43,7 @@ def record_demonstrations(
     ):
         if isinstance(trained, TrainedTeam):
             raise UsageError(f"{run_dir} holds a team, and a dataset holds one agent's steps. Record a single agent.")
-        policy = trained.policy
+        policy = trained.adapted
         for part in adapt(policy).checkpointed_objects() if sample else ():
             if hasattr(part, "state_dict") and hasattr(part, "load_state_dict"):
                 part.load_state_dict(_reseeded(part.state_dict(), seed))

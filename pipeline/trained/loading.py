@@ -1,13 +1,16 @@
 """Loads a trained policy from a run directory."""
 
+import copy
+import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from pipeline.config.schema.common import Family
-from pipeline.config.validated import Config, family_of
+from pipeline.config.algorithms import algorithm_class
+from pipeline.config.validated import Config
 from pipeline.config.validation import with_defaults
 from pipeline.connectors import Connectors, NormalizeRewards
 from pipeline.connectors.from_config import connectors_from
@@ -15,10 +18,12 @@ from pipeline.data.spaces import (
     from_plain,
 )
 from pipeline.kernel.errors import UsageError
+from pipeline.models.optimizers import Optimizer
+from pipeline.policies.adapter import adapt
 from pipeline.policies.base import Policy
 from pipeline.policies.ippo import IPPOPolicy
 from pipeline.policies.protocol import PolicyDescription
-from pipeline.policies.registry import make_policy
+from pipeline.policies.registry import build_policy
 from pipeline.runs.checkpoints.numbered import newest_whole
 from pipeline.runs.directory import check_is_run
 from pipeline.trained.policy import TrainedPolicy
@@ -50,35 +55,33 @@ def policy_of(
     path = run.path
     components = _components(path, best)
     description = run.with_local_names(components.get("policy_description"))
-    if description is None or description["was_customized"]:
-        raise UsageError(
-            f"{path} holds a policy that your code defined or changed, which rlpipe can't rebuild. Build it, "
-            "and give its load_state_dict the result of pipeline.load_policy_state(run_dir)."
-        )
-    if description["network_was_passed"] and model is None:
+    if description is None:
+        raise _not_rebuildable(path)
+    cfg = Config({**with_defaults(run.config), "device": "cpu", "threads": None, "fused": False, "init_from": None})
+    subclass = _stored_subclass(path, description, has_model=model is not None)
+    if description["class_takes_network" if subclass else "network_was_passed"] and model is None:
         raise UsageError(
             f"{path} was trained with a network passed as model=. Pass one like it: load_policy(run_dir, model=...). "
             'To load without that, name it in the config as policy.model.network="module:Class".'
         )
-    cfg = Config({**with_defaults(run.config), "device": "cpu", "threads": None, "fused": False})
-    spaces_of_run = from_plain(description["observation_space"]), from_plain(description["action_space"])
-    if family_of(cfg) is Family.MULTI_AGENT:
-        team = make_policy(cfg, *spaces_of_run, model, connectors=connectors)
-        assert isinstance(team, IPPOPolicy)
-        team.load_state_dict(components["policy"])
-        return TrainedTeam(team)
-    cfg["policy"]["connectors"] = {}
-    if connectors is not None:
-        _add_reward_scale(connectors, description)
-    policy = make_policy(cfg, *spaces_of_run, model, connectors=connectors or _rebuilt_connectors(path, description))
-    assert isinstance(policy, Policy)
-    stored, own = components["policy"].get("connectors", {}), policy.connectors.state_dict()
-    # Learner stages that were left out do not change how it acts.
-    policy.connectors.load_state_dict(
-        {key: each for key, each in stored.items() if key in own or key[:8] != "learner."}
-    )
+    algorithm = subclass or algorithm_class(cfg.policy.type)
+    spaces = from_plain(description["observation_space"]), from_plain(description["action_space"])
+    if not issubclass(algorithm, Policy):
+        whole = build_policy(algorithm, cfg, *spaces, model, connectors=connectors)
+        adapt(whole).load_state_dict(components["policy"])
+        return TrainedTeam(whole) if isinstance(whole, IPPOPolicy) else TrainedPolicy(whole)
+    policy = None
+    if connectors is None and algorithm.__init__ is not Policy.__init__:  # Its constructor may add stages of its own.
+        policy = build_policy(algorithm, copy.deepcopy(cfg), *spaces, model)
+    if policy is None or _acting_stages(policy.connectors.describe()) != _acting_stages(description["connectors"]):
+        cfg["policy"]["connectors"] = {}
+        if connectors is not None:
+            _add_reward_scale(connectors, description)
+        policy = build_policy(
+            algorithm, cfg, *spaces, model, connectors=connectors or _rebuilt_connectors(path, description)
+        )
     try:
-        policy.model.load_state_dict(components["policy"]["model"])
+        policy.load_state_dict(_for_acting(components["policy"], policy))
     except RuntimeError as error:
         raise UsageError(f"The network does not fit the weights in {path}: {error}") from error
     return TrainedPolicy(policy)
@@ -87,6 +90,48 @@ def policy_of(
 def load_policy_state(run_dir: str | os.PathLike[str], *, best: bool = False) -> Any:
     """Return what the policy's `state_dict` returned when the newest or the `best` checkpoint was saved."""
     return _components(Path(run_dir).expanduser(), best)["policy"]
+
+
+def _stored_subclass(path: Path, description: PolicyDescription, *, has_model: bool) -> type | None:
+    """Return the subclass that a script built by hand on its parent's config; or None if the parent is to serve."""
+    name, parent_acts_alike = description.get("policy_class"), not description["was_customized"]
+    if name is None or (parent_acts_alike and has_model):
+        if parent_acts_alike:
+            return None
+        raise _not_rebuildable(path)
+    try:
+        return algorithm_class(name)
+    except UsageError as error:
+        if parent_acts_alike:
+            return None
+        raise UsageError(f"{path} was trained with a subclass that acts in its own way. {error}") from error
+
+
+def _not_rebuildable(path: Path) -> UsageError:
+    return UsageError(
+        f"{path} holds a policy that your code defined or changed, which rlpipe can't rebuild. Build it, and give its "
+        "load_state_dict the result of pipeline.load_policy_state(run_dir). Next time, name its class in policy.type."
+    )
+
+
+def _for_acting(state: dict[str, Any], policy: Policy) -> dict[str, Any]:
+    """Return the stored state with the policy's own in place of what only learning needs, which need not fit."""
+    own = policy.state_dict()
+    parts = {name: each for name, each in state["parts"].items() if name in own["parts"]}
+    for_learning = [name for name in parts if isinstance(getattr(policy, name), Optimizer)]
+    stages = {
+        key: each
+        for key, each in state.get("connectors", {}).items()
+        if key in own["connectors"] or key[:8] != "learner."
+    }
+    return state | {
+        "parts": own["parts"] | {name: parts[name] for name in parts.keys() - for_learning},
+        "connectors": stages,
+    }
+
+
+def _acting_stages(stages: Mapping[str, object] | None) -> object:
+    return stages and json.dumps([stages["env_to_model"], stages["model_to_env"]], sort_keys=True)
 
 
 def _add_reward_scale(connectors: Connectors, description: PolicyDescription) -> None:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 import torch
@@ -12,10 +12,13 @@ from pipeline.config.validated import Config
 from pipeline.connectors.history import History
 from pipeline.data import trees
 from pipeline.data.batch import to_arrays, to_tensors
-from pipeline.data.spaces import Space
+from pipeline.data.spaces import Space, example_rows
 from pipeline.envs.timestep import Ready
 from pipeline.kernel.errors import UsageError
 from pipeline.policies.acting import PolicyRunner
+from pipeline.policies.adapter import adapt
+from pipeline.policies.base import Policy
+from pipeline.policies.common.privileged import actors_space
 from pipeline.policies.protocol import ActingMethod, PolicyProtocol
 from pipeline.runs.checkpoints.encoding import encode
 from pipeline.trained.evaluation import final_exploration
@@ -38,12 +41,17 @@ class LoadedPolicy(PolicyProtocol, Protocol):
 class TrainedPolicy:
     """Acts on one raw observation or on a batch, in which each row has its own RNN state and frame stack.
 
-    `policy` is the batched policy underneath.
+    `policy` is the batched policy underneath, and `adapted` the same as a `PolicyProtocol`.
     """
 
-    def __init__(self, policy: LoadedPolicy) -> None:
+    def __init__(self, policy: Any) -> None:
         self.policy = policy
-        self._episodes = _Episodes(policy, 1)
+        self.adapted = adapted = cast(LoadedPolicy, adapt(policy))
+        self.acting_space = adapted.observation_space  # What `act` can't do without.
+        if isinstance(policy, Policy):
+            settings = policy.settings
+            self.acting_space = actors_space(settings.model, policy.observation_space, settings.get("action_mask"))
+        self._episodes = _Episodes(adapted, 1)
 
     def act(
         self,
@@ -63,20 +71,20 @@ class TrainedPolicy:
             reward: That of the step that led here, for a policy that is given previous rewards.
             sample: Draw the action as training does, instead of taking the greedy one.
         """
-        if agent is not None and not self.policy.cfg.get("self_play"):
+        if agent is not None and not self.adapted.cfg.get("self_play"):
             raise UsageError("This policy was trained for a single agent: leave out agent=.")
-        rows = observation_rows(self.policy.observation_space, obs)
+        rows = self._rows_to_act_on(obs)
         kwargs, episodes = self._mask_kwargs(mask, rows), self._episodes_for(rows)
         self._episodes = episodes
         action = episodes.act("collect" if sample else "greedy", rows.obs, reward, kwargs)
-        return rows.as_given(self.policy.action_space, action)
+        return rows.as_given(self.adapted.action_space, action)
 
     def value(self, obs: object, *, mask: object = None, reward: ArrayLike | None = None) -> Any:
         """Return the critic's estimate, in reward units, for the observation last acted on or for the one after it.
 
         It is a float for one observation, and an array for a batch.
         """
-        rows = observation_rows(self.policy.observation_space, obs)
+        rows = observation_rows(self.adapted.observation_space, obs)
         values = self._episodes_for(rows).value(rows.obs, reward, self._mask_kwargs(mask, rows))
         return values if rows.is_batch else float(values[0])
 
@@ -88,10 +96,19 @@ class TrainedPolicy:
         self._episodes.end(rows)
 
     def state_dict(self) -> dict[str, torch.Tensor]:
-        return tensors_of(self.policy.state_dict())
+        return tensors_of(self.adapted.state_dict())
+
+    def _rows_to_act_on(self, obs: object) -> Rows:
+        """Read the observations, and fill in the parts that they may lack because only the critic sees them."""
+        space = self.adapted.observation_space
+        try:
+            return observation_rows(space, obs)
+        except UsageError:
+            rows = observation_rows(self.acting_space, obs)
+        return rows._replace(obs=example_rows(space, rows.size) | rows.obs)
 
     def _mask_kwargs(self, mask: object, rows: Rows) -> dict[str, np.ndarray]:
-        return {} if mask is None else {"mask": mask_rows(self.policy.action_space, mask, rows)}
+        return {} if mask is None else {"mask": mask_rows(self.adapted.action_space, mask, rows)}
 
     def _episodes_for(self, rows: Rows) -> "_Episodes":
         if (before := len(self._episodes.first)) == rows.size:
@@ -101,7 +118,7 @@ class TrainedPolicy:
                 f"This policy remembers an episode for each of {before} rows, but got {rows.size}. "
                 "Keep the batch's size, or call reset() first."
             )
-        return _Episodes(self.policy, rows.size)
+        return _Episodes(self.adapted, rows.size)
 
 
 def tensors_of(state: object) -> dict[str, torch.Tensor]:

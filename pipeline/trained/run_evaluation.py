@@ -38,7 +38,7 @@ def score_run(
     `overrides` change the env, and `trust` is that of `load_policy`.
     """
     with policy_and_env(run_dir, episodes, best=best, overrides=overrides, trust=trust) as (trained, env):
-        return evaluate(trained.policy, env, episodes, first_env_seed(seed))
+        return evaluate(trained.adapted, env, episodes, first_env_seed(seed))
 
 
 @contextmanager
@@ -51,12 +51,12 @@ def policy_and_env(
         trained = policy_of(run, best=best)
         # Loading leaves torch its thread for each core, and those would spin while other runs need the cores.
         torch.set_num_threads(allowed_threads(run.config.get("threads") or 1))
-        cfg = changes.applied_to(trained.policy.cfg)
+        cfg = changes.applied_to(trained.adapted.cfg)
         run.register_env(cfg)
         startup.end()
         cfg.eval.episodes = episodes
         if cfg.eval.num_envs is None and cfg.env.type in ("serial", "vector"):
             cfg.eval.num_envs = 10
         with closing(make_env_manager(cfg, evaluation=True)) as env:
-            changes.check_fit(trained.policy, env)
+            changes.check_fit(trained.adapted, env)
             yield trained, env

@@ -20,7 +20,7 @@ class TrainedTeam:
     """Acts for a team's agents, with an RNN state for each. `policy` is the batched policy underneath."""
 
     def __init__(self, policy: IPPOPolicy) -> None:
-        self.policy = policy
+        self.policy = self.adapted = policy
         self._agents = {
             agent: TrainedPolicy(policy.members[module]) for agent, module in policy.mapping.modules.items()
         }

@@ -1,4 +1,4 @@
-from pipeline.config.schema.algorithms import SCHEMAS
+from pipeline.config.algorithms import built_in_schemas
 from pipeline.config.schema.fields import ScheduleSettings
 from pipeline.config.validation import valid_keys
 from tests.support.helpers import ROOT, python
@@ -17,7 +17,7 @@ def test_every_key_has_a_description():
 
 
 def test_every_key_that_is_accepted_is_listed():
-    keys = {key for schema in SCHEMAS.values() for key in valid_keys(schema)}
+    keys = {key for schema in built_in_schemas().values() for key in valid_keys(schema)}
     keys -= {key.replace("replay.", "replay.members.") for key in keys}  # A member has the buffer's own keys.
     schedules = {key.removesuffix(".fraction") for key in keys if key.endswith(".fraction")}
     keys -= {f"{key}.{part}" for key in schedules for part in ScheduleSettings.model_fields}

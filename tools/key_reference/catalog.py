@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import inspect
+import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
@@ -11,7 +12,7 @@ from typing import Any, Literal, get_args
 
 from pydantic.fields import FieldInfo
 
-from pipeline.config.schema.algorithms import SCHEMAS
+from pipeline.config.algorithms import built_in_schemas
 from pipeline.config.schema.env_managers import ENV_MANAGERS
 from pipeline.config.schema.fields import ImportPath, Section
 from pipeline.config.schema.options import config_mark, constructor_options
@@ -28,7 +29,7 @@ class Key:
 
 def all_keys() -> list[Key]:
     keys: dict[str, Key] = {}
-    for algorithm, schema in SCHEMAS.items():
+    for algorithm, schema in built_in_schemas().items():
         for name, owner, info, description in _walk(schema, "", algorithm):
             key = keys.setdefault(name, Key(name))
             key.fields[owner] = info
@@ -81,7 +82,9 @@ def _descriptions(section: type) -> dict[str, str]:
     found: dict[str, str] = {}
     for base in (each for each in section.__bases__ if each.__module__.startswith("pipeline.")):
         found |= _descriptions(base)
-    definition: Any = ast.parse(inspect.getsource(section)).body[0]
+    if section.__module__ == built_in_schemas.__module__:  # It was made to change a default, and has no source.
+        return found
+    definition: Any = ast.parse(textwrap.dedent(inspect.getsource(section))).body[0]
     for pair in pairwise(definition.body):
         match pair:
             case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):

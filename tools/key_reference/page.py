@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from pipeline.config.schema.algorithms import SCHEMAS
+from pipeline.config.algorithms import built_in_schemas
 from pipeline.config.schema.common import Family
 from pipeline.config.schema.fields import (
     Device,
@@ -21,8 +21,9 @@ from pipeline.config.schema.fields import (
 from pipeline.config.schema.replay import SamplerSettings
 from tools.key_reference.catalog import Key, all_keys, is_section
 
+_SCHEMAS = built_in_schemas()
 _FAMILIES = {
-    title: [name for name, schema in SCHEMAS.items() if schema.family in families]
+    title: [name for name, schema in _SCHEMAS.items() if schema.family in families]
     for title, families in {
         "on-policy": (Family.ON_POLICY, Family.MULTI_AGENT),
         "off-policy": (Family.OFF_POLICY,),
@@ -80,7 +81,7 @@ def _row(key: Key) -> str:
 
 
 def _title_for(key: Key) -> str:
-    is_common = len(key.fields) == len(SCHEMAS) and len(_owners_by(_default, key)) == 1
+    is_common = len(key.fields) == len(_SCHEMAS) and len(_owners_by(_default, key)) == 1
     return _SECTIONS.get(key.name.partition(".")[0], _COMMON if is_common else _BY_ALGORITHM)
 
 
@@ -104,7 +105,7 @@ def _owners_by(wording: Callable[[FieldInfo], str], key: Key) -> dict[str, list[
 
 
 def _cell(owners: dict[str, list[str]], key: Key) -> str:
-    everyone = _FAMILIES["off-policy"] if key.name.startswith("replay.") else list(SCHEMAS)
+    everyone = _FAMILIES["off-policy"] if key.name.startswith("replay.") else list(_SCHEMAS)
     usual = max(owners, key=lambda value: len(owners[value])) if list(key.fields) == everyone else None
     cells = [f"{_names(names)}: {value}" for value, names in owners.items() if value != usual]
     if usual is not None:

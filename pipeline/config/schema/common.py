@@ -12,7 +12,6 @@ from pydantic import BeforeValidator, Field, Tag, ValidationInfo, ValidatorFunct
 
 from pipeline.config.schema.env_managers import with_manager_options
 from pipeline.config.schema.fields import (
-    BY_SHAPE,
     Count,
     Device,
     Fraction,
@@ -23,12 +22,12 @@ from pipeline.config.schema.fields import (
     PathText,
     Positive,
     Real,
-    ScheduleSettings,
     Section,
     Size,
     Weight,
     named,
 )
+from pipeline.config.schema.learning import LearnSettings, ModelSettings
 
 
 class Family(Enum):
@@ -38,16 +37,6 @@ class Family(Enum):
     OFF_POLICY = "off-policy"
     OFFLINE = "offline"
     MULTI_AGENT = "multi-agent"
-
-
-class EpsSchedule(ScheduleSettings):
-    start: Fraction = 1.0
-    end: Fraction = 0.05
-    fraction: Positive = 0.1
-
-
-Scheduled = Annotated[Annotated[Positive, Tag("<number>")] | Annotated[ScheduleSettings, Tag("<schedule>")], BY_SHAPE]
-ScheduledEps = Annotated[Annotated[Fraction, Tag("<number>")] | Annotated[EpsSchedule, Tag("<schedule>")], BY_SHAPE]
 
 
 def _not_an_instance(env: object) -> object:
@@ -175,31 +164,6 @@ class ClusterSettings(Section):
     """submitit's parameters, and `executor`"""
 
 
-class ModelSettings(Section):
-    hidden_sizes: list[Size] = [64, 64]
-    """the widths of the stock network's layers"""
-    activation: Literal["tanh", "relu"] = "relu"
-    """between those layers"""
-    cnn: bool = True
-    """puts [images](algorithms.md#observations) through a CNN"""
-    recurrent: Literal["gru", "lstm"] | None = None
-    """the layer for [memory](algorithms.md#recurrent-networks)"""
-    memory_size: Size = 64
-    """that layer's width"""
-    max_seq_len: Size = 32
-    """with memory: steps in a sequence that is learned from"""
-    network: ImportPath | None = None
-    """[your own network](policies.md#your-own-network)"""
-    kwargs: Kwargs = {}
-    """its keyword arguments"""
-
-    @model_validator(mode="after")
-    def _kwargs_have_a_taker(self) -> Self:
-        if self.kwargs and self.network is None:
-            raise ValueError('kwargs go to a network of your own: set policy.model.network to "module:Class"')
-        return self
-
-
 class CollectSettings(Section):
     n_sample: Size = 1
     """steps an iteration, over all envs"""
@@ -234,8 +198,12 @@ class ConnectorSettings(Section):
 
 
 class PolicySettings(Section):
-    type: str
-    """an [algorithm](algorithms.md)"""
+    """The keys of `policy` that every algorithm has. An algorithm's `Settings` extend those of its family."""
+
+    family: ClassVar[Family]
+
+    type: NameOrObject
+    """an [algorithm](algorithms.md), or [one of your own](own-algorithms.md)"""
     connectors: ConnectorSettings = Field(default_factory=ConnectorSettings)
     gamma: Fraction = 0.99
     """the discount"""
@@ -243,6 +211,9 @@ class PolicySettings(Section):
     """steps of random warm-up"""
     action_mask: Annotated[str, Field(min_length=1)] | None = "action_mask"
     """the [mask's](algorithms.md#masks) name; `None` for no masks"""
+    model: ModelSettings = Field(default_factory=ModelSettings)
+    collect: CollectSettings = Field(default_factory=CollectSettings)
+    learn: LearnSettings = Field(default_factory=LearnSettings)
 
 
 def _step_name(value: object) -> object:
@@ -311,7 +282,10 @@ class ConfigSchema(Section):
     """the function that composes the task"""
     middleware: Annotated[list[MiddlewareEdit], BeforeValidator(_list_of_edits)] = []
     """[edits of the recipe](middleware.md#editing-a-recipe)"""
+    init_from: PathText | None = None
+    """a run whose weights and normalisation this one [starts from](policies.md#starting-from-another-run)"""
     env: EnvSettings
+    policy: PolicySettings
     eval: EvalSettings = Field(default_factory=EvalSettings)
     checkpoint: CheckpointSettings = Field(default_factory=CheckpointSettings)
     log: LogSettings = Field(default_factory=LogSettings)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag, model_validator
 
 from pipeline.system.object_names import is_importable, name_for
 
@@ -115,6 +115,7 @@ class ScheduleSettings(Section):
 
 # Tags appear in pydantic's error locations; the brackets tell them from keys.
 BY_SHAPE = Discriminator(lambda value: "<schedule>" if isinstance(value, dict | ScheduleSettings) else "<number>")
+Scheduled = Annotated[Annotated[Positive, Tag("<number>")] | Annotated[ScheduleSettings, Tag("<schedule>")], BY_SHAPE]
 
 
 class Named(Section):

@@ -40,6 +40,16 @@ class Flatten(ObservationStage):
         images = {f"image{number}": channels_first_space(part) for number, part in enumerate(self._images.values())}
         return spaces.Dict(images | ({"vector": vector} if self._others else {})), action_space
 
+    @property
+    def image_paths(self) -> list[str]:
+        """The dotted path of the part that becomes `image0`, and so on."""
+        return list(self._images)
+
+    @property
+    def vector_paths(self) -> list[str]:
+        """The dotted path of the part that each column of the vector comes from."""
+        return [path for path, part in self._others.items() for _ in range(spaces.flatdim(part))]
+
     def convert(self, obs: Tree) -> Tree:
         if self._is_box and not self._images:
             return cast(obs.reshape(obs.shape[0], -1), np.float32)

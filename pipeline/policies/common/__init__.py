@@ -1,1 +1,1 @@
-"""Functions and classes that several algorithms call."""
+"""The machinery behind `Policy`, which no algorithm needs to import."""

@@ -8,20 +8,30 @@ from torch import Tensor
 from pipeline.connectors.stages.action_packing import PackedActions, choices_and_dimensions
 from pipeline.data.spaces import Space
 from pipeline.models.distributions import Categorical, Gaussian, Mixed, TensorOrArray, masked
-from pipeline.policies.common.checks import expect_shape
+from pipeline.models.shapes import expect_shape
 
 
 class ActionDistribution:
-    """Picks `Categorical`, `Gaussian` or `Mixed` for an action space, and checks and masks a network's outputs."""
+    """A categorical for each discrete choice of an action space, and a Gaussian for its continuous dimensions.
+
+    Its outputs are the `logits` of all choices side by side, if there are any, and then the mean and the log std of
+    the `dimensions`, if there are any.
+    """
 
     def __init__(self, space: Space) -> None:
         choices, self.dimensions = choices_and_dimensions(space)
         self.logits, self.is_packed = sum(choices), isinstance(space, PackedActions)
         kind = Gaussian() if not choices else Mixed(choices, self.dimensions) if self.is_packed else Categorical()
-        self.output_names, self.best, self.sample = kind.output_names, kind.best, kind.sample
-        self.log_prob_and_entropy = kind.log_prob_and_entropy
+        self._kind, self.output_names, self.best, self.sample = kind, kind.output_names, kind.best, kind.sample
+
+    def log_prob_and_entropy(
+        self, outputs: Sequence[Tensor], action: Tensor, mask: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Return each action's log-probability and each row's entropy, both [rows]."""
+        return self._kind.log_prob_and_entropy(self.shaped(outputs, mask), action)
 
     def check(self, outputs: Sequence[Tensor], rows: int) -> None:
+        """Raise if a network's outputs for this many rows have the wrong shapes."""
         if self.logits:
             expect_shape("logit", outputs[0], (rows, self.logits))
         if size := self.dimensions:
@@ -31,6 +41,6 @@ class ActionDistribution:
     def shaped(self, outputs: Sequence[TensorOrArray], mask: TensorOrArray | None = None) -> list[TensorOrArray]:
         """Apply the mask to a network's outputs, and expand a log std that all rows share."""
         shaped: list[Any] = [masked(outputs[0], mask), *outputs[1:]]
-        if self.dimensions and shaped[-1].shape != shaped[-2].shape:
+        if self.dimensions and isinstance(shaped[-1], Tensor) and shaped[-1].shape != shaped[-2].shape:
             shaped[-1] = shaped[-1].expand_as(shaped[-2])
         return shaped

@@ -1,11 +1,15 @@
 """Refuses a policy that does not fit its env, its device or its network, before any training."""
 
-from collections.abc import Iterator
+import sysconfig
+import traceback
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 from gymnasium import spaces
 
+from pipeline.config.algorithms import BUILT_IN, algorithm_class
 from pipeline.connectors import Connectors
 from pipeline.connectors.stages.action_packing import choices_and_dimensions
 from pipeline.connectors.stages.actions import bounded_dimensions
@@ -14,27 +18,30 @@ from pipeline.data.spaces import Space, allocate
 from pipeline.data.trees import leaves
 from pipeline.kernel.errors import ConfigError
 
-_ALGORITHMS_FOR = {
-    "Discrete": ["ppo", "dqn", "a2c", "impala", "c51", "qrdqn", "discrete_sac", "bc"],
-    "bounded Box": ["ppo", "sac", "a2c", "impala", "td3", "ddpg", "bc", "iql", "cql"],
-    "unbounded Box": ["ppo", "a2c", "impala", "bc"],
-    "MultiDiscrete, MultiBinary or mixed": ["ppo", "a2c", "impala", "bc"],
+_NOT_USERS = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), str(Path(__file__).parents[2]))
+ACTION_KINDS = {
+    "discrete": "Discrete",
+    "bounded_box": "bounded Box",
+    "unbounded_box": "unbounded Box",
+    "mixed": "MultiDiscrete, MultiBinary or mixed",
 }
 
 
-def check_action_space(algorithm: str, space: Space, env_space: Space) -> None:
-    """Refuse actions that the algorithm can't take. `space` is what the connectors make of `env_space`."""
+def check_action_space(algorithm: str, kinds: Collection[str], space: Space, env_space: Space) -> None:
+    """Refuse actions that are of none of these kinds. `space` is what the connectors make of `env_space`."""
+    if isinstance(kinds, str) or not set(kinds) <= ACTION_KINDS.keys():
+        raise ConfigError(f"policy.type: {algorithm} has action_kinds={kinds!r}. List some of {list(ACTION_KINDS)}.")
     if isinstance(space, spaces.Discrete):
-        kind = "Discrete"
+        kind = "discrete"
     elif choices_and_dimensions(space)[0] or not isinstance(space, spaces.Box):
-        kind = "MultiDiscrete, MultiBinary or mixed"
+        kind = "mixed"
     else:
-        kind = "bounded Box" if bounded_dimensions(space).all() else "unbounded Box"
-    if algorithm not in _ALGORITHMS_FOR[kind]:
-        takes = " or ".join(name for name, algorithms in _ALGORITHMS_FOR.items() if algorithm in algorithms)
+        kind = "bounded_box" if bounded_dimensions(space).all() else "unbounded_box"
+    if kind not in kinds:
+        others = [name for name in BUILT_IN if kind in getattr(algorithm_class(name), "action_kinds", ())]
         raise ConfigError(
-            f"policy.type: {algorithm} needs {takes} actions, but this env's are {env_space}. "
-            f"Use policy.type={' or '.join(_ALGORITHMS_FOR[kind])}."
+            f"policy.type: {algorithm} needs {' or '.join(ACTION_KINDS[each] for each in kinds)} actions, but this "
+            f"env's are {env_space}. Use policy.type={' or '.join(others)}."
         )
 
 
@@ -67,7 +74,7 @@ def check_no_history_stages(connectors: Connectors, user: str) -> None:
     if stages := connectors.at_collection:
         raise ConfigError(
             f"policy.connectors.env_to_model: {user} can't use {stages[-1].name}. "
-            "For memory, set policy.model.recurrent."
+            "For an RNN, set policy.model.recurrent."
         )
 
 
@@ -85,18 +92,11 @@ def trying_network(network: torch.nn.Module, signature: str) -> Iterator[None]:
         with torch.no_grad():
             yield
     except Exception as error:
+        frames = [
+            each for each in traceback.extract_tb(error.__traceback__) if not each.filename.startswith(_NOT_USERS)
+        ]
+        place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
         raise ConfigError(
-            f"policy.model: {type(network).__name__} failed on a dummy batch: {error}\nIt must have {signature}."
+            f"policy.model: {type(network).__name__} failed on a dummy batch: {error}{place}"
+            + (f"\nIt must have {signature}." if signature else "")
         ) from error
-
-
-def expect_shape(name: str, output: object, *allowed: tuple[int, ...]) -> None:
-    if not isinstance(output, torch.Tensor):
-        raise TypeError(f"{name} is a {type(output).__name__}, not a tensor")
-    if output.shape not in allowed:
-        raise ValueError(f"{name} has shape {list(output.shape)}, not {list(allowed[0])}")
-
-
-def expect_tuple(outputs: object, *names: str) -> None:
-    if not isinstance(outputs, tuple | list) or len(outputs) != len(names):
-        raise TypeError(f"it did not return the tuple ({', '.join(names)})")

@@ -1,63 +1,55 @@
 """Prepares a sample of replay or of a dataset for an update: its rows, their weights, and their new priorities."""
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 from torch import Tensor
 
-from pipeline.data.batch import Batch, column_names, to_arrays
-from pipeline.data.trees import Columns
+from pipeline.data.batch import Batch, column_names
+from pipeline.kernel.errors import UsageError
+from pipeline.models.encoders import recurrent_encoder_of
+from pipeline.models.losses import row_weights
+from pipeline.policies.common.hooks import Hooks
 from pipeline.policies.common.sequences import as_sequences, sequence_errors, unrolled
-from pipeline.policies.protocol import LearnerGroup
 
-_WEIGHT_COLUMNS = frozenset(["priority_weight", "learning_mask"])
-_WEIGHT_AND_MASK_COLUMNS = _WEIGHT_COLUMNS | {"action_mask", "next_action_mask"}
+
+def learner_rows(policy: Hooks, batch: Batch | list[Batch]) -> Batch:
+    """Find the action masks, apply the learner stages, and move the rows to the policy's device."""
+    if isinstance(batch, list):
+        batch = [policy.masks.for_learning(episode) for episode in batch]
+    else:
+        batch = policy.masks.for_learning(batch if type(batch) is Batch else Batch(batch))
+    rows: Batch = policy.connectors.learner(batch)
+    return rows if policy.device.type == "cpu" else rows.to(policy.device)
 
 
 class ReplayBatch:
     """The `rows` of a sample that this learner trains on, and the `weight` of each in the loss.
 
-    A `state_size` above 0 means that the policy is recurrent, and that the sample consists of sequences.
+    A recurrent policy's sample consists of sequences.
     """
 
-    def __init__(self, sample: Batch, learners: LearnerGroup | None, state_size: int, nstep: int, gamma: float) -> None:
-        self._learners, self._learning_mask = learners, None
-        whole = as_sequences(sample) if state_size else sample
+    def __init__(self, policy: Hooks, sample: Batch) -> None:
+        self._learners, self._learning_mask = policy.learners, None
+        whole = learner_rows(policy, as_single_steps(sample))
+        whole = as_sequences(whole) if policy.has_memory else whole
         self._length = len(whole)
-        self.rows = whole if learners is None else whole[learners.own_rows(self._length)]
-        if state_size:
-            self._learning_mask, self.rows = self.rows.learning_mask, unrolled(self.rows, state_size, nstep, gamma)
+        self.rows = whole if policy.learners is None else whole[policy.learners.own_rows(self._length)]
+        if policy.has_memory:
+            state_size, self._learning_mask = recurrent_encoder_of(policy.model).state_size, self.rows.learning_mask
+            self.rows = unrolled(self.rows, state_size, policy.settings.get("nstep", 1), policy.settings.gamma)
+        self.count = len(self.rows.reward) if policy.has_memory else len(self.rows)
         self.weight = row_weights(self.rows)
-
-    def update_fused(
-        self, fused_update: Callable[..., tuple[dict[str, float], np.ndarray]], *arguments: object
-    ) -> dict[str, Any]:
-        """Run the fused update of SAC or TD3 on the rows as arrays. Return its metrics, with `td_error` if weighted."""
-        with np.errstate(all="ignore"):  # The update checks its losses itself.
-            metrics, errors = fused_update(
-                to_arrays(self.rows), None if self.weight is None else self.weight.numpy(), *arguments
-            )
-        return dict(metrics) if self.weight is None else {**metrics, "td_error": np.abs(errors).mean(axis=0)}
 
     def feedback(self, errors: Tensor | None) -> dict[str, np.ndarray]:
         """Turn the errors of `rows` into the metric `td_error` for each row of the whole sample, if it is weighted."""
         if self.weight is None or errors is None:
             return {}
-        errors = (
-            errors.detach() if self._learning_mask is None else sequence_errors(errors.detach(), self._learning_mask)
-        )
+        if errors.shape != (self.count,):
+            raise UsageError(
+                f"td_error must have one number for each of {self.count} rows, not the shape {errors.shape}."
+            )
+        errors = errors if self._learning_mask is None else sequence_errors(errors, self._learning_mask)
         found = (errors if self._learners is None else self._learners.all_rows(errors, self._length)).numpy(force=True)
         return {"td_error": found if self._learning_mask is None else found.repeat(self._learning_mask.shape[1])}
-
-
-def optional_column(batch: Batch, name: str) -> Any:
-    return batch[name] if name in batch else None  # noqa: SIM401
-
-
-def is_plain_sample(rows: Columns) -> bool:
-    """Check that a sample has neither weights nor action masks."""
-    return _WEIGHT_AND_MASK_COLUMNS.isdisjoint(rows)
 
 
 def as_single_steps(batch: Batch | list[Batch]) -> Batch | list[Batch]:
@@ -65,23 +57,3 @@ def as_single_steps(batch: Batch | list[Batch]) -> Batch | list[Batch]:
     if isinstance(batch, Batch) and "learning_mask" in column_names(batch) and batch.learning_mask.ndim == 2:
         return batch.map(lambda leaf: leaf.flatten(0, 1))
     return batch
-
-
-def row_weights(batch: Batch) -> Tensor | None:
-    """Return each row's weight in the loss, or None if all rows count alike.
-
-    A `learning_mask` is scaled so that a weighted mean is the mean over the rows that it lets through.
-    """
-    if _WEIGHT_COLUMNS.isdisjoint(column_names(batch)):
-        return None
-    weight: Tensor | float = batch.priority_weight.float() if "priority_weight" in batch else 1.0
-    if "learning_mask" in batch:
-        mask = batch.learning_mask.float()
-        weight = weight * mask / mask.mean().clamp(min=1e-12)
-    assert isinstance(weight, Tensor)
-    return weight
-
-
-def weighted_mean(values: Tensor, weight: Tensor | None) -> Tensor:
-    """Average `values * weight` over the last axis."""
-    return (values if weight is None else values * weight).mean(dim=-1)

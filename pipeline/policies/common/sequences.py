@@ -12,6 +12,8 @@ from pipeline.data.batch import Batch, column_names
 from pipeline.kernel.errors import UsageError
 
 _PRIORITY_OF_MAX = 0.9  # R2D2's mix of a sequence's largest and mean error.
+_OF_THE_LAST_STEP = ("terminated", "truncated", "done", "next_action_mask")
+_NOT_AS_STORED = {"obs", "next_obs", "reward", "discount", "learning_mask", "validity_mask"}
 
 
 def real_steps(sequences: Batch) -> Batch:
@@ -29,7 +31,7 @@ def as_sequences(rows: Batch) -> Batch:
     """Reshape a flat sample of replay's `sequence` unit to [sequences, time]."""
     if "step_in_sequence" not in rows:
         raise UsageError(
-            "A policy with memory learns from sequences. Build the buffer with ReplayBuffer.from_config(cfg), "
+            "A recurrent policy learns from sequences. Build the buffer with ReplayBuffer.from_config(cfg), "
             "or give it unit=Sequence(...)."
         )
     time = int(rows.step_in_sequence.max()) + 1
@@ -48,10 +50,8 @@ def unrolled(sequences: Batch, state_size: int, nstep: int, gamma: float) -> Bat
     ahead = torch.arange(nstep, device=valid.device)
     rewards = sequences.reward[sequence[:, None], (start[:, None] + ahead).clamp(max=len(time) - 1)]
     rows = {"reward": (rewards * gamma**ahead * (ahead < span[:, None])).sum(dim=1), "discount": gamma**span}
-    taken_at = {"action": start, "action_mask": start, "priority_weight": start}
-    for name, at in (taken_at | {"terminated": last, "next_action_mask": last}).items():
-        if name in sequences:
-            rows[name] = sequences[name][sequence, at]
+    for name in sorted(column_names(sequences) - _NOT_AS_STORED):
+        rows[name] = sequences[name][sequence, last if name in _OF_THE_LAST_STEP else start]
 
     # The RNN reads each sequence's observations and then its last next_obs, which also serves as the padding.
     both = Batch.cat([Batch({"obs": sequences.obs[:, :, None]}), Batch({"obs": sequences.next_obs[:, :, None]})])

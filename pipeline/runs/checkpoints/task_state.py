@@ -8,9 +8,9 @@ import copy
 import random
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any, Protocol, TypeGuard, cast
+from typing import Any, Protocol, TypeGuard
 
 import numpy as np
 import torch
@@ -42,8 +42,11 @@ class _SavedBuffer(Stateful, Protocol):
 class TaskState:
     """Takes and restores the state of a task, apart from that of `policy`. Without `replay`, buffers are left out."""
 
-    def __init__(self, task: Task, policy: object, *, replay: bool = True) -> None:
+    def __init__(
+        self, task: Task, policy: object, *, replay: bool = True, load_policy: Callable[[Any], object] = id
+    ) -> None:
         self._task, self._policy, self._with_replay = task, policy, replay
+        self._load_policy = load_policy
         self._warned: set[str] = set()
 
     @contextmanager
@@ -68,12 +71,12 @@ class TaskState:
 
     def restore(self, ctx: Context, components: dict[str, Any]) -> None:
         parts = self._stateful_objects()
-        for key, part in {"policy": self._policy, **parts}.items():
+        for key, part in parts.items():
             if key in components and not hasattr(part, "load_state_dict"):
                 raise UsageError(
                     f"{name_of(part)} has no load_state_dict(state), so its saved state can't be put back."
                 )
-        cast(Stateful, self._policy).load_state_dict(components["policy"])
+        self._load_policy(components["policy"])
         if "context" not in components:
             log.warning("This checkpoint holds only the policy and the counters. Replay and episodes start anew.")
             for name, count in components["counters"].items():
@@ -101,7 +104,7 @@ class TaskState:
 
     def restore_policy_and_context(self, ctx: Context, components: dict[str, Any]) -> None:
         """Restore the policy and the context alone, for code that runs before the task is complete."""
-        getattr(self._policy, "load_state_dict", id)(components["policy"])
+        self._load_policy(components["policy"])
         _restore_context(ctx, copy.deepcopy(components["context"]))
 
     def buffers_on_disk(self) -> dict[str, Stateful]:

@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
+from pipeline.config.algorithms import algorithm_class, fixed_keys_of
 from pipeline.kernel.errors import ConfigError
 from pipeline.runs.json_files import as_stored
 
-# These shape the stored state, or were used up in making it. A buffer knows which of its own keys do.
+# These shape the stored state, or were used up in making it. A buffer and an algorithm know their own.
 _FIXED = (
     "seed",
     "recipe",
@@ -17,11 +19,10 @@ _FIXED = (
     "policy.type",
     "policy.model",
     "policy.connectors",
-    "policy.modules",
-    "policy.atoms",
-    "policy.v_min",
-    "policy.v_max",
-    "policy.learn.alpha",
+    "policy.learn.optimizer",
+    "policy.learn.optimizer_kwargs",
+    "policy.learn.weight_decay",
+    "init_from",
     "replay.size",
 )
 
@@ -31,7 +32,7 @@ def changed_keys(stored: Mapping[str, Any], cfg: Mapping[str, Any]) -> list[str]
     before, now = dict(flattened(stored)), dict(flattened(as_stored(cfg)))
     changed = [key for key in before if _unnumbered(now.get(key)) != _unnumbered(before[key]) and key != "run_dir"]
     changed += [key for key in now if key not in before and (".kwargs." in key or key.startswith("middleware."))]
-    if fixed := list(filter(_is_fixed, changed)):
+    if fixed := [key for key in changed if _is_fixed(key, _fixed_keys(stored))]:
         raise ConfigError(
             "\n".join(f"{key}: the run was made with {before.get(key)!r}, not {now.get(key)!r}." for key in fixed)
             + "\nIts stored state does not fit another value. Leave it as it was, or start a new run."
@@ -39,10 +40,10 @@ def changed_keys(stored: Mapping[str, Any], cfg: Mapping[str, Any]) -> list[str]
     return changed
 
 
-def _is_fixed(key: str) -> bool:
+def _is_fixed(key: str, fixed_keys: list[str]) -> bool:
     if key.startswith("middleware."):  # The list is part of the recipe, but its settings may change.
         return ".kwargs." not in key
-    return any(f"{key}.".startswith(f"{each}.") for each in _FIXED)
+    return any(f"{key}.".startswith(f"{each}.") for each in fixed_keys)
 
 
 def flattened(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -58,3 +59,9 @@ def flattened(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
 def _unnumbered(value: object) -> object:
     """Drop the number from a lambda's or a closure's name, which rises each time that its code runs."""
     return re.sub(r"^(__main__:.*)#\d+$", r"\1", value) if isinstance(value, str) else value
+
+
+def _fixed_keys(stored: Mapping[str, Any]) -> list[str]:
+    with suppress(ConfigError, KeyError):  # A script with a policy of its own may store any config, or none.
+        return [*_FIXED, *fixed_keys_of(algorithm_class(stored["policy"]["type"]))]
+    return list(_FIXED)

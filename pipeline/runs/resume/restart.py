@@ -5,10 +5,11 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
-from pipeline.config.loading import checked
+from pipeline.config.algorithms import BUILT_IN
+from pipeline.config.loading import checked, find_stored_algorithm
 from pipeline.config.overrides import Overrides, apply_overrides
 from pipeline.config.validated import Config, buffers_of
 from pipeline.config.validation import with_defaults
@@ -39,14 +40,17 @@ def restarted(run_dir: str | os.PathLike[str], overrides: Overrides) -> Iterator
                 path,
                 stored["recipe"],
             )
+        make_importable(os.getcwd())
+        find_stored_algorithm(stored, origin.config_file, origin.working_dir)
         cfg = _overridden(with_defaults(stored), overrides, request, origin)
         with _where_it_began(origin), invoked(resume=request):
             yield RecipeEntry(cfg, origin.config_file)
         return
     script, fixed_configs = _find_script(origin, path), {}
     if origin.config is not None and origin.config_call is not None:
-        config = as_stored(_overridden(with_defaults(origin.config), overrides, request, origin))
-        request.script_config = fixed_configs[origin.config_call] = config
+        fixed_configs[origin.config_call] = cache(partial(_script_config, origin.config, overrides, request, origin))
+        if origin.config["policy"]["type"] in BUILT_IN:  # Another class may exist only once the script has run.
+            fixed_configs[origin.config_call]()
     elif overrides:
         raise ConfigError(f"{script} does not call load_config, so overrides can't reach it. Edit the script.")
     with (
@@ -57,6 +61,11 @@ def restarted(run_dir: str | os.PathLike[str], overrides: Overrides) -> Iterator
         yield ScriptEntry(str(script), origin.module, origin.arguments)
         if invocation.resume is not None:
             raise UsageError(f"{script} ended without running a task with a CkptSaver, so nothing was resumed.")
+
+
+def _script_config(stored: ConfigValues, overrides: Overrides, request: ResumeRequest, origin: Origin) -> ConfigValues:
+    request.script_config = config = as_stored(_overridden(with_defaults(stored), overrides, request, origin))
+    return config  # type: ignore[no-any-return]
 
 
 def _overridden(config: ConfigValues, overrides: Overrides, request: ResumeRequest, origin: Origin) -> Config:

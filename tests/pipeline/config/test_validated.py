@@ -7,8 +7,8 @@ import pytest
 from easydict import EasyDict
 
 from pipeline import ConfigError, load_config
+from pipeline.config.algorithms import BUILT_IN
 from pipeline.config.loading import as_config
-from pipeline.config.schema.algorithms import SCHEMAS
 from pipeline.config.schema.common import Family
 from pipeline.config.validated import Config, family_of
 from pipeline.envs import make_env_manager
@@ -32,7 +32,7 @@ def test_a_config_made_by_hand_is_validated_also_if_it_has_a_custom_section():
         as_config(made)
 
 
-@pytest.mark.parametrize("algorithm", SCHEMAS)
+@pytest.mark.parametrize("algorithm", BUILT_IN)
 def test_the_family_agrees_with_the_sections_that_the_config_has(algorithm):
     cfg = config(algorithm)
     has = {

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from pipeline import UsageError
-from pipeline.config.schema.algorithms import SCHEMAS
+from pipeline.config.algorithms import built_in_schemas
 from pipeline.config.schema.common import Family
 from pipeline.export.conversion import to_onnx
 from pipeline.export.graph import Graph
@@ -21,7 +21,7 @@ from tests.support.helpers import config, policy_for
 from tests.support.puzzle_envs import ACTIONS, OBSERVATIONS
 
 STAGES = "policy.connectors.env_to_model"
-SINGLE = [each for each, schema in SCHEMAS.items() if schema.family is not Family.MULTI_AGENT]
+SINGLE = [each for each, schema in built_in_schemas().items() if schema.family is not Family.MULTI_AGENT]
 
 
 def echo(**kwargs):

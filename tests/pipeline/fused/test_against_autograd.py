@@ -190,8 +190,8 @@ def test_it_comes_back_when_a_hook_is_removed_and_stays_away_from_a_subclass_los
             return super().loss(batch)
 
     class Pessimist(SACPolicy):
-        def _bonus(self, next_logp):
-            return next_logp
+        def critic_loss(self, batch, q, target):
+            return super().critic_loss(batch, q, target - 1)
 
     assert not Mine(config("dqn"), OBS, ACTIONS).fused
     assert not Pessimist(config("sac"), OBS, BOX).fused
@@ -246,7 +246,7 @@ def test_ppo_checks_actions_against_its_network_and_not_against_the_recorded_log
 
 def test_a_temperature_given_new_memory_is_heeded():
     policy = build("sac box")
-    policy._temperature["log_alpha"].data = torch.tensor([-3.0])
+    policy.temperature["log_alpha"].data = torch.tensor([-3.0])
     assert policy.learn(batch_for("box", 0))["alpha"] == pytest.approx(np.exp(-3))
 
 
@@ -257,7 +257,7 @@ def test_read_only_arrays_shared_moments_and_grad_work_as_on_autograd(algorithm)
     for policy in policies:
         for step in range(2):
             policy.learn(batch_for(algorithm, step))
-            getattr(policy, policy._optimizer_names[0]).mean.share_memory_()
+            getattr(policy, "actor_optimizer" if "optimizer" not in vars(policy) else "optimizer").mean.share_memory_()
     assert policies[0].fused
     close(*([each.grad for each in policy.model.parameters()] for policy in policies), atol=1e-4, rtol=1e-3)
     close(*map(learned, policies), atol=1e-4, rtol=1e-3)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from easydict import EasyDict
 from hypothesis import example, given
 from hypothesis import strategies as st
 
@@ -26,7 +27,7 @@ close = torch.testing.assert_close
 @example(widths=[3, 32, 9, 2], rows=[64], activation="relu", bias=-9)
 def test_outputs_and_gradients_for_any_shape(widths, rows, activation, bias):
     torch.manual_seed(0)
-    network = mlp(widths[0], widths[1:-1], widths[-1], activation)
+    network = mlp(widths[0], widths[-1], EasyDict(hidden_sizes=widths[1:-1], activation=activation))
     for layer in network[2:-1:2]:  # ReLUs that are always off are passed over.
         layer.bias.data += bias - 9 * (torch.rand(len(layer.bias)) < 0.3) * (activation == "relu")
     optimizer = FlatAdam(network.parameters(), 0.1)
@@ -46,7 +47,7 @@ def test_outputs_and_gradients_for_any_shape(widths, rows, activation, bias):
 
 
 def test_tanh_is_accurate_everywhere_and_passes_nan():
-    network = mlp(1, [1], 1, "tanh")
+    network = mlp(1, 1, EasyDict(hidden_sizes=[1], activation="tanh"))
     optimizer = FlatAdam(network.parameters(), 0.1)
     optimizer.weights.copy_(torch.tensor([1, 0, 1, 0]))
     x = np.concatenate([np.linspace(-12, 12, 200_001), [1e-20, 1e30, -np.inf, np.nan]]).astype(np.float32)[:, None]

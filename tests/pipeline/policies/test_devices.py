@@ -8,7 +8,7 @@ import torch
 from gymnasium import spaces
 
 from pipeline import Batch, load_policy
-from pipeline.config.schema.algorithms import SCHEMAS
+from pipeline.config.algorithms import BUILT_IN
 from pipeline.datasets import save_dataset
 from pipeline.models.gradient_steps import GradientSteps
 from pipeline.policies import make_policy
@@ -18,7 +18,7 @@ from tests.support.helpers import config, trained
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 OBS, BOX = spaces.Box(-9, 9, (3,), np.float32), spaces.Box(-2, 2, (1,), np.float32)
 DISCRETE = ("ppo", "a2c", "dqn", "c51", "qrdqn", "discrete_sac")
-SINGLE_AGENT = [(each, {}) for each in SCHEMAS if each not in ("ippo", "mappo")]
+SINGLE_AGENT = [(each, {}) for each in BUILT_IN if each not in ("ippo", "mappo")]
 
 
 def rows_for(algorithm):
@@ -62,7 +62,7 @@ def test_an_update_stays_on_the_device_and_reads_nothing_back_until_its_end(algo
     cfg.device = device
     policy = make_policy(cfg, OBS, spaces.Discrete(2) if algorithm in DISCRETE else BOX)
     monkeypatch.setattr(GradientSteps, "finish", stop)
-    policy._updates = 1  # So that TD3 moves its actor too.
+    policy.updates = 1  # So that TD3 moves its actor too.
     with pytest.raises(Finished) as finished, syncs_forbidden(device):
         policy.learn(rows_for(algorithm))
     assert {value.device.type for update in finished.value.args[0] for value in update.values()} == {device}
@@ -80,7 +80,7 @@ def test_a_device_storage_goes_to_the_configs_device():
 @pytest.mark.parametrize(
     ("algorithm", "overrides"),
     [
-        *((each, {}) for each in SCHEMAS),
+        *((each, {}) for each in BUILT_IN),
         ("sac", {"replay.storage": "device"}),
         ("dqn", {"policy.model.recurrent": "lstm"}),
     ],

@@ -67,7 +67,7 @@ def test_ppos_ratio_starts_at_1_also_for_clipped_or_replaced_actions(env, replac
     assert abs(ctx.train_output[0]["approx_kl"]) < 1e-7 < ctx.train_output[1]["approx_kl"]
     if env == "Pendulum-v1":
         expected = torch.full((128, 1), 0.5) if replace else ctx.train_data.unclipped_action
-        assert torch.equal(policy._training_rows(ctx.train_data).action, expected)
+        assert torch.equal(policy.training_rows(ctx.train_data).action, expected)
         assert ctx.train_data.action.abs().max() <= 2 < 2 * ctx.train_data.unclipped_action.abs().max()
 
 

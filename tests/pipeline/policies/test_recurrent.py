@@ -7,6 +7,7 @@ import torch
 from middleware import StepCollector, gae_estimator
 from pipeline import Batch, ConfigError, UsageError
 from pipeline.envs import make_env_manager
+from pipeline.policies.common.replay_batch import ReplayBatch
 from pipeline.policies.common.sequences import as_sequences, sequence_errors, unrolled
 from pipeline.replay import ReplayBuffer
 from tests.support.helpers import config, policy_for, run
@@ -50,7 +51,8 @@ def test_the_ratio_before_the_first_update_is_1(kind, max_seq_len, monkeypatch):
         policy.model.head.actor[-1].weight *= 300
 
     def loss(rows, clip_ratio):
-        ratios.append((policy._evaluated(rows)[0] - rows.logp).exp())
+        logp, _ = policy.distribution.log_prob_and_entropy(policy.model(rows.obs)[:-1], rows.action)
+        ratios.append((logp - rows.logp).exp())
         return type(policy).loss(policy, rows, clip_ratio)
 
     monkeypatch.setattr(policy, "loss", loss)
@@ -70,7 +72,7 @@ def test_replayed_sequences_with_burn_in_give_the_values_seen_when_acting(kind):
     [ctx] = collected(cfg, policy, steps=1)
     buffer.extend(ctx.trajectories, ctx.trajectory_end_idx)
     sample = buffer.sample(40)
-    rows, counted = policy._replayed(sample).rows, sample[sample.learning_mask]
+    rows, counted = ReplayBatch(policy, sample).rows, sample[sample.learning_mask]
     after = policy.next_state(counted.obs, counted.state)
     with torch.no_grad():
         torch.testing.assert_close(policy.model(rows.obs).amax(1), policy.value(counted.obs, counted.state))

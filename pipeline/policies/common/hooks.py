@@ -1,0 +1,78 @@
+"""What the machinery in this package uses of a `Policy`, which imports it."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, ClassVar, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pipeline.config.validated import Config
+from pipeline.connectors import Connectors
+from pipeline.data.batch import Batch
+from pipeline.models.encoders import NetworkInput
+from pipeline.policies.common.action_distribution import ActionDistribution
+from pipeline.policies.masks import Masks
+from pipeline.policies.protocol import LearnerGroup
+
+
+class FastPath(Protocol):
+    """Does a built-in algorithm's work through `pipeline.fused`. A method returns None where it does not apply."""
+
+    def can_learn(self, policy: "Hooks") -> bool: ...
+
+    def actor(self, policy: "Hooks") -> Callable[[np.ndarray], Sequence[np.ndarray]] | None: ...
+
+    def value(self, policy: "Hooks", inputs: NetworkInput) -> Tensor | None: ...
+
+    def learn_from_sample(self, policy: "Hooks", batch: Batch) -> dict[str, Any] | None: ...
+
+    def updater(self, policy: "Hooks", rows: Batch) -> Callable[[np.ndarray], dict[str, float]] | None: ...
+
+
+class Hooks(Protocol):
+    """The public members of `Policy`, where they are documented."""
+
+    algorithm: ClassVar[str]
+    network_signature: ClassVar[str]
+    records_distribution: ClassVar[bool]
+    learner_only: ClassVar[Collection[str]]
+
+    cfg: Config
+    settings: Any
+    device: torch.device
+    model: Any
+    network_was_passed: bool
+    has_memory: bool
+    connectors: Connectors
+    masks: Masks
+    distribution: ActionDistribution
+    learners: LearnerGroup | None
+    act_rng: np.random.Generator
+    learn_rng: np.random.Generator
+    updates: int
+    env_step: int
+    lr_scale: float
+    fast_path: FastPath | None
+
+    def check_model(self, obs: NetworkInput, rows: int) -> None: ...
+
+    def build_learner(self) -> None: ...
+
+    def actor_outputs(self, obs: NetworkInput) -> Tensor | Sequence[Tensor]: ...
+
+    def best_action(self, outputs: Sequence[Any], mask: Any) -> Any: ...
+
+    def explore(self, outputs: Sequence[Any], mask: Any, **kwargs: Any) -> Any: ...
+
+    def initial_state(self, rows: int) -> np.ndarray | None: ...
+
+    def training_rows(self, batch: Batch) -> Batch: ...
+
+    def update(self, batch: Batch, *args: Any, **kwargs: Any) -> Mapping[str, Tensor]: ...
+
+    def update_arguments(self, rows: int) -> Mapping[str, object]: ...
+
+    def update_targets(self) -> None: ...
+
+    def continues_epochs(self, metrics: dict[str, Any]) -> bool: ...

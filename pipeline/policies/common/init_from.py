@@ -1,0 +1,140 @@
+"""Starts a policy from the weights and the normalisation of the run that `init_from` names.
+
+Only that run's tensors and JSON are read, so none of its code runs.
+"""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from gymnasium import spaces
+from torch import nn
+
+from pipeline.config.source_run import source_run
+from pipeline.config.validated import Config
+from pipeline.data.spaces import Space, from_plain
+from pipeline.kernel.errors import ConfigError, UsageError, log
+from pipeline.kernel.task import current_task
+from pipeline.policies.common.weight_transfer import Transfer, transfer_weights
+from pipeline.policies.protocol import PolicyConnectors
+from pipeline.runs.checkpoints.encoding import encode
+from pipeline.runs.checkpoints.numbered import list_checkpoints, newest_whole
+from pipeline.runs.directory import check_is_run
+from pipeline.runs.json_files import read_json
+
+
+def start_from_run(cfg: Config, model: nn.Module, connectors: PolicyConnectors, action_space: Space) -> bool:
+    """Copy what fits into the network and the connectors, and say what that was. Return False if it is not due."""
+    if not _is_due(cfg):
+        return False
+    source_cfg, components = _read_source(cfg)
+    state, description = components["policy"], components.get("policy_description")
+    if description is None or not isinstance(state, dict) or "model" not in state:
+        raise ConfigError(
+            f"init_from: {cfg.init_from} holds no Policy, so its weights can't be matched with this one's."
+        )
+    theirs, ours = source_cfg.get("policy", {}).get("model", {}), cfg.policy.model
+    is_same_box = (
+        isinstance(action_space, spaces.Box) and from_plain(description["action_space"]).shape == action_space.shape
+    )
+    differing = [key for key in ("activation", "actor_keys") if theirs.get(key) != ours.get(key)]
+    is_built_from_keys = not (ours.network or theirs.get("network") or description["network_was_passed"])
+    result = transfer_weights(
+        state["model"],
+        model.state_dict(),
+        box_dimensions=spaces.flatdim(action_space) if is_same_box else 0,
+        objection=next(
+            (f"that run has policy.model.{key}={theirs.get(key)}" for key in differing if is_built_from_keys), None
+        ),
+    )
+    if not result.taken:
+        raise ConfigError(
+            f"init_from: nothing in {cfg.init_from} fits this policy.{_listed(result.left)}\n"
+            "It needs the same observations. Leave the keys of policy.model unset, and they follow that run."
+        )
+    _take_statistics(state.get("connectors", {}), connectors, result)
+    result.left.append("optimizers, temperatures, counters and replay (they start anew)")
+    print(f"Starting from {cfg.init_from}. Took:{_listed(result.taken)}\nLeft:{_listed(result.left)}", file=sys.stderr)
+    return True
+
+
+def state_to_start_from(cfg: Config, is_saved_by_attributes: bool) -> object | None:
+    """Return the state that an object of a three-method class is to load, if that is due."""
+    if not _is_due(cfg):
+        return None
+    source_cfg, components = _read_source(cfg)
+    if (theirs := str(source_cfg.get("policy", {}).get("type"))).rpartition(":")[2] != cfg.policy.type.rpartition(":")[
+        2
+    ]:
+        raise ConfigError(
+            f"init_from: {cfg.init_from} is a run of {theirs}. A class that does not derive from Policy can start only "
+            "from its own runs."
+        )
+    state, taken = components["policy"], ["its whole state_dict"]
+    if is_saved_by_attributes:
+        state = {name: saved for name, saved in state.items() if _is_weights(saved)}
+        taken = list(state)
+    if not taken:
+        raise ConfigError(f"init_from: nothing in {cfg.init_from} is a network, a tensor or an array.")
+    left = [name for name in components["policy"] if name not in state] if is_saved_by_attributes else []
+    print(f"Starting from {cfg.init_from}. Took:{_listed(taken)}\nLeft:{_listed(left or ['nothing'])}", file=sys.stderr)
+    return state  # type: ignore[no-any-return]
+
+
+def _is_due(cfg: Config) -> bool:
+    """Tell whether the weights are needed: not if a checkpoint will replace them, or the leader will send its own."""
+    router = current_task().router
+    is_follower = router.link is not None and not router.is_leader
+    return not (is_follower or list_checkpoints(Path(cfg.run_dir) / "checkpoints"))
+
+
+def _read_source(cfg: Config) -> tuple[dict[str, Any], dict[str, Any]]:
+    path, is_best = source_run(str(cfg.init_from))
+    try:
+        checkpoint = newest_whole(
+            check_is_run(path) / ("best" if is_best else "checkpoints"), ["policy", "policy_description"]
+        )
+    except UsageError as error:
+        raise ConfigError(f"init_from: {error}") from error
+    if checkpoint is None:
+        raise ConfigError(f"init_from: {cfg.init_from} has no checkpoint. Name a run that has saved one.")
+    return read_json(path / "config.json"), checkpoint.components
+
+
+def _take_statistics(stored: dict[str, Any], connectors: PolicyConnectors, result: Transfer) -> None:
+    own = connectors.state_dict()
+    fitting = {key: each for key, each in stored.items() if key in own and _shapes(each) == _shapes(own[key])}
+    # The returns of episodes that were under way belong to that run's envs.
+    connectors.load_state_dict(own | {key: _without_open_episodes(each) for key, each in fitting.items()})
+    result.taken += [f"the statistics of {key}" for key, each in fitting.items() if each]
+    for key in sorted((stored.keys() | own.keys()) - fitting.keys()):
+        owner = "that run" if key not in own else "this run" if key not in stored else None
+        result.left.append(f"the statistics of {key} ({f'only {owner} has them' if owner else 'their shapes differ'})")
+        if key.startswith("env_to_model."):
+            log.warning(
+                "init_from: the two runs differ in %s, so the weights get other inputs than they were trained on. "
+                "Give both the same policy.connectors.env_to_model.",
+                key,
+            )
+
+
+def _without_open_episodes(state: object) -> object:
+    if not isinstance(state, dict):
+        return state
+    return {key: {} if key == "open" else _without_open_episodes(each) for key, each in state.items()}
+
+
+def _shapes(state: object) -> dict[str, tuple[int, ...]]:
+    tensors: dict[str, Any] = {}
+    encode(state, tensors)
+    return {name: tuple(each.shape) for name, each in tensors.items()}
+
+
+def _is_weights(saved: tuple[str, Any]) -> bool:
+    kind, state = saved
+    is_optimizer = kind == "state_dict" and isinstance(state, dict) and "param_groups" in state
+    return kind != "random" and not is_optimizer and bool(_shapes(state))
+
+
+def _listed(items: list[str]) -> str:
+    return "".join(f"\n  {each}" for each in items)

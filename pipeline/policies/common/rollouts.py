@@ -1,0 +1,142 @@
+"""Prepares a rollout for on-policy updates, and cuts it into minibatches."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pipeline.connectors import ConnectorPipeline, StartStates, TimeAxis
+from pipeline.data.batch import Batch, column_names, to_arrays, to_device, to_dict
+from pipeline.data.segments import segment_ends
+from pipeline.data.trees import leaves
+from pipeline.kernel.errors import UsageError
+from pipeline.models.losses import optional_column
+from pipeline.policies.common.hooks import Hooks
+from pipeline.policies.common.inference import Inference
+from pipeline.policies.common.replay_batch import learner_rows
+from pipeline.policies.common.sequences import real_steps
+from pipeline.policies.common.subclassing import has_built_in_update
+
+_READ_BY_BUILT_IN_LOSSES = ("obs", "action", "adv", "value_target", "action_mask")
+
+
+def training_rows(policy: Hooks, inference: Inference, batch: Batch) -> Batch:
+    """Apply the learner stages, and add `logp`: each action's log-probability when it was collected."""
+    has_own_stages = not all(stage.kind for stage in policy.connectors.learner.active_stages)
+    # Converting and shuffling the other columns, such as next_obs, would cost as much again.
+    names = [*_READ_BY_BUILT_IN_LOSSES] if has_built_in_update(policy) else None
+    if names and policy.settings.learn.get("value_clip"):
+        names.append("value")
+    rows = learner_rows(policy, Batch(batch) if has_own_stages or names is None else _only(batch, names))
+    if has_own_stages:
+        _check_edits(batch, rows, policy.connectors.reward_scale)
+        rows = rows if names is None else _only(rows, names)
+    on_device = partial(to_device, device=policy.device)
+    if "value" in rows:
+        rows.value = on_device(batch.value) * policy.connectors.reward_scale
+    if not policy.records_distribution:
+        return rows
+    if "unclipped_action" in batch:
+        # The density belongs to the sample before clipping, unless a middleware chose another action.
+        sent = policy.connectors.model_to_env.column("action", batch.unclipped_action)
+        as_sampled = _agreement(sent, batch.action, by_dimension=not policy.distribution.is_packed)
+        rows.action = torch.where(on_device(as_sampled), on_device(batch.unclipped_action), rows.action)
+    behaviour, mask = _behaviour(policy, inference, batch), optional_column(rows, "action_mask")
+    rows.logp = policy.distribution.log_prob_and_entropy(behaviour, rows.action, mask)[0]
+    return rows
+
+
+def present_outputs(policy: Hooks, inference: Inference, batch: Batch) -> list[Tensor]:
+    """Compute the `actor_outputs` of each row with the present weights, from its recorded RNN state."""
+    if policy.has_memory:
+        obs = inference.network_input(policy, batch.obs, optional_column(batch, "state"))[0]
+    else:
+        obs = to_arrays(batch.obs)
+    return [torch.from_numpy(output).to(policy.device) for output in inference.outputs_function(policy)(obs)]
+
+
+def minibatch_indices(policy: Hooks, items: int, rows: int) -> Iterator[np.ndarray]:
+    """Yield the indices of each minibatch of each epoch. The `items` are rows or sequences."""
+    count = min(items, math.ceil(rows / policy.settings.learn.batch_size))
+    edges = [items * index // count for index in range(count + 1)]
+    for _ in range(policy.settings.learn.epochs):
+        order = policy.learn_rng.permutation(items)
+        for index in range(count):
+            yield order[edges[index] : edges[index + 1]]
+
+
+def minibatches(policy: Hooks, batch: Batch, rows: Batch) -> Iterator[tuple[Batch, int]]:
+    """Yield this learner's share of each minibatch, and its number of rows."""
+    items = _sequences(policy, batch, rows) if policy.has_memory else rows
+    beside_obs = _only(rows, [name for name in column_names(rows) if name != "obs"])
+    for picked in minibatch_indices(policy, len(items), len(rows)):
+        own = picked if policy.learners is None else picked[policy.learners.own_rows(len(picked))]
+        minibatch = _taken(items, to_device(own, policy.device))
+        if policy.has_memory:
+            steps = real_steps(minibatch)
+            minibatch = _taken(beside_obs, steps.row)
+            minibatch.obs = steps.obs
+            yield minibatch, len(steps.row)
+        else:
+            yield minibatch, len(own)
+
+
+def _taken(rows: Batch, index: Tensor) -> Batch:
+    return rows.map(lambda column: column.index_select(0, index))
+
+
+def _only(batch: Batch, names: list[str]) -> Batch:
+    return Batch({name: batch[name] for name in names if name in batch})
+
+
+def _sequences(policy: Hooks, batch: Batch, rows: Batch) -> Batch:
+    """Cut the observations into padded sequences, each with the RNN state that was recorded at its start."""
+    state = batch.state if "state" in batch else policy.initial_state(len(batch))
+    ends, numbers = segment_ends(batch, None), torch.arange(len(batch))
+    steps = Batch(dict(obs=to_dict(rows)["obs"], row=numbers, state=state, terminated=ends, truncated=ends))
+    sequences: Batch = ConnectorPipeline([TimeAxis(policy.settings.model.max_seq_len), StartStates()])(
+        steps.to(policy.device)
+    )
+    return sequences
+
+
+def _behaviour(policy: Hooks, inference: Inference, batch: Batch) -> list[Tensor]:
+    """Return the network outputs that each action was drawn from.
+
+    Rows that have recorded none, such as those of random warm-up, get the present policy's.
+    """
+    recorded = [to_device(batch[name], policy.device) for name in policy.distribution.output_names if name in batch]
+    # Zero logits are the random policy's own, but a zero Gaussian sample marks a row that has none.
+    missing = (batch.unclipped_action == 0).all(1, keepdim=True) if "unclipped_action" in batch else None
+    if recorded and (missing is None or not missing.any()):
+        return recorded
+    present = present_outputs(policy, inference, batch)
+    if not recorded or missing is None:
+        return present
+    return [torch.where(missing.to(policy.device), now, then) for now, then in zip(present, recorded, strict=True)]
+
+
+def _agreement(one: Tensor | Batch, other: Tensor | Batch, *, by_dimension: bool) -> Tensor:
+    """Find where two columns of actions are equal, as [rows, dimensions] if `by_dimension`, and else [rows, 1]."""
+    others = dict(leaves(to_arrays(other)))
+    same = np.hstack([(leaf == others[path]).reshape(len(leaf), -1) for path, leaf in leaves(to_arrays(one))])
+    return torch.from_numpy(same if by_dimension else same.all(axis=1, keepdims=True))
+
+
+def _check_edits(before: Batch, after: Batch, reward_scale: float) -> None:
+    """Refuse learner stages that drop rows, or that edit rewards after the advantages have been computed."""
+
+    def is_unchanged(name: str) -> bool:
+        return torch.allclose(after[name].cpu().float(), before[name].cpu().float() * reward_scale)
+
+    if len(after) != len(before):
+        raise UsageError("On-policy learner stages must keep every row. Drop rows in a middleware before the trainer.")
+    has_both = all(name in each for name in ("reward", "adv") for each in (before, after))
+    if has_both and not is_unchanged("reward") and is_unchanged("adv"):
+        raise UsageError(
+            "A learner stage changed `reward`, which PPO no longer reads once it has advantages. "
+            "Edit ctx.trajectories.reward in a middleware before gae_estimator instead."
+        )
