@@ -14,7 +14,6 @@ from pipeline.config.validated import Config, family_of
 from pipeline.kernel.context import LearningContext, OfflineRLContext, OnlineRLContext
 from pipeline.kernel.errors import ConfigError
 from pipeline.kernel.task import Task, task
-from pipeline.recipe_edits.apply import apply_edits
 from pipeline.runs.directory import summary_of
 from pipeline.runs.entry_point import EntryPoint, ScriptEntry
 from pipeline.runs.origin import StartedByRecipe
@@ -28,6 +27,8 @@ from pipeline.system.seeding import derive_seed, seeded_globals
 def composed(cfg: Config) -> Iterator[Task]:
     """Yield the default task, started and filled with the middleware of `cfg.recipe`, as `cfg.middleware` edits it."""
     import torch  # noqa: F401  # seeded_globals seeds torch only if it is loaded.
+
+    from pipeline.recipe_edits.apply import apply_edits  # It loads torch, which a follower must not do at its start.
 
     recipe = import_object(cfg.recipe, "recipe")
     try:

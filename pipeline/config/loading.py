@@ -23,7 +23,7 @@ from pipeline.config.validation import nearest, validate
 from pipeline.kernel.errors import ConfigError
 from pipeline.kernel.invocation import ConfigLoad, current_invocation
 from pipeline.system.imports import make_importable
-from pipeline.system.object_names import remember_objects_in
+from pipeline.system.object_names import SCRIPT, remember_objects_in
 from pipeline.system.shipped import shipped_folder
 
 _NEWER_KEYS = {"middleware", "init_from"}  # A config that was read from an older run's config.json lacks these.
@@ -103,14 +103,14 @@ def run_for_its_effects(path: Path) -> None:
             config_in(path)
 
 
-def find_stored_algorithm(config: Mapping[str, Any], config_file: str | None, working_dir: str | None) -> None:
-    """Make the class that a stored config names importable as it was in training, so that it can be validated."""
-    for folder in filter(None, (config_file and Path(config_file).parent, working_dir)):
+def find_stored_classes(config: Mapping[str, Any], config_file: str | None, *folders: str | Path | None) -> None:
+    """Make the classes that a stored config names importable as they were in training, so that it can be validated."""
+    for folder in filter(None, (os.getcwd(), config_file and Path(config_file).parent, *folders)):
         make_importable(folder)
     try:
-        algorithm_class(config["policy"]["type"])
+        algorithm_class(name := config["policy"]["type"])
     except ConfigError:
-        if config_file is not None:
+        if config_file is not None and not name.startswith(SCRIPT):
             run_for_its_effects(Path(config_file))
 
 

@@ -8,12 +8,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
+from pydantic_core import to_jsonable_python
 
 from pipeline.config.algorithms import BUILT_IN, built_in_schemas, schema_for
-from pipeline.config.schema.fields import named
 from pipeline.config.schema.common import ConfigSchema, EnvSettings
 from pipeline.config.schema.env_managers import ENV_MANAGERS
-from pipeline.config.schema.fields import ScheduleSettings, Section
+from pipeline.config.schema.fields import ScheduleSettings, Section, named
 from pipeline.config.schema.registry import HERE, STORED
 from pipeline.config.schema.replay import PartSettings
 from pipeline.kernel.errors import ConfigError
@@ -41,7 +41,7 @@ _SYNONYMS = {
 }
 _NEAR_MISS = 0.75  # How alike two names must be for one to be a misspelling of the other.
 _ONLY_NONE = {
-    "policy.model.recurrent": "{} learns from single steps and has no memory, so it must be None",
+    "policy.model.recurrent": "{} learns from single steps and has no RNN, so it must be None",
 }
 
 
@@ -77,7 +77,9 @@ def own_manager_options(settings: EnvSettings) -> dict[str, Any]:
     if settings.type in ENV_MANAGERS.short_names:
         return {}
     own = {key: value for key, value in dict(settings).items() if key not in EnvSettings.model_fields}
-    checked = validate({"env": {"id": "any", "type": settings.type, **own}, "policy": {"type": "ppo"}})["env"]
+    checked = validate({"env": {"id": "any", "type": settings.type, **own}, "policy": {"type": "ppo"}}, ConfigSchema)[
+        "env"
+    ]
     return {key: value for key, value in checked.items() if key not in EnvSettings.model_fields}
 
 
@@ -98,8 +100,8 @@ def _sections_in(annotation: object) -> Iterator[type[Section]]:
 def _dump(section: object, max_env_step: int) -> Any:
     if isinstance(section, list):
         return [_dump(item, max_env_step) for item in section]
-    if not isinstance(section, BaseModel):
-        return section
+    if not isinstance(section, BaseModel):  # A user's key may be of a type such as Enum or Path.
+        return section if type(section) in (dict, float, tuple) else to_jsonable_python(section)
     plain = {name: _dump(value, max_env_step) for name, value in section}
     if isinstance(section, ScheduleSettings):
         del plain["fraction"]
@@ -156,6 +158,8 @@ def _explain_unknown(key: str, algorithm: str, schema: type[ConfigSchema]) -> st
 
     def name_likeness(candidate: str) -> float:
         name = candidate.rpartition(".")[2]
+        if sorted(typed_name) == sorted(name):  # Swapped letters make a short name look very different.
+            return max(_NEAR_MISS, _similarity(typed_name, name))
         return max(_similarity(typed_name, each) for each in [name, *_SYNONYMS.get(name, [])])
 
     def likeness(candidate: str) -> float:

@@ -7,13 +7,12 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self
 
-from pipeline.config.loading import checked, find_stored_algorithm
+from pipeline.config.loading import checked, find_stored_classes
 from pipeline.config.overrides import apply_overrides
 from pipeline.config.validated import Config
 from pipeline.config.validation import with_defaults
 from pipeline.kernel.errors import UsageError
 from pipeline.runs.json_files import DamagedError, read_json, write_json
-from pipeline.system.imports import make_importable
 
 _MOST_SEEDS = 1000
 
@@ -54,10 +53,6 @@ class Experiment:
             experiment = cls(path, **{each.name: stored[each.name] for each in fields(cls)[1:]})
         except KeyError as error:
             raise DamagedError(f"{path / 'experiment.json'} is damaged: it lacks {error}.") from None
-        for folder in filter(
-            None, (experiment.config_file and Path(experiment.config_file).parent, experiment.working_dir)
-        ):
-            make_importable(folder)  # Validation imports the user's replay parts and env manager.
         return experiment
 
     def write(self) -> None:
@@ -68,7 +63,7 @@ class Experiment:
 
     def overridden(self) -> Config:
         """Return the set's config, with the overrides of all resumes applied."""
-        find_stored_algorithm(self.config, self.config_file, self.working_dir)
+        find_stored_classes(self.config, self.config_file, self.working_dir)
         config = with_defaults(copy.deepcopy(self.config))
         apply_overrides(config, self.overrides)
         return checked(config)

@@ -53,7 +53,7 @@ def build_policy(
         ) from None
     # What a subclass's constructor draws is seeded too.
     with seeded_globals(derive_seed(cfg.seed, "constructor")):
-        if issubclass(algorithm, ConfiguredPolicy):
+        if ConfiguredPolicy in algorithm.__mro__:
             return algorithm(cfg, observation_space, action_space, **options)
         own_space = copy.deepcopy(action_space)  # It may draw from it, as the env may from its own.
         own_space.seed(derive_seed(cfg.seed, "act"))

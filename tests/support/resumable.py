@@ -16,7 +16,7 @@ import torch
 import middleware as mw
 from middleware import recipes
 from pipeline import current_task, declare, load_policy_state
-from pipeline.config.algorithms import built_in_schemas
+from pipeline.config.algorithms import schema_for
 from pipeline.envs import make_env_manager
 from pipeline.policies import make_policy
 from pipeline.replay import ReplayBuffer
@@ -43,7 +43,7 @@ def fault(ctx):
 
 
 def standard(cfg):
-    import_object(built_in_schemas()[cfg.policy.type].model_fields["recipe"].default, "recipe")(cfg)
+    import_object(schema_for(cfg).model_fields["recipe"].default, "recipe")(cfg)
     current_task().use(fault)
 
 

@@ -3,12 +3,15 @@
 import json
 import os
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeGuard
 
 import numpy as np
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag, model_validator
 
+from pipeline.kernel.errors import ConfigError
 from pipeline.system.object_names import is_importable, name_for
+
+_DICT_METHODS = {"items", "keys", "values", "update", "pop", "get"}
 
 
 def _number(value: object) -> object:
@@ -22,7 +25,7 @@ def storable(value: dict[str, Any]) -> dict[str, Any]:
         if isinstance(item, dict):
             if not all(isinstance(key, str) for key in item):
                 raise ValueError("every key must be a string")
-            if shadowing := item.keys() & {"items", "keys", "values", "update", "pop", "get"}:
+            if shadowing := item.keys() & _DICT_METHODS:
                 raise ValueError(f"the key {min(shadowing)!r} would hide a method of the config: rename it")
             return {key: plain(child) for key, child in item.items()}
         if isinstance(item, list | tuple):
@@ -76,20 +79,39 @@ PathText = Annotated[
 PathOrFunction = Annotated[PathText, BeforeValidator(named)]
 
 
+def _is_section(kind: object) -> "TypeGuard[type[Section]]":
+    return isinstance(kind, type) and issubclass(kind, Section)
+
+
 class Section(BaseModel):
     """A group of config keys: a pydantic model with an annotated field for each, and a nested class for each subgroup.
 
     A nested class `Learn` is the subgroup `learn`. A loaded config holds an `EasyDict` in each section's place.
     """
 
-    model_config = ConfigDict(extra="forbid", defer_build=True)
+    model_config = ConfigDict(extra="forbid", defer_build=True, validate_default=True)
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        for name, nested in list(vars(cls).items()):
-            if isinstance(nested, type) and issubclass(nested, Section) and name.lower() not in vars(cls):
-                cls.__annotations__[name.lower()] = nested
-                setattr(cls, name.lower(), Field(default_factory=dict, validate_default=True))
+        inherited = {
+            name: field.annotation
+            for base in cls.__bases__
+            for name, field in getattr(base, "model_fields", {}).items()
+        }
+        nested = {
+            name.lower(): each for name, each in vars(cls).items() if isinstance(each, type) and name[0].isupper()
+        }
+        for key, section in (cls.__annotations__ | nested).items():
+            if key in _DICT_METHODS:
+                raise ConfigError(f"{cls.__qualname__}: the key {key!r} would hide a method of the config. Rename it.")
+            parent = inherited.get(key)
+            if _is_section(parent) and isinstance(section, type) and not issubclass(section, parent):
+                raise ConfigError(
+                    f"{section.__qualname__} must extend {parent.__qualname__}, whose keys it would lose."
+                )
+            if _is_section(section) and key not in vars(cls) and (key in nested or key in inherited):
+                cls.__annotations__[key] = section
+                setattr(cls, key, Field(default_factory=dict))
 
     if TYPE_CHECKING:  # What that dict has beside its keys.
 

@@ -9,7 +9,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from pipeline.config.algorithms import BUILT_IN
-from pipeline.config.loading import checked, find_stored_algorithm
+from pipeline.config.loading import checked, find_stored_classes
 from pipeline.config.overrides import Overrides, apply_overrides
 from pipeline.config.validated import Config, buffers_of
 from pipeline.config.validation import with_defaults
@@ -40,14 +40,14 @@ def restarted(run_dir: str | os.PathLike[str], overrides: Overrides) -> Iterator
                 path,
                 stored["recipe"],
             )
-        make_importable(os.getcwd())
-        find_stored_algorithm(stored, origin.config_file, origin.working_dir)
+        find_stored_classes(stored, origin.config_file, origin.working_dir)
         cfg = _overridden(with_defaults(stored), overrides, request, origin)
         with _where_it_began(origin), invoked(resume=request):
             yield RecipeEntry(cfg, origin.config_file)
         return
     script, fixed_configs = _find_script(origin, path), {}
     if origin.config is not None and origin.config_call is not None:
+        find_stored_classes(origin.config, origin.config_file, script.parent, origin.working_dir)
         fixed_configs[origin.config_call] = cache(partial(_script_config, origin.config, overrides, request, origin))
         if origin.config["policy"]["type"] in BUILT_IN:  # Another class may exist only once the script has run.
             fixed_configs[origin.config_call]()
@@ -76,9 +76,6 @@ def _overridden(config: ConfigValues, overrides: Overrides, request: ResumeReque
         raise ConfigError("run_dir: a run goes on in its own folder. Copy or move that, and resume it there.")
     # Before validation, which would complain of the old algorithm's keys instead.
     changed_keys(*({"policy.type": dict(flattened(each)).get("policy.type")} for each in (config, edited)))
-    files = [Path(each).parent for each in (origin.config_file, origin.script) if each]
-    for folder in filter(None, [*files, origin.working_dir]):
-        make_importable(folder)  # Validation imports the user's replay parts and env manager.
     cfg = checked(edited | {"run_dir": str(request.path)})
     values = dict(flattened(cfg))
     request.overridden = {key: values[key] for key in changed_keys(config, cfg) if key in values}

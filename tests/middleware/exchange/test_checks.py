@@ -26,7 +26,7 @@ launch = InProcessLauncher()
         (["cartpole_ppo", "cluster.replay=direct"], "needs a data_pusher"),
         (["cartpole_ppo", "--address=somewhere:1"], "has no use for one"),
         (["cartpole_impala", "cluster.preemptive_threshold=0.5"], "this is for cluster.mode=sync"),
-        ([PROBE, "--learners=2"], "only the stock policies"),
+        ([PROBE, "--learners=2"], "only a subclass of Policy"),
     ],
 )
 def test_bad_input_is_refused_before_a_run_directory_is_made(arguments, message):

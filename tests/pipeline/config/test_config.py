@@ -38,7 +38,7 @@ def test_overrides_take_what_people_type(override, expected):
     ("override", "words"),
     [
         ("policy.learn.learnig_rate=1", ["policy.learn.learnig_rate", "Did you mean policy.learn.lr?"]),
-        ("replay.size=10", ["replay.size", "belongs to dqn, sac", "nearest ppo key"]),
+        ("replay.size=10", ["replay.size", "belongs to dqn, sac"]),
         ("policy.gamma=1.5", ["policy.gamma", "1.5", "nearest valid value is 1."]),
         ("gamma=0.9", ["Did you mean policy.gamma?"]),
         ("polcy.learn.epochs=3", ["polcy.learn.epochs", "Did you mean policy.learn.epochs?"]),
@@ -106,3 +106,19 @@ def test_the_source_dict_is_left_alone():
 def test_an_unknown_config_name_gets_the_nearest_one():
     with pytest.raises(ConfigError, match="Did you mean 'cartpole_ppo'"):
         load_config("cartpol_ppo")
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "key", "advice"),
+    [
+        ("ppo", "target_kl", "Did you mean policy.learn.target_kl?"),
+        ("dqn", "weight_decay", "Did you mean policy.learn.weight_decay?"),
+        ("dqn", "target_kl", "Settings for your own code go under `custom`."),
+        ("dqn", "eps.decay", "Settings for your own code go under `custom`."),
+        ("dqn", "policy.eps.decay", "policy.eps has: start, end, type, steps, fraction."),
+    ],
+)
+def test_an_unknown_key_gets_a_near_miss_or_no_suggestion(algorithm, key, advice):
+    with pytest.raises(ConfigError) as raised:
+        load_config({"env": {"id": "any"}, "policy": {"type": algorithm}}, {key: 1})
+    assert str(raised.value) == f"{key}: unknown key. {advice}"
