@@ -99,7 +99,7 @@ def test_other_action_spaces_are_refused_by_name(algorithm, action):
 
 @pytest.mark.parametrize("algorithm", OFFLINE)
 def test_an_rnn_is_refused_offline(algorithm):
-    with pytest.raises(ConfigError, match=f"policy.model.recurrent: .* {algorithm} .* has no memory"):
+    with pytest.raises(ConfigError, match=f"policy.model.recurrent: .* {algorithm} .* has no RNN"):
         config(algorithm, {"policy.model.recurrent": "gru"})
 
 

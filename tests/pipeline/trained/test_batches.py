@@ -8,7 +8,7 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array,
 
 from pipeline import UsageError
 from pipeline.policies import make_policy
-from pipeline.policies.adapter import adapt
+from pipeline.policies.adapter import note_built_from
 from pipeline.trained.policy import TrainedPolicy
 from pipeline.trained.team import TrainedTeam
 from tests.support.helpers import config, policy_for
@@ -104,9 +104,8 @@ def test_a_three_method_policy_is_told_which_episodes_end():
         def reset(self, env_ids):
             self.steps[env_ids] = 0
 
-    adapted = adapt(Counting())
-    adapted.observation_space, adapted.action_space = BOX, spaces.Discrete(9)
-    policy = TrainedPolicy(adapted)
+    note_built_from(counting := Counting(), config("dqn"), BOX, spaces.Discrete(9))
+    policy = TrainedPolicy(counting)
     first = policy.act(np.zeros((2, 2)))
     policy.reset([1])
     assert (first.tolist(), policy.act(np.zeros((2, 2))).tolist()) == ([1, 1], [2, 1])
