@@ -27,7 +27,7 @@ from middleware import (
 )
 from middleware.monitor.evaluation_envs import evaluation_envs
 from pipeline import ConfigError, current_task
-from pipeline.config.validated import Config
+from pipeline.config.validated import Config, is_eps_greedy
 from pipeline.envs import make_env_manager
 from pipeline.kernel.chain import Step
 from pipeline.policies import make_policy
@@ -63,7 +63,7 @@ def _actor_critic(cfg: Config, estimator: Callable[[Config, object], Step]) -> N
 def off_policy(cfg: Config) -> None:
     """Collect steps, push them into a replay buffer, and train on samples of that."""
     task = current_task()
-    if "eps" in cfg.policy:
+    if is_eps_greedy(cfg):
         task.use(eps_greedy_handler(cfg))
     policy = _add_collector(cfg)
     seen: Any = adapt(policy)

@@ -4,7 +4,7 @@ from pipeline.config.loading import load_config
 from pipeline.config.schema.fields import Count, Fraction, Positive, Rate, Real, Scheduled, Section, Size, Weight
 from pipeline.config.schema.learning import ActorModel, CriticLearn, CriticModel
 from pipeline.config.schema.multi_agent import TeamSettings
-from pipeline.config.schema.off_policy import EpsGreedySettings, OffPolicySettings
+from pipeline.config.schema.off_policy import EpsGreedySettings, OffPolicySettings, ScheduledFraction
 from pipeline.config.schema.offline import OfflineSettings
 from pipeline.config.schema.on_policy import OnPolicySettings
 
@@ -22,6 +22,7 @@ __all__ = [
     "Rate",
     "Real",
     "Scheduled",
+    "ScheduledFraction",
     "Section",
     "Size",
     "TeamSettings",

@@ -81,6 +81,12 @@ def built_in_schemas() -> dict[str, type[ConfigSchema]]:
     return {name: schema_for({"policy": {"type": name}}) for name in BUILT_IN}
 
 
+def default_of(config: Mapping[str, object], key: str) -> object:
+    """Return the default of a dotted key in this config's algorithm, or None if it has no such key."""
+    field = _field_at(schema_for(config), key.split("."))
+    return None if field is None else field.default
+
+
 def fixed_keys_of(algorithm: type) -> list[str]:
     """List the keys that the class and its parents say can't change in a resume."""
     return [key for each in algorithm.__mro__ for key in vars(each).get("fixed_keys", ())]

@@ -17,6 +17,7 @@ from pipeline.config.schema.common import (
     PolicySettings,
     SelfPlaySettings,
 )
+from pipeline.config.schema.off_policy import EpsGreedySettings
 from pipeline.config.schema.replay import BufferSettings, ReplaySettings
 from pipeline.kernel.errors import ConfigError
 
@@ -74,6 +75,12 @@ def is_multi_agent(cfg: Config) -> bool:
         return family_of(cfg) is Family.MULTI_AGENT
     except ConfigError:
         return False
+
+
+def is_eps_greedy(cfg: Config) -> bool:
+    """Tell whether the algorithm's settings are `EpsGreedySettings`, so that it is passed `eps` when it explores."""
+    settings = schema_for(cfg).model_fields["policy"].annotation
+    return isinstance(settings, type) and issubclass(settings, EpsGreedySettings)
 
 
 def buffers_of(cfg: Config) -> list[BufferSettings]:

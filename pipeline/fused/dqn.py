@@ -1,6 +1,5 @@
 """The fused update of DQN, which computes the same as `DQNPolicy.loss`."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -70,14 +69,14 @@ def _td_gradient(
 
 
 class FusedDQN(Guard):
-    def __init__(self, policy: Any, loss: Callable[..., Any]) -> None:
+    def __init__(self, policy: Any) -> None:
         model, target, optimizer = policy.model, policy.target_model, policy.optimizer
         self._target = FusedMLP(target.layers, gather_parameters(list(target.parameters())))
         self._adam = FusedAdam(optimizer)
         self._online = FusedMLP(model.layers, optimizer.weights, optimizer.gradient)
         self._dueling = model.dueling
         self._gammas_for, self._gammas = (0, 0.0), np.empty(0, np.float32)
-        super().__init__(policy, ["optimizer"], ["target_model"], loss)
+        super().__init__(policy, ["optimizer"], ["target_model"])
 
     def actor_outputs(self, obs: np.ndarray) -> tuple[np.ndarray]:
         output = self._online.predict(obs)

@@ -1,6 +1,6 @@
 """Notices when a policy is no longer what the fused path was built for."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -50,22 +50,16 @@ class NetworkSnapshot:
 class Guard:
     """Base of the fused algorithms. Its methods say whether the policy may take the fused path now.
 
-    `optimizers` and `targets` name attributes of the policy. `loss` is the method that the kernels compute, if any.
+    `optimizers` and `targets` name attributes of the policy.
     The policy is untyped here, because this package must not import `pipeline.policies`.
     Initialise it once the targets' parameters are where they will stay.
     """
 
-    def __init__(
-        self,
-        policy: Any,
-        optimizers: Sequence[str],
-        targets: Sequence[str] = (),
-        loss: Callable[..., Any] | None = None,
-    ) -> None:
+    def __init__(self, policy: Any, optimizers: Sequence[str], targets: Sequence[str] = ()) -> None:
         self._snapshot = NetworkSnapshot(policy.model)
         self._targets = [(name, NetworkSnapshot(getattr(policy, name))) for name in targets]
         self._optimizers_of = attrgetter(*optimizers)
-        self._optimizers, self._loss = self._optimizers_of(policy), loss
+        self._optimizers = self._optimizers_of(policy)
 
     def can_act(self, policy: Any) -> bool:
         return self._snapshot.matches(policy.model)
@@ -76,7 +70,6 @@ class Guard:
                 return False
         return (
             self._optimizers_of(policy) == self._optimizers
-            and (self._loss is None or getattr(policy.loss, "__func__", None) is self._loss)
             and self._snapshot.matches(policy.model)
             and self._snapshot.trains_plainly()
         )

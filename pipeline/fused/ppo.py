@@ -130,8 +130,8 @@ def _value_gradient(
 
 
 class FusedPPO(Guard):
-    def __init__(self, policy: Any, loss: Callable[..., Any], algorithm: str) -> None:
-        super().__init__(policy, ["optimizer"], loss=loss)
+    def __init__(self, policy: Any, algorithm: str) -> None:
+        super().__init__(policy, ["optimizer"])
         model, optimizer = policy.model, policy.optimizer
         self._adam, self._kind, self._threads = FusedAdam(optimizer), _OBJECTIVES[algorithm], policy.threads
         self._actor = FusedMLP(model.actor, optimizer.weights, optimizer.gradient)

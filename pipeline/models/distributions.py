@@ -31,7 +31,7 @@ class Categorical:
 
     def sample(self, outputs: Sequence[np.ndarray], rng: np.random.Generator) -> np.ndarray:
         noisy = rng.gumbel(size=outputs[0].shape)
-        noisy += outputs[0]
+        noisy += _as_array(outputs[0])
         return np.asarray(noisy.argmax(1))
 
     def log_prob_and_entropy(self, outputs: Sequence[Tensor], action: Tensor) -> tuple[Tensor, Tensor]:
@@ -50,7 +50,7 @@ class Gaussian:
         return outputs[0]
 
     def sample(self, outputs: Sequence[np.ndarray], rng: np.random.Generator) -> np.ndarray:
-        mean, log_std = outputs
+        mean, log_std = map(_as_array, outputs)
         return np.asarray(mean + np.exp(log_std) * rng.standard_normal(mean.shape, dtype=np.float32))
 
     def log_prob_and_entropy(self, outputs: Sequence[Tensor], action: Tensor) -> tuple[Tensor, Tensor]:
@@ -118,3 +118,7 @@ def squashed_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor | None = None
 
 def _log_density(noise: Tensor, log_std: Tensor) -> Tensor:
     return -0.5 * noise.square() - log_std - LOG_SQRT_2PI
+
+
+def _as_array(values: Tensor | np.ndarray) -> np.ndarray:
+    return values if isinstance(values, np.ndarray) else values.numpy(force=True)

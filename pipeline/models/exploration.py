@@ -28,7 +28,9 @@ class EpsilonGreedy(UniformStream):
             eps = self._final_eps
             if self._should_warn:
                 self._should_warn = False
-                log.warning("DQN explores at its final epsilon, %g, throughout. Add eps_greedy_handler(cfg).", eps)
+                log.warning(
+                    "The policy explores at its final epsilon, %g, throughout. Add eps_greedy_handler(cfg).", eps
+                )
         action: np.ndarray = best if type(best) is np.ndarray else to_arrays(best)
         for row in range(len(action)):
             if (draw := self.next()) < eps:  # Below eps, draw / eps is uniform, and picks the action.

@@ -187,6 +187,8 @@ class PolicyAdapter:
             ) from error
 
     def value(self, obs: Observations, state: Tensor | None = None) -> Tensor | Tree:
+        if not hasattr(self._policy, "value"):
+            raise UsageError(f"{type(self._policy).__name__} has no value(obs) method, so it gives no values.")
         return self._policy.value(obs) if state is None else self._policy.value(obs, state)
 
     def set_step(self, env_step: int) -> None:
@@ -215,7 +217,7 @@ class PolicyAdapter:
 
     def load_state_dict(self, state: Any) -> None:
         if self.is_saved_by_attributes:
-            self._attributes.load_into(self._policy, state)
+            self._attributes.load_into(self._policy, state, is_whole=True)
         elif hasattr(self._policy, "load_state_dict"):
             self._policy.load_state_dict(state)
         else:

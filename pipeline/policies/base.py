@@ -7,11 +7,11 @@ from typing import Any, ClassVar, cast
 
 import numpy as np
 import torch
-from gymnasium.spaces import flatdim
+from gymnasium.spaces import Discrete, flatdim
 from torch import Tensor, nn
 
 from pipeline.config.schema.common import Family
-from pipeline.config.validated import Config, family_of
+from pipeline.config.validated import Config, family_of, is_eps_greedy
 from pipeline.connectors import Connectors
 from pipeline.data.batch import Batch, to_arrays, to_device
 from pipeline.data.schedules import make_schedule
@@ -19,16 +19,17 @@ from pipeline.data.spaces import Space
 from pipeline.kernel.errors import UsageError
 from pipeline.models.distributions import TensorOrArray
 from pipeline.models.encoders import Features, NetworkInput, RecurrentEncoder, encoder_of
+from pipeline.models.exploration import EpsilonGreedy
 from pipeline.models.losses import optional_column
 from pipeline.models.optimizers import Optimizer
 from pipeline.models.scheduled_optimizers import ParameterGroup, Rate
 from pipeline.policies.common import building, checks, policy_state, rollouts
 from pipeline.policies.common.action_distribution import ActionDistribution
-from pipeline.policies.common.attributes import Attributes
+from pipeline.policies.common.attributes import Attributes, Saved
 from pipeline.policies.common.checks import ACTION_KINDS
 from pipeline.policies.common.fast_paths import fast_path_for
 from pipeline.policies.common.hooks import FastPath
-from pipeline.policies.common.inference import Inference, RNNState, takes_arrays
+from pipeline.policies.common.inference import Inference, RNNState, call_hook, takes_arrays
 from pipeline.policies.common.learner import Learner
 from pipeline.policies.configured import ConfiguredPolicy
 from pipeline.policies.masks import masks_for
@@ -55,6 +56,7 @@ class Policy(ConfiguredPolicy):
         settings: The config's `policy` section.
         action_size: The number of Discrete actions, or of Box dimensions.
         distribution: The categorical, Gaussian or mixed distribution over the actions.
+        exploration: With `EpsGreedySettings` and Discrete actions, an `EpsilonGreedy`.
         act_rng: A NumPy generator for exploring.
         learn_rng: A NumPy generator for learning.
         updates: How many updates it has made.
@@ -65,14 +67,12 @@ class Policy(ConfiguredPolicy):
     action_kinds: ClassVar[Collection[str]] = tuple(ACTION_KINDS)
     network_signature: ClassVar[str] = ""
     records_distribution: ClassVar[bool] = False
-    learner_only: ClassVar[Collection[str]] = ()
     loads_whole_acting_state = False  # What only a collector changes, such as its exploration noise, stays its own.
 
     settings: Any  # An instance of the subclass's `Settings`, as an `EasyDict`.
     connectors: Connectors
     updates: int = 0
     env_step: int = 0
-    lr_scale: float = 1.0
 
     def __init__(
         self,
@@ -93,6 +93,9 @@ class Policy(ConfiguredPolicy):
         self.distribution = ActionDistribution(self.connectors.action_space)
         self.masks = masks_for(cfg.policy.get("action_mask"), self.connectors, action_space)
         self.act_rng, self.learn_rng = make_rng(cfg.seed, "act"), make_rng(cfg.seed, "learn")
+        explores_by_eps = is_eps_greedy(cfg) and isinstance(self.connectors.action_space, Discrete)
+        self.exploration = EpsilonGreedy(cfg, self.action_size) if explores_by_eps else None
+        self.lr_scale = 1.0
         self._is_on_policy = family_of(cfg) is Family.ON_POLICY
         self._inference, self._learner = Inference(), Learner(cfg, self.device)
         self.fast_path: FastPath | None = None
@@ -106,10 +109,11 @@ class Policy(ConfiguredPolicy):
             self._inference.check(self)
             self._learner.build(self)
         self.threads = torch.get_num_threads()
-        self._note_network()
         if cfg.policy.collect.compile:
             self.compile()
         self.fast_path = fast_path_for(self)
+        self._attributes = Attributes(self, policy_state.BASE_ATTRIBUTES)
+        self._note_network()
 
     # What an algorithm defines.
 
@@ -141,17 +145,20 @@ class Policy(ConfiguredPolicy):
 
     @takes_arrays
     def explore(self, outputs: Sequence[Any], mask: Any, **kwargs: Any) -> Any:
-        """Choose each row's action for collecting. By default, it is a sample of `self.distribution`.
+        """Choose each row's action for collecting, and return those or a dict of `action` and columns to record.
 
-        Return the actions, or a dict of `action` and further columns to record. `kwargs` are `ctx.collect_kwargs`.
+        By default it is a sample of `self.distribution`, or with `EpsGreedySettings`, epsilon-greedy. `kwargs` are
+        `ctx.collect_kwargs`.
         """
+        if self.exploration is not None:
+            return self.exploration(call_hook(self.best_action, outputs, mask, self.device), kwargs.get("eps"), mask)
         return self.distribution.sample(
             outputs if mask is None else self.distribution.shaped(outputs, mask), self.act_rng
         )
 
     def state_value(self, obs: NetworkInput, mask: Tensor | None) -> Tensor:
         """Estimate each row's return. Advantage estimators need this, and `load_policy(...).value` offers it."""
-        raise UsageError(f"{self.settings.type} has no critic, so it gives no values. That takes a state_value method.")
+        raise UsageError(f"{type(self).__name__} has no state_value(obs, mask) method, so it gives no values.")
 
     def update(self, batch: Batch, *args: Any, **kwargs: Any) -> Mapping[str, Tensor]:
         """Take the gradient steps for one sample of replay, batch of a dataset or minibatch of a rollout.
@@ -307,9 +314,14 @@ class Policy(ConfiguredPolicy):
         return {**self.__dict__, "fast_path": None, "_inference": Inference(), "learners": None}
 
     def _finish_building(self, arguments: list[object]) -> None:
+        if self.settings is not self.cfg.policy:
+            raise UsageError(
+                f"{type(self).__name__} has replaced `settings`, which is cfg.policy. Rename your attribute."
+            )
+        self._attributes = Attributes(self, policy_state.BASE_ATTRIBUTES)  # Now with the subclass's own.
         super()._finish_building(arguments)
-        self._attributes = Attributes(self, policy_state.BASE_ATTRIBUTES)
 
-    def _follow_new_weights(self) -> None:
+    def _follow_new_weights(self, attributes: Mapping[str, Saved]) -> None:
         self._learner.build(self)
+        self._attributes.load_into(self, {name: each for name, each in attributes.items() if name in vars(self)})
         self.fast_path = fast_path_for(self)

@@ -2,7 +2,8 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from typing import Any, ClassVar
 
 import torch
@@ -14,8 +15,15 @@ from pipeline.config.validated import Config
 from pipeline.connectors import Connectors
 from pipeline.data.spaces import Space, to_plain
 from pipeline.kernel.errors import ConfigError
+from pipeline.policies.common.attributes import Saved
 from pipeline.policies.common.init_from import start_from_run
-from pipeline.policies.common.subclassing import LEARNING_METHODS, follow_private_overrides, overridden_methods
+from pipeline.policies.common.subclassing import (
+    LEARNING_METHODS,
+    built_in_class_of,
+    follow_private_overrides,
+    overridden_methods,
+    record_methods,
+)
 from pipeline.policies.protocol import (
     ActingState,
     LearnerGroup,
@@ -42,6 +50,7 @@ class ConfiguredPolicy(ABC):
     defaults: ClassVar[Mapping[str, object]] = {}
     fixed_keys: ClassVar[tuple[str, ...]] = ()
     algorithm: ClassVar[str] = ""
+    learner_only: ClassVar[Collection[str]] = ()
 
     cfg: Config
     observation_space: Space
@@ -59,6 +68,8 @@ class ConfiguredPolicy(ABC):
     def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
         follow_private_overrides(cls)
+        if built_in_class_of(cls) is cls:
+            record_methods(cls)
         if not hasattr(cls.__init__, "finishes_building"):
             cls.__init__ = _finishing(cls.__init__)  # type: ignore[method-assign]
 
@@ -130,6 +141,9 @@ class ConfiguredPolicy(ABC):
     def _note_network(self) -> None:
         """Record the network's layers before a subclass's constructor can change them."""
         self._as_configured = self._outline()
+        if self.cfg.get("init_from") and type(self).__init__ is not built_in_class_of(type(self)).__init__:  # type: ignore[misc]
+            with suppress(ConfigError):  # That constructor may copy the network. Or it may yet make it fit.
+                self._start_from_source(is_quiet=True)
 
     def _finish_building(self, arguments: list[object]) -> None:
         """Run once, when the outermost constructor has returned. It was given these `arguments`."""
@@ -137,12 +151,17 @@ class ConfiguredPolicy(ABC):
         self._has_usual_arguments = len(further) == 3  # The config and the two spaces.
         self._got_network = any(isinstance(each, nn.Module) for each in arguments)
         self._as_built = self._outline()
-        if self.cfg.get("init_from") and start_from_run(self.cfg, self.model, self.connectors, self.action_space):
-            self._follow_new_weights()
+        if self.cfg.get("init_from"):
+            self._start_from_source(is_quiet=False)
+
+    def _start_from_source(self, *, is_quiet: bool) -> None:
+        further = start_from_run(self.cfg, self.model, self.connectors, self.action_space, self.learner_only, is_quiet)
+        if further is not None:
+            self._follow_new_weights(further)
 
     @abstractmethod
-    def _follow_new_weights(self) -> None:
-        """Rebuild the targets and optimizers, after the network has been given another run's weights."""
+    def _follow_new_weights(self, attributes: Mapping[str, Saved]) -> None:
+        """Rebuild the targets and optimizers for another run's weights, and take these of its attributes."""
 
     def _outline(self) -> str | None:
         return None if self.network_was_passed else repr(self.model)
@@ -151,8 +170,10 @@ class ConfiguredPolicy(ABC):
 def _finishing(constructor: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(constructor)
     def construct(self: ConfiguredPolicy, *args: object, **kwargs: object) -> None:
+        is_outermost = "_is_being_built" not in vars(self)
+        vars(self)["_is_being_built"] = True
         constructor(self, *args, **kwargs)
-        if type(self).__init__ is construct:
+        if is_outermost and vars(self).pop("_is_being_built") and "_as_configured" in vars(self):
             self._finish_building([*args, *kwargs.values()])
 
     construct.finishes_building = True  # type: ignore[attr-defined]

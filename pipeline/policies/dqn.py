@@ -1,15 +1,11 @@
 """Deep Q-learning (Mnih et al., 2015), with double Q-learning, dueling, noisy nets and n-step returns."""
 
-from collections.abc import Sequence
-
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from pipeline.config import Count, EpsGreedySettings, Positive, Scheduled, Size
 from pipeline.data.batch import Batch
 from pipeline.models import (
-    EpsilonGreedy,
     NetworkInput,
     Optimizer,
     QNetwork,
@@ -24,7 +20,7 @@ from pipeline.models import (
     td_target,
     weighted_mean,
 )
-from pipeline.policies.base import Policy, takes_arrays
+from pipeline.policies.base import Policy
 
 
 def huber_td_loss(q: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
@@ -62,9 +58,6 @@ class DQNPolicy(Policy):
     network_signature = "forward(obs) -> Q values [rows, actions]"
     optimizer: Optimizer
 
-    def setup(self) -> None:
-        self.exploration = EpsilonGreedy(self.cfg, self.action_size)
-
     def build_model(self, inputs: int, settings: Settings.Model) -> nn.Module:
         return QNetwork(inputs, self.action_size, settings, self.settings.get("atoms"))
 
@@ -82,12 +75,6 @@ class DQNPolicy(Policy):
 
     def actor_outputs(self, obs: NetworkInput) -> Tensor:
         return self.q_values(self.model(obs))
-
-    @takes_arrays
-    def explore(
-        self, outputs: Sequence[np.ndarray], mask: np.ndarray | None, eps: float | None = None, **kwargs: object
-    ) -> np.ndarray:
-        return self.exploration(masked(outputs[0], mask).argmax(1), eps, mask)
 
     def state_value(self, obs: NetworkInput, mask: Tensor | None) -> Tensor:
         return masked(self.q_values(self.model(obs)), mask).amax(dim=1)

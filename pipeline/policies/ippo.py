@@ -167,9 +167,9 @@ class IPPOPolicy(ConfiguredPolicy):
         check_no_history_stages(member.connectors, self.algorithm)
         return member
 
-    def _follow_new_weights(self) -> None:
+    def _follow_new_weights(self, attributes: object) -> None:
         for member in self.members.values():
-            member._follow_new_weights()
+            member._follow_new_weights({})
 
     def _act(self, method: ActingMethod, obs: Columns, state: Batch | Tree = None, **kwargs: Any) -> Columns:
         result: Columns = {"action": {}, "outputs": {}, "next_state": {}}

@@ -91,7 +91,7 @@ class TD3Policy(Policy):
     @takes_arrays
     def explore(self, outputs: Sequence[np.ndarray], mask: None, **kwargs: object) -> np.ndarray:
         noise = self.settings.noise * self.act_rng.standard_normal(outputs[0].shape, np.float32)
-        return np.asarray((outputs[0] + noise).clip(-1, 1))
+        return np.asarray((np.asarray(outputs[0]) + noise).clip(-1, 1))
 
     def state_value(self, obs: NetworkInput, mask: Tensor | None) -> Tensor:
         """Return the lowest critic's Q value of the actor's action."""

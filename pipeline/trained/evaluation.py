@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from pipeline.config.validated import Config
+from pipeline.config.validated import Config, is_eps_greedy
 from pipeline.envs.manager import EnvManager
 from pipeline.kernel.errors import UsageError
 from pipeline.policies.acting import PolicyRunner, seen_by
@@ -17,8 +17,9 @@ def episode_shares(episodes: int, env_num: int) -> list[int]:
 
 def final_exploration(cfg: Config | None) -> dict[str, float]:
     """Return the keywords with which `collect` explores at the end of training, when a middleware passes them."""
-    if cfg is None or (eps := cfg.policy.get("eps")) is None:
+    if cfg is None or not is_eps_greedy(cfg):
         return {}
+    eps = cfg.policy.eps
     return {"eps": eps["end"] if isinstance(eps, Mapping) else eps}
 
 

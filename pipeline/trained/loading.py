@@ -64,6 +64,7 @@ def policy_of(
             f"{path} was trained with a network passed as model=. Pass one like it: load_policy(run_dir, model=...). "
             'To load without that, name it in the config as policy.model.network="module:Class".'
         )
+    is_stand_in = subclass is None and bool(description.get("policy_class"))
     algorithm = subclass or algorithm_class(cfg.policy.type)
     spaces = from_plain(description["observation_space"]), from_plain(description["action_space"])
     if not issubclass(algorithm, Policy):
@@ -81,7 +82,7 @@ def policy_of(
             algorithm, cfg, *spaces, model, connectors=connectors or _rebuilt_connectors(path, description)
         )
     try:
-        policy.load_state_dict(_for_acting(components["policy"], policy))
+        policy.load_state_dict(_for_acting(components["policy"], policy, is_stand_in))
     except RuntimeError as error:
         raise UsageError(f"The network does not fit the weights in {path}: {error}") from error
     return TrainedPolicy(policy)
@@ -114,20 +115,24 @@ def _not_rebuildable(path: Path) -> UsageError:
     )
 
 
-def _for_acting(state: dict[str, Any], policy: Policy) -> dict[str, Any]:
-    """Return the stored state with the policy's own in place of what only learning needs, which need not fit."""
-    own = policy.state_dict()
-    parts = {name: each for name, each in state["parts"].items() if name in own["parts"]}
-    for_learning = [name for name in parts if isinstance(getattr(policy, name), Optimizer)]
+def _for_acting(state: dict[str, Any], policy: Policy, is_stand_in: bool) -> dict[str, Any]:
+    """Return the stored state with the policy's own optimizers, and without the learner stages that it lacks.
+
+    A parent class that stands in for a subclass takes none of that subclass's attributes.
+    """
+    own, parts = policy.state_dict(), {}
+    for name, part in state["parts"].items():
+        present = getattr(policy, name, None)
+        is_optimizer = isinstance(present, Optimizer) or (isinstance(part, dict) and "param_groups" in part)
+        if not (is_optimizer or (present is None and is_stand_in)):
+            parts[name] = part
     stages = {
         key: each
         for key, each in state.get("connectors", {}).items()
         if key in own["connectors"] or key[:8] != "learner."
     }
-    return state | {
-        "parts": own["parts"] | {name: parts[name] for name in parts.keys() - for_learning},
-        "connectors": stages,
-    }
+    attributes = {} if is_stand_in else state.get("attributes", {})
+    return state | {"parts": own["parts"] | parts, "attributes": attributes, "connectors": stages}
 
 
 def _acting_stages(stages: Mapping[str, object] | None) -> object:

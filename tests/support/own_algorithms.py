@@ -10,7 +10,6 @@ from torch import nn
 from pipeline.config import EpsGreedySettings, OnPolicySettings, Positive, Scheduled
 from pipeline.models import (
     ActorCritic,
-    EpsilonGreedy,
     QNetwork,
     distribution_outputs,
     make_target,
@@ -45,7 +44,6 @@ class SoftQ(Policy):
     fixed_keys = ("policy.temperature",)
 
     def setup(self):
-        self.exploration = EpsilonGreedy(self.cfg, self.action_size)
         self.tau, self.jitter = self.settings.learn.tau, 0.01
         self.rewards, self.python_rng = RunningMean(), random.Random(self.cfg.seed)
 

@@ -113,6 +113,21 @@ class Section(BaseModel):
                 cls.__annotations__[key] = section
                 setattr(cls, key, Field(default_factory=dict))
 
+    @model_validator(mode="before")
+    @classmethod
+    def _schedules_keep_their_other_fields(cls, given: object) -> object:
+        """Fill in a schedule that sets only some fields from the key's default schedule, if it has one."""
+        if not isinstance(given, dict):
+            return given
+        merged = dict(given)
+        for name, value in given.items():
+            default = cls.model_fields[name].default if isinstance(value, dict) and name in cls.model_fields else None
+            if isinstance(default, dict) and "start" in default:
+                merged[name] = {
+                    key: each for key, each in default.items() if key != "steps" or "fraction" not in value
+                } | value
+        return merged
+
     if TYPE_CHECKING:  # What that dict has beside its keys.
 
         def __contains__(self, key: str) -> bool: ...

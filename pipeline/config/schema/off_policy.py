@@ -46,13 +46,15 @@ class EpsSchedule(ScheduleSettings):
     fraction: Positive = 0.1
 
 
-_ScheduledEps = Annotated[Annotated[Fraction, Tag("<number>")] | Annotated[EpsSchedule, Tag("<schedule>")], BY_SHAPE]
+ScheduledFraction = Annotated[
+    Annotated[Fraction, Tag("<number>")] | Annotated[EpsSchedule, Tag("<schedule>")], BY_SHAPE
+]
 
 
 class EpsGreedySettings(OffPolicySettings):
     """`OffPolicySettings` with a schedule `eps`, whose value the recipe passes to the policy whenever it explores."""
 
-    eps: _ScheduledEps = Field(default_factory=EpsSchedule)
+    eps: ScheduledFraction = Field(default_factory=EpsSchedule)
     """the chance of a random action. A schedule's fields have these defaults"""
 
 

@@ -1,8 +1,9 @@
 """Refuses a policy that does not fit its env, its device or its network, before any training."""
 
+import inspect
 import sysconfig
 import traceback
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -43,6 +44,16 @@ def check_action_space(algorithm: str, kinds: Collection[str], space: Space, env
             f"policy.type: {algorithm} needs {' or '.join(ACTION_KINDS[each] for each in kinds)} actions, but this "
             f"env's are {env_space}. Use policy.type={' or '.join(others)}."
         )
+
+
+def check_explore(explore: Callable[..., object], gets_eps: bool) -> None:
+    """Refuse an `explore` that can't take what it will be called with."""
+    try:
+        inspect.signature(explore).bind_partial(None, None, **({"eps": 0.0} if gets_eps else {}))
+    except TypeError as error:
+        raise ConfigError(
+            f"policy.type: it is called as explore(outputs, mask{', eps=...' * gets_eps}), but: {error}."
+        ) from None
 
 
 def check_flat(space: Space) -> None:

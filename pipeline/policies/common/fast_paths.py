@@ -20,8 +20,8 @@ from pipeline.policies.common.replay_batch import ReplayBatch
 from pipeline.policies.common.subclassing import (
     LEARNING_METHODS,
     built_in_class_of,
+    changed_methods,
     has_built_in_update,
-    overridden_methods,
 )
 
 _NOT_PLAIN = ("network", "norm", "dropout", "noisy", "actor_keys")
@@ -31,11 +31,10 @@ _HARMLESS_METHODS = LEARNING_METHODS - {"build_learner"} | {"greedy", "value", "
 
 
 def fast_path_for(policy: Hooks) -> FastPath | None:
-    built_in, settings = built_in_class_of(type(policy)), policy.settings.model
-    kind = _FAST_PATHS.get(getattr(built_in, "algorithm", ""))
+    kind, settings = _FAST_PATHS.get(_algorithm_of(policy)), policy.settings.model
     # Deleting the fused package must cost nothing but speed.
     is_possible = policy.cfg.fused and policy.device.type == "cpu" and importlib.util.find_spec("pipeline.fused")
-    if kind is None or not is_possible or overridden_methods(policy, built_in, _HARMLESS_METHODS):
+    if kind is None or not is_possible or changed_methods(policy, _HARMLESS_METHODS):
         return None
     is_plain = (
         not (policy.network_was_passed or policy.distribution.is_packed or any(map(settings.get, _NOT_PLAIN)))
@@ -44,7 +43,11 @@ def fast_path_for(policy: Hooks) -> FastPath | None:
         and settings.get("critics", 2) <= 2
         and all(type(each) is FlatAdam for each in vars(policy).values() if isinstance(each, Optimizer))
     )
-    return kind(policy, built_in) if is_plain else None
+    return kind(policy) if is_plain else None
+
+
+def _algorithm_of(policy: Hooks) -> str:
+    return str(getattr(built_in_class_of(type(policy)), "algorithm", ""))
 
 
 class _Fused:
@@ -70,10 +73,10 @@ class _Fused:
 
 
 class _PPO(_Fused):
-    def __init__(self, policy: Hooks, built_in: Any) -> None:
+    def __init__(self, policy: Hooks) -> None:
         from pipeline.fused.ppo import FusedPPO
 
-        self._kernels = FusedPPO(policy, built_in.loss, built_in.algorithm)
+        self._kernels = FusedPPO(policy, _algorithm_of(policy))
 
     def can_learn(self, policy: Hooks) -> bool:
         return not policy.settings.learn.get("value_clip") and super().can_learn(policy)
@@ -89,10 +92,10 @@ class _PPO(_Fused):
 
 
 class _DQN(_Fused):
-    def __init__(self, policy: Hooks, built_in: Any) -> None:
+    def __init__(self, policy: Hooks) -> None:
         from pipeline.fused.dqn import FusedDQN
 
-        self._kernels = FusedDQN(policy, built_in.loss)
+        self._kernels = FusedDQN(policy)
 
     def learn_from_sample(self, policy: Hooks, batch: Batch) -> dict[str, Any] | None:
         if not self.can_learn(policy):
@@ -129,20 +132,20 @@ class _ActorCritic(_Fused):
 
 
 class _SAC(_ActorCritic):
-    def __init__(self, policy: Hooks, built_in: type) -> None:
+    def __init__(self, policy: Hooks) -> None:
         from pipeline.fused.sac import FusedSAC
 
         self._kernels = FusedSAC(policy)
 
 
 class _TD3(_ActorCritic):
-    def __init__(self, policy: Hooks, built_in: type) -> None:
+    def __init__(self, policy: Hooks) -> None:
         from pipeline.fused.td3 import FusedTD3
 
         self._kernels = FusedTD3(policy)
 
 
-_FAST_PATHS: dict[str, Callable[[Hooks, Any], FastPath]] = {
+_FAST_PATHS: dict[str, Callable[[Hooks], FastPath]] = {
     **dict.fromkeys(["ppo", "a2c", "impala"], _PPO),
     **dict.fromkeys(["td3", "ddpg"], _TD3),
     "dqn": _DQN,

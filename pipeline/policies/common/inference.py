@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pipeline.config.validated import is_eps_greedy
 from pipeline.data.batch import Batch, map_tensors, to_arrays, to_device
 from pipeline.data.spaces import example_rows
 from pipeline.data.trees import Columns, Tree
@@ -46,6 +47,7 @@ class Inference:
         """Refuse connectors, a network or hooks that fail on a dummy batch."""
         connectors, obs = policy.connectors, example_rows(policy.connectors.recorded_space, _DUMMY_ROWS)
         checks.check_connected(self._connected(policy, obs), connectors.observation_space, _DUMMY_ROWS)
+        checks.check_explore(policy.explore, is_eps_greedy(policy.cfg))
         with checks.trying_network(policy.model, policy.network_signature):
             policy.check_model(inputs := self.network_input(policy, obs, None)[0], _DUMMY_ROWS)
             action = policy.best_action(as_outputs(policy.actor_outputs(inputs)), None)
@@ -119,10 +121,10 @@ class Inference:
             choose: Callable[..., Any] = policy.explore
         else:
             outputs, choose, kwargs = outputs_of(obs), policy.best_action, {}
-        if hasattr(choose, "takes_arrays"):
+        if hasattr(choose, "takes_arrays"):  # As `call_hook` does, without a further call on each step.
             chosen = choose(outputs, mask, **kwargs)
         else:
-            chosen = _on_tensors(choose, outputs, mask, kwargs, policy.device)
+            chosen = call_hook(choose, outputs, mask, policy.device, **kwargs)
         columns = chosen if type(chosen) is dict else {"action": chosen}
         if is_collecting and policy.records_distribution:
             distribution = policy.distribution
@@ -158,13 +160,12 @@ class Inference:
         return inputs if device.type == "cpu" else map_tensors(partial(to_device, device=device), inputs)
 
 
-@torch.no_grad()
-def _on_tensors(
-    choose: Callable[..., object],
-    outputs: Sequence[np.ndarray],
-    mask: np.ndarray | None,
-    kwargs: dict[str, object],
-    device: torch.device,
+def call_hook(
+    choose: Callable[..., Any], outputs: Sequence[Any], mask: Any, device: torch.device, **kwargs: object
 ) -> Tree:
-    tensors = [to_device(each, device) for each in outputs]
-    return to_arrays(choose(tensors, None if mask is None else to_device(mask, device), **kwargs))
+    """Call `best_action` or `explore` on the outputs, as tensors unless it takes arrays."""
+    if hasattr(choose, "takes_arrays"):
+        return choose(outputs, mask, **kwargs)
+    with torch.no_grad():
+        tensors = [to_device(each, device) for each in outputs]
+        return to_arrays(choose(tensors, None if mask is None else to_device(mask, device), **kwargs))

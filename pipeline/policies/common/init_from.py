@@ -4,17 +4,20 @@ Only that run's tensors and JSON are read, so none of its code runs.
 """
 
 import sys
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
 from gymnasium import spaces
 from torch import nn
 
-from pipeline.config.source_run import source_run
+from pipeline.config.algorithms import default_of
+from pipeline.config.source_run import ARCHITECTURE_KEYS, source_run
 from pipeline.config.validated import Config
 from pipeline.data.spaces import Space, from_plain
 from pipeline.kernel.errors import ConfigError, UsageError, log
 from pipeline.kernel.task import current_task
+from pipeline.policies.common.attributes import Saved
 from pipeline.policies.common.weight_transfer import Transfer, transfer_weights
 from pipeline.policies.protocol import PolicyConnectors
 from pipeline.runs.checkpoints.encoding import encode
@@ -23,10 +26,20 @@ from pipeline.runs.directory import check_is_run
 from pipeline.runs.json_files import read_json
 
 
-def start_from_run(cfg: Config, model: nn.Module, connectors: PolicyConnectors, action_space: Space) -> bool:
-    """Copy what fits into the network and the connectors, and say what that was. Return False if it is not due."""
+def start_from_run(
+    cfg: Config,
+    model: nn.Module,
+    connectors: PolicyConnectors,
+    action_space: Space,
+    learner_only: Container[str],
+    is_quiet: bool,
+) -> dict[str, Saved] | None:
+    """Copy what fits into the network and the connectors, and say what that was.
+
+    Returns the further attributes for the policy to take, or None if the run does not start here.
+    """
     if not _is_due(cfg):
-        return False
+        return None
     source_cfg, components = _read_source(cfg)
     state, description = components["policy"], components.get("policy_description")
     if description is None or not isinstance(state, dict) or "model" not in state:
@@ -50,12 +63,27 @@ def start_from_run(cfg: Config, model: nn.Module, connectors: PolicyConnectors, 
     if not result.taken:
         raise ConfigError(
             f"init_from: nothing in {cfg.init_from} fits this policy.{_listed(result.left)}\n"
-            "It needs the same observations. Leave the keys of policy.model unset, and they follow that run."
+            "A network is taken from one of the same role and with the same inputs. "
+            "The keys of policy.model follow that run unless you set them."
         )
-    _take_statistics(state.get("connectors", {}), connectors, result)
-    result.left.append("optimizers, temperatures, counters and replay (they start anew)")
-    print(f"Starting from {cfg.init_from}. Took:{_listed(result.taken)}\nLeft:{_listed(result.left)}", file=sys.stderr)
-    return True
+    parts = {name: ("state_dict", each) for name, each in state.get("parts", {}).items()}
+    further = {name: each for name, each in (parts | state.get("attributes", {})).items() if _is_weights(each)}
+    further = {name: each for name, each in further.items() if name not in learner_only and "target" not in name}
+    if result.left or not _is_same_algorithm(source_cfg, cfg):
+        result.left += [f"that run's {name} (it takes the same algorithm and network)" for name in further]
+        further = {}
+    result.taken += further
+    followed = [
+        key for key in ARCHITECTURE_KEYS if default_of(cfg, f"policy.model.{key}") != ours.get(key) == theirs.get(key)
+    ]
+    result.taken += [f"the setting policy.model.{key}={ours[key]}" for key in followed]
+    _take_statistics(state.get("connectors", {}), connectors, result, is_quiet)
+    result.left.append("optimizers, targets, counters and replay (they start anew)")
+    if not is_quiet:
+        print(
+            f"Starting from {cfg.init_from}. Took:{_listed(result.taken)}\nLeft:{_listed(result.left)}", file=sys.stderr
+        )
+    return further
 
 
 def state_to_start_from(cfg: Config, is_saved_by_attributes: bool) -> object | None:
@@ -63,12 +91,10 @@ def state_to_start_from(cfg: Config, is_saved_by_attributes: bool) -> object | N
     if not _is_due(cfg):
         return None
     source_cfg, components = _read_source(cfg)
-    if (theirs := str(source_cfg.get("policy", {}).get("type"))).rpartition(":")[2] != cfg.policy.type.rpartition(":")[
-        2
-    ]:
+    if not _is_same_algorithm(source_cfg, cfg):
         raise ConfigError(
-            f"init_from: {cfg.init_from} is a run of {theirs}. A class that does not derive from Policy can start only "
-            "from its own runs."
+            f"init_from: {cfg.init_from} is a run of another algorithm. "
+            "A class that does not derive from Policy can start only from its own runs."
         )
     state, taken = components["policy"], ["its whole state_dict"]
     if is_saved_by_attributes:
@@ -79,6 +105,10 @@ def state_to_start_from(cfg: Config, is_saved_by_attributes: bool) -> object | N
     left = [name for name in components["policy"] if name not in state] if is_saved_by_attributes else []
     print(f"Starting from {cfg.init_from}. Took:{_listed(taken)}\nLeft:{_listed(left or ['nothing'])}", file=sys.stderr)
     return state  # type: ignore[no-any-return]
+
+
+def _is_same_algorithm(source_cfg: dict[str, Any], cfg: Config) -> bool:
+    return str(source_cfg.get("policy", {}).get("type")).rpartition(":")[2] == cfg.policy.type.rpartition(":")[2]
 
 
 def _is_due(cfg: Config) -> bool:
@@ -101,7 +131,7 @@ def _read_source(cfg: Config) -> tuple[dict[str, Any], dict[str, Any]]:
     return read_json(path / "config.json"), checkpoint.components
 
 
-def _take_statistics(stored: dict[str, Any], connectors: PolicyConnectors, result: Transfer) -> None:
+def _take_statistics(stored: dict[str, Any], connectors: PolicyConnectors, result: Transfer, is_quiet: bool) -> None:
     own = connectors.state_dict()
     fitting = {key: each for key, each in stored.items() if key in own and _shapes(each) == _shapes(own[key])}
     # The returns of episodes that were under way belong to that run's envs.
@@ -110,7 +140,7 @@ def _take_statistics(stored: dict[str, Any], connectors: PolicyConnectors, resul
     for key in sorted((stored.keys() | own.keys()) - fitting.keys()):
         owner = "that run" if key not in own else "this run" if key not in stored else None
         result.left.append(f"the statistics of {key} ({f'only {owner} has them' if owner else 'their shapes differ'})")
-        if key.startswith("env_to_model."):
+        if key.startswith("env_to_model.") and not is_quiet:
             log.warning(
                 "init_from: the two runs differ in %s, so the weights get other inputs than they were trained on. "
                 "Give both the same policy.connectors.env_to_model.",
@@ -132,7 +162,12 @@ def _shapes(state: object) -> dict[str, tuple[int, ...]]:
 
 def _is_weights(saved: tuple[str, Any]) -> bool:
     kind, state = saved
-    is_optimizer = kind == "state_dict" and isinstance(state, dict) and "param_groups" in state
+    if kind in ("items", "attributes"):
+        inner = [each for each in state.values() if _shapes(each)]
+        return bool(inner) and all(map(_is_weights, inner))
+    is_optimizer = (
+        kind == "state_dict" and isinstance(state, dict) and ("param_groups" in state or {"steps", "lr"} <= {*state})
+    )
     return kind != "random" and not is_optimizer and bool(_shapes(state))
 
 

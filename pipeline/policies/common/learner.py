@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from pipeline.config.validated import Config
 from pipeline.data.batch import Batch, to_device
-from pipeline.kernel.errors import TrainingError, UsageError, log
+from pipeline.kernel.errors import ConfigError, TrainingError, UsageError, log
 from pipeline.models.gradient_steps import GradientSteps, detached
 from pipeline.models.optimizers import FlatAdam, Optimizer
 from pipeline.models.scheduled_optimizers import ScheduledOptimizers
@@ -120,6 +120,11 @@ class Learner:
 
 
 def _update(policy: Hooks, rows: Batch, count: int) -> dict[str, Any]:
+    if count == 1 and policy.settings.model.get("norm") == "batch":
+        raise ConfigError(
+            "policy.model.norm: batch normalisation needs 2 rows or more, but an update has 1. "
+            "Raise policy.learn.batch_size, or use norm=layer."
+        )
     arguments = {
         name: to_device(each, policy.device) if isinstance(each, np.ndarray) else each
         for name, each in policy.update_arguments(count).items()

@@ -13,6 +13,7 @@ BASE_ATTRIBUTES = frozenset(
     {
         *("model", "connectors", "act_rng", "learn_rng", "updates", "env_step"),
         *("observation_space", "action_space", "learners", "fast_path"),
+        *("_is_being_built", "_as_configured", "_as_built", "_has_usual_arguments", "_got_network"),
     }
 )
 
@@ -40,7 +41,7 @@ def load_into(policy: Hooks, learner: Learner, attributes: Attributes, state: di
     policy.connectors.load_state_dict(state.get("connectors", {}))
     policy.model.load_state_dict(state["model"])
     parts: dict[str, Saved] = {name: ("state_dict", part) for name, part in state["parts"].items()}
-    attributes.load_into(policy, parts | state.get("attributes", {}))
+    attributes.load_into(policy, parts | state.get("attributes", {}), is_whole=True)
     if lacking := attributes.names_with_state_dicts(policy) - parts.keys():
         log.warning("The stored state lacks the policy's %s, which stays as it was built.", ", ".join(sorted(lacking)))
     policy.env_step, policy.updates = state["env_step"], state["updates"]

@@ -1,7 +1,9 @@
 """Finds out what a user's subclass, or code that has patched an instance, has changed."""
 
-from collections.abc import Collection
-from functools import cache
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from functools import cache, partial
+from operator import attrgetter
 
 from pipeline.kernel.errors import log
 
@@ -27,12 +29,12 @@ _RENAMED = {
     "_expected": "q_values",
     "_row_losses": "row_losses",
     "_stock_network": "build_model",
-    "_check_network": "check_model",
     "_build_learner": "build_learner",
 }
 _REPLACED = {
     **dict.fromkeys(["_autograd_update", "_choose", "_worth", "_bonus", "_q_taken", "_entropy_goal"], "update"),
     "_configure": "setup",
+    "_check_network": "check_model",
     "_actor_outputs": "actor_outputs",
     "_explore": "explore",
     "_exploit": "best_action",
@@ -42,6 +44,8 @@ _REPLACED = {
     **dict.fromkeys(["_evaluated", "_weighed", "_with_value_and_entropy"], "loss"),
 }
 
+_as_defined: dict[type, dict[str, object]] = {}
+
 
 def built_in_class_of(policy_class: type) -> type:
     """Return the class itself if it is built in, and else the nearest built-in class that it extends."""
@@ -50,30 +54,52 @@ def built_in_class_of(policy_class: type) -> type:
 
 def overridden_methods(policy: object, base: type, ignored: Collection[str] = ()) -> set[str]:
     """Name the methods of `base` that are others on this policy, by its class or by an assignment to it."""
-    methods = {name for name in dir(base) if name[0] != "_" and callable(getattr(base, name))} - {*ignored}
-    methods -= {name for name in methods if isinstance(getattr(base, name), type)}
+    methods = {*_method_names(base)} - {*ignored}
     return {name for name in methods if name in vars(policy) or getattr(type(policy), name) != getattr(base, name)}
 
 
+def record_methods(built_in: type) -> None:
+    """Remember a built-in class's methods as they were defined, since a program may patch the class itself."""
+    _as_defined[built_in] = {name: getattr(built_in, name) for name in _method_names(built_in)}
+
+
+def changed_methods(policy: object, ignored: Collection[str]) -> set[str]:
+    """Name the methods of the policy's built-in class that are not as that defined them."""
+    defined, kind = _as_defined[built_in_class_of(type(policy))], type(policy)
+    return {
+        name for name in defined.keys() - {*ignored} if name in vars(policy) or getattr(kind, name) != defined[name]
+    }
+
+
 def has_built_in_update(policy: object) -> bool:
-    """Tell whether an update runs none but rlpipe's own code."""
-    return UPDATE_METHODS.isdisjoint(vars(policy)) and _has_built_in_update(policy.__class__)  # type: ignore[arg-type]
-
-
-@cache
-def _has_built_in_update(policy_class: type) -> bool:
-    built_in = built_in_class_of(policy_class)
-    return all(getattr(policy_class, name, None) is getattr(built_in, name, None) for name in UPDATE_METHODS)
+    """Tell whether an update runs none but rlpipe's own code. It is asked before each, so it is quick."""
+    methods_of, as_defined = _update_methods(policy.__class__)  # type: ignore[arg-type]
+    return methods_of(policy.__class__) == as_defined and UPDATE_METHODS.isdisjoint(policy.__dict__)
 
 
 def follow_private_overrides(subclass: type) -> None:
     """Have an override of a renamed private method take effect, and warn of one that can't."""
-    own = dict(vars(subclass))
     for old, new in _RENAMED.items():
-        if new in own:
-            setattr(subclass, old, own[new])
-        elif old in own and hasattr(subclass, new):
-            setattr(subclass, new, own[old])
+        nearest: Mapping[str, object] = next(
+            (vars(each) for each in subclass.__mro__ if {old, new} & vars(each).keys()), {}
+        )
+        if hasattr(subclass, new):
+            method = nearest.get(new) or nearest[old]
+            for name in (old, new):
+                if inspect.getattr_static(subclass, name, None) is not method:
+                    setattr(subclass, name, method)
     if built_in_class_of(subclass).__name__ != "Policy":
-        for old in own.keys() & _REPLACED.keys():
+        for old in filter(partial(hasattr, subclass), _REPLACED):
             log.warning("%s.%s is never called by rlpipe. Override %s.", subclass.__name__, old, _REPLACED[old])
+
+
+@cache
+def _update_methods(policy_class: type) -> tuple[Callable[[type], object], object]:
+    defined = _as_defined[built_in_class_of(policy_class)]
+    names = sorted(UPDATE_METHODS & defined.keys())
+    return attrgetter(*names), tuple(defined[name] for name in names)
+
+
+def _method_names(base: type) -> list[str]:
+    public = {name: getattr(base, name) for name in dir(base) if name[0] != "_"}
+    return [name for name, member in public.items() if callable(member) and not isinstance(member, type)]

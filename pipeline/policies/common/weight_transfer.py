@@ -8,7 +8,8 @@ from torch import Tensor
 
 Layer = dict[str, Tensor]  # By the tensor's own name, such as `weight`.
 _WRAPPERS = ("head", "layers", "network")  # These modules only hold another.
-_SAME_ROLE = {"critic": "baseline", "baseline": "critic"}  # PPO's and IQL's state values.
+# PPO's critic and IQL's baseline are state values, and a lone network, such as DQN's, is what acts.
+_SAME_ROLE = {"critic": "baseline", "baseline": "critic", "actor": "network", "network": "actor"}
 
 
 @dataclass

@@ -31,7 +31,7 @@ def changed_keys(stored: Mapping[str, Any], cfg: Mapping[str, Any]) -> list[str]
     """List the dotted keys whose values differ. Raises `ConfigError` if one of them can't change in a resume."""
     before, now = dict(flattened(stored)), dict(flattened(as_stored(cfg)))
     changed = [key for key in before if _unnumbered(now.get(key)) != _unnumbered(before[key]) and key != "run_dir"]
-    changed += [key for key in now if key not in before and (".kwargs." in key or key.startswith("middleware."))]
+    changed += [key for key in now if key not in before and ("kwargs." in key or key.startswith("middleware."))]
     if fixed := [key for key in changed if _is_fixed(key, _fixed_keys(stored))]:
         raise ConfigError(
             "\n".join(f"{key}: the run was made with {before.get(key)!r}, not {now.get(key)!r}." for key in fixed)

@@ -9,10 +9,11 @@ from gymnasium import spaces
 
 from pipeline import Batch, ConfigError, load_config, load_policy, load_policy_state
 from pipeline.datasets import save_dataset
-from pipeline.policies import make_policy
+from pipeline.policies import SACPolicy, make_policy
 from pipeline.training import resume_run
 from tests.support.helpers import as_file, config, metrics, policy_for, same_tensors, trained
 from tests.support.launcher import InProcessLauncher
+from tests.support.own_algorithms import SoftQ
 
 OBS = np.random.default_rng(0).normal(2, 1, (50, 3)).astype(np.float32)
 NORMALIZED = {"policy.connectors.env_to_model": ["normalize_observations"]}
@@ -126,3 +127,25 @@ def test_launched_collectors_act_with_the_taken_weights_from_their_first_step():
     }
     InProcessLauncher()(as_file(config("ppo", overrides | {"policy.learn.batch_size": 128})), collectors=1)
     assert abs(metrics("run")[-1]["approx_kl"]) < 1e-5
+
+
+def test_a_users_further_tensors_are_taken_or_named_and_its_constructor_sees_the_taken_weights(capsys):
+    class Anchored(SoftQ):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.learner_only, self.first_bias = ["first_bias"], self.model.layers[0].bias.detach().clone()
+
+    source = trained("dqn", {"policy.type": Anchored, "max_env_step": 110})
+    policy = policy_for(config("dqn", {"policy.type": Anchored, "init_from": source}))
+    assert (policy.rewards.mean, policy.jitter) == (load_policy(source).policy.rewards.mean, 0.01)
+    assert torch.equal(policy.first_bias, load_policy_state(source)["model"]["layers.0.bias"])
+    capsys.readouterr()
+    policy_for(config("dqn", {"init_from": source}))
+    assert "that run's rewards (it takes the same algorithm and network)" in capsys.readouterr().err
+
+
+def test_a_classs_own_defaults_do_not_follow_the_source_and_those_that_do_are_named(capsys):
+    defaults = {"policy.model.norm": "batch", "policy.model.regularize_actor": False}
+    policy = started(type("Normed", (SACPolicy,), {"defaults": defaults, "__module__": __name__}), offline("bc"))
+    assert (policy.settings.model.norm, policy.settings.model.hidden_sizes) == ("batch", [16, 16])
+    assert "actor\n  the setting policy.model.hidden_sizes=[16, 16]\nLeft" in capsys.readouterr().err

@@ -17,6 +17,7 @@ from pipeline.export.conversion import signature
 from pipeline.policies import DQNPolicy, PPOPolicy, make_policy
 from pipeline.policies.ppo import adapted_lr_scale, clipped_value_loss
 from pipeline.replay import ReplayBuffer
+from pipeline.training import resume_run
 from tests.support.helpers import config, long_unless, policy_for, run, trained
 from tests.support.resumable import assert_resumes_exactly, resumable
 
@@ -267,3 +268,13 @@ def test_an_overridden_loss_reads_any_collected_column(parent, recurrent):
     run(StepCollector(cfg, policy, make_env_manager(cfg), between=[note]), *learning)
     assert agreed
     assert all(agreed)
+
+
+def test_batch_normalisation_of_one_row_and_a_new_optimizer_argument_in_a_resume_are_refused():
+    with pytest.raises(ConfigError, match=r"needs 2 rows.*policy\.learn\.batch_size"):
+        trained("dqn", {"policy.model.norm": "batch", "policy.learn.batch_size": 1})
+    with pytest.raises(ConfigError, match=r"optimizer_kwargs\.momentum: the run was made with None"):
+        resume_run(
+            trained("dqn", {"policy.learn.optimizer": "sgd", "max_env_step": 104}),
+            ["policy.learn.optimizer_kwargs.momentum=0.9"],
+        )

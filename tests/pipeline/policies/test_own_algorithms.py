@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 from middleware import CkptSaver
 from pipeline import Agent, ConfigError, UsageError, load_config, load_policy, load_policy_state
-from pipeline.config import OffPolicySettings, Size
+from pipeline.config import OffPolicySettings, ScheduledFraction, Size
 from pipeline.config.algorithms import BUILT_IN, algorithm_class
 from pipeline.export import export_onnx
 from pipeline.policies import DQNPolicy, Policy, PPOPolicy, SACPolicy, make_policy
@@ -293,3 +293,61 @@ def test_the_tutorial_is_the_example_which_is_short_and_uses_public_imports_only
     assert set(re.findall(r"^from (\S+)", source, re.MULTILINE)) == {
         f"pipeline.{each}" for each in ("config", "models", "policies")
     }
+
+
+def test_a_patch_of_a_built_in_class_is_called(monkeypatch):
+    stock, calls = SACPolicy.critic_loss, []
+    monkeypatch.setattr(SACPolicy, "critic_loss", lambda *arguments: calls.append(1) or stock(*arguments))
+    assert train(config("sac", {"max_env_step": 103}))["train_iter"] == len(calls) > 0
+
+
+def test_a_constructor_may_load_a_state_and_a_mixin_may_override_a_renamed_method():
+    class Worst:
+        def _expected(self, output):
+            return output.amin(dim=-1)
+
+    class WarmStarted(Worst, algorithm_class("qrdqn")):
+        def __init__(self, cfg, *spaces_of_env):
+            super().__init__(cfg, *spaces_of_env)
+            self.load_state_dict(source.state_dict())
+
+    source, obs = policy_for(config("qrdqn", {"seed": 5, "policy.type": OWN + "Cautious"})), torch.randn(9, 4)
+    assert torch.equal(policy_for(config("qrdqn", {"policy.type": WarmStarted})).value(obs), source.value(obs))
+
+
+def test_loading_warns_of_a_network_that_was_made_too_late_to_be_restored(caplog):
+    class Late(DQNPolicy):
+        def update_targets(self):
+            self.average = torch.nn.Linear(1, 1)
+
+    train(cfg := config("dqn", {"policy.type": Late, "max_env_step": 104}))
+    load_policy(cfg.run_dir)
+    assert "The policy's average is not restored" in caplog.text
+
+
+def test_the_default_exploration_is_epsilon_greedy_on_the_classs_own_best_action():
+    class Contrary(DQNPolicy):
+        def best_action(self, outputs, mask):
+            return outputs[0].min(dim=1).indices
+
+    policy, obs = policy_for(config("dqn", {"policy.type": Contrary})), torch.ones(2000, 4)
+    worst = policy.model(obs).argmin(1)
+    shares = [(policy.collect(obs, eps=eps).action == worst).float().mean().item() for eps in (0, 0.5)]
+    assert shares == pytest.approx([1, 0.75], abs=0.03)
+    with pytest.raises(ConfigError, match=r"explore\(outputs, mask, eps=\.\.\.\)"):
+        policy_for(
+            config("dqn", {"policy.type": type("Mine", (DQNPolicy,), {"explore": lambda self, outputs, mask: 0})})
+        )
+
+
+def test_a_users_own_key_named_eps_is_not_passed_and_its_schedule_keeps_the_fields_that_are_not_overridden():
+    class Mine(own_algorithms.VanillaPG):
+        class Settings(own_algorithms.VanillaPG.Settings):
+            eps: ScheduledFraction = dict(start=0.8, end=0.1, steps=50)
+
+        def explore(self, outputs, mask):
+            return super().explore(outputs, mask)
+
+    train(cfg := own("VanillaPG", {"policy.type": Mine, "policy.eps.end": 0, "max_env_step": 128}))
+    assert cfg.policy.eps == dict(start=0.8, end=0, steps=50, type="linear")
+    assert set(load_policy(cfg.run_dir).act(np.zeros((99, 4)), sample=True)) == {0, 1}
