@@ -7,7 +7,7 @@ import pytest
 
 import middleware as mw
 from pipeline import load_policy, load_policy_state
-from tests.support.helpers import ROOT, Scripted, counters, long_case, metrics, run, same_tensors
+from tests.support.helpers import ROOT, Scripted, counters, metrics, run, same_tensors
 from tests.support.launcher import InProcessLauncher, notes
 
 launch = InProcessLauncher()
@@ -57,7 +57,8 @@ for start in (float(sys.argv[2]), 100.0):
 """
 
 
-@pytest.mark.parametrize("mode", ["sync", long_case("async")])
+@pytest.mark.long
+@pytest.mark.parametrize("mode", ["sync", "async"])
 def test_a_gated_script_with_its_own_options_policy_loop_and_second_task(mode):
     Path("script.py").write_text(GATED)
     launch("script.py", f"cluster.mode={mode}", "--start", "10")

@@ -8,6 +8,7 @@ from tests.support.launcher import PROBE, InProcessLauncher, assert_episodes_are
 launch = InProcessLauncher()
 
 
+@pytest.mark.long
 def test_asynchronous_weights_arrive_whole_and_within_the_lag():
     own = "cluster.collectors=[{custom: {sleep: 0}}, {custom: {sleep: 0.2}}]"  # Over three iterations.
     launch(PROBE, "cluster.mode=async", "cluster.max_lag=3", own, "max_env_step=320")
@@ -20,6 +21,7 @@ def test_asynchronous_weights_arrive_whole_and_within_the_lag():
     assert_episodes_are_unbroken(batches)
 
 
+@pytest.mark.long
 def test_stragglers_are_cut_short_and_collectors_have_settings_of_their_own():
     slow = "{custom: {sleep: 0.1}, env: {num_envs: 1, kwargs: {length: 50}}, policy: {collect: {n_sample: 9}}}"
     launch(PROBE, "cluster.preemptive_threshold=0.5", f"cluster.collectors=[{{}}, {slow}]", "max_env_step=40")
@@ -34,6 +36,7 @@ def test_finish_on_a_collector_reaches_every_node():
     assert ([notes(node, "roles")[0]["finish"] for node in range(3)], len(notes(0, "obs"))) == ([True] * 3, 3)
 
 
+@pytest.mark.long
 def test_a_run_goes_on_without_a_collector_that_may_not_be_replaced():
     said = launch(PROBE, "custom.fault=SIGKILL", "cluster.max_restarts=0").stderr
     assert ("Going on without it" in said, notes(0, "obs")[-1]["end_idx"]) == (True, [1, 3, 3, 3])

@@ -140,6 +140,7 @@ def test_a_terminal_gets_a_bar_and_ctrl_c_exits_with_130():
     assert b"Traceback" not in shown
 
 
+@pytest.mark.long
 def test_eval_finds_an_env_that_the_config_file_registered_from_a_module_beside_it():
     Path("my project").mkdir()
     Path("my project/cart.py").write_text("from gymnasium.envs.classic_control import CartPoleEnv as Cart")

@@ -64,7 +64,7 @@ def on(*backends, long=()):
     return pytest.mark.parametrize("launch", cases, indirect=True)
 
 
-@on("process_led_here", "ray", "torch", "slurm", long=["process"])
+@on("process_led_here", "torch", long=["process", "ray", "slurm"])
 def test_a_script_runs_split_by_role(launch):
     launch(PROBE)
     assert_a_sound_run()
@@ -91,7 +91,7 @@ def test_a_lost_collector_is_replaced(launch, fault, said):
     assert_all_ended()
 
 
-@on("process", long=["ray"])
+@on(long=["process", "ray"])
 def test_a_dead_learner_ends_all_nodes_and_resume_goes_on_with_the_same_roles(launch):
     is_ray = "--backend=ray" in launch.options
     launch(PROBE, "custom.learner_fault=SIGKILL", code=1 if is_ray else -signal.SIGKILL)
@@ -104,7 +104,7 @@ def test_a_dead_learner_ends_all_nodes_and_resume_goes_on_with_the_same_roles(la
     assert_episodes_are_unbroken(batches)
 
 
-@on("process", long=["ray"])
+@on(long=["process", "ray"])
 def test_sigterm_saves_a_launched_run(launch):
     command = launch.command("launch", PROBE, "--collectors=2", *launch.options, "max_env_step=1e9")
     with subprocess.Popen(command, env=launch.env, stderr=subprocess.PIPE, text=True) as process:
@@ -118,7 +118,7 @@ def test_sigterm_saves_a_launched_run(launch):
     assert_all_ended()
 
 
-@on("process_led_here", long=["ray"])
+@on(long=["process_led_here", "ray"])
 def test_collectors_write_straight_to_replay(launch):
     settings = ["cluster.replay=direct", "replay.sampler=prioritized", "policy.learn.update_per_collect=4"]
     launch("cartpole_dqn", *settings, "max_env_step=1512", "run_dir=run", "eval.every=0", "log.every=1")

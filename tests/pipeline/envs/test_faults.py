@@ -72,7 +72,7 @@ FAULTS = [
 @pytest.mark.parametrize(
     ("name", "how", "phase"),
     [
-        long_unless(phase == "step" or name == "parallel" or how in ("raise", "sys.exit"), name, how, phase)
+        long_unless(how != "hang" or (phase == "step" and name in ("parallel", "serial")), name, how, phase)
         for (name, how), phase in product(FAULTS, ["constructor", "reset", "step"])
     ],
 )

@@ -11,7 +11,7 @@ from middleware import PPOFStepCollector, StepCollector
 from pipeline import ConfigError, UsageError
 from pipeline.envs import EnvError, SerialEnvManager, VectorEnvManager, make_env_manager
 from pipeline.trained.evaluation import evaluate
-from tests.support.helpers import Scripted, config, metrics, run, trained
+from tests.support.helpers import Scripted, config, long_case, metrics, run, trained
 from tests.support.managers import lanes
 from tests.support.toy_envs import Chatty, Counter
 
@@ -58,7 +58,7 @@ def test_wrappers_step_limits_and_per_env_kwargs(kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("algorithm", ["ppo", "dqn", "sac"])
+@pytest.mark.parametrize("algorithm", ["ppo", long_case("dqn"), long_case("sac")])
 def test_every_algorithm_trains_and_evaluates(kind, algorithm):
     overrides = {"env.type": kind, "env.num_envs": 2, "eval.every": 10**6, "eval.episodes": 2}
     last = metrics(trained(algorithm, overrides | ({"env.backend": "threading"} if kind == "async" else {})))[-1]

@@ -113,6 +113,7 @@ def test_bad_input_fails_once_before_anything_starts(arguments, message):
     assert message in result.stderr
 
 
+@pytest.mark.long
 def test_a_set_outlives_a_stop_a_move_and_a_failed_seed():
     Path("seeds_project.py").write_text(PROJECT)
     result = rlpipe("train", *BRIEF, "recipe=seeds_project:recipe", "run_dir=set", "--seeds", "2,1", "--jobs", "1")

@@ -61,6 +61,7 @@ def test_masks_rnn_state_and_history_are_fed_back():
         obs, reward, _, _, info = env.step(action)
 
 
+@pytest.mark.long
 def test_a_network_and_a_stage_that_were_passed_in_code():
     cfg = config("dqn")
     policy = policy_for(cfg, nn.Linear(4, 2), connectors=Connectors([doubled]))

@@ -265,6 +265,7 @@ def test_read_only_arrays_shared_moments_and_grad_work_as_on_autograd(algorithm)
         close(*(policy.greedy(given_obs).action for policy in policies), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.long
 def test_removing_the_package_changes_nothing_but_speed(tmp_path):
     for package in ("pipeline", "middleware"):
         shutil.copytree(ROOT / package, package, ignore=shutil.ignore_patterns("fused", "__pycache__"))

@@ -78,7 +78,7 @@ def test_the_best_legal_action_is_learned(algorithm, choices, where):
 @pytest.mark.parametrize(
     ("algorithm", "kind"),
     [
-        long_unless((each, kind) in [("ppo", "lstm"), ("dqn", "gru"), ("td3", "gru")], each, kind)
+        long_unless((each, kind) in [("ppo", "lstm"), ("dqn", "gru")], each, kind)
         for each in ONLINE
         for kind in ("gru", "lstm")
     ],

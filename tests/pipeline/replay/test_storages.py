@@ -122,6 +122,7 @@ def test_a_mapped_buffer_may_be_larger_than_memory_but_not_than_the_disk(monkeyp
     assert buffer.sample(1).wide.all()
 
 
+@pytest.mark.long
 def test_stacked_frames_are_stored_once():
     env = SerialEnvManager([lambda: gym.wrappers.FrameStackObservation(Movie(), 4)] * 2)
     cfg = config("dqn", {"replay.size": 20_000, "policy.collect.n_sample": 100, "policy.nstep": 1})

@@ -10,7 +10,7 @@ from middleware import CkptSaver, StepCollector, online_logger
 from pipeline import ConfigError, UsageError, load_policy, load_policy_state
 from pipeline.runs.checkpoints.numbered import list_checkpoints
 from pipeline.training import train
-from tests.support.helpers import Scripted, config, counters, metrics, run, same_tensors, trained
+from tests.support.helpers import Scripted, config, counters, long_case, metrics, run, same_tensors, trained
 
 
 def test_a_finished_run_has_its_config_metrics_summary_and_checkpoints():
@@ -51,7 +51,7 @@ def test_a_run_never_overwrites_another():
         trained("dqn", {"run_dir": run_dir / "config.json"})
 
 
-@pytest.mark.parametrize("algorithm", ["ppo", "dqn", "sac"])
+@pytest.mark.parametrize("algorithm", ["ppo", "dqn", long_case("sac")])
 def test_one_seed_gives_one_result_whatever_is_logged_or_evaluated(algorithm):
     env = {"env.id": "tests.support.toy_envs:GlobalNoise-v0", "env.kwargs.continuous": algorithm == "sac"}
     noisy = {"eval.every": 20, "log.every": 1, "checkpoint.every": 60, "log.progress": True}

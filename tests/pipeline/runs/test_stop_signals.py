@@ -49,6 +49,7 @@ def started(*arguments):
     return subprocess.Popen([sys.executable, "-m", "pipeline", *arguments], env=env, stderr=subprocess.PIPE, text=True)
 
 
+@pytest.mark.long
 def test_a_signal_to_every_process_of_a_job_saves_and_no_second_process_may_write():
     cfg = resumable("ppo", {"env.type": "parallel", "max_env_step": 10**9, "run_dir": "run", "eval.every": 0})
     with started("train", as_file(cfg), "checkpoint.every=0") as process:

@@ -4,6 +4,8 @@ import shutil
 import signal
 from pathlib import Path
 
+import pytest
+
 from pipeline.training import train
 from tests.support.helpers import as_file, python, rlpipe_process
 from tests.support.resumable import outcome, resumable
@@ -32,6 +34,7 @@ print("the script's end")
 """
 
 
+@pytest.mark.long
 def test_resume_runs_the_script_that_started_the_run_with_its_config(monkeypatch):
     Path("script.py").write_text(SCRIPT)
     as_file(resumable("ppo"))

@@ -48,10 +48,12 @@ EPISODES = {"recipe": "tests.support.resumable:by_episodes", "policy.collect.n_e
         long_case("ppo", {"env.type": "parallel", "env.step_timeout": 20}),
         long_case("ppo", {"env.id": "CartPole-v1", "env.kwargs": {}, "env.max_episode_steps": 11}),
         long_case("ppo", {"env.kwargs.carries": "generators"}),
-        ("ppo", {"env.wrappers": [f"gymnasium.wrappers:Normalize{each}" for each in ("Observation", "Reward")]}),
+        long_case(
+            "ppo", {"env.wrappers": [f"gymnasium.wrappers:Normalize{each}" for each in ("Observation", "Reward")]}
+        ),
         ("ppo", {"env.kwargs.carries": "state_dict"}),
-        ("dqn", {"policy.model.network": "tests.support.networks:OwnQ"}),
-        ("dqn", {"replay.sampler": "prioritized", "replay.size": 50}),
+        long_case("dqn", {"policy.model.network": "tests.support.networks:OwnQ"}),
+        long_case("dqn", {"replay.sampler": "prioritized", "replay.size": 50}),
         long_case("dqn", {"replay.sampler": dict(type="streaming_slice", slice_len=2), "replay.storage": "list"}),
         long_case(
             "dqn", {"replay.members": [dict(share=0.5, size=20, storage="device", sampler="without_replacement")]}
