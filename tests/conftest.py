@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 from hypothesis import settings
 
@@ -7,4 +9,12 @@ settings.load_profile("quick")
 
 @pytest.fixture(autouse=True)
 def _in_a_scratch_folder(tmp_path, monkeypatch):
+    """Afterwards, forget the modules in that folder, since other tests write modules of the same names."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    imported_before = set(sys.modules)
+    yield
+    # A spec prints its file, or the folders of a namespace package, which has no file.
+    for name in set(sys.modules) - imported_before:
+        if str(tmp_path) in repr(getattr(sys.modules[name], "__dict__", {}).get("__spec__")):
+            del sys.modules[name]

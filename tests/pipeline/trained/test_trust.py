@@ -43,8 +43,7 @@ LOADERS = {
 
 
 @pytest.fixture(autouse=True)
-def _with_own_imports(tmp_path, monkeypatch):
-    monkeypatch.setattr(sys, "path", list(sys.path))
+def _forgotten_afterwards(tmp_path):
     yield
     forget(tmp_path)
 
