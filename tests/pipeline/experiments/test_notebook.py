@@ -8,7 +8,6 @@ from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import KernelManager
 
 CELL = """
-import pathlib, time
 import gymnasium as gym, numpy as np
 from pipeline import Agent
 
@@ -21,7 +20,8 @@ class Walk(gym.Env):
         return self.x, {}
 
     def step(self, action):
-        pathlib.Path("stepped").touch()
+        with open("steps", "a") as tally:
+            tally.write(".")
         self.x = self.x + np.float32(action - 0.5)
         return self.x, -abs(float(self.x[0])), False, False, {}
 
@@ -80,10 +80,11 @@ def test_a_cell_defines_an_env_runs_again_and_is_interrupted(notebook):
         assert [each for each, _ in notebook.run(f"KIND = {kind!r}" + CELL)] == ["display_data"]
     assert len(list(Path("runs").iterdir())) == 4
 
-    Path("stepped").unlink()
+    Path("steps").write_text("")
     notebook.start("agent.train(10**9); print('went on')")
     deadline = time.monotonic() + 120
-    while time.monotonic() < deadline and not Path("stepped").exists():
+    # The first steps replay the open episodes, and there is nothing new to save until training goes on.
+    while time.monotonic() < deadline and Path("steps").stat().st_size < 64:
         time.sleep(0.02)
     notebook.manager.interrupt_kernel()
     outputs = notebook.outputs()
