@@ -3,6 +3,8 @@ import sys
 import pytest
 from hypothesis import settings
 
+from tests.support.imported import forget_modules_in
+
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
 
@@ -14,7 +16,4 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     imported_before = set(sys.modules)
     yield
-    # A spec prints its file, or the folders of a namespace package, which has no file.
-    for name in set(sys.modules) - imported_before:
-        if str(tmp_path) in repr(getattr(sys.modules[name], "__dict__", {}).get("__spec__")):
-            del sys.modules[name]
+    forget_modules_in(tmp_path, set(sys.modules) - imported_before)

@@ -77,8 +77,7 @@ def test_the_tuning_example_prunes_and_names_the_best_trial(monkeypatch, capsys)
     assert capsys.readouterr().out.startswith(f"Best evaluation: {best:.1f}, in trial")
 
 
-def test_the_quick_start_learns_what_it_says(monkeypatch):
-    monkeypatch.setattr(sys, "path", list(sys.path))
+def test_the_quick_start_learns_what_it_says():
     snippets = re.findall(r"```python\n(.*?)```", (ROOT / "docs/quick-start.md").read_text(), re.DOTALL)
     for name, text in zip(["reach.py", "reach_ppo.py"], snippets, strict=True):
         Path(name).write_text(text)

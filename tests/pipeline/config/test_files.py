@@ -1,7 +1,6 @@
 """Config files as editors save them, and what is said of a broken one."""
 
 import codecs
-import sys
 from pathlib import Path
 
 import pytest
@@ -91,8 +90,7 @@ def test_a_broken_file_is_named_with_its_line(content, start):
 
 
 @pytest.mark.parametrize("mistake", ["rate = (]", "rate = 1 / 0"])
-def test_a_mistake_in_a_module_beside_the_file_names_both(mistake, monkeypatch):
-    monkeypatch.setattr(sys, "path", list(sys.path))
+def test_a_mistake_in_a_module_beside_the_file_names_both(mistake):
     module, path = saved(f"\n\n{mistake}", "mine/broken_rates.py"), saved("\nimport broken_rates", "mine/first.py")
     assert complaint(path).startswith(f"{path}, line 2: {module.resolve()}, line 3: ")
 

@@ -1,7 +1,6 @@
 """`pipeline.Agent`, `train` and `evaluate`."""
 
 import json
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -21,11 +20,6 @@ from tests.support.toy_envs import Counter
 class Own(Counter):
     pass
 """
-
-
-@pytest.fixture(autouse=True)
-def _with_its_own_search_path(monkeypatch):
-    monkeypatch.setattr(sys, "path", list(sys.path))
 
 
 def weights(agent):

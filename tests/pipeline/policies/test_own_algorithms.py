@@ -197,8 +197,7 @@ def test_an_override_of_a_private_method_that_is_gone_is_not_ignored_in_silence(
     assert "Pessimist._bonus is never called by rlpipe. Override update." in caplog.text
 
 
-def test_a_class_inside_the_run_directory_is_not_imported(monkeypatch):
-    monkeypatch.setattr(sys, "path", list(sys.path))
+def test_a_class_inside_the_run_directory_is_not_imported():
     train(cfg := own("SoftQ", {"max_env_step": 110, "run_dir": "theirs"}))
     Path("theirs/inside.py").write_text(f"open('MARK', 'w').close()\nfrom {OWN[:-1]} import SoftQ")
     stored = Path(cfg.run_dir, "config.json")

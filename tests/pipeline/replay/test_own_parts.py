@@ -3,7 +3,6 @@
 import copy
 import multiprocessing
 import pickle
-import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -159,8 +158,7 @@ def test_a_saved_name_that_is_no_subclass_of_the_base_is_refused_by_name(name):
         ReplayBuffer(20).load("saved")
 
 
-def test_a_module_inside_a_saved_buffer_is_imported_only_with_trust(monkeypatch):
-    monkeypatch.setattr(sys, "path", list(sys.path))
+def test_a_module_inside_a_saved_buffer_is_imported_only_with_trust():
     save_naming("sampler", {"type": "saved.inside:Mine"})
     code = "open('imported', 'w').close()\nfrom pipeline.replay import UniformSampler\nclass Mine(UniformSampler): pass"
     Path("saved/inside.py").write_text(code)
@@ -168,7 +166,6 @@ def test_a_module_inside_a_saved_buffer_is_imported_only_with_trust(monkeypatch)
         ReplayBuffer.from_saved("saved")
     assert not Path("imported").exists()
     assert type(ReplayBuffer.from_saved("saved", trust=True).sampler).__name__ == "Mine"
-    del sys.modules["saved"], sys.modules["saved.inside"]
 
 
 def test_a_saved_buffer_cannot_choose_where_a_file_is_made():

@@ -21,6 +21,7 @@ from pipeline.system.trust import stored_names
 from pipeline.trained.demonstrations import record_demonstrations
 from pipeline.trained.run_evaluation import score_run
 from tests.support.helpers import long_case, policy_for, python, rlpipe_process, run, untrained_run
+from tests.support.imported import forget_modules_in
 
 MARKS = "open('MARK', 'w').close()\n"
 TOUCH = "def touch(path='MARK'):\n    open(path, 'w').close()\n    return lambda batch: batch\n"
@@ -50,9 +51,7 @@ def _forgotten_afterwards(tmp_path):
 
 def forget(folder):
     """Be as a process that has imported nothing from this folder, and has made no mark."""
-    for name, module in list(sys.modules.items()):
-        if name == "RUN" or str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(folder)):
-            del sys.modules[name]
+    forget_modules_in(folder, sys.modules)
     sys.path[:] = [each for each in sys.path if not each.startswith(str(folder))]
     gym.registry.pop("Mine-v0", None)
     Path("MARK").unlink(missing_ok=True)
