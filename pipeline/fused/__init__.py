@@ -1,7 +1,3 @@
-"""The CPU fast path for the stock MLPs: compiled kernels, and no autograd.
-
-It works in place on the policy's torch parameters and optimizer state. Autograd is the reference.
-A policy imports its own algorithm's module alone, because importing compiles.
-"""
+"""A compiler that turns a step written in torch into one native call. It knows nothing of RL: see docs/compiler.md."""
 
 __all__: list[str] = []

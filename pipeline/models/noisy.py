@@ -1,6 +1,6 @@
 """Layers that explore through learned noise on their weights (Fortunato et al., 2018)."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -27,14 +27,34 @@ class NoisyLinear(nn.Linear):
         return output + nn.functional.linear(input * of_inputs, self.weight_sigma, self.bias_sigma) * of_outputs
 
 
+def noise_size(*networks: nn.Module) -> int:
+    """Count the random numbers that `noise` needs for these networks."""
+    return sum(layer.in_features + layer.out_features for layer in _noisy_layers(networks))
+
+
+def _noisy_layers(networks: Sequence[nn.Module]) -> list[NoisyLinear]:
+    return [each for network in networks for each in network.modules() if isinstance(each, NoisyLinear)]
+
+
 @contextmanager
-def noise(rng: np.random.Generator, *networks: nn.Module) -> Iterator[None]:
-    """Draw noise once for each noisy layer of these networks, and apply it inside the block."""
-    layers = [each for network in networks for each in network.modules() if isinstance(each, NoisyLinear)]
-    for layer in layers:
-        draw = rng.standard_normal(layer.in_features + layer.out_features, dtype=np.float32)
-        factors = to_device(np.sign(draw) * np.sqrt(np.abs(draw)), layer.weight.device)
-        layer.factors = factors[: layer.in_features], factors[layer.in_features :]
+def noise(source: np.random.Generator | Tensor | None, *networks: nn.Module) -> Iterator[None]:
+    """Give each noisy layer of these networks one sample of noise, which applies inside the block.
+
+    Args:
+        source: A NumPy generator, or `noise_size` standard normal numbers. With None, torch draws them.
+        networks: Those without noisy layers are not affected.
+    """
+    if layers := _noisy_layers(networks):
+        sizes, device = (
+            [size for each in layers for size in (each.in_features, each.out_features)],
+            layers[0].weight.device,
+        )
+        if isinstance(source, np.random.Generator):
+            source = to_device(source.standard_normal(sum(sizes), dtype=np.float32), device)
+        draws = torch.randn(sum(sizes), device=device) if source is None else source
+        factors = (draws.sign() * draws.abs().sqrt()).split(sizes)
+        for at, layer in enumerate(layers):
+            layer.factors = factors[2 * at], factors[2 * at + 1]
     try:
         yield
     finally:

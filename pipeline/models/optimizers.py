@@ -1,6 +1,5 @@
-"""Adam on one flat buffer, which the autograd and fused paths share."""
+"""Adam on one flat buffer."""
 
-import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -12,7 +11,7 @@ from torch.utils.hooks import RemovableHandle
 from pipeline.kernel.errors import TrainingError, UsageError
 
 BETAS = (0.9, 0.999)
-_FLUSH_EVERY = 256  # In this many steps, a moment that a flush has left can't decay below 1e-38.
+FLUSH_EVERY = 256  # In this many steps, a moment that a flush has left can't decay below 1e-38.
 
 
 def gather_parameters(parameters: Sequence[Tensor]) -> Tensor:
@@ -38,23 +37,23 @@ class FlatAdam:
         self.parameters = list(parameters)
         self.lr = lr
         self.eps = eps
-        self.steps = 0
         self._step_hooks: OrderedDict[int, Callable[..., None]] = OrderedDict()
         if not self.parameters or any(parameter.dtype != torch.float32 for parameter in self.parameters):
             raise UsageError("The network needs parameters to train, all of them float32. Call .float() on it.")
         self.weights = gather_parameters(self.parameters)
         self.gradient, self.mean, self.variance = (torch.zeros_like(self.weights) for _ in range(3))
+        self._count = self.weights.new_zeros((), dtype=torch.int64)
         self._weight_views = _views_of(self.weights, self.parameters)
         self._gradient_views = _views_of(self.gradient, self.parameters)
 
-    def begin_step(self) -> tuple[float, float]:
-        """Count a step, and return its size and the bias correction for the root of the variance."""
-        self.steps += 1
-        if self.steps % _FLUSH_EVERY == 0:
-            # The moments of a dead unit decay into denormals, which are many times slower.
-            self.mean.masked_fill_(self.mean.abs() < 1e-25, 0.0)
-            self.variance.masked_fill_(self.variance < 1e-30, 0.0)
-        return self.lr / (1 - BETAS[0] ** self.steps), math.sqrt(1 - BETAS[1] ** self.steps)
+    @property
+    def steps(self) -> int:
+        return int(self._count)
+
+    def flush_denormals(self) -> None:
+        """Zero the tiny moments. Those of a dead unit would decay into denormals, which are many times slower."""
+        self.mean.masked_fill_(self.mean.abs() < 1e-25, 0.0)
+        self.variance.masked_fill_(self.variance < 1e-30, 0.0)
 
     def gather_gradient(self) -> Tensor:
         """Copy the parameters' `.grad` into `gradient`, and return its norm."""
@@ -68,12 +67,6 @@ class FlatAdam:
         norm: Tensor = torch.linalg.vector_norm(self.gradient)
         return norm
 
-    def show_gradient(self) -> None:
-        """Make each parameter's `.grad` a view of `gradient`, so that users can inspect a fused update's gradients."""
-        if self.parameters[0].grad is not self._gradient_views[0]:
-            for parameter, view in zip(self.parameters, self._gradient_views, strict=True):
-                parameter.grad = view
-
     def zero_grad(self, set_to_none: bool = True) -> None:
         for parameter in self.parameters:
             parameter.grad = None
@@ -83,7 +76,8 @@ class FlatAdam:
         for hook in self._step_hooks.values():
             hook(self)
         norm = self.gather_gradient()
-        check_finite("gradient", float(norm))
+        if not norm.isfinite():
+            raise not_finite("gradient")
         self.clip_and_step(norm, None, norm.new_zeros(()))
 
     def register_step_pre_hook(self, hook: Callable[..., None]) -> RemovableHandle:
@@ -99,10 +93,11 @@ class FlatAdam:
             for view, each in zip(self._weight_views, self.parameters, strict=True)
             if each.grad is None
         ]
-        self.begin_step()
+        self._count.add_(is_skipped == 0)
         torch._fused_adam_(
-            [self.weights], [self.gradient], [self.mean], [self.variance], [], [norm.new_full((), self.steps)],
-            lr=self.lr, beta1=BETAS[0], beta2=BETAS[1], weight_decay=0.0, eps=self.eps, amsgrad=False, maximize=False,
+            [self.weights], [self.gradient], [self.mean], [self.variance], [], [self._count.float()],
+            lr=torch.full((), self.lr, dtype=torch.float64),
+            beta1=BETAS[0], beta2=BETAS[1], weight_decay=0.0, eps=self.eps, amsgrad=False, maximize=False,
             grad_scale=None if max_norm is None else (norm + 1e-6).div_(max_norm).clamp_(min=1.0), found_inf=is_skipped,
         )  # fmt: skip
         for view, before in idle:
@@ -112,7 +107,8 @@ class FlatAdam:
         return {"steps": self.steps, "lr": self.lr, "mean": self.mean, "variance": self.variance}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.steps, self.lr = state["steps"], state["lr"]
+        self.lr = state["lr"]
+        self._count.fill_(state["steps"])
         self.mean.copy_(state["mean"])
         self.variance.copy_(state["variance"])
 
@@ -132,11 +128,9 @@ def parameters_in(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def check_finite(what: str, value: float) -> float:
-    """Return the value, or stop the run if it is not finite, before an update would ruin the weights."""
-    if not math.isfinite(value):
-        raise TrainingError(
-            f"The {what} is not finite, so this update was not applied. "
-            "Look for NaN or huge observations and rewards, or lower policy.learn.lr."
-        )
-    return value
+def not_finite(what: str) -> TrainingError:
+    """Make the error that stops a run before an update would ruin the weights."""
+    return TrainingError(
+        f"The {what} is not finite, so this update was not applied. "
+        "Look for NaN or huge observations and rewards, or lower policy.learn.lr."
+    )

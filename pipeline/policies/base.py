@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from pipeline.config.schema.common import Family
 from pipeline.config.validated import Config, family_of, is_eps_greedy
 from pipeline.connectors import Connectors
-from pipeline.data.batch import Batch, to_arrays, to_device
+from pipeline.data.batch import Batch, to_arrays
 from pipeline.data.schedules import make_schedule
 from pipeline.data.spaces import Space
 from pipeline.kernel.errors import UsageError
@@ -27,10 +27,10 @@ from pipeline.policies.common import building, checks, policy_state, rollouts
 from pipeline.policies.common.action_distribution import ActionDistribution
 from pipeline.policies.common.attributes import Attributes, Saved
 from pipeline.policies.common.checks import ACTION_KINDS
-from pipeline.policies.common.fast_paths import fast_path_for
-from pipeline.policies.common.hooks import FastPath
-from pipeline.policies.common.inference import Inference, RNNState, call_hook, takes_arrays
+from pipeline.policies.common.fast_path import fused_functions
+from pipeline.policies.common.inference import Inference, RNNState, takes_arrays
 from pipeline.policies.common.learner import Learner
+from pipeline.policies.common.paths import update_path
 from pipeline.policies.configured import ConfiguredPolicy
 from pipeline.policies.masks import masks_for
 from pipeline.policies.protocol import ActingMethod, ActingState, ArrayActor, Metrics, Observations
@@ -95,10 +95,11 @@ class Policy(ConfiguredPolicy):
         self.act_rng, self.learn_rng = make_rng(cfg.seed, "act"), make_rng(cfg.seed, "learn")
         explores_by_eps = is_eps_greedy(cfg) and isinstance(self.connectors.action_space, Discrete)
         self.exploration = EpsilonGreedy(cfg, self.action_size) if explores_by_eps else None
-        self.lr_scale = 1.0
+        self.lr_scale, self.updates, self.env_step = 1.0, 0, 0
         self._is_on_policy = family_of(cfg) is Family.ON_POLICY
-        self._inference, self._learner = Inference(), Learner(cfg, self.device)
-        self.fast_path: FastPath | None = None
+        self._learner = Learner(cfg, self.device)
+        self._inference = Inference(cfg, self._learner.is_in_bfloat16)
+        self.fast_path = fused_functions(self, self._learner)
         with building.on_one_thread(cfg.threads), seeded_globals(derive_seed(cfg.seed, "weights")):
             self.setup()
             network = building.network_for(
@@ -111,7 +112,6 @@ class Policy(ConfiguredPolicy):
         self.threads = torch.get_num_threads()
         if cfg.policy.collect.compile:
             self.compile()
-        self.fast_path = fast_path_for(self)
         self._attributes = Attributes(self, policy_state.BASE_ATTRIBUTES)
         self._note_network()
 
@@ -151,7 +151,7 @@ class Policy(ConfiguredPolicy):
         `ctx.collect_kwargs`.
         """
         if self.exploration is not None:
-            return self.exploration(call_hook(self.best_action, outputs, mask, self.device), kwargs.get("eps"), mask)
+            return self.exploration(self._inference.best_action(self, outputs, mask), kwargs.get("eps"), mask)
         return self.distribution.sample(
             outputs if mask is None else self.distribution.shaped(outputs, mask), self.act_rng
         )
@@ -249,7 +249,7 @@ class Policy(ConfiguredPolicy):
         return Batch(self._inference.act(self, "greedy", to_arrays(obs), mask=mask, state=state))
 
     def on_arrays(self, method: ActingMethod, with_masks: bool = False) -> ArrayActor | None:
-        """Return `collect` or `greedy` as a function on arrays, for the network as it is now, unless overridden."""
+        """Return `collect` or `greedy` as a function on arrays, unless overridden."""
         is_ours = getattr(getattr(self, method), "__func__", None) is getattr(Policy, method)
         return self._inference.actor(self, method, with_masks) if is_ours else None
 
@@ -260,18 +260,13 @@ class Policy(ConfiguredPolicy):
 
     def next_state(self, obs: Observations, state: RNNState) -> Tensor:
         """Return the RNN state after these observations."""
-        return cast(Tensor, self._inference.network_input(self, obs, state)[1]).cpu()
+        return torch.from_numpy(self._inference.next_state(self, to_arrays(obs), state))
 
     def value(self, obs: Observations, state: RNNState | None = None, mask: np.ndarray | None = None) -> Tensor:
         """Return the critic's estimate for each row, in reward units. Only Q values depend on the action `mask`."""
-        inputs, _ = self._inference.network_input(self, obs, state)
-        value = None if self.fast_path is None else self.fast_path.value(self, inputs)
-        if value is None:
-            allowed = self.masks.for_valuing(obs, mask)
-            with torch.no_grad():
-                value = self.state_value(inputs, None if allowed is None else to_device(allowed, self.device))
+        value = self._inference.value(self, to_arrays(obs), state, self.masks.for_valuing(obs, mask))
         scale = self.connectors.reward_scale
-        return (value if scale == 1 else value / scale).reshape(-1).cpu()
+        return torch.from_numpy(value if scale == 1 else value / scale)
 
     def learn(self, batch: Batch) -> Metrics | Sequence[Metrics]:
         """Update once on a sample and return its metrics; or for `epochs` on a rollout, and return a list of them."""
@@ -294,7 +289,7 @@ class Policy(ConfiguredPolicy):
     @property
     def fused(self) -> bool:
         """Whether the next update takes the fused path."""
-        return self.fast_path is not None and self.fast_path.can_learn(self)
+        return update_path(self).is_fused
 
     def state_dict(self) -> dict[str, Any]:
         return policy_state.state_of(self, self._learner, self._attributes)
@@ -310,8 +305,13 @@ class Policy(ConfiguredPolicy):
         policy_state.load_further_acting_state(self, self._attributes, state)
 
     def __getstate__(self) -> dict[str, Any]:
-        # The fused path holds views of this instance's tensors, which a copy must not use.
-        return {**self.__dict__, "fast_path": None, "_inference": Inference(), "learners": None}
+        # What is compiled refers to this instance, so a copy must not use it.
+        inference = Inference(self.cfg, self._learner.is_in_bfloat16)
+        return {**self.__dict__, "fast_path": {}, "_inference": inference, "learners": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.fast_path = fused_functions(self, self._learner)
 
     def _finish_building(self, arguments: list[object]) -> None:
         if self.settings is not self.cfg.policy:
@@ -324,4 +324,3 @@ class Policy(ConfiguredPolicy):
     def _follow_new_weights(self, attributes: Mapping[str, Saved]) -> None:
         self._learner.build(self)
         self._attributes.load_into(self, {name: each for name, each in attributes.items() if name in vars(self)})
-        self.fast_path = fast_path_for(self)

@@ -80,7 +80,7 @@ class DQNPolicy(Policy):
         return masked(self.q_values(self.model(obs)), mask).amax(dim=1)
 
     def update(self, batch: Batch) -> dict[str, Tensor]:
-        with noise(self.learn_rng, *[self.model, self.target_model] * self.settings.model.noisy):
+        with noise(None, *[self.model, self.target_model] * self.settings.model.noisy):
             loss, metrics = self.loss(batch)
             return {"loss": loss, **metrics, "grad_norm": self.gradient_step(self.optimizer, loss)}
 

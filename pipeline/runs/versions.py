@@ -8,7 +8,7 @@ from typing import Any
 
 from pipeline.system.version import __version__
 
-_ALWAYS = ("torch", "numpy", "gymnasium", "numba", "treevalue", "safetensors")
+_ALWAYS = ("torch", "numpy", "gymnasium", "numba", "llvmlite", "treevalue", "safetensors")
 _IF_LOADED = ("ale_py", "Box2D", "minari", "mpe2", "mujoco", "pettingzoo", "ray")
 
 

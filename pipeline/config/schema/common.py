@@ -271,9 +271,11 @@ class ConfigSchema(Section):
     device: Device = "cpu"
     """the policy's: `"cpu"`; or `"cuda"` or `"cuda:N"`, which have not been run on a GPU"""
     threads: Annotated[Size, Field(le=1024)] | None = 1
-    """of torch, BLAS and the fused path, [at most one a core](performance.md#threads); `None` leaves them alone"""
+    """of torch and BLAS, [at most one a core](performance.md#threads); `None` leaves them alone"""
     fused: bool = True
-    """allows the CPU fast path"""
+    """on a CPU, [compiles](compiler.md) updating and acting"""
+    precision: Literal["float32", "bfloat16"] = "float32"
+    """of [large matrix products and convolutions](performance.md#bfloat16); weights and all else stay float32"""
     profile: bool = False
     """prints at the end [where the time went](performance.md#profiling), middleware by middleware"""
     max_env_step: Size = 100_000

@@ -1,7 +1,7 @@
 """What the machinery in this package uses of a `Policy`, which imports it."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, ClassVar, Protocol
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import numpy as np
 import torch
@@ -13,21 +13,10 @@ from pipeline.data.batch import Batch
 from pipeline.models.encoders import NetworkInput
 from pipeline.policies.common.action_distribution import ActionDistribution
 from pipeline.policies.masks import Masks
-from pipeline.policies.protocol import LearnerGroup
+from pipeline.policies.protocol import LearnerGroup, Observations
 
-
-class FastPath(Protocol):
-    """Does a built-in algorithm's work through `pipeline.fused`. A method returns None where it does not apply."""
-
-    def can_learn(self, policy: "Hooks") -> bool: ...
-
-    def actor(self, policy: "Hooks") -> Callable[[np.ndarray], Sequence[np.ndarray]] | None: ...
-
-    def value(self, policy: "Hooks", inputs: NetworkInput) -> Tensor | None: ...
-
-    def learn_from_sample(self, policy: "Hooks", batch: Batch) -> dict[str, Any] | None: ...
-
-    def updater(self, policy: "Hooks", rows: Batch) -> Callable[[np.ndarray], dict[str, float]] | None: ...
+if TYPE_CHECKING:
+    from pipeline.fused.function import FusedFunction
 
 
 class Hooks(Protocol):
@@ -53,7 +42,7 @@ class Hooks(Protocol):
     updates: int
     env_step: int
     lr_scale: float
-    fast_path: FastPath | None
+    fast_path: Mapping[str, "FusedFunction"]
 
     def check_model(self, obs: NetworkInput, rows: int) -> None: ...
 
@@ -64,6 +53,12 @@ class Hooks(Protocol):
     def best_action(self, outputs: Sequence[Any], mask: Any) -> Any: ...
 
     def explore(self, outputs: Sequence[Any], mask: Any, **kwargs: Any) -> Any: ...
+
+    def state_value(self, obs: NetworkInput, mask: Tensor | None) -> Tensor: ...
+
+    def collect(self, obs: Observations, **kwargs: Any) -> Batch: ...
+
+    def learn(self, batch: Batch) -> object: ...
 
     def initial_state(self, rows: int) -> np.ndarray | None: ...
 

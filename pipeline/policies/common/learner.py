@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -10,13 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.config.validated import Config
-from pipeline.data.batch import Batch, to_device
+from pipeline.data.batch import Batch, to_device, to_dict
+from pipeline.data.trees import Columns
 from pipeline.kernel.errors import ConfigError, TrainingError, UsageError, log
-from pipeline.models.gradient_steps import GradientSteps, detached
-from pipeline.models.optimizers import FlatAdam, Optimizer
+from pipeline.models.gradient_steps import GradientSteps, as_numbers, detached, raise_for
+from pipeline.models.optimizers import FLUSH_EVERY, FlatAdam, Optimizer
 from pipeline.models.scheduled_optimizers import ScheduledOptimizers
 from pipeline.policies.common import rollouts
 from pipeline.policies.common.hooks import Hooks
+from pipeline.policies.common.precision import at_precision, uses_bfloat16
 from pipeline.policies.common.replay_batch import ReplayBatch
 from pipeline.system.seeding import derive_seed
 
@@ -25,19 +27,20 @@ class Learner:
     """The learning half of a policy. Updates draw torch's random numbers, as for dropout, from `torch_rng_state`."""
 
     def __init__(self, cfg: Config, device: torch.device) -> None:
-        self.optimizers = ScheduledOptimizers(cfg.policy.learn)
+        self.optimizers, self.is_in_bfloat16 = ScheduledOptimizers(cfg.policy.learn), uses_bfloat16(cfg, device)
         self.torch_rng_state = torch.Generator().manual_seed(derive_seed(cfg.seed, "dropout")).get_state()
         if device.type == "cuda":  # Updates there draw on the device's generator, which checkpoints hold.
             torch.cuda.manual_seed_all(derive_seed(cfg.seed, "dropout"))
-        self._parameters: list[nn.Parameter] = []
+        self._trained: list[nn.Parameter] = []
         self._steps: GradientSteps | None = None
         self._built: list[Optimizer] = []
         self._has_warned_of_lr = False
+        self._has_batch_norm = cfg.policy.model.get("norm") == "batch"
 
     def build(self, policy: Hooks) -> None:
         """Call `build_learner` for the network's present parameters. Optimizers that a user has put in stay."""
         users = {name: each for name, each in _optimizers_of(policy).items() if self._is_users(each)}
-        self._parameters = list(policy.model.parameters())
+        self._trained = list(policy.model.parameters())
         self.optimizers.clear()
         policy.build_learner()
         vars(policy).update(users)
@@ -58,81 +61,105 @@ class Learner:
         return self._steps.step(optimizer, loss, max_norm)
 
     def learn_from_sample(self, policy: Hooks, batch: Batch) -> dict[str, Any]:
-        if policy.fast_path is not None and (fused := policy.fast_path.learn_from_sample(policy, batch)) is not None:
-            return fused
         sample = ReplayBatch(policy, batch)
-        with self._training(policy) as steps:
-            found = _update(policy, sample.rows, sample.count)
-            errors = found.pop("td_error", None)
-            (metrics,) = steps.finish([found])
-        policy.updates += 1
-        policy.update_targets()
+        found, failure = self._updated(policy, to_dict(sample.rows), sample.count, None)
+        errors = found.pop("td_error", None)
+        (metrics,) = as_numbers([found], failure)
+        self._count_update(policy)
         return metrics | sample.feedback(errors)
 
     def learn_from_rollout(self, policy: Hooks, batch: Batch) -> list[dict[str, Any]]:
         """Make `epochs` passes over the rollout, in shuffled minibatches of even size."""
-        rows = policy.training_rows(batch)
-        metrics: list[dict[str, Any]] = []
-        if policy.fast_path is not None and (update := policy.fast_path.updater(policy, rows)) is not None:
-            for picked in rollouts.minibatch_indices(policy, len(rows), len(rows)):
-                metrics.append(update(picked))
-                policy.updates += 1
-                if not policy.continues_epochs(metrics[-1]):
+        metrics, failure, updates = [], None, policy.updates
+        try:
+            for minibatch, count in rollouts.minibatches(policy, batch, policy.training_rows(batch)):
+                found, failure = self._updated(policy, minibatch, count, failure)
+                metrics.append(found)
+                self._count_update(policy)
+                if not policy.continues_epochs(found):
                     break
-            return metrics
-        with self._training(policy) as steps:
-            for minibatch, count in rollouts.minibatches(policy, batch, rows):
-                metrics.append(_update(policy, minibatch, count))
-                policy.updates += 1
-                policy.update_targets()
-                if not policy.continues_epochs(metrics[-1]):
-                    break
-            return steps.finish(metrics)
+            return as_numbers(metrics, failure)
+        except TrainingError:
+            policy.updates = updates
+            raise
 
-    @contextmanager
-    def _training(self, policy: Hooks) -> Iterator[GradientSteps]:
-        """Enter train mode, on torch's random stream for updates. Call `finish` on the steps inside the block."""
-        model, parameters = policy.model, list(policy.model.parameters())
-        if len(parameters) != len(self._parameters) or any(map(operator.is_not, parameters, self._parameters)):
-            self.build(policy)  # The user swapped layers, which the optimizers and targets would otherwise never see.
-        outer_state, updates = torch.get_rng_state(), policy.updates
-        torch.set_rng_state(self.torch_rng_state)
+    def update(
+        self, policy: Hooks, rows: Columns, arguments: Mapping[str, object], failure: Tensor | None = None
+    ) -> tuple[dict[str, Tensor], Tensor | None]:
+        """Call the policy's `update` in train mode, and return its metrics and the code of the first failure."""
+        model = policy.model
         buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
-        self._steps = steps = GradientSteps(policy.learners)
+        self._steps = steps = GradientSteps(policy.learners, failure)
         model.train()
         try:
             with torch.enable_grad(), steps.watching(_all_optimizers(policy) if policy.learners else ()):
-                yield steps
-            if policy.learners is not None:
-                policy.learners.average([buffer for buffer, _ in buffers if buffer.is_floating_point()])
-        except TrainingError:  # Undo what the failed update's forward pass did to the batch statistics.
-            for buffer, before in buffers:
-                buffer.copy_(before)
-            policy.updates = updates
+                metrics = policy.update(Batch(rows), **arguments)
+        except TrainingError:
+            _restore(buffers, torch.ones((), device=policy.device))
             raise
         finally:
             model.eval()
-            self._steps, self.torch_rng_state = None, torch.get_rng_state()
-            torch.set_rng_state(outer_state)
+            self._steps = None
+        if not isinstance(metrics, Mapping | None):
+            raise UsageError(f"{type(policy).__name__}.update must return a dict of metrics, such as {{'loss': loss}}.")
+        if policy.learners is not None:
+            policy.learners.average([buffer for buffer, _ in buffers if buffer.is_floating_point()])
+        if steps.failure is not None:
+            _restore(buffers, steps.failure)
+        return detached(metrics or {}), steps.failure
+
+    @contextmanager
+    def training(self, policy: Hooks) -> Iterator[None]:
+        """Inside the block, torch draws from the stream for updates, and the optimizers fit the network."""
+        parameters = list(policy.model.parameters())
+        if len(parameters) != len(self._trained) or any(map(operator.is_not, parameters, self._trained)):
+            self.build(policy)  # The user swapped layers, which the optimizers and targets would otherwise never see.
+        with ExitStack() as afterwards:
+            afterwards.callback(torch.set_rng_state, torch.get_rng_state())
+            afterwards.callback(lambda: self.torch_rng_state.copy_(torch.get_rng_state()))
+            torch.set_rng_state(self.torch_rng_state)
+            yield
+
+    def _updated(
+        self, policy: Hooks, rows: Columns, count: int, failure: Tensor | None
+    ) -> tuple[dict[str, Any], Tensor | None]:
+        """Make one update. On the fused path the metrics are numbers already, and a failure is raised at once."""
+        if count == 1 and self._has_batch_norm:
+            raise ConfigError(
+                "policy.model.norm: batch normalisation needs 2 rows or more, but an update has 1. "
+                "Raise policy.learn.batch_size, or use norm=layer."
+            )
+        arguments = dict(policy.update_arguments(count))
+        if policy.fast_path and policy.learners is None:
+            metrics, code = policy.fast_path["update"](rows, arguments)
+            raise_for(code)
+            return metrics, None
+        for name, each in arguments.items():
+            arguments[name] = to_device(each, policy.device) if isinstance(each, np.ndarray) else each
+        with self.training(policy), at_precision(self.is_in_bfloat16):
+            return self.update(policy, rows, arguments, failure)
+
+    def _count_update(self, policy: Hooks) -> None:
+        policy.updates += 1
+        if policy.fast_path:
+            policy.fast_path["update_targets"]()
+        else:
+            with self.training(policy):
+                policy.update_targets()
+        if policy.updates % FLUSH_EVERY == 0:
+            for each in _all_optimizers(policy):
+                if isinstance(each, FlatAdam):
+                    each.flush_denormals()
 
     def _is_users(self, optimizer: Optimizer) -> bool:
         return not isinstance(optimizer, FlatAdam) and not any(optimizer is each for each in self._built)
 
 
-def _update(policy: Hooks, rows: Batch, count: int) -> dict[str, Any]:
-    if count == 1 and policy.settings.model.get("norm") == "batch":
-        raise ConfigError(
-            "policy.model.norm: batch normalisation needs 2 rows or more, but an update has 1. "
-            "Raise policy.learn.batch_size, or use norm=layer."
-        )
-    arguments = {
-        name: to_device(each, policy.device) if isinstance(each, np.ndarray) else each
-        for name, each in policy.update_arguments(count).items()
-    }
-    metrics = policy.update(rows, **arguments)
-    if not isinstance(metrics, Mapping | None):
-        raise UsageError(f"{type(policy).__name__}.update must return a dict of metrics, such as {{'loss': loss}}.")
-    return detached(metrics or {})
+@torch.no_grad()
+def _restore(buffers: list[tuple[Tensor, Tensor]], failure: Tensor) -> None:
+    """Undo what a failed update's forward pass did to the batch statistics."""
+    for buffer, before in buffers:
+        buffer.copy_(torch.where(failure != 0, before, buffer))
 
 
 def _all_optimizers(policy: Hooks) -> list[Optimizer]:

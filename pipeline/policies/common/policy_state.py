@@ -4,6 +4,7 @@ from typing import Any
 
 from pipeline.kernel.errors import log
 from pipeline.policies.common.attributes import Attributes, Saved
+from pipeline.policies.common.fast_path import budgets_of, load_budgets
 from pipeline.policies.common.hooks import Hooks
 from pipeline.policies.common.learner import Learner
 from pipeline.policies.protocol import ActingState
@@ -32,8 +33,9 @@ def state_of(policy: Hooks, learner: Learner, attributes: Attributes) -> dict[st
         "random": {
             "act": policy.act_rng.bit_generator.state,
             "learn": policy.learn_rng.bit_generator.state,
-            "dropout": learner.torch_rng_state,
+            "dropout": learner.torch_rng_state.clone(),
         },
+        **({"compiler": budgets} if (budgets := budgets_of(policy)) else {}),
     }
 
 
@@ -47,7 +49,8 @@ def load_into(policy: Hooks, learner: Learner, attributes: Attributes, state: di
     policy.env_step, policy.updates = state["env_step"], state["updates"]
     policy.act_rng.bit_generator.state = state["random"]["act"]
     policy.learn_rng.bit_generator.state = state["random"]["learn"]
-    learner.torch_rng_state = state["random"]["dropout"].clone()
+    learner.torch_rng_state.copy_(state["random"]["dropout"])
+    load_budgets(policy, state.get("compiler", {}))
 
 
 def further_acting_state(policy: Hooks, attributes: Attributes) -> ActingState:

@@ -1,6 +1,7 @@
 """Prepares a sample of replay or of a dataset for an update: its rows, their weights, and their new priorities."""
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from pipeline.data.batch import Batch, column_names
@@ -39,10 +40,11 @@ class ReplayBatch:
         self.count = len(self.rows.reward) if policy.has_memory else len(self.rows)
         self.weight = row_weights(self.rows)
 
-    def feedback(self, errors: Tensor | None) -> dict[str, np.ndarray]:
+    def feedback(self, errors: Tensor | np.ndarray | None) -> dict[str, np.ndarray]:
         """Turn the errors of `rows` into the metric `td_error` for each row of the whole sample, if it is weighted."""
         if self.weight is None or errors is None:
             return {}
+        errors = torch.as_tensor(errors)
         if errors.shape != (self.count,):
             raise UsageError(
                 f"td_error must have one number for each of {self.count} rows, not the shape {errors.shape}."

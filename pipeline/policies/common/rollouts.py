@@ -11,7 +11,7 @@ from torch import Tensor
 from pipeline.connectors import ConnectorPipeline, StartStates, TimeAxis
 from pipeline.data.batch import Batch, column_names, to_arrays, to_device, to_dict
 from pipeline.data.segments import segment_ends
-from pipeline.data.trees import leaves
+from pipeline.data.trees import Columns, leaves, map_leaves
 from pipeline.kernel.errors import UsageError
 from pipeline.models.losses import optional_column
 from pipeline.policies.common.hooks import Hooks
@@ -51,11 +51,9 @@ def training_rows(policy: Hooks, inference: Inference, batch: Batch) -> Batch:
 
 def present_outputs(policy: Hooks, inference: Inference, batch: Batch) -> list[Tensor]:
     """Compute the `actor_outputs` of each row with the present weights, from its recorded RNN state."""
-    if policy.has_memory:
-        obs = inference.network_input(policy, batch.obs, optional_column(batch, "state"))[0]
-    else:
-        obs = to_arrays(batch.obs)
-    return [torch.from_numpy(output).to(policy.device) for output in inference.outputs_function(policy)(obs)]
+    state = to_arrays(batch.state) if policy.has_memory and "state" in batch else None
+    outputs, _ = inference.outputs(policy, to_arrays(batch.obs), state)
+    return [torch.from_numpy(output).to(policy.device) for output in outputs]
 
 
 def minibatch_indices(policy: Hooks, items: int, rows: int) -> Iterator[np.ndarray]:
@@ -68,20 +66,21 @@ def minibatch_indices(policy: Hooks, items: int, rows: int) -> Iterator[np.ndarr
             yield order[edges[index] : edges[index + 1]]
 
 
-def minibatches(policy: Hooks, batch: Batch, rows: Batch) -> Iterator[tuple[Batch, int]]:
+def minibatches(policy: Hooks, batch: Batch, rows: Batch) -> Iterator[tuple[Columns, int]]:
     """Yield this learner's share of each minibatch, and its number of rows."""
     items = _sequences(policy, batch, rows) if policy.has_memory else rows
-    beside_obs = _only(rows, [name for name in column_names(rows) if name != "obs"])
+    arrays = to_arrays(rows) if policy.device.type == "cpu" and not policy.has_memory else None
     for picked in minibatch_indices(policy, len(items), len(rows)):
         own = picked if policy.learners is None else picked[policy.learners.own_rows(len(picked))]
+        if arrays is not None:
+            yield map_leaves(partial(np.ndarray.take, indices=own, axis=0), arrays), len(own)
+            continue
         minibatch = _taken(items, to_device(own, policy.device))
         if policy.has_memory:
             steps = real_steps(minibatch)
-            minibatch = _taken(beside_obs, steps.row)
+            minibatch = _taken(_only(rows, [name for name in column_names(rows) if name != "obs"]), steps.row)
             minibatch.obs = steps.obs
-            yield minibatch, len(steps.row)
-        else:
-            yield minibatch, len(own)
+        yield to_dict(minibatch), len(steps.row) if policy.has_memory else len(own)
 
 
 def _taken(rows: Batch, index: Tensor) -> Batch:

@@ -63,16 +63,8 @@ def record_methods(built_in: type) -> None:
     _as_defined[built_in] = {name: getattr(built_in, name) for name in _method_names(built_in)}
 
 
-def changed_methods(policy: object, ignored: Collection[str]) -> set[str]:
-    """Name the methods of the policy's built-in class that are not as that defined them."""
-    defined, kind = _as_defined[built_in_class_of(type(policy))], type(policy)
-    return {
-        name for name in defined.keys() - {*ignored} if name in vars(policy) or getattr(kind, name) != defined[name]
-    }
-
-
 def has_built_in_update(policy: object) -> bool:
-    """Tell whether an update runs none but rlpipe's own code. It is asked before each, so it is quick."""
+    """Tell whether an update runs none but rlpipe's own code."""
     methods_of, as_defined = _update_methods(policy.__class__)  # type: ignore[arg-type]
     return methods_of(policy.__class__) == as_defined and UPDATE_METHODS.isdisjoint(policy.__dict__)
 

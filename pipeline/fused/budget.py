@@ -1,0 +1,68 @@
+"""Decides when capturing a step again is not worth its cost. A resumed run must decide alike, so this has a state."""
+
+from collections import Counter
+from typing import TypedDict
+
+_COST = 100  # Of a capture, in calls.
+_MOST_DEBT = 8 * _COST
+_PAUSE = 5_000
+_FREE_CAPTURES = 6
+_FREE_SHAPES, _MOST_SHAPES, _MOST_COUNTED = 8, 64, 2_048
+_SIGHTINGS = 30
+
+
+class BudgetState(TypedDict):
+    debt: int
+    pause: int
+    cause: str
+    shapes: list[int]
+    sightings: list[list[int]]
+
+
+class Budget:
+    """Limits how often a step is captured, and for how many shapes.
+
+    Attributes:
+        debt: The cost of recent captures that calls have not yet paid back.
+        pause: For how many more calls the step runs eagerly, because of `cause`.
+    """
+
+    def __init__(self) -> None:
+        self.debt = self.pause = 0
+        self.cause = ""
+        self._shapes: list[int] = []
+        self._sightings = Counter[int]()
+
+    @property
+    def has_history(self) -> bool:
+        return bool(self.cause or self._shapes)
+
+    def admits(self, signature: int) -> bool:
+        """Tell whether to compile for these shapes: the first few at once, and others when they have come often."""
+        if signature in self._shapes:
+            return True
+        if len(self._shapes) >= _FREE_SHAPES:
+            if signature in self._sightings or len(self._sightings) < _MOST_COUNTED:
+                self._sightings[signature] += 1
+            if self._sightings[signature] < _SIGHTINGS or len(self._shapes) >= _MOST_SHAPES:
+                return False
+        self._shapes.append(signature)
+        return True
+
+    def charge(self, earlier_captures: int, cause: str) -> None:
+        """Count a capture for shapes that have had so many before."""
+        if self.cause or earlier_captures >= _FREE_CAPTURES:
+            self.debt, self.cause = self.debt + _COST, cause
+        if self.debt > _MOST_DEBT:
+            self.debt, self.pause = _MOST_DEBT - _COST, _PAUSE
+
+    def state_dict(self) -> BudgetState:
+        sightings = [list(each) for each in self._sightings.items()]
+        return BudgetState(
+            debt=self.debt, pause=self.pause, cause=self.cause, shapes=[*self._shapes], sightings=sightings
+        )
+
+    def load_state_dict(self, state: BudgetState | None) -> None:
+        state = state or Budget().state_dict()
+        self.debt, self.pause, self.cause = state["debt"], state["pause"], state["cause"]
+        self._shapes, self._sightings = [*state["shapes"]], Counter({each: seen for each, seen in state["sightings"]})

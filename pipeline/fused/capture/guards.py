@@ -1,0 +1,103 @@
+"""Facts about Python objects that held when a step was captured, and a native check that they still do."""
+
+from collections.abc import Callable, Iterator, Sized
+from functools import cached_property
+from typing import NamedTuple
+
+from pipeline.fused.codegen.comparisons import Comparison, Match, comparisons_launch
+from pipeline.fused.codegen.cpu import target_cpu
+from pipeline.fused.codegen.native import native_call
+
+_BY_VALUE = (int, float, str, bytes)
+_ABSENT = object()
+
+
+class Entry(NamedTuple):
+    """An entry of a dict, such as an attribute or a global. The `label` names it for the user."""
+
+    table: dict[object, object]
+    key: object
+    value: object
+    label: str
+
+    @property
+    def is_number(self) -> bool:
+        return type(self.value) in (int, float)
+
+    def present(self) -> object:
+        return dict.get(self.table, self.key, _ABSENT)
+
+
+class Probe(NamedTuple):
+    """The result of a call. It is compared by value if it `is_made_anew` each time."""
+
+    function: Callable[..., object]
+    args: tuple[object, ...]
+    value: object
+    label: str
+    is_made_anew: bool
+
+
+class Guards:
+    """Collects the facts. Those that are added `briefly` only tell whether the step itself has changed something."""
+
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self.varying: list[Entry] = []  # Numbers, of which only the type is fixed.
+        self._sizes: list[tuple[Sized, int, str]] = []
+        self._probes: list[Probe] = []
+        self._brief: list[Probe] = []
+
+    def __len__(self) -> int:
+        return len(self.entries) + len(self._sizes) + len(self._probes)
+
+    def add_size(self, container: Sized, label: str) -> None:
+        self._sizes.append((container, len(container), label))
+
+    def add_probe(
+        self, function: Callable[..., object], *args: object, label: str, by_value: bool = False, briefly: bool = False
+    ) -> object:
+        probe = Probe(function, args, function(*args), label, by_value)
+        (self._brief if briefly else self._probes).append(probe)
+        return probe.value
+
+    def let_vary(self, names: set[object]) -> None:
+        self.varying = [each for each in self.entries if each.is_number and each.key in names]
+
+    def changed_entries(self) -> list[Entry]:
+        return [each for each in self.entries if not _is_same(each.present(), each.value)]
+
+    def other_changes(self, *, with_brief: bool = False) -> Iterator[str]:
+        """Name what has changed besides the entries."""
+        yield from (label for container, size, label in self._sizes if len(container) != size)
+        for function, args, value, label, is_made_anew in [*self._probes, *self._brief * with_brief]:
+            try:
+                now = function(*args)
+            except (LookupError, AttributeError, ValueError):
+                now = _ABSENT
+            if not (now == value if is_made_anew else _is_same(now, value)):
+                yield label
+
+    @cached_property
+    def are_broken(self) -> Callable[[], int]:
+        """A function that checks all the facts in one native call."""
+        varying = set(map(id, self.varying))
+        rows = [Comparison("PyObject_Size", id(container), 0, size) for container, size, _ in self._sizes]
+        for each in self.entries:
+            match = Match.TYPE if id(each) in varying else _match_for(each.value)
+            rows.append(Comparison("PyDict_GetItemWithError", id(each.table), id(each.key), id(each.value), match))
+        for function, args, value, _, is_made_anew in self._probes:
+            match = (Match.VALUE if is_made_anew else _match_for(value)) | Match.IS_OWNED
+            name, given = (
+                ("PyObject_GetAttr", args) if function is getattr else ("PyObject_CallObject", (function, args))
+            )
+            rows.append(Comparison(name, id(given[0]), id(given[1]), id(value), match))
+        return native_call([comparisons_launch(rows)], target_cpu(), holds_gil=True)
+
+
+def _match_for(value: object) -> Match:
+    return Match.VALUE if isinstance(value, _BY_VALUE) else Match.IDENTITY
+
+
+def _is_same(now: object, then: object) -> bool:
+    return now is then or (type(now) is type(then) and isinstance(then, _BY_VALUE) and now == then)

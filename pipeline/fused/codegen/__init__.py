@@ -1,0 +1,1 @@
+"""Emits LLVM kernels for statements, and compiles and caches them."""

@@ -1,0 +1,103 @@
+"""Turns recorded statements into something to call: it optimises them, places their buffers and loads their kernels."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from pipeline.fused.bfloat16 import in_bfloat16
+from pipeline.fused.codegen.cpu import Cpu, target_cpu
+from pipeline.fused.codegen.loops import loop_launch
+from pipeline.fused.codegen.native import Launch, native_call
+from pipeline.fused.codegen.products import partition_launch, product_launches, transposition_launch
+from pipeline.fused.ir.expressions import Expr
+from pipeline.fused.ir.memory import allocate
+from pipeline.fused.ir.passes import fused, undo_copies, without_dead_code
+from pipeline.fused.ir.product_plans import planned
+from pipeline.fused.ir.statements import Loop, Partition, Product, Statement, TorchCall, Transposition, flattened
+from pipeline.fused.ir.views import Buffer, View
+
+Part = Callable[[], int]  # Returns other than 0 if a check has failed.
+# A shorter call keeps the GIL, since getting it back from another thread can take milliseconds.
+_LEAST_WITHOUT_GIL = 200_000
+
+
+class Executable:
+    """The statements, ready to run.
+
+    Attributes:
+        run: Returns other than 0 if a check has failed. `undo` then restores all that it has changed.
+        torch_calls: The names of the ops that are left to torch.
+    """
+
+    def __init__(self, statements: Sequence[Statement], lasting: Iterable[Buffer], *, bfloat16: bool) -> None:
+        cpu = target_cpu()
+        rounds = bfloat16 and cpu.has("avx512bf16")
+        statements = fused(without_dead_code(planned(without_dead_code(statements), cpu.lanes, in_bfloat16=rounds)))
+        saves, restores = undo_copies(statements)
+        self.statements = [*saves, *statements]
+        allocate(self.statements, lasting)
+        calls = [each for each in statements if isinstance(each, TorchCall)]
+        self.torch_calls, self.is_random = sorted({each.name for each in calls}), any(each.is_random for each in calls)
+        self._parts: list[Part] = []
+        for is_call, group in groupby(self.statements, lambda each: isinstance(each, TorchCall)):
+            listed = list(group)
+            self._parts += [_TorchPart(each, bfloat16) for each in listed] if is_call else [_native(listed, cpu)]  # type: ignore[arg-type]
+        self.run: Part = self._parts[0] if len(self._parts) == 1 else self._run_parts
+        self._restores, self._cpu = restores, cpu
+
+    def undo(self) -> None:
+        _native(self._restores, self._cpu)()
+
+    def _run_parts(self) -> int:
+        for part in self._parts:
+            if part():
+                return 1
+        return 0
+
+
+def _native(statements: Sequence[Statement], cpu: Cpu) -> Part:
+    work = sum(view.numel for each in statements for view in each.writes)
+    launches = [launch for each in statements for launch in launches_of(each, cpu)]
+    return native_call(launches, cpu, holds_gil=work < _LEAST_WITHOUT_GIL)
+
+
+def launches_of(statement: Statement, cpu: Cpu) -> Iterator[Launch]:
+    match statement:
+        case Loop():
+            yield loop_launch(statement, cpu)
+        case Product():
+            yield from product_launches(statement, cpu)
+        case Transposition():
+            yield transposition_launch(statement, cpu)
+        case Partition():
+            yield partition_launch(statement)
+
+
+class _TorchPart:
+    def __init__(self, call: TorchCall, bfloat16: bool) -> None:
+        self._call, self._function = call, in_bfloat16(call.function) if bfloat16 else call.function
+        self._has_numbers = any(isinstance(each, Expr) for each in flattened([call.args, [*call.kwargs.values()]]))
+        self._args, self._kwargs = self._arguments()
+        self._places = [(at, view.tensor()) for at, view in enumerate(call.results) if view]
+
+    def __call__(self) -> int:
+        args, kwargs = self._arguments() if self._has_numbers else (self._args, self._kwargs)
+        with torch.set_grad_enabled(self._call.is_grad_enabled):  # An LSTM keeps its workspace only if it is.
+            results = flattened(self._function(*args, **kwargs))
+        for at, place in self._places:
+            assert isinstance(result := results[at], Tensor)
+            place.copy_(result)
+        return 0
+
+    def _arguments(self) -> tuple[list[object], dict[str, object]]:
+        return list(map(_real, self._call.args)), {name: _real(each) for name, each in self._call.kwargs.items()}
+
+
+def _real(value: object) -> object:
+    if isinstance(value, Expr) and value.view:
+        return value.view.tensor().item()
+    if isinstance(value, View):
+        return value.tensor()
+    return list(map(_real, value)) if isinstance(value, list) else value

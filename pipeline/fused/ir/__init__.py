@@ -1,0 +1,1 @@
+"""What a step is lowered to: statements on strided views of buffers."""
