@@ -4,6 +4,7 @@ import inspect
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -28,7 +29,9 @@ def composed(cfg: Config) -> Iterator[Task]:
     """Yield the default task, started and filled with the middleware of `cfg.recipe`, as `cfg.middleware` edits it."""
     import torch  # noqa: F401  # seeded_globals seeds torch only if it is loaded.
 
-    from pipeline.recipe_edits.apply import apply_edits  # It loads torch, which a follower must not do at its start.
+    # These load torch, which a follower must not do at its start.
+    from pipeline.policies.paths import describe_paths
+    from pipeline.recipe_edits.apply import apply_edits
 
     recipe = import_object(cfg.recipe, "recipe")
     try:
@@ -43,7 +46,7 @@ def composed(cfg: Config) -> Iterator[Task]:
             raise ConfigError(f"recipe: {cfg.recipe} added no middleware. It must call task.use(...).")
         apply_edits(task, cfg)
         if cfg.get("profile"):
-            profile(task)
+            profile(task, partial(describe_paths, has_run=True))
         yield task
 
 

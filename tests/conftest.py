@@ -1,10 +1,13 @@
+import os
 import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 from tests.support.imported import forget_modules_in
 
+os.environ.setdefault("RLPIPE_CACHE_DIR", str(Path(__file__).parents[1] / ".pytest_cache" / "rlpipe"))
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
 

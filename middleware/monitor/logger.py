@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -11,6 +12,7 @@ from pipeline import OnlineRLContext, Role, UsageError, current_task, declare
 from pipeline.config.loading import as_config
 from pipeline.config.validated import Config
 from pipeline.data.schedules import Every
+from pipeline.policies.paths import describe_paths
 from pipeline.runs.directory import Logger, OpenRuns, RunDirectory, counters_of, open_run
 from pipeline.runs.json_files import finite_or_none
 from pipeline.runs.loggers.tensorboard import TensorBoardEvents
@@ -50,7 +52,7 @@ class online_logger(Observer):
         if self._cfg is not None:
             self._run()
             if self._cfg.get("profile"):
-                profile(current_task())
+                profile(current_task(), partial(describe_paths, has_run=True))
 
     def on_iteration_end(self, ctx: OnlineRLContext) -> None:
         if returns := getattr(ctx, "episode_returns", None):

@@ -103,10 +103,11 @@ def evaluate(
 @click.argument("config")
 @options.overrides
 def check(config: str, overrides: tuple[str, ...]) -> None:
-    """Validate a config, and print its pipeline."""
+    """Validate a config, and print its pipeline and what of it is compiled."""
     from pipeline import training
     from pipeline.config import load_config
     from pipeline.kernel.wiring import summarize
+    from pipeline.policies.paths import describe_paths
 
     with training.composed(load_config(config, overrides)) as task:
         task.check()
@@ -121,6 +122,8 @@ def check(config: str, overrides: tuple[str, ...]) -> None:
             ):
                 if names:
                     click.echo(f"     {label + ':':7} {', '.join(names)}")
+        for line in describe_paths(task.middleware, has_run=False):
+            click.echo(line)
     click.echo("The config and the wiring are valid.")
 
 

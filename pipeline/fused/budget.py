@@ -65,4 +65,4 @@ class Budget:
     def load_state_dict(self, state: BudgetState | None) -> None:
         state = state or Budget().state_dict()
         self.debt, self.pause, self.cause = state["debt"], state["pause"], state["cause"]
-        self._shapes, self._sightings = [*state["shapes"]], Counter({each: seen for each, seen in state["sightings"]})
+        self._shapes, self._sightings = [*state["shapes"]], Counter(dict(state["sightings"]))  # type: ignore[arg-type]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -87,8 +88,7 @@ class _TorchPart:
         with torch.set_grad_enabled(self._call.is_grad_enabled):  # An LSTM keeps its workspace only if it is.
             results = flattened(self._function(*args, **kwargs))
         for at, place in self._places:
-            assert isinstance(result := results[at], Tensor)
-            place.copy_(result)
+            place.copy_(cast(Tensor, results[at]))
         return 0
 
     def _arguments(self) -> tuple[list[object], dict[str, object]]:

@@ -125,7 +125,7 @@ class FusedFunction:
         trial.undo()
         trial.guards.let_vary(self._varying)
         recording = Recording(self._function, args, trial, self._grad_homes, uses_symbols=True)
-        if recording.has_raised:
+        if recording.has_diverged:
             recording = Recording(self._function, args, trial, self._grad_homes, uses_symbols=False)
         if recording.problem:
             return Variant(trial.guards, recording.conditions, recording.problem)
@@ -138,9 +138,9 @@ class FusedFunction:
             return None
         guards = variants[0].guards
         changed = guards.changed_entries()
-        new = {each.key for each in changed if each.is_number} - self._varying
+        new = {each.key for each in changed if each.can_vary} - self._varying
         self._varying |= new
-        others = [*(each.label for each in changed if not each.is_number), *guards.other_changes()]
+        others = [*(each.label for each in changed if not each.can_vary), *guards.other_changes()]
         if new and not others:
             del variants[0]
             return None

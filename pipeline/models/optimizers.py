@@ -57,7 +57,7 @@ class FlatAdam:
 
     def gather_gradient(self) -> Tensor:
         """Copy the parameters' `.grad` into `gradient`, and return its norm."""
-        self._adopt_parameters()
+        self.adopt_parameters()
         found = [parameter.grad for parameter in self.parameters]
         dense = [
             torch.zeros_like(view) if each is None else each.to_dense() if each.is_sparse else each
@@ -112,7 +112,7 @@ class FlatAdam:
         self.mean.copy_(state["mean"])
         self.variance.copy_(state["variance"])
 
-    def _adopt_parameters(self) -> None:
+    def adopt_parameters(self) -> None:
         """Take back the parameters that were given other memory, as `vector_to_parameters` does."""
         for parameter, view in zip(self.parameters, self._weight_views, strict=True):
             if parameter.data_ptr() != view.data_ptr():

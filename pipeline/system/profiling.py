@@ -2,12 +2,13 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from functools import wraps
 from time import perf_counter
 from typing import Literal, ParamSpec, TypeVar, get_args
 
+from pipeline.kernel.chain import Step
 from pipeline.kernel.declarations import name_of
 from pipeline.kernel.task import Task
 
@@ -65,7 +66,7 @@ class _Profile:
     def row_of(self, middleware: object) -> _Row:
         return self.rows.setdefault(id(middleware), _Row(name_of(middleware)))
 
-    def print(self, title: str, listed: Sequence[object]) -> None:
+    def print(self, title: str, listed: Sequence[object], notes: Iterable[str]) -> None:
         assert self.began is not None
         whole, activities = perf_counter() - self.began, get_args(Activity)
         # A part of another middleware has a row for its hooks alone.
@@ -86,15 +87,18 @@ class _Profile:
                 for each in (row.total, *parts, max(0, row.total - sum(parts)))
             )
             lines.append(f"{row.name:{width}}{row.total / whole:10.1%}{cells}")
-        print("\n".join(lines), file=sys.stderr)
+        print("\n".join([*lines, *notes]), file=sys.stderr)
 
 
-def profile(task: Task) -> None:
-    """Time this started task from now on, and print the table when its block ends. A second call does nothing."""
+def profile(task: Task, notes: Callable[[Sequence[Step]], Iterable[str]] = lambda middleware: ()) -> None:
+    """Time this started task from now on. When its block ends, print the table and the `notes` on its middleware.
+
+    A second call does nothing.
+    """
     timings = task.shared(_Profile)
     if timings.began is not None:
         return
     timings.began = perf_counter()
     task.measure(timings.row_of)
     title = f"Seconds on node {task.router.node_id}" if task.router.is_active else "Seconds"
-    task.defer(lambda: timings.print(title, task.middleware))
+    task.defer(lambda: timings.print(title, task.middleware, notes(task.middleware)))

@@ -9,6 +9,8 @@ from torch import Tensor
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 
+from pipeline.fused.lowering.rules import RULES
+
 # Those of torch's decompositions that use ATen ops alone, all of which have rules.
 _FROM_TORCH = frozenset(
     {"binary_cross_entropy", "binary_cross_entropy_backward", "binary_cross_entropy_with_logits", "glu_backward"}
@@ -25,12 +27,15 @@ _EACH = frozenset(
 @cache
 def decomposition_of(op: OpOverload) -> Callable[..., object] | None:
     name = op.overloadpacket.__name__
-    if any(each.is_out for each in op._schema.arguments):
+    if op.namespace != "aten" or any(each.is_out for each in op._schema.arguments):
         return None
     if name.startswith("_foreach_") and (single := name.removeprefix("_foreach_")).removesuffix("_") in _EACH:
         is_scaled = single.startswith("addc")
         return None if is_scaled and op._overloadname == "Tensor" else partial(_for_each, single, is_scaled)
-    return _mish if name == "mish" else decomposition_table.get(op) if name in _FROM_TORCH else None
+    if name not in RULES and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd"):
+        return op.decompose  # Autograd does this, except inside another decomposition.
+    own: dict[str, Callable[..., object]] = {"mish": _mish, "_efficientzerotensor": torch.zeros}
+    return decomposition_table.get(op) if name in _FROM_TORCH else own.get(name)
 
 
 def one_hot(tensor: Tensor, num_classes: int) -> Tensor:

@@ -29,7 +29,7 @@ def place(frame: FrameType | None = None) -> str:
 
 def is_asserting() -> bool:
     """Tell whether the code that called torch tests a truth value only to raise, as an `assert` does."""
-    frame = next(each for each in _outward(None) if not module_of(each).startswith((_OURS, "torch._ops")))
+    frame = next(each for each in _outward(None) if not module_of(each).startswith((_OURS, "torch._ops", "contextlib")))
     return raises_on_one_side(frame.f_code, frame.f_lasti)
 
 

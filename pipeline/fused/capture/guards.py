@@ -19,10 +19,11 @@ class Entry(NamedTuple):
     key: object
     value: object
     label: str
+    is_of_class: bool = False  # Python caches those entries, so nothing may write to that table.
 
     @property
-    def is_number(self) -> bool:
-        return type(self.value) in (int, float)
+    def can_vary(self) -> bool:
+        return type(self.value) in (int, float) and not self.is_of_class
 
     def present(self) -> object:
         return dict.get(self.table, self.key, _ABSENT)
@@ -62,7 +63,7 @@ class Guards:
         return probe.value
 
     def let_vary(self, names: set[object]) -> None:
-        self.varying = [each for each in self.entries if each.is_number and each.key in names]
+        self.varying = [each for each in self.entries if each.can_vary and each.key in names]
 
     def changed_entries(self) -> list[Entry]:
         return [each for each in self.entries if not _is_same(each.present(), each.value)]

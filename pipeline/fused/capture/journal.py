@@ -1,7 +1,10 @@
 """Lets a step run on its real tensors, and then undoes what it did to them and to the random generators."""
 
+import sys
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
+from types import MethodType
 from typing import Any
 
 import torch
@@ -33,9 +36,10 @@ class Journal(Mode):
     def __torch_dispatch__(
         self, func: OpOverload, types: object, args: Sequence[object] = (), kwargs: Kwargs | None = None
     ) -> Any:
-        return self.run(func, args, kwargs or {})
+        with unobserved(), torch._C.DisableTorchFunction():
+            return self.dispatch(func, args, kwargs or {})
 
-    def run(self, op: OpOverload, args: Sequence[object], kwargs: Kwargs) -> object:
+    def dispatch(self, op: OpOverload, args: Sequence[object], kwargs: Kwargs) -> object:
         for tensor in written_by(op, args, kwargs):
             if tensor.layout == torch.strided and (key := identity(tensor)) not in self._handled:
                 self._handled.add(key)
@@ -53,6 +57,19 @@ class Journal(Mode):
             storage.copy_(before)
         for generator, state in reversed(self._generators):
             generator.set_state(state)
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Hide the block from a trial, which watches Python's calls."""
+    profiler = sys.getprofile()
+    if is_ours := isinstance(profiler, MethodType):
+        sys.setprofile(None)
+    try:
+        yield
+    finally:
+        if is_ours:
+            sys.setprofile(profiler)
 
 
 def identity(tensor: Tensor) -> StorageWeakRef:

@@ -93,6 +93,8 @@ class Reads:
             if not self._follows_all and computes_names(code):
                 self._follows_all = True
                 self._learn([name for name in self._waiting if self._is_wanted(name)])
+            if "environ" in followed:
+                self.problem = f"{code.co_qualname} reads os.environ"
             if computes_code(code):
                 self.problem = f"{code.co_qualname} calls eval, exec or globals"
         for name in followed:
@@ -191,7 +193,7 @@ class Reads:
         table = gc.get_referents(vars(kind))[0]  # The dict behind the read-only proxy.
         if id(table) not in self._seen:
             self._seen[id(table)] = table
-            self._open_attributes(table, kind.__name__)
+            self._open_attributes(table, kind.__name__, is_class=True)
 
     def _open_function(self, function: FunctionType, label: str) -> None:
         cells = zip(function.__closure__ or (), function.__code__.co_freevars, strict=True)
@@ -200,11 +202,13 @@ class Reads:
         if vars(function):
             self._open_attributes(vars(function), function.__qualname__)
 
-    def _open_attributes(self, table: dict[str, object], owner: str, *, has_fixed_size: bool = True) -> None:
+    def _open_attributes(
+        self, table: dict[str, object], owner: str, *, has_fixed_size: bool = True, is_class: bool = False
+    ) -> None:
         if has_fixed_size:
             self.guards.add_size(table, f"the attributes of {owner}")
         for name, value in list(table.items()):
-            entry = Entry(table, name, value, f"{owner}.{name}")  # type: ignore[arg-type]
+            entry = Entry(table, name, value, f"{owner}.{name}", is_class)  # type: ignore[arg-type]
             if name in _DESCRIPTIONS:
                 continue
             if self._is_wanted(name):

@@ -10,6 +10,7 @@ from torch._ops import OpOverload
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
+from pipeline.fused.capture.calls import Call, call_of
 from pipeline.fused.capture.decompositions import decomposition_of, one_hot
 from pipeline.fused.capture.frames import is_asserting, place
 from pipeline.fused.capture.journal import Journal, Kwargs, identity, tensors_in, written_by
@@ -35,7 +36,7 @@ class Recorder(Journal):
 
     def __init__(self, guarded: Iterable[Tensor | None], uses_symbols: bool) -> None:
         super().__init__()
-        self.uses_symbols = uses_symbols
+        self.uses_symbols, self.calls = uses_symbols, list[Call]()
         self.statements: list[Statement] = []
         self.conditions: list[tuple[Evaluate, object]] = []
         self.feeds: dict[Symbol, View] = {}
@@ -46,9 +47,6 @@ class Recorder(Journal):
     def add_input(self, tensor: Tensor) -> View:
         self._buffers[identity(tensor)] = Buffer(0, is_lasting=True)
         return self.view_of(tensor)
-
-    def has_used(self, tensor: Tensor) -> bool:
-        return identity(tensor) in self._buffers
 
     def add_external(self, tensor: Tensor) -> View:
         self._guarded.add(identity(tensor))
@@ -73,17 +71,17 @@ class Recorder(Journal):
             self.conditions.append((symbol.source, symbol.value))
 
     def computed(self, function: Callable[..., Any], operands: Sequence[object]) -> Tensor:
-        result: Tensor = function(*(each if isinstance(each, Tensor) else _as_double(each) for each in operands))
+        with torch._C.DisableTorchFunction():
+            result: Tensor = function(*(each if isinstance(each, Tensor) else _as_double(each) for each in operands))
         return result
 
-    def __torch_dispatch__(
-        self, func: OpOverload, types: object, args: Sequence[object] = (), kwargs: Kwargs | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
+    def dispatch(self, func: OpOverload, args: Sequence[object], kwargs: Kwargs) -> object:
         if not self.problem and (decomposition := decomposition_of(func)):
             with self:
                 return decomposition(*args, **kwargs)
-        result = self.run(func, _mapped(_value, args), {name: _mapped(_value, each) for name, each in kwargs.items()})
+        result = super().dispatch(
+            func, _mapped(_value, args), {name: _mapped(_value, each) for name, each in kwargs.items()}
+        )
         if self.problem or func.namespace == "profiler":
             return result
         if not all(map(_is_plain, flattened([args, list(kwargs.values()), result]))):
@@ -158,12 +156,17 @@ class Recorder(Journal):
 
 
 class SymbolPassing(TorchFunctionMode):
-    """Keeps stand-ins whole on their way through torch's Python functions."""
+    """Keeps stand-ins whole on their way through torch's Python functions, and lists the recorder's `calls`."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
 
     def __torch_function__(
         self, func: Callable[..., object], types: object, args: Sequence[Any] = (), kwargs: Kwargs | None = None
     ) -> object:
         args, kwargs = tuple(map(_without_varying_ints, args)), kwargs or {}
+        self._recorder.calls.append(call_of(func, args, kwargs))
         if func is nn.functional.one_hot and [*args, *kwargs.values(), -1][1] > 0:
             func = one_hot
         result = func(*args, **{name: _without_varying_ints(each) for name, each in kwargs.items()})

@@ -1,6 +1,7 @@
 """Records a step that has passed its trial, with the places of its inputs, its outputs and its gradients."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import count
 from operator import itemgetter
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from pipeline.fused.arguments import as_tensor, map_leaves
+from pipeline.fused.capture.calls import have_same_calls
 from pipeline.fused.capture.guards import Entry
 from pipeline.fused.capture.recorder import Recorder, SymbolPassing
 from pipeline.fused.capture.symbols import Evaluate, Symbol, Varying
@@ -25,7 +27,7 @@ class Recording(Recorder):
         inputs: The place of each array among the call's leaves.
         outputs: The step's result, with views in place of tensors, and symbols in place of changing numbers.
         grads: What the step leaves in each `.grad` that it assigns.
-        has_raised: Whether the step has raised, which in the trial it did not.
+        has_diverged: Whether the step has raised, or called torch otherwise than in the trial.
     """
 
     def __init__(
@@ -40,17 +42,20 @@ class Recording(Recorder):
         self.inputs, self._leaves = dict[int, View](), count()
         self.outputs: object = None
         self.grads: list[tuple[Tensor, Tensor | None]] = []
-        self.has_raised = False
+        self.has_diverged = False
+        self._guard_grads: Callable[[], None] | None = None
         try:
             self._record_step(function, args, trial, homes)
         except Exception as error:
-            self.has_raised = True
+            self.has_diverged = True
             self.refuse(f"it raises {error!r} when it is recorded")
         finally:
             for entry in trial.guards.entries:
-                if entry.present() is not entry.value:
+                if entry.present() is not entry.value and not entry.is_of_class:
                     dict.__setitem__(entry.table, entry.key, entry.value)
             trial.undo(self)
+        if self._guard_grads:
+            self._guard_grads()
 
     def _record_step(
         self, function: Callable[..., object], args: Sequence[object], trial: Trial, homes: GradHomes
@@ -59,8 +64,11 @@ class Recording(Recorder):
         stand_ins = [(each, self._stand_in(each.value, _reader_of(each))) for each in trial.guards.varying]
         for entry, stand_in in stand_ins:
             dict.__setitem__(entry.table, entry.key, stand_in)
-        with self, SymbolPassing():
+        with self, SymbolPassing(self):
             result = function(*given)
+        if not self.problem and not have_same_calls(trial.calls, self.calls):
+            self.has_diverged = True
+            self.refuse("two runs of it on the same inputs differ")
         for entry, stand_in in stand_ins:
             if entry.present() is not stand_in:
                 self.refuse(f"it assigns to {entry.label}")
@@ -68,7 +76,7 @@ class Recording(Recorder):
         if any(view.buffer in given_buffers for each in self.statements for view in each.writes):
             self.refuse("it changes its input in place")
         assigned = trial.assigned_grads()
-        trial.guard_grads(assigned, self.has_used)
+        self._guard_grads = partial(trial.guard_grads, assigned, set(self._buffers))
         if not self.problem:
             self.outputs = map_leaves(self._output, result)
             self.grads = [(each, self._kept_grad(each, homes)) for each in assigned]

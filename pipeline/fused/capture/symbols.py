@@ -78,7 +78,8 @@ def _combined(function: Callable[..., object], *operands: Symbol | float) -> Sym
     assert callable(first)
     if not others:
         return Symbol(host, value, lambda args: function(first(args)))
-    assert callable(second := others[0])
+    (second,) = others
+    assert callable(second)
     return Symbol(host, value, lambda args: function(first(args), second(args)))
 
 

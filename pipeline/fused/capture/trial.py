@@ -4,7 +4,7 @@ import pickle
 import random
 import signal
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from types import CodeType, FrameType, ModuleType
 from typing import Any
@@ -13,10 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
+from pipeline.fused.capture.calls import Call, call_of
 from pipeline.fused.capture.frames import is_library, module_of, place
-from pipeline.fused.capture.journal import Journal, Kwargs, tensors_in
+from pipeline.fused.capture.journal import Journal, Kwargs, identity, tensors_in, unobserved
 from pipeline.fused.capture.reads import Reads
 
 # The parts of the standard library whose functions depend on their arguments alone.
@@ -49,6 +51,7 @@ class Trial(TorchFunctionMode):
         self.tensors, self.grads = dict[int, Tensor](), dict[int, Tensor | None]()
         self._trainable = dict[int, bool]()
         self._grad_use = dict[int, str]()  # The first thing done with each `.grad`: `__get__` or `__set__`.
+        self.calls: list[Call] = []
         self._has_gone_backward = False
         self._entered = set[CodeType]()
         self._handlers = {getattr(signal.getsignal(each), "__code__", None) for each in signal.valid_signals()}
@@ -79,13 +82,13 @@ class Trial(TorchFunctionMode):
             if self.tensors[key].grad is not before or self._grad_use.get(key) == "__set__"
         ]
 
-    def guard_grads(self, changed: Sequence[Tensor], is_used: Callable[[Tensor], bool]) -> None:
+    def guard_grads(self, changed: Sequence[Tensor], used: Container[StorageWeakRef]) -> None:
         """Guard each earlier `.grad` and its hooks, as far as the step depends on them."""
         assigned = set(map(id, changed))
         for key, before in self.grads.items():
             for name in _HOOKS if self._has_gone_backward and self._trainable[key] else ():
                 self.guards.add_probe(getattr, self.tensors[key], name, label="a hook on a gradient")
-            if before is not None and is_used(before):
+            if before is not None and any(identity(each) in used for each in tensors_in(before)):
                 self.guards.add_probe(getattr, self.tensors[key], "grad", label="a .grad")
                 self.guards.add_probe(before.data_ptr, label="a .grad")
             elif self._grad_use.get(key, "__get__" if key in assigned else None) == "__get__":
@@ -104,8 +107,13 @@ class Trial(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., object], types: object, args: Sequence[Any] = (), kwargs: Kwargs | None = None
     ) -> object:
-        profiler, name = sys.getprofile(), getattr(func, "__name__", "")
-        sys.setprofile(None)
+        with unobserved():
+            self._watch(func, args, kwargs)
+        return func(*args, **(kwargs or {}))
+
+    def _watch(self, func: Callable[..., object], args: Sequence[Any], kwargs: Kwargs | None) -> None:
+        name = getattr(func, "__name__", "")
+        self.calls.append(call_of(func, args, kwargs))
         given = tensors_in([args, list((kwargs or {}).values())])
         for tensor in given:
             if id(tensor) not in self.tensors and id(tensor) in self.reads.tensors:
@@ -118,8 +126,6 @@ class Trial(TorchFunctionMode):
         is_listed = func in _FROM_LISTS and any(tensors_in(each) for each in args if isinstance(each, list | tuple))
         if name in _ESCAPES or is_listed:
             self._refuse(f"it takes a tensor's numbers out with {name}")
-        sys.setprofile(profiler)
-        return func(*args, **(kwargs or {}))
 
     def _guard(self, tensor: Tensor) -> None:
         self.tensors[id(tensor)], self._trainable[id(tensor)] = tensor, tensor.requires_grad

@@ -23,7 +23,7 @@ class Match(IntFlag):
 
 
 class Comparison(NamedTuple):
-    """Expects this result of `function(one, other)`. Objects are given by their ids, and the caller keeps them alive."""
+    """Expects this result of `function(one, other)`. Objects are given by their ids, and must stay alive."""
 
     function: str
     one: int

@@ -39,9 +39,11 @@ def _axes(loop: Loop, views: Sequence[View]) -> list[_Axis]:
         for dim, extent in enumerate(loop.shape)
         if extent != 1
     ]
-    if not loop.scatters:  # Where indices repeat, a scatter's order decides its result.
+    if axes and not loop.scatters:  # Where indices repeat, a scatter's order decides its result.
         leader = max(range(len(views)), key=lambda at: sum(map(bool, strides[at])))
         axes.sort(key=lambda axis: -(axis.strides[leader] or math.inf))
+        inner = min(range(len(axes)), key=lambda at: (sum(each > 1 for each in axes[at].strides), -axes[at].extent))
+        axes.append(axes.pop(inner))
     joined: list[_Axis] = []
     for axis in axes:
         outer = _Axis(0, axis.is_reduced, tuple(axis.extent * stride for stride in axis.strides))

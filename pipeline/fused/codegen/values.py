@@ -11,10 +11,14 @@ from pipeline.fused.codegen.elementary import IN_FLOAT32
 from pipeline.fused.ir.expressions import Expr
 
 _COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
-_ON_FLOATS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "neg": "fneg"}
+_ON_FLOATS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv", "rem": "frem", "neg": "fneg"}
 _ON_INTEGERS = {
     **{name: name for name in ("add", "sub", "mul", "xor", "shl")},
-    "and": "and_", "or": "or_", "shr": "ashr", "div": "sdiv", "rem": "srem",
+    "and": "and_",
+    "or": "or_",
+    "shr": "ashr",
+    "div": "sdiv",
+    "rem": "srem",
 }
 _UNSIGNED = (torch.uint8, torch.bool)
 

@@ -48,8 +48,17 @@ def _plan(product: Product, lanes: int, in_bfloat16: bool, may_skip: bool) -> It
     (rows, depth), columns = left.shape, out.shape[1]
     if min(rows, columns) <= _THIN < depth and left.is_dense_along(1) and right.is_dense_along(0):
         total = (load(left.unsqueeze(1)) * load(right.transposed())).sum()
-        yield Loop((rows, columns, depth), [Store(out.unsqueeze(2), total)], (2,))
-        yield from _epilogue(product)
+
+        def in_loop(node: Expr) -> Expr | None:
+            return (
+                total
+                if node.op == "product"
+                else load(node.view.unsqueeze(len(node.view.shape)))
+                if node.view
+                else None
+            )
+
+        yield Loop((rows, columns, depth), [Store(out.unsqueeze(2), *substituted([product.epilogue], in_loop))], (2,))
         return
     if left.strides[0] == 1 and 3 * columns * -(-rows // lanes) < 2 * rows * -(-columns // lanes):
         # Its few columns would leave most lanes idle.
@@ -85,7 +94,7 @@ def _copy(out: View, source: View) -> Statement:
 
 
 def _partitions(left: View, right: View, live: Sequence[View]) -> Iterator[Statement]:
-    """List the rows and the columns of `left` that are not all zero; or all, since 0 * inf is NaN, if `right` has one."""
+    """List the rows and the columns of `left` that are not all zero; or all if `right` has an infinity or NaN."""
 
     def largest(view: View) -> Expr:
         return (load(view).bits_as(torch.int32) & 0x7FFFFFFF).apply("max")

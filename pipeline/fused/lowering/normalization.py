@@ -87,7 +87,8 @@ def _batch_norm(
                 before = load(reducer.kept(running))
                 yield assign(reducer.kept(running), value * scalar(momentum) + before * scalar(1 - momentum))
     else:
-        assert running_mean and running_variance
+        assert running_mean
+        assert running_variance
         mean, inverse_std, variance = reducer.kept(running_mean), reducer.new(x.dtype), reducer.kept(running_variance)
     yield assign(inverse_std, _inverse_std(load(variance), eps))
     scale, shift = (each and reducer.kept(each) for each in (weight, bias))

@@ -24,8 +24,13 @@ def _rounded(name: str, x: Expr, decimals: Expr | None = None) -> Expr:
 
 
 def _divided(x: Expr, y: Expr, rounding: str | None = None) -> Expr:
-    require(rounding is None)
-    return x / y
+    require(rounding != "trunc")
+    return _floor_divided(x, y) if rounding else x / y
+
+
+def _floor_divided(x: Expr, y: Expr) -> Expr:
+    require(not x.dtype.is_floating_point)
+    return where(y.eq(-1), -x, (x - _remainder(x, y)) / where(y.eq(-1) | y.eq(0), 1, y))
 
 
 def _remainder(x: Expr, y: Expr) -> Expr:
@@ -118,6 +123,7 @@ _ARITHMETIC: dict[str, Formula] = {
     "abs": abs,
     "reciprocal": lambda x: 1 / x,
     "remainder": _remainder,
+    "floor_divide": _floor_divided,
     "pow": _power,
     "addcmul": lambda x, y, z, value: x + value * y * z,
     "addcdiv": lambda x, y, z, value: x + value * y / z,
@@ -161,9 +167,15 @@ _ARITHMETIC: dict[str, Formula] = {
 }
 # These compute in the common dtype of their operands.
 _PREDICATES: dict[str, Formula] = {
-    "lt": Expr.__lt__, "le": Expr.__le__, "gt": Expr.__gt__, "ge": Expr.__ge__, "eq": Expr.eq, "ne": Expr.ne,
+    "lt": Expr.__lt__,
+    "le": Expr.__le__,
+    "gt": Expr.__gt__,
+    "ge": Expr.__ge__,
+    "eq": Expr.eq,
+    "ne": Expr.ne,
     **{name: _ARITHMETIC.pop(name) for name in ("logical_and", "logical_or", "logical_not")},
     "isnan": Expr.is_nan,
+    "isinf": lambda x: abs(x).eq(math.inf) if x.dtype.is_floating_point else x.ne(x),
 }
 
 

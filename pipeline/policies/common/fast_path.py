@@ -36,7 +36,7 @@ def fused_functions(policy: Hooks, learner: Learner) -> dict[str, "FusedFunction
     training: Callable[[], AbstractContextManager[object]] = partial(learner.training, policy)
     return {
         "update": make(partial(learner.update, policy), surroundings=training, limits_shapes=True),
-        "update_targets": make(partial(_update_targets, policy), surroundings=training),
+        "update_targets": make(partial(_update_targets, policy)),
         **{name: make(partial(function, policy)) for name, function in STEPS.items()},
     }
 

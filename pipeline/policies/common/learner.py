@@ -114,6 +114,10 @@ class Learner:
         parameters = list(policy.model.parameters())
         if len(parameters) != len(self._trained) or any(map(operator.is_not, parameters, self._trained)):
             self.build(policy)  # The user swapped layers, which the optimizers and targets would otherwise never see.
+        if policy.fast_path:  # An update that had to do this itself would change Python state, and so run eagerly.
+            policy.model.eval()
+            for each in _flat_adams(policy):
+                each.adopt_parameters()
         with ExitStack() as afterwards:
             afterwards.callback(torch.set_rng_state, torch.get_rng_state())
             afterwards.callback(lambda: self.torch_rng_state.copy_(torch.get_rng_state()))
@@ -141,15 +145,10 @@ class Learner:
 
     def _count_update(self, policy: Hooks) -> None:
         policy.updates += 1
-        if policy.fast_path:
-            policy.fast_path["update_targets"]()
-        else:
-            with self.training(policy):
-                policy.update_targets()
+        policy.fast_path.get("update_targets", policy.update_targets)()
         if policy.updates % FLUSH_EVERY == 0:
-            for each in _all_optimizers(policy):
-                if isinstance(each, FlatAdam):
-                    each.flush_denormals()
+            for each in _flat_adams(policy):
+                each.flush_denormals()
 
     def _is_users(self, optimizer: Optimizer) -> bool:
         return not isinstance(optimizer, FlatAdam) and not any(optimizer is each for each in self._built)
@@ -169,6 +168,10 @@ def _all_optimizers(policy: Hooks) -> list[Optimizer]:
         for each in vars(policy).values()
     ]
     return [each for group in groups for each in group if isinstance(each, Optimizer)]
+
+
+def _flat_adams(policy: Hooks) -> list[FlatAdam]:
+    return [each for each in _all_optimizers(policy) if isinstance(each, FlatAdam)]
 
 
 def _optimizers_of(policy: Hooks) -> dict[str, Optimizer]:

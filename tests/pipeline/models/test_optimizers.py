@@ -5,13 +5,13 @@ import torch
 from torch import nn
 
 from pipeline import TrainingError
-from pipeline.models.gradient_steps import GradientSteps
+from pipeline.models.gradient_steps import GradientSteps, as_numbers
 from pipeline.models.optimizers import FlatAdam
 
 
 def descend(optimizer, loss, max_norm):
     descent = GradientSteps()
-    descent.finish([{"norm": descent.step(optimizer, loss, max_norm)}])
+    as_numbers([{"norm": descent.step(optimizer, loss, max_norm)}], descent.failure)
 
 
 @pytest.mark.parametrize("max_norm", [None, 0.1])
@@ -46,11 +46,15 @@ def test_a_nan_gradient_never_reaches_the_weights(make):
 def test_steps_after_a_failed_one_are_skipped_and_not_counted(make):
     weight, other = nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(1))
     optimizer, later, descent = make([weight], 0.5), make([other], 0.5), GradientSteps()
-    descent.step(optimizer, weight.sum(), None)
-    descent.step(optimizer, weight.sum() + torch.inf, None)
-    descent.step(optimizer, weight.sum(), None)
-    descent.step(later, other.sum(), None)
+
+    def update():
+        descent.step(optimizer, weight.sum(), None)
+        descent.step(optimizer, weight.sum() + torch.inf, None)
+        descent.step(optimizer, weight.sum(), None)
+        descent.step(later, other.sum(), None)
+        as_numbers([], descent.failure)
+
     with pytest.raises(TrainingError, match="loss is not finite"):
-        descent.finish([])
+        update()
     assert (weight.item(), other.item()) == (pytest.approx(0.5), 1)
     assert make is not FlatAdam or (optimizer.steps, later.steps, later.mean.item()) == (1, 0, 0)

@@ -10,8 +10,8 @@ from gymnasium import spaces
 from pipeline import Batch, load_policy
 from pipeline.config.algorithms import BUILT_IN
 from pipeline.datasets import save_dataset
-from pipeline.models.gradient_steps import GradientSteps
 from pipeline.policies import make_policy
+from pipeline.policies.common import learner
 from pipeline.replay import ReplayBuffer
 from tests.support.helpers import config, trained
 
@@ -55,13 +55,13 @@ def syncs_forbidden(device):
 def test_an_update_stays_on_the_device_and_reads_nothing_back_until_its_end(algorithm, overrides, device, monkeypatch):
     """On the meta device, reading a value or mixing in a tensor of the host's raises."""
 
-    def stop(descent, metrics):
+    def stop(metrics, failure):
         raise Finished(metrics)
 
     cfg = config(algorithm, overrides)
     cfg.device = device
     policy = make_policy(cfg, OBS, spaces.Discrete(2) if algorithm in DISCRETE else BOX)
-    monkeypatch.setattr(GradientSteps, "finish", stop)
+    monkeypatch.setattr(learner, "as_numbers", stop)
     policy.updates = 1  # So that TD3 moves its actor too.
     with pytest.raises(Finished) as finished, syncs_forbidden(device):
         policy.learn(rows_for(algorithm))

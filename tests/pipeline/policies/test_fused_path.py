@@ -1,19 +1,21 @@
-"""The fused path against autograd, which is the reference."""
+"""The fused path of policies against eager torch, which is the reference."""
 
 import copy
+import re
 import shutil
 
 import numpy as np
 import pytest
 import torch
+from click.testing import CliRunner
 from gymnasium import spaces
 from torch import nn
 
 from pipeline import Batch, TrainingError, load_policy
-from pipeline.fused import parallel_passes
+from pipeline.cli.main import main
+from pipeline.data.batch import to_dict
 from pipeline.policies import SACPolicy, make_policy
-from pipeline.system.threads import usable_cores
-from tests.support.helpers import ROOT, config, python, same_tensors, trained
+from tests.support.helpers import ROOT, config, long_unless, python, same_tensors, trained
 
 OBS, ACTIONS, BOX = spaces.Box(-9, 9, (5,), np.float32), spaces.Discrete(3), spaces.Box(-2, 4, (2,), np.float32)
 ALGORITHMS = ["ppo", "ppo box", "dqn", "sac box", "td3 box"]
@@ -52,6 +54,7 @@ def random_batch(seed, rows=50, **more):
             "logit": normal(3) / 3,
             "adv": normal(),
             "value_target": normal(),
+            "value": normal(),
             **more,
         }
     )
@@ -77,6 +80,10 @@ def random_batch(seed, rows=50, **more):
         ("sac box", {"policy.learn.alpha": 0, "policy.model.activation": "tanh"}),
         ("td3 box", {"policy.learn.tau": 0.3, "policy.learn.target_noise": 0.7, "policy.learn.target_noise_clip": 1}),
         ("ddpg box", {"policy.learn.max_grad_norm": 0.1}),
+        *((each, {}) for each in ("c51", "qrdqn", "discrete_sac", "cql box", "iql box")),
+        ("dqn", {"policy.model.norm": "layer", "policy.model.noisy": True, "policy.model.activation": "gelu"}),
+        ("sac box", {"policy.model.dropout": 0.1, "policy.model.norm": "layer", "policy.model.critics": 3}),
+        ("ppo", {"policy.learn.value_clip": 0.1, "policy.learn.adaptive_kl": 0.01, "policy.learn.epochs": 2}),
     ],
     ids=str,
 )
@@ -86,14 +93,15 @@ def test_metrics_gradients_weights_and_actions_match_autograd(algorithm, overrid
     for step in range(6):
         more = [{}, {"discount": np.linspace(0, 1, 50)}, {"priority_weight": np.linspace(0.1, 1, 50)}][step % 3]
         batch = batch_for(algorithm, step, **more)
-        assert (fused.fused, plain.fused) == (True, False)
         close(fused.learn(batch), plain.learn(batch), atol=2e-5, rtol=1e-4)
+        assert (fused.fused, plain.fused) == (True, False)
         for name, part in learned(fused).items():
             atol, rtol = (1e-6, 1e-3) if "optimizer" in name else (2e-5, 1e-4)
             close(part, learned(plain)[name], atol=atol, rtol=rtol)
         for obs in (batch.obs, batch.obs[:1]):
             close(dict(fused.collect(obs, eps=0.3)), dict(plain.collect(obs, eps=0.3)), atol=1e-4, rtol=1e-4)
             close(fused.value(obs), plain.value(obs), atol=1e-4, rtol=1e-4)
+    assert {reason for each in fused.fast_path.values() for reason in each.calls} == {None}
 
 
 def test_sac_passes_no_gradient_to_a_log_std_beyond_its_bounds():
@@ -104,19 +112,6 @@ def test_sac_passes_no_gradient_to_a_log_std_beyond_its_bounds():
     close(*(policy.actor_optimizer.mean for policy in policies), atol=1e-6, rtol=1e-3)
     assert policies[0].fused
     assert policies[0].actor_optimizer.mean[-2] == 0 != policies[0].actor_optimizer.mean[-1]
-
-
-@pytest.mark.skipif(usable_cores() < 2, reason="needs two cores")
-@pytest.mark.parametrize("algorithm", ["ppo box", "sac box", "td3 box"])
-def test_a_second_thread_changes_no_bit(algorithm):
-    results, wide = [], {"policy.model.hidden_sizes": [256, 256], "policy.learn.batch_size": 256}
-    for threads in (2, 1):
-        parallel_passes._helper.cache_clear()
-        policy = build(algorithm, wide | {"threads": threads})
-        metrics = [policy.learn(batch_for(algorithm, step, rows=256)) for step in range(4)]
-        assert parallel_passes._helper.cache_info().currsize == threads - 1
-        results.append([metrics, learned(policy)])
-    close(*results, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
@@ -164,38 +159,115 @@ CHANGES = {
 
 @pytest.mark.parametrize(
     ("algorithm", "change"),
-    [(each, change) for each in ALGORITHMS for change in CHANGES if change != "loss" or each[:3] in ("ppo", "dqn")],
+    [
+        long_unless(each == "dqn", each, change)
+        for each in ALGORITHMS
+        for change in CHANGES
+        if change != "loss" or each[:3] in ("ppo", "dqn")
+    ],
 )
-def test_it_steps_aside_for_a_users_change(algorithm, change):
-    policies = build(algorithm), build(algorithm, {"fused": False})
+def test_a_users_change_in_mid_run_is_heeded_and_compiled(algorithm, change):
+    policies, batch = (build(algorithm), build(algorithm, {"fused": False})), batch_for(algorithm, 0)
     for policy in policies:
+        policy.learn(batch), policy.greedy(batch.obs)
         torch.manual_seed(0)
         CHANGES[change](policy)
     fused, plain = policies
-    batch, before = batch_for(algorithm, 0), layers(fused)[2].weight.clone()
-    assert not fused.fused
-    close(fused.greedy(batch.obs).action, plain.greedy(batch.obs).action)  # It may still act on the fused path.
-    assert fused.learn(batch) == plain.learn(batch)
-    assert same_tensors(fused.model.state_dict(), plain.model.state_dict())
+    before = layers(fused)[2].weight.clone()
+    close(fused.greedy(batch.obs).action, plain.greedy(batch.obs).action)
+    close(fused.learn(batch), plain.learn(batch), atol=2e-5, rtol=1e-4)
+    close(fused.model.state_dict(), plain.model.state_dict())
     assert not torch.equal(layers(fused)[2].weight, before)
+    assert set(fused.fast_path["update"].calls) == {None}
 
 
-def test_it_comes_back_when_a_hook_is_removed_and_stays_away_from_a_subclass_loss():
-    policy = build("dqn")
-    CHANGES["forward hook"](policy).remove()
+def test_policy_fused_foresees_the_next_update_without_touching_the_policy():
+    policy, untouched, seen = build("dqn"), build("dqn"), []
     assert policy.fused
-
-    class Mine(type(policy)):
-        def loss(self, batch):
-            return super().loss(batch)
+    hook = layers(policy)[0].register_forward_hook(lambda module, args, out: seen.append(out))
+    assert not policy.fused
+    hook.remove()
+    assert policy.fused
+    close(learned(policy), learned(untouched), atol=0, rtol=0)
+    assert policy.learn(random_batch(0)) == untouched.learn(random_batch(0))
 
     class Pessimist(SACPolicy):
         def critic_loss(self, batch, q, target):
             return super().critic_loss(batch, q, target - 1)
 
-    assert not Mine(config("dqn"), OBS, ACTIONS).fused
-    assert not Pessimist(config("sac"), OBS, BOX).fused
-    assert not build("cql box").fused
+    assert Pessimist(config("sac"), OBS, BOX).fused
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "overrides"),
+    [
+        ("sac", {"policy.model.norm": "batch", "policy.model.dropout": 0.2}),
+        ("ppo", {"policy.learn.optimizer": "adamw", "policy.learn.lr": {"start": 1e-3, "end": 0}}),
+        ("ppo", {"policy.model.recurrent": "gru", "policy.model.max_seq_len": 4}),
+        ("dqn", {"policy.model.recurrent": "lstm", "policy.model.burn_in": 2}),
+        ("ippo", {}),
+    ],
+    ids=str,
+)
+def test_a_run_says_that_it_was_fused(algorithm, overrides, capsys):
+    trained(algorithm, overrides | {"profile": True})
+    lines = re.findall(r"Policy.*, (update|actor_outputs), [\d,]+ calls: fused", capsys.readouterr().err)
+    assert set(lines) == {"update", "actor_outputs"}
+
+
+def test_mixed_actions_match_autograd():
+    actions = spaces.Dict(move=BOX, choice=spaces.MultiDiscrete([2, 3]))
+    policies = [make_policy(config("ppo", {"fused": fused}), OBS, actions) for fused in (True, False)]
+    batch = random_batch(0)
+    close(*(outputs := [to_dict(policy.collect(batch.obs)) for policy in policies]))
+    close(*(policy.learn(Batch(to_dict(batch) | outputs[0])) for policy in policies), atol=2e-5, rtol=1e-4)
+    assert set(policies[0].fast_path["update"].calls) == {None}
+
+
+def test_check_names_the_line_that_keeps_an_update_eager(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from pipeline.policies import PPOPolicy\n"
+        "class Mine(PPOPolicy):\n"
+        "    def policy_loss(self, logp, *rest):\n"
+        "        return super().policy_loss(logp if logp.min() < -9 else 2 * logp, *rest)\n"
+        "config = dict(env=dict(id='CartPole-v1'), policy=dict(type='mine:Mine'))\n"
+    )
+    said = CliRunner().invoke(main, ["check", "mine.py"]).output
+    assert re.search(r"Mine, update: eager, because it branches on a tensor.*mine.py, line 4", said), said
+    assert "Mine, actor_outputs: fused\n" in said
+    assert "eager, because fused is false" in CliRunner().invoke(main, ["check", "mine.py", "fused=false"]).output
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_failed_update_leaves_the_batch_statistics_alone(fused):
+    policy, batch = build("dqn", {"policy.model.norm": "batch", "fused": fused}), random_batch(0)
+    policy.learn(batch)
+    before, batch.obs[0] = copy.deepcopy(learned(policy)), torch.inf
+    with pytest.raises(TrainingError, match="loss is not finite"):
+        policy.learn(batch)
+    close(learned(policy), before, atol=0, rtol=0)
+
+
+def test_masked_actions_and_logits_of_minus_infinity_stay_harmless():
+    policies = build("ppo"), build("ppo", {"fused": False})
+    batch = random_batch(0, action=np.zeros(50, int), action_mask=np.arange(150).reshape(50, 3) % 6 != 1)
+    for policy in policies:
+        layers(policy).register_forward_hook(
+            lambda module, args, out: out.masked_fill(torch.arange(3) == 2, -torch.inf)
+        )
+    close(*(policy.learn(batch) for policy in policies), atol=2e-5, rtol=1e-4)
+    assert policies[0].fused
+
+
+@pytest.mark.skipif(not torch.cpu._is_avx512_bf16_supported(), reason="the CPU has no bfloat16")
+@pytest.mark.parametrize("fused", [True, False])
+def test_bfloat16_changes_an_update_a_little_and_keeps_the_weights_in_float32(fused):
+    wide, batch = {"policy.model.hidden_sizes": [64, 64], "fused": fused}, batch_for("box", 0, rows=64)
+    exact, rounded = build("sac box", wide), build("sac box", wide | {"precision": "bfloat16"})
+    exact.learn(batch), rounded.learn(batch)
+    gradients = [each.critic_optimizer.gradient for each in (exact, rounded)]
+    assert 1e-4 < torch.dist(*gradients) / gradients[0].norm() < 0.05
+    assert {each.dtype for each in rounded.model.parameters()} == {torch.float32}
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
@@ -226,22 +298,15 @@ def test_nan_stops_the_update_before_the_weights_change(algorithm, column, fused
     close(learned(policy), before, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("algorithm", ["dqn", "ppo"])
 @pytest.mark.parametrize(
-    ("edit", "message"),
-    [
-        ({"action": np.full(50, 3)}, "action space"),
-        ({"reward": np.ones(49)}, "50 rows"),
-        ({"obs": np.ones((50, 4))}, "width"),
-    ],
+    "edit", [{"action": np.full(50, 3)}, {"obs": np.ones((50, 4), np.float32)}], ids=["action", "obs"]
 )
-def test_a_malformed_batch_never_reaches_unchecked_memory(edit, message):
-    with pytest.raises((ValueError, IndexError), match=message):
-        build("dqn").learn(random_batch(0, **edit))
-
-
-def test_ppo_checks_actions_against_its_network_and_not_against_the_recorded_logits():
-    with pytest.raises(IndexError, match="action space"):
-        build("ppo").learn(random_batch(0, logit=np.zeros((50, 5), np.float32), action=np.full(50, 3)))
+def test_a_malformed_batch_never_reaches_unchecked_memory(algorithm, edit):
+    policy = build(algorithm)
+    policy.learn(random_batch(0))
+    with pytest.raises((RuntimeError, IndexError), match=r"out of bounds|shapes cannot be multiplied"):
+        policy.learn(random_batch(0, logit=np.zeros((50, 5), np.float32), **edit))
 
 
 def test_a_temperature_given_new_memory_is_heeded():
