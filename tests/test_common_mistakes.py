@@ -160,9 +160,12 @@ def test_a_policy_that_was_changed_in_code_does_not_load_as_a_stock_one(change):
 
 
 def test_the_fused_path_notices_a_changed_target():
-    policy = policy_for(config("dqn"))
-    policy.target_model.layers[0].bias.data = torch.ones(16)
-    assert not policy.fused
+    policy, obs = policy_for(config("dqn", {"policy.gamma": 1})), torch.zeros(2, 4)
+    batch = Batch(dict(obs=obs, next_obs=obs, action=[0, 1], reward=[0.0, 0.0], terminated=[False, False]))
+    assert policy.learn(batch)["loss"] < 1
+    policy.target_model.layers[-1].bias.data = torch.full((2,), 100.0)
+    assert policy.learn(batch)["loss"] == pytest.approx(99.5, abs=1)
+    assert policy.fused
 
 
 def test_an_edit_through_one_batch_is_seen_through_another_of_the_same_columns():

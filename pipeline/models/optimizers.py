@@ -93,11 +93,12 @@ class FlatAdam:
             for view, each in zip(self._weight_views, self.parameters, strict=True)
             if each.grad is None
         ]
+        # As a tensor, the rate can change without a new capture.
+        rate = torch.full((), self.lr, dtype=torch.float64) if self.weights.is_cpu else self.lr
         self._count.add_(is_skipped == 0)
         torch._fused_adam_(
             [self.weights], [self.gradient], [self.mean], [self.variance], [], [self._count.float()],
-            lr=torch.full((), self.lr, dtype=torch.float64),
-            beta1=BETAS[0], beta2=BETAS[1], weight_decay=0.0, eps=self.eps, amsgrad=False, maximize=False,
+            lr=rate, beta1=BETAS[0], beta2=BETAS[1], weight_decay=0.0, eps=self.eps, amsgrad=False, maximize=False,
             grad_scale=None if max_norm is None else (norm + 1e-6).div_(max_norm).clamp_(min=1.0), found_inf=is_skipped,
         )  # fmt: skip
         for view, before in idle:

@@ -87,7 +87,7 @@ class _Profile:
                 for each in (row.total, *parts, max(0, row.total - sum(parts)))
             )
             lines.append(f"{row.name:{width}}{row.total / whole:10.1%}{cells}")
-        print("\n".join([*lines, *notes]), file=sys.stderr)
+        print("\n".join([*lines, "", *notes]), file=sys.stderr)
 
 
 def profile(task: Task, notes: Callable[[Sequence[Step]], Iterable[str]] = lambda middleware: ()) -> None:

@@ -11,7 +11,7 @@ from tests.support.helpers import Scripted, config, same_tensors, trained
 
 
 def table(text):
-    header, *rows = text[text.index("Seconds") :].splitlines()
+    header, *rows = text[text.index("Seconds") :].partition("\n\n")[0].splitlines()
     assert header.split() == ["Seconds", "share", "total", "env", "inference", "update", "other"]
     cells = [row.rsplit(maxsplit=6) for row in rows]
     return {name: [0 if each == "-" else float(each) for each in seconds] for name, _, *seconds in cells}
