@@ -25,11 +25,20 @@ def kernel(signature: str, nogil: bool = False) -> Callable[[Callable[..., Any]]
     def compile_kernel(function: Callable[..., Any]) -> Any:
         with startup.without("scipy.linalg"):  # numba would load it, only to see whether there is a BLAS.
             try:
-                return numba.njit(signature, cache=True, nogil=nogil, **_OPTIONS)(function)
+                return _compile_with_cache(function, signature, nogil)
             except (RuntimeError, OSError):  # No writable cache folder.
                 return numba.njit(signature, nogil=nogil, **_OPTIONS)(function)
 
     return compile_kernel
+
+
+def _compile_with_cache(function: Callable[..., Any], signature: str, nogil: bool) -> Any:
+    cached = numba.njit(signature, cache=True, nogil=nogil, **_OPTIONS)
+    try:
+        return cached(function)
+    except Exception:  # Unpickling a damaged file may raise anything. An error in the function itself comes again.
+        numba.njit(cache=True)(function).recompile()  # With no signature to compile, this only empties the index.
+        return cached(function)
 
 
 def cpu_has(feature: str) -> bool:
