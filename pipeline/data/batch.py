@@ -25,6 +25,7 @@ with warnings.catch_warnings(), startup.without("jax"):  # treevalue would load 
     from treevalue.tree.common.delay import DelayedFuncProxy
 
 _NO_KEYWORDS: dict[str, Any] = {}
+_ARRAY = np.ndarray  # NumPy has a module `__getattr__`, so Python does not cache lookups of its attributes.
 
 
 def _from_numpy(array: np.ndarray) -> torch.Tensor:
@@ -43,6 +44,10 @@ class Batch(TreeValue):  # type: ignore[misc]
         TreeValue.__init__(self, columns if type(columns) is TreeStorage else _storage(columns))
 
     def __len__(self) -> int:
+        for name in column_names(self):  # The first column usually tells, and need not become a tensor for it.
+            if type(column := raw_column(self, name)) is np.ndarray and column.ndim:
+                return len(column)
+            break
         for path, leaf in leaves(_nested(TreeValue._detach(self))):
             if leaf.ndim == 0:
                 raise TypeError(f"This Batch is a single row: its column {path!r} has no row axis.")
@@ -113,16 +118,16 @@ def to_tensors(tree: Tree) -> Any:
 def to_arrays(data: Any) -> Tree:
     """Convert tensors, batches or mappings to an array tree. CPU tensors share their memory with it."""
     kind = type(data)
-    if kind is np.ndarray:
+    if kind is _ARRAY:
         return data
     if kind is TreeStorage or isinstance(data, TreeValue):
-        storage = data if kind is TreeStorage else TreeValue._detach(data)
-        return {
-            name: child.args[0]
-            if type(child) is DelayedFuncProxy and child.func is _from_numpy and not child.calculated
-            else to_arrays(storage.get(name))
-            for name, child in storage.detach().items()
-        }
+        storage, arrays = data if kind is TreeStorage else TreeValue._detach(data), {}
+        for name, child in storage.detach().items():
+            if type(child) is DelayedFuncProxy and child.func is _from_numpy and not child.calculated:
+                arrays[name] = child.args[0]
+            else:
+                arrays[name] = to_arrays(storage.get(name))
+        return arrays
     if isinstance(data, torch.Tensor):
         return data.numpy(force=True)
     if isinstance(data, dict | Mapping):
@@ -174,14 +179,13 @@ def _storage(columns: Any) -> Any:
             columns = TreeValue._detach(columns).detach()
         elif not isinstance(columns, Mapping):
             raise TypeError(f"A Batch is made from a dict of columns, not from a {type(columns).__name__}.")
-    return TreeStorage(
-        {
-            name: DelayedFuncProxy(_from_numpy, (column,), _NO_KEYWORDS)
-            if type(column) is np.ndarray
-            else _child(column)
-            for name, column in columns.items()
-        }
-    )
+    children = {}
+    for name, column in columns.items():
+        if type(column) is _ARRAY:
+            children[name] = DelayedFuncProxy(_from_numpy, (column,), _NO_KEYWORDS)
+        else:
+            children[name] = _child(column)
+    return TreeStorage(children)
 
 
 def _child(column: Any) -> Any:

@@ -12,9 +12,10 @@ Columns = dict[str, Tree]
 def map_leaves(function: Callable[[Any], Any], tree: Tree) -> Tree:
     if type(tree) is not dict:
         return function(tree)
-    return {
-        name: map_leaves(function, child) if type(child) is dict else function(child) for name, child in tree.items()
-    }
+    mapped = {}
+    for name, child in tree.items():
+        mapped[name] = map_leaves(function, child) if type(child) is dict else function(child)
+    return mapped
 
 
 def map_with_paths(function: Callable[[str, Any], Any], tree: Tree, path: str = "") -> Tree:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from pipeline import Batch
-from pipeline.data.batch import TreeValue, to_arrays
+from pipeline.data.batch import TreeValue, raw_column, to_arrays
 
 
 def sample():
@@ -68,3 +68,12 @@ def test_copies_share_no_memory(duplicate):
 def test_cat_names_a_column_that_one_batch_lacks():
     with pytest.raises(ValueError, match="reward"):
         Batch.cat([sample(), Batch({"obs": sample().obs})])
+
+
+def test_counting_rows_leaves_arrays_as_they_are():
+    reward = np.zeros(3)
+    batch = Batch({"reward": reward})
+    assert len(batch) == 3
+    assert raw_column(batch, "reward") is reward
+    with pytest.raises(TypeError, match="single row"):
+        len(Batch({"reward": np.zeros(())}))
