@@ -29,6 +29,7 @@ from pipeline.kernel.chain import (
 from pipeline.kernel.context import Context
 from pipeline.kernel.declarations import (
     Hook,
+    Middleware,
     declaration_or_defaults,
     declare,
     has_lifecycle,
@@ -441,6 +442,10 @@ class Task:
                 raise TypeError(f"{name_of(part)} is a coroutine function, which nothing would await. Use a plain def.")
             if has_lifecycle(part) and id(part) not in self._adopted:
                 self._adopted[id(part)] = part
+                if isinstance(part, Middleware):
+                    # Checkpoints read its `__dict__`. From then on, Python would look up each attribute slowly,
+                    # unless that dict shares no keys with other instances.
+                    part.__dict__ = dict(part.__dict__)
                 if close := hook_of(part, "close"):
                     self._cleanup.callback(close)
                 self._find_iteration_hooks()

@@ -33,7 +33,8 @@ class BufferPart:
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         part = super().__new__(cls)
-        vars(part)["_arguments"] = args, kwargs  # For options that a constructor keeps under another name.
+        # For options that a constructor keeps under another name. Using `vars` would slow each access to an attribute.
+        object.__setattr__(part, "_arguments", (args, kwargs))
         return part
 
     def __post_init__(self) -> None:
