@@ -114,12 +114,17 @@ class rolloutor(Middleware):
         env_ids = timestep.env_id
         columns = {"obs": ready.obs, "action": timestep.action, "reward": timestep.reward, "next_obs": timestep.obs}
         steady = self._steady
-        if timestep.finished or ctx.train_iter != self._steady_at_train_iter or env_ids is not self._steady_ids:
+        if timestep.finished or env_ids is not self._steady_ids:
             steady = self._renew_steady(ctx, timestep)
+        elif ctx.train_iter != self._steady_at_train_iter:
+            steady = self._renew_train_iter(ctx)
         if env_ids is not ready.env_id or self._has_extras or not self._has_stepped:
             columns, steady = self._in_full(ctx, ready, timestep, columns | steady), {}
         elif len(ctx.inference_output) > 1:
-            for name, column in (_recorded(ctx) | self._next_masks(ctx, timestep)).items():
+            recorded = _recorded(ctx)
+            if "action_mask" in recorded:
+                recorded |= self._next_masks(ctx, timestep)
+            for name, column in recorded.items():
                 self._transitions.admit(name, column, len(env_ids))
                 columns[name] = column
         if count := len(env_ids):
@@ -143,24 +148,25 @@ class rolloutor(Middleware):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._set_up()
         self._episode_ids, self._unnumbered = state["ids"].copy(), state["unnumbered"]
-        self._has_episodes = state["has_episodes"]
+        self._has_episodes, self._steady_ids = state["has_episodes"], None
         if isinstance(self._env, HistoryWrapper) and state["history"] is not None:
             self._env.history.load_state_dict(state["history"])
         self._manager.lose_episodes(int(self._episode_ids.max()))
 
     def _renew_steady(self, ctx: OnlineRLContext, timestep: Timestep) -> Columns:
-        episode_ids = self._episode_ids.take(timestep.env_id)
-        train_iters = episode_ids.copy()
-        train_iters.fill(ctx.train_iter)
         self._steady = {
             "terminated": timestep.terminated,
             "truncated": timestep.truncated,
             "done": timestep.done,
-            "env_data_id": episode_ids,
-            "collect_train_iter": train_iters,
+            "env_data_id": self._episode_ids.take(timestep.env_id),
         }
-        self._steady_ids = timestep.env_id
-        self._steady_at_train_iter = -1 if timestep.finished else ctx.train_iter
+        self._steady_ids = None if timestep.finished else timestep.env_id
+        return self._renew_train_iter(ctx)
+
+    def _renew_train_iter(self, ctx: OnlineRLContext) -> Columns:
+        train_iters = self._steady["env_data_id"].copy()
+        train_iters.fill(ctx.train_iter)
+        self._steady, self._steady_at_train_iter = self._steady | {"collect_train_iter": train_iters}, ctx.train_iter
         return self._steady
 
     def _in_full(self, ctx: OnlineRLContext, ready: Ready, timestep: Timestep, columns: Columns) -> Columns:
@@ -229,7 +235,7 @@ class rolloutor(Middleware):
         for offset, env_id in enumerate(self._unnumbered):
             self._episode_ids[env_id] = first_id + offset
         ctx.started_episodes += len(self._unnumbered)
-        self._unnumbered, self._steady_at_train_iter = [], -1
+        self._unnumbered, self._steady_ids = [], None
 
 
 def _recorded(ctx: OnlineRLContext) -> Columns:
@@ -239,4 +245,8 @@ def _recorded(ctx: OnlineRLContext) -> Columns:
             f"The policy returned {sorted(_ENV_COLUMNS & ctx.inference_output.keys())}, which are the env's columns. "
             "Use other names, or edit these in process_transition."
         )
-    return {name: to_arrays(column) for name, column in ctx.inference_output.items() if name != "action"}
+    recorded = {}
+    for name, column in ctx.inference_output.items():
+        if name != "action":
+            recorded[name] = column if type(column) is np.ndarray else to_arrays(column)
+    return recorded

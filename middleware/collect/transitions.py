@@ -29,6 +29,7 @@ class TransitionList:
         self._admitted: dict[str, Any] = {}
         self._steady: Columns = {}
         self._steady_since = 0
+        self._views: tuple[Columns, int, Columns] = ({}, 0, {})  # Of these columns, so many steps of a lone env.
 
     def __len__(self) -> int:
         return int(self._lengths().sum())
@@ -43,8 +44,10 @@ class TransitionList:
         """Allocate a new column, and refuse one that NumPy would silently broadcast or truncate."""
         if type(column) is dict:
             layout: object = (rows, trees.layout(column))
-        else:  # Whatever the number of rows, which varies from step to step with some managers.
-            layout = (column.shape[:1] == (rows,), column.shape[1:], column.dtype)
+        elif (shape := column.shape) and shape[0] == rows:  # Their number varies from step to step with some managers.
+            layout = (shape[1:], column.dtype)
+        else:
+            layout = shape
         if layout == self._admitted.get(name):
             return
         stored = self._columns.get(name)
@@ -52,7 +55,7 @@ class TransitionList:
             stored = trees.zeros_like_rows(column, self._capacity, self.env_num)
         if problem := trees.describe_mismatch({name: stored}, 2, {name: column}, rows):
             raise UsageError(f"A step can't be recorded: {problem}. Return each column with one row per env.")
-        self._columns[name], self._admitted[name] = stored, layout
+        self._columns, self._admitted[name] = self._columns | {name: stored}, layout
 
     def write(self, env_ids: np.ndarray, columns: Columns, steady: Columns) -> None:
         """Add one step, as `append` does, with columns like those that were admitted before.
@@ -86,19 +89,18 @@ class TransitionList:
             envs, times = np.nonzero(np.arange(self._capacity) < self._cursors[:, None])
             columns = trees.map_leaves(lambda leaf: leaf[times, envs], self._columns)
             return Batch(columns), (self._cursors.cumsum() - 1).tolist()
-        changing, steady = self._columns, {}
-        if self._steady_since == 0 and steps:  # Quicker to make than to fill in and copy out.
-            steady = {name: column.repeat(steps) for name, column in self._steady.items()}
-            changing = {name: column for name, column in changing.items() if name not in steady}
-        else:
-            self._settle()
+        self._settle()
         if self.env_num == 1:
-            return Batch(trees.copy_of(changing, (slice(steps), 0)) | steady), [steps - 1]
+            viewed, viewed_steps, views = self._views
+            if viewed is not self._columns or viewed_steps != steps:  # Slicing costs as much as copying a few steps.
+                views = trees.map_leaves(lambda leaf: leaf[:steps, 0], self._columns)
+                self._views = self._columns, steps, views
+            return Batch(trees.map_leaves(np.ndarray.copy, views)), [steps - 1]
         rows = self.env_num * steps
         columns = trees.map_leaves(
-            lambda leaf: leaf[:steps].swapaxes(0, 1).copy().reshape(rows, *leaf.shape[2:]), changing
+            lambda leaf: leaf[:steps].swapaxes(0, 1).copy().reshape(rows, *leaf.shape[2:]), self._columns
         )
-        return Batch(columns | steady), [steps * (env + 1) - 1 for env in range(self.env_num)]
+        return Batch(columns), [steps * (env + 1) - 1 for env in range(self.env_num)]
 
     def truncate(self, env_ids: Sequence[int]) -> None:
         """End these envs' episodes at their latest rows, if those are still here and did not end one."""

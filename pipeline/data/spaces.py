@@ -95,8 +95,10 @@ def conform(space: Any, actions: Tree, rows: int) -> Tree:
 
 def split_rows(space: Any, tree: Tree) -> list[Any]:
     """One member of the space per row, sharing no memory with the tree."""
-    if type(tree) is not dict:
-        return list(tree if isinstance(space, spaces.Discrete) else map(np.array, tree))
+    if type(tree) is not dict:  # By index, because iterating over an array ends with a costly IndexError.
+        if isinstance(space, spaces.Discrete):
+            return [tree[row] for row in range(len(tree))]
+        return [tree[row, ...].copy() for row in range(len(tree))]
     keys = [key for key, _ in children(space)]
     rows = zip(*(split_rows(child, tree[str(key)]) for key, child in children(space)), strict=True)
     return [dict(zip(keys, row, strict=True)) for row in rows] if isinstance(space, spaces.Dict) else list(rows)

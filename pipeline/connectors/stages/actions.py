@@ -33,16 +33,17 @@ class RescaleActions(ActionStage):
         self.is_idle = not _is_float_box(action_space)
         if self.is_idle:
             return observation_space, action_space
-        bounded, self._shape = bounded_dimensions(action_space), action_space.shape
+        bounded, self._shape = bounded_dimensions(action_space), (-1, *action_space.shape)
         low = np.where(bounded, action_space.low.ravel(), -1.0).astype(np.float64)
         high = np.where(bounded, action_space.high.ravel(), 1.0).astype(np.float64)
-        self._center = ((high + low) / 2).astype(np.float32)
-        self._radius = np.where(high > low, (high - low) / 2, 1.0).astype(np.float32)
+        # With a row axis, one env's action needs no broadcasting, which costs twice as much as the rest.
+        self._center = ((high + low) / 2).astype(np.float32)[None]
+        self._radius = np.where(high > low, (high - low) / 2, 1.0).astype(np.float32)[None]
         limit = np.where(bounded, 1, np.inf).astype(np.float32)
         return observation_space, spaces.Box(-limit, limit)
 
     def convert(self, action: Any) -> Any:
-        return (action * as_operand(self._radius, action) + as_operand(self._center, action)).reshape(-1, *self._shape)
+        return (action * as_operand(self._radius, action) + as_operand(self._center, action)).reshape(self._shape)
 
     def revert(self, action: Any) -> Any:
         flat = cast(action.reshape(action.shape[0], -1), np.float32)
@@ -59,11 +60,12 @@ class ClipActions(ActionStage):
         self.is_idle = not _is_float_box(action_space)
         if self.is_idle:
             return observation_space, action_space
-        self._low, self._high = action_space.low, action_space.high
+        self._low, self._high = action_space.low[None], action_space.high[None]  # As in `RescaleActions`.
+        self._shape = (-1, *action_space.shape)
         return observation_space, spaces.Box(self._low.ravel(), self._high.ravel(), dtype=action_space.dtype)
 
     def convert(self, action: Any) -> Any:
-        shaped = cast(action, self._low.dtype).reshape(-1, *self._low.shape)
+        shaped = cast(action, self._low.dtype).reshape(self._shape)
         return shaped.clip(as_operand(self._low, shaped), as_operand(self._high, shaped))
 
     def revert(self, action: Any) -> Any:

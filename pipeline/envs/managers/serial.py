@@ -24,8 +24,8 @@ class SerialEnvManager(EnvPool):
         super()._launch()
         self._obs_dtype = self.observation_space.dtype
         self._is_timed = self.timeouts.step_timeout is not None
+        self._action_space = space = self.action_space
         # Discrete actions of this shape and dtype can go to the envs as they are.
-        space = self.action_space
         self._plain_actions = ((self.env_num,), space.dtype) if isinstance(space, Discrete) else None
 
     def _step(self, ready: Ready, actions: Tree) -> tuple[Timestep, Ready]:
@@ -34,8 +34,8 @@ class SerialEnvManager(EnvPool):
             return super()._step(ready, actions)
         action_of_env: Tree = actions
         if type(actions) is not np.ndarray or (actions.shape, actions.dtype) != self._plain_actions:
-            actions = conform(self.action_space, actions, self.env_num)
-            action_of_env = split_rows(self.action_space, actions)
+            actions = conform(self._action_space, actions, self.env_num)
+            action_of_env = split_rows(self._action_space, actions)
         outcomes: list[StepOutcome | Fault] = []
         observations, rewards, infos = [], [], []
         for env_id, runner in self._runners.items():

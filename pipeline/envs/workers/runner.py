@@ -23,7 +23,6 @@ from pipeline.envs.workers.messages import EpisodeEnd, RestoreResult, StepOutcom
 from pipeline.envs.wrappers import AnyEnv
 
 _ARRAY = np.ndarray
-_new = object.__new__
 
 
 class EnvRunner:
@@ -43,6 +42,7 @@ class EnvRunner:
         self._journal = Journal(env)
         self._record = self._journal.actions.append
         self._takes_scalars = isinstance(env.action_space, gym.spaces.Discrete)
+        self._usual_outcome = StepOutcome(None, 0.0, False, False, None, None)
 
     def reset(self, seed: int | None = None) -> Tree:
         self._total, self._length, self._earlier_steps = 0.0, 0, self._earlier_steps + self._length
@@ -55,6 +55,7 @@ class EnvRunner:
             raise self._with_step_numbers(error) from None
 
     def step(self, action: Any) -> StepOutcome:
+        """Step the env. The outcome holds until the next step, which may reuse it."""
         if self._length < MOST_STEPS:  # It records a copy, because an env may work on its action in place.
             self._record(
                 action if self._takes_scalars else action.copy() if type(action) is _ARRAY else copy.deepcopy(action)
@@ -77,9 +78,8 @@ class EnvRunner:
         self._total += reward
         if terminated or truncated:
             return StepOutcome(obs, reward, bool(terminated), bool(truncated), copy_of_info(info), self._end_episode())
-        outcome = _new(StepOutcome)  # This saves the call to `__init__`.
+        outcome = self._usual_outcome
         outcome.obs, outcome.reward, outcome.info = obs, reward, info
-        outcome.terminated, outcome.truncated, outcome.end = False, False, None
         return outcome
 
     def info_entry(self, key: str) -> Any:

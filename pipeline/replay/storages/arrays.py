@@ -70,8 +70,8 @@ class ArrayStorage(Storage):
     def read(self, slots: np.ndarray, names: Collection[str] | None = None) -> Columns:
         if names is None:
             rows: Columns = trees.take(self._separate, slots) if self._separate else {}
-            for records, fields in self._records:
-                taken = records.take(slots)
+            for table, record, fields in self._records:
+                taken = np.ndarray(slots.shape, record, table.take(slots, 0))  # Bytes are quicker to take than records.
                 for name in fields:
                     rows[name] = taken[name]
         else:  # Not `take`, which would first copy all of a column that lies in records.
@@ -114,7 +114,7 @@ class ArrayStorage(Storage):
         self.example, self._accepted_layouts = {}, []
         self._columns: Columns = {}
         self._separate: Columns = {}
-        self._records: list[tuple[np.ndarray, list[str]]] = []
+        self._records: list[tuple[np.ndarray, np.dtype, list[str]]] = []
         self._images: list[tuple[list[str], frames.FramePool]] = []
         pools: dict[str, frames.FramePool] = {}
         for number, members in enumerate(described or self._arena.notes.get("columns", [])):
@@ -124,9 +124,9 @@ class ArrayStorage(Storage):
                 _parent(self._separate, group[0].path)[group[0].path[-1]] = views[0]
             else:
                 record = _record_of(group)
-                records = self._arena.per_slot(f"columns.{number}", np.uint8, [record.itemsize]).view(record)[:, 0]
-                self._records.append((records, [leaf.path[0] for leaf in group]))
-                views = [records[leaf.path[0]] for leaf in group]
+                table = self._arena.per_slot(f"columns.{number}", np.uint8, [record.itemsize])
+                self._records.append((table, record, [leaf.path[0] for leaf in group]))
+                views = [table.view(record)[:, 0][leaf.path[0]] for leaf in group]
             for leaf, view in zip(group, views, strict=True):
                 _parent(self._columns, leaf.path)[leaf.path[-1]] = view
                 _parent(self.example, leaf.path)[leaf.path[-1]] = np.zeros((0, *leaf.shape), leaf.dtype)

@@ -187,3 +187,14 @@ def test_a_malformed_policy_output_is_named(output, message):
     policy.collect = lambda obs: output
     with pytest.raises(UsageError, match=message):
         run(StepCollector(sized(), policy, counters(3, 3)))
+
+
+def test_a_lone_envs_batches_stay_apart_as_lengths_and_columns_change():
+    transitions, batches, expected = TransitionList(1), [], []
+    for start, (steps, names) in enumerate([(2, "a"), (2, "a"), (2, "ab"), (5, "ab"), (2, "ab")]):
+        for step in range(start, start + steps):
+            transitions.append(np.arange(1), dict.fromkeys(names, np.array([step])))
+        batches.append(transitions.to_trajectories()[0])
+        expected.append({name: list(range(start, start + steps)) for name in names})
+        transitions.clear()
+    assert [{name: column.tolist() for name, column in batch.items()} for batch in batches] == expected
