@@ -1,11 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
+DEVICE ?= cuda
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
 # On two cores, a third process fills the time in which the tests of timeouts wait.
 PYTEST := $(BIN)/pytest -q -n 3 --dist loadgroup
 
-.PHONY: demo test long-test lint keys bench launched-bench scores soak launched-scores further-scores install compile
+.PHONY: demo test long-test lint keys bench launched-bench scores soak gpu-check launched-scores further-scores install compile
 
 demo: $(VENV)/.base
 	$(BIN)/rlpipe train cartpole_ppo
@@ -29,6 +30,7 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# For some rows only: .venv/bin/python -m benchmarks.speed ppo-cartpole --peer SB3
 bench: $(VENV)/.bench
 	$(BIN)/python -m compileall -q pipeline middleware
 	$(BIN)/python -m benchmarks.speed
@@ -54,6 +56,10 @@ launched-scores: install
 
 soak: install
 	$(BIN)/python -m benchmarks.soak
+
+# Without a GPU, to try its steps: make gpu-check DEVICE=cpu
+gpu-check: compile
+	$(BIN)/python -m benchmarks.gpu_check --device $(DEVICE)
 
 install: $(VENV)/.dev
 

@@ -50,6 +50,9 @@ setup(
             *("ipykernel", "jupyter_client", "ray", "submitit"),
             *("hypothesis", "import-linter", "mypy", "pytest", "pytest-xdist", "ruff"),
         ],
-        "bench": ["cpprb", "gymnasium[mujoco]", "sbx-rl", "stable-baselines3", "torchrl"],
+        "bench": [
+            *("ale-py", "gymnasium[mujoco]", "opencv-python-headless"),
+            *("cpprb", "rltools", "sbx-rl", "scipy-openblas32", "stable-baselines3", "torchrl"),
+        ],
     },
 )

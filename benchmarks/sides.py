@@ -6,6 +6,7 @@ import resource
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -86,12 +87,10 @@ def _updates_of(policy: Any) -> int:
     return int(next(iter(getattr(policy, "critic", policy).optimizer.state.values()))["step"])
 
 
-def run_torchrl(workload: Workload, seed: int) -> Measurement:
-    from benchmarks.torchrl_ppo import iterations
-
-    # It is so much slower that a fifth of the steps take as long as all of another peer's.
-    goals, marks = (workload.warm_up, workload.warm_up + workload.steps // 5), []
-    for env_steps, updates in iterations(workload, seed):
+def _timed(iterations: Iterator[tuple[int, int]], warm_up: int, steps: int) -> Measurement:
+    """Time a loop that yields its env steps and updates so far."""
+    goals, marks = (warm_up, warm_up + steps), []
+    for env_steps, updates in iterations:
         if env_steps >= goals[len(marks)]:
             marks.append(mark(env_steps, updates))
         if len(marks) == 2:
@@ -99,11 +98,24 @@ def run_torchrl(workload: Workload, seed: int) -> Measurement:
     return between(*marks)
 
 
+def run_torchrl(workload: Workload, seed: int) -> Measurement:
+    from benchmarks.torchrl_ppo import iterations
+
+    return _timed(iterations(workload, seed), workload.warm_up, workload.steps_on("TorchRL"))
+
+
+def run_rltools(workload: Workload, seed: int) -> Measurement:
+    from benchmarks.rltools_sac import iterations
+
+    return _timed(iterations(workload, seed), workload.warm_up, workload.steps)
+
+
 SIDES = {
     "rlpipe": run_rlpipe,
     "SB3": partial(run_baselines, "stable_baselines3"),
     "SBX": partial(run_baselines, "sbx"),
     "TorchRL": run_torchrl,
+    "RLtools": run_rltools,
 }
 
 if __name__ == "__main__":

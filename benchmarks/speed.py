@@ -1,49 +1,106 @@
 """Runs each workload on rlpipe and on its peers in turn, several times over, and prints the ratios."""
 
 import json
+import os
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from importlib.util import find_spec
 from statistics import median
 
 import click
 
-from benchmarks import floor
+from benchmarks import floor, release, rltools_sac
 from benchmarks.tables import ratio_cells, row, start_table
-from benchmarks.workloads import WORKLOADS, Measurement
+from benchmarks.workloads import RELEASE, WORKLOADS, CannotRun, Measurement, Peer
 from pipeline import OnlineRLContext, Task
+
+# Each side, with the modules that it needs beyond rlpipe's own.
+NEEDS = {
+    "SB3": ["stable_baselines3"],
+    "SBX": ["sbx"],
+    "TorchRL": ["torchrl"],
+    "RLtools": ["rltools", "scipy_openblas32"],
+    "rlpipe": [],
+    RELEASE: [],
+}
+
+
+def prepare(side: str) -> None:
+    """Raise `CannotRun` if this machine lacks something that the side needs."""
+    if missing := [module for module in NEEDS[side] if find_spec(module) is None]:
+        raise CannotRun(f"it needs {' and '.join(missing)}, of the extra `bench`, which `make bench` installs.")
+    if side == "RLtools":
+        rltools_sac.find_compiler()
+    elif side == RELEASE:
+        release.checkout()
 
 
 def measure(name: str, side: str, seed: int) -> Measurement:
     """In a process of its own, so that no side inherits another's threads or heap."""
-    command = [sys.executable, "-m", "benchmarks.sides", name, side, str(seed)]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    tree, library = (release.checkout(), "rlpipe") if side == RELEASE else (release.ROOT, side)
+    command = [sys.executable, "-m", "benchmarks.sides", name, library, str(seed)]
+    # The tree comes before an installed rlpipe, which may be another one.
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [str(tree), os.environ.get("PYTHONPATH")]))}
+    result = subprocess.run(command, cwd=tree, env=env, capture_output=True, text=True, check=False)
     if result.returncode:
-        raise click.ClickException(f"{name} failed on {side}:\n{result.stderr}")
-    found = Measurement(*json.loads(result.stdout.splitlines()[-1]))
-    if found.updates != found.env_steps * WORKLOADS[name].updates_per_step:
-        raise click.ClickException(f"{side} did other work than {name} asks for: {found}.")
-    return found
+        # RLtools prints its compiler's errors to standard output.
+        raise click.ClickException(f"{name} failed on {side}:\n{result.stdout}{result.stderr}")
+    return Measurement(*json.loads(result.stdout.splitlines()[-1]))
 
 
-def compare(name: str, pairs: int) -> None:
-    workload = WORKLOADS[name]
-    runs: dict[str, list[Measurement]] = {side: [] for side in ("rlpipe", *workload.targets)}
+def check_work(name: str, side: str, found: Measurement) -> None:
+    """Hold a side to the steps and updates of the row's workload, also if it ran another one."""
+    steps = WORKLOADS[name].steps_on(side)
+    updates = round(steps * WORKLOADS[name].updates_per_step)
+    if (found.env_steps, found.updates) != (steps, updates):
+        raise click.ClickException(
+            f"{name} asks for {steps:,} env steps and {updates:,} updates, "
+            f"but {side} made {found.env_steps:,} and {found.updates:,}."
+        )
+
+
+def compare(name: str, peers: Sequence[Peer], pairs: int) -> None:
+    workload, ours = WORKLOADS[name], Peer("rlpipe")
+    runs: dict[Peer, list[Measurement]] = {each: [] for each in (ours, *peers)}
     floors = []
     for seed in range(pairs):
         floors.append(workload.threads == 1 and floor.rate(workload))
-        for side, found in runs.items():
-            found.append(measure(name, side, seed))
+        for each, found in runs.items():
+            found.append(measure(each.workload or name, each.side, seed))
+            check_work(name, each.side, found[-1])
     clock = "cpu_seconds" if workload.threads == 1 else "wall_seconds"
-    rates = {side: [each.env_steps / getattr(each, clock) for each in found] for side, found in runs.items()}
+    rates = {each: [run.env_steps / getattr(run, clock) for run in found] for each, found in runs.items()}
     cells = {
-        side: (f"{median(rates[side]):,.0f}", f"{median(each.peak_megabytes for each in found):,.0f}")
-        for side, found in runs.items()
+        each: (f"{median(rates[each]):,.0f}", f"{median(run.peak_megabytes for run in found):,.0f}")
+        for each, found in runs.items()
     }
-    for peer, target in workload.targets.items():
-        best = f"{median(floors):,.0f}" if all(floors) else ""
-        row(name, best, *cells["rlpipe"], peer, *cells[peer], *ratio_cells(rates["rlpipe"], rates[peer], target))
+    best = f"{median(floors):,.0f}" if all(floors) else ""
+    for peer in peers:
+        label = peer.side if peer.workload is None else f"{peer.side} on {peer.workload}"
+        row(name, best, *cells[ours], label, *cells[peer], *ratio_cells(rates[ours], rates[peer], peer.target))
+
+
+def chosen_peers(names: Sequence[str], sides: Sequence[str]) -> dict[str, list[Peer]]:
+    """Map each workload to those of its peers that run. A side that was asked for and can't run is an error."""
+    usable = []
+    for side in dict.fromkeys(peer.side for name in names or WORKLOADS for peer in WORKLOADS[name].peers):
+        if sides and side not in sides:
+            continue
+        try:
+            prepare(side)
+            usable.append(side)
+        except CannotRun as reason:
+            if sides:
+                raise click.ClickException(f"{side} can't run: {reason}") from None
+            click.echo(f"{side} is left out: {reason}", err=True)
+    chosen = {name: [peer for peer in WORKLOADS[name].peers if peer.side in usable] for name in names or WORKLOADS}
+    for name in names:
+        if not chosen[name]:
+            own = ", ".join(peer.side for peer in WORKLOADS[name].peers)
+            raise click.ClickException(f"{name} has no peer left to run. It is compared with {own}.")
+    return {name: peers for name, peers in chosen.items() if peers}
 
 
 def plain(ctx: OnlineRLContext) -> None:
@@ -67,11 +124,13 @@ def loop_overhead(middleware: object, length: int = 8, iterations: int = 50_000)
 @click.command()
 @click.argument("workloads", nargs=-1, type=click.Choice(list(WORKLOADS)))
 @click.option("--pairs", type=click.IntRange(min=1), default=5, show_default=True)
-def main(workloads: tuple[str, ...], pairs: int) -> None:
+@click.option("--peer", "sides", type=click.Choice(list(NEEDS)), multiple=True, help="Run only these. Repeatable.")
+def main(workloads: tuple[str, ...], pairs: int, sides: tuple[str, ...]) -> None:
     """Env steps per CPU second; with two threads, per second of wall time. Run it on an idle machine."""
+    chosen = chosen_peers(workloads, sides)
     start_table("workload", "floor", "rlpipe", "MB", "peer", "its rate", "its MB", "ratio", "range", "target")
-    for name in workloads or WORKLOADS:
-        compare(name, pairs)
+    for name, peers in chosen.items():
+        compare(name, peers, pairs)
     for middleware in (plain, generator):
         overhead = median(loop_overhead(middleware) for _ in range(5))
         click.echo(f"Loop overhead, {middleware.__name__} middleware: {overhead:.2f} µs a call")

@@ -3,6 +3,20 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+RELEASE = "b08490f"  # Our previous release: a commit, and the name of the side that runs it.
+
+
+class CannotRun(Exception):
+    """A side lacks something on this machine. The message says what."""
+
+
+class Peer(NamedTuple):
+    """What rlpipe is compared with, and the ratio to reach. Without a `workload` of its own, it runs rlpipe's."""
+
+    side: str
+    target: float | None = None
+    workload: str | None = None
+
 
 class Measurement(NamedTuple):
     """Of the steps after the warm-up; the memory is the whole process's."""
@@ -24,7 +38,7 @@ class Workload:
     hidden_sizes: tuple[int, ...]
     warm_up: int
     steps: int
-    targets: dict[str, float | None]  # The peers, and the ratio to reach against each.
+    peers: tuple[Peer, ...]
     epochs: int = 1
     random_steps: int = 0
     threads: int = 1
@@ -37,6 +51,11 @@ class Workload:
     @property
     def updates_per_step(self) -> float:
         return self.epochs / self.batch_size if self.algorithm == "ppo" else 1 / self.collect
+
+    def steps_on(self, side: str) -> int:
+        """Return the env steps that a side is timed on."""
+        # TorchRL is so much slower that a fifth of the steps take as long as all of another peer's.
+        return self.steps // 5 if side == "TorchRL" else self.steps
 
     def config(self) -> dict[str, Any]:
         """rlpipe's. What it leaves out has the default."""
@@ -58,27 +77,52 @@ class Workload:
 
 _PPO = Workload(
     "ppo", "CartPole-v1", envs=8, collect=8 * 128, epochs=4, batch_size=256, hidden_sizes=(64, 64),
-    warm_up=2_048, steps=102_400, targets={"SB3": 5, "SBX": None, "TorchRL": None},
+    warm_up=2_048, steps=102_400, peers=(Peer("SB3", 7), Peer("SBX"), Peer("TorchRL")),
+)  # fmt: skip
+_DQN = Workload(
+    "dqn", "CartPole-v1", envs=1, collect=4, batch_size=64, hidden_sizes=(64, 64),
+    random_steps=1_000, warm_up=2_048, steps=40_000, peers=(Peer("SB3", 12), Peer("SBX")),
+    overrides={"policy.double": False},  # The peers have no double Q-learning.
 )  # fmt: skip
 _SAC = Workload(
     "sac", "Pendulum-v1", envs=1, collect=1, batch_size=256, hidden_sizes=(256, 256),
-    random_steps=256, warm_up=300, steps=1_000, targets={"SB3": 2, "SBX": 1},
+    random_steps=256, warm_up=300, steps=1_000, peers=(Peer("SB3", 2), Peer("SBX", 1), Peer(RELEASE, 0.95)),
 )  # fmt: skip
+_BUILT_IN_PPO = Peer("rlpipe", 0.8, "ppo-cartpole")
+
+
+def _changed(workload: Workload, peer: Peer, overrides: dict[str, Any]) -> Workload:
+    return replace(workload, peers=(peer,), overrides=workload.overrides | overrides)
+
+
 WORKLOADS = {
     "ppo-cartpole": _PPO,
-    "dqn-cartpole": Workload(
-        "dqn", "CartPole-v1", envs=1, collect=4, batch_size=64, hidden_sizes=(64, 64),
-        random_steps=1_000, warm_up=2_048, steps=40_000, targets={"SB3": 8, "SBX": None},
-        overrides={"policy.double": False},  # The peers have no double Q-learning.
-    ),
+    "dqn-cartpole": _DQN,
     "ppo-halfcheetah": replace(
         _PPO, env_id="HalfCheetah-v5", collect=8 * 256, epochs=10, batch_size=64,
-        warm_up=2_048, steps=10_240, targets={"SB3": 3, "SBX": None},
+        warm_up=2_048, steps=10_240, peers=(Peer("SB3", 3), Peer("SBX"), Peer(RELEASE, 0.95)),
     ),
     "sac-pendulum": _SAC,
-    "sac-pendulum-2": replace(_SAC, threads=2, targets={"SB3": None, "SBX": None}),
-    "ppo-atari": replace(_PPO, env_id="ALE/Pong-v5", hidden_sizes=(), warm_up=1_024, steps=2_048, targets={"SB3": 1.3}),
-    "own-model": replace(
-        _PPO, targets={"SB3": 2.5}, overrides={"policy.model.network": "benchmarks.own_model:Network"}
+    "sac-pendulum-2": replace(_SAC, threads=2, peers=(Peer("SB3"), Peer("SBX"))),
+    "sac-small": replace(
+        _SAC, batch_size=100, hidden_sizes=(64, 64), random_steps=100, steps=10_000, peers=(Peer("RLtools", 0.8),)
+    ),
+    "ppo-atari": replace(
+        _PPO, env_id="ALE/Pong-v5", hidden_sizes=(), warm_up=1_024, steps=2_048, peers=(Peer("SB3", 1.2),)
+    ),
+    "own-model": _changed(
+        _PPO, Peer("SB3", 5.5, "ppo-cartpole"), {"policy.model.network": "benchmarks.own_model:Network"}
+    ),
+    "dqn-layernorm": _changed(
+        _DQN, Peer("SB3", 7, "dqn-cartpole"), {"policy.model.network": "benchmarks.own_model:LayerNormQNetwork"}
+    ),
+    "sac-layernorm": _changed(
+        _SAC, Peer("SB3", 2, "sac-pendulum"), {"policy.model.norm": "layer", "policy.model.regularize_actor": False}
+    ),
+    "ppo-aux-loss": _changed(_PPO, _BUILT_IN_PPO, {"policy.type": "benchmarks.own_model:AuxiliaryLossPPO"}),
+    "ppo-adamw": _changed(_PPO, _BUILT_IN_PPO, {"policy.learn.optimizer": "adamw"}),
+    # The encoder takes the first hidden layer's place, so that the arithmetic stays that of the peer.
+    "ppo-encoder": _changed(
+        _PPO, _BUILT_IN_PPO, {"policy.model.encoder": "benchmarks.own_model:Encoder", "policy.model.hidden_sizes": [64]}
     ),
 }  # fmt: skip

@@ -91,7 +91,7 @@ def test_numpy_to_tensor_takes_a_batch_for_each_module_and_moves_to_its_device()
     assert not NumpyToTensor(pin_memory=True)(own)["obs"].is_pinned()
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+@pytest.mark.gpu
 def test_numpy_to_tensor_copies_to_a_gpu_through_pinned_memory():
     moved = NumpyToTensor("cuda", pin_memory=True)({"obs": np.arange(3)})["obs"]
     assert (moved.is_cuda, moved.tolist()) == (True, [0, 1, 2])

@@ -111,10 +111,7 @@ def test_a_vector_env_given_as_an_instance_is_used_once():
         env.launch()
 
 
-@pytest.mark.parametrize(
-    "device",
-    ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))],
-)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_an_env_written_in_torch_gets_tensors_on_its_device(device, monkeypatch):
     class InTorch(Counter):
         def step(self, action):

@@ -15,7 +15,6 @@ from pipeline.policies import make_policy
 from pipeline.replay import ReplayBuffer
 from tests.support.helpers import config, trained
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 OBS, BOX = spaces.Box(-9, 9, (3,), np.float32), spaces.Box(-2, 2, (1,), np.float32)
 DISCRETE = ("ppo", "a2c", "dqn", "c51", "qrdqn", "discrete_sac")
 SINGLE_AGENT = [(each, {}) for each in BUILT_IN if each not in ("ippo", "mappo")]
@@ -49,7 +48,7 @@ def syncs_forbidden(device):
 
 
 @pytest.mark.parametrize(
-    "device", ["meta", pytest.param("cuda", marks=[needs_gpu, pytest.mark.filterwarnings("ignore")])]
+    "device", ["meta", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.filterwarnings("ignore")])]
 )
 @pytest.mark.parametrize(("algorithm", "overrides"), [*SINGLE_AGENT, ("dqn", {"policy.model.noisy": True})], ids=str)
 def test_an_update_stays_on_the_device_and_reads_nothing_back_until_its_end(algorithm, overrides, device, monkeypatch):
@@ -75,7 +74,7 @@ def test_a_device_storage_goes_to_the_configs_device():
     assert buffer.storage.device == "meta"
 
 
-@needs_gpu
+@pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore:RNN module weights")
 @pytest.mark.parametrize(
     ("algorithm", "overrides"),

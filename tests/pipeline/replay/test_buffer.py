@@ -187,10 +187,12 @@ def test_prefetching_works_ahead_and_gives_the_same_samples():
     assert not any("prefetch" in thread.name for thread in threading.enumerate())
 
 
-def test_pin_memory_pins_samples_or_warns_without_a_gpu(caplog):
+@pytest.mark.parametrize("has_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_pin_memory_pins_samples_or_warns_without_a_gpu(has_gpu, caplog, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: has_gpu)
     buffer = ReplayBuffer(2, pin_memory=True)
     buffer.extend(numbered(0, 2))
-    assert buffer.sample(2).number.is_pinned() == torch.cuda.is_available() == ("no effect" not in caplog.text)
+    assert buffer.sample(2).number.is_pinned() == has_gpu == ("no effect" not in caplog.text)
 
 
 @pytest.mark.parametrize(

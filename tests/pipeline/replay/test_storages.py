@@ -26,9 +26,7 @@ from tests.support.helpers import config, run
 from tests.support.replay_model import episodes, numbered, slices_in
 from tests.support.toy_envs import Movie
 
-ON_GPU = pytest.param(
-    partial(DeviceStorage, "cuda"), marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-)
+ON_GPU = pytest.param(partial(DeviceStorage, "cuda"), marks=pytest.mark.gpu)
 
 
 @pytest.mark.parametrize("storage", [ArrayStorage, MemmapStorage, DeviceStorage, ListStorage, ON_GPU])

@@ -1,0 +1,80 @@
+"""The choice of peers in `make bench`, and its check that they do the same work."""
+
+from dataclasses import replace
+
+import click
+import pytest
+from click.testing import CliRunner
+
+from benchmarks import release, rltools_sac, speed
+from benchmarks.sides import run_rlpipe
+from benchmarks.workloads import RELEASE, WORKLOADS, Measurement
+from pipeline import load_config
+
+
+@pytest.fixture
+def measured(monkeypatch):
+    """The runs that were asked for, of which none is made. Every peer counts as installed."""
+    runs = []
+
+    def measure(name, side, seed):
+        runs.append((name, side))
+        steps = WORKLOADS[name].steps_on(side)
+        return Measurement(steps, round(steps * WORKLOADS[name].updates_per_step), 1, 1, 1)
+
+    monkeypatch.setattr(speed, "measure", measure)
+    monkeypatch.setattr(speed, "find_spec", lambda module: module)
+    monkeypatch.setattr(speed, "loop_overhead", lambda middleware: 1)
+    monkeypatch.setattr(speed.floor, "rate", lambda workload: 1)
+    return runs
+
+
+def bench(*arguments):
+    return CliRunner().invoke(speed.main, [*arguments, "--pairs", "1"])
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_a_workload_is_a_valid_config_and_its_peers_differ_only_in_overrides(name):
+    ours = WORKLOADS[name]
+    load_config({}, ours.config() | {"max_env_step": ours.steps})
+    for peer in ours.peers:
+        assert peer.side in speed.NEEDS
+        assert replace(WORKLOADS[peer.workload or name], peers=ours.peers, overrides=ours.overrides) == ours
+
+
+def test_only_the_chosen_peers_run_each_on_its_own_workload(measured):
+    result = bench("dqn-cartpole", "ppo-adamw", "--peer", "SB3", "--peer", "rlpipe")
+    assert measured == [
+        *(("dqn-cartpole", "rlpipe"), ("dqn-cartpole", "SB3")),
+        *(("ppo-adamw", "rlpipe"), ("ppo-cartpole", "rlpipe")),
+    ]
+    assert "| rlpipe on ppo-cartpole |" in result.stdout
+    assert "It is compared with RLtools" in bench("sac-small", "--peer", "SB3").stderr
+
+
+def test_a_peer_that_cannot_run_is_left_out_or_if_asked_for_is_an_error(measured, monkeypatch, tmp_path):
+    monkeypatch.setattr(rltools_sac.shutil, "which", lambda name: None)
+    monkeypatch.setattr(release, "CACHE", tmp_path)
+    monkeypatch.setattr(release, "RELEASE", "no-such-commit")
+    result = bench()
+    assert result.exit_code == 0
+    assert "RLtools is left out" in result.stderr
+    assert f"{RELEASE} is left out" in result.stderr
+    assert {side for _, side in measured} == set(speed.NEEDS) - {"RLtools", RELEASE}
+    asked = bench("--peer", "RLtools")
+    assert (asked.exit_code, asked.stdout) == (1, "")
+    assert "RLtools can't run" in asked.stderr
+
+
+@pytest.mark.parametrize(("steps", "updates"), [(20_000, 5_000), (40_000, 9_999)])
+def test_other_steps_or_updates_are_refused(steps, updates):
+    with pytest.raises(click.ClickException, match="40,000 env steps and 10,000 updates"):
+        speed.check_work("dqn-layernorm", "SB3", Measurement(steps, updates, 1, 1, 1))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", [name for name, each in WORKLOADS.items() if each.peers[0].workload])
+def test_a_changed_workload_trains(name):
+    workload = replace(WORKLOADS[name], steps=4 * WORKLOADS[name].collect)
+    found = run_rlpipe(workload, seed=0)
+    assert (found.env_steps, found.updates) == (workload.steps, workload.steps * workload.updates_per_step)
