@@ -30,7 +30,7 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# For some rows only: .venv/bin/python -m benchmarks.speed ppo-cartpole --peer SB3
+# For some rows only: .venv/bin/python -m benchmarks.speed ppo-cartpole own-model --peer SB3 --pairs 3
 bench: $(VENV)/.bench
 	$(BIN)/python -m compileall -q pipeline middleware
 	$(BIN)/python -m benchmarks.speed

@@ -1,9 +1,10 @@
 """Checks rlpipe on a GPU: it runs the GPU tests, trains and resumes each family of algorithms, and times updates.
 
-rlpipe has no CUDA graphs, so there are no graphs to time: every update here is eager. With `--device cpu` the same
-steps run without a GPU, which checks this script and says nothing about one.
+Every update here is eager, since rlpipe has no CUDA graphs. With `--device cpu` the same steps run without a GPU, which
+checks this script and says nothing about one.
 """
 
+import faulthandler
 import shutil
 import subprocess
 import sys
@@ -19,11 +20,13 @@ import torch
 
 from benchmarks.tables import row, start_table
 from pipeline import Task, load_config, load_policy
+from pipeline.kernel.invocation import invoked
 from pipeline.runs.checkpoints.numbered import list_checkpoints
 from pipeline.training import composed, resume_run
 
 ROOT = Path(__file__).resolve().parents[1]
-TEST_SECONDS = 300  # A hung test must leave time for the rest of the check.
+TOTAL_SECONDS = 450  # With the imports, under 8 minutes.
+TEST_SECONDS = 270  # A hung test must leave time for the rest of the check.
 
 
 class Run(NamedTuple):
@@ -45,8 +48,8 @@ RUNS = {
     "Rainbow": Run("cartpole_rainbow", 384, _REPLAY),
     "R2D2": Run("cartpole_r2d2", 384, _REPLAY),
     "discrete SAC": Run("cartpole_discrete_sac", 384, _REPLAY),
-    "SAC, replay on the device": Run("pendulum_sac", 384, _REPLAY | {"replay.storage": "device"}),
-    "TD3": Run("pendulum_td3", 384, _REPLAY),
+    "SAC, replay on the device": Run("pendulum_sac", 768, _REPLAY | {"replay.storage": "device"}),
+    "TD3": Run("pendulum_td3", 768, _REPLAY),
     "IQL": Run("pendulum_iql", 32, {"dataset": "pipeline.datasets.pendulum:demonstrations"}),
     "MAPPO": Run("spread_mappo", 256, _ROLLOUTS | {"env.num_envs": 4, "policy.collect.n_sample": 64}),
 }
@@ -67,12 +70,14 @@ class UpdateTimer:
     def __init__(self, task: Task, device: str) -> None:
         self.task, self.device = task, device
         self.seconds: list[float] = []
+        self.first_step: int | None = None
 
     def __enter__(self) -> None:
         self.before, self.began = self.task.ctx.train_iter, time.perf_counter()
 
     def __exit__(self, *exc_info: object) -> None:
         if updates := self.task.ctx.train_iter - self.before:
+            self.first_step = self.first_step or self.task.ctx.env_step
             if self.device == "cuda":
                 torch.cuda.synchronize()
             self.seconds.append((time.perf_counter() - self.began) / updates)
@@ -82,11 +87,14 @@ def check(run: Run, device: str, folder: Path) -> tuple[str, str, str]:
     """Train to the end, and again from the middle. Return the cells of the run's row, or raise."""
     settings = {"device": device, "fused": False, "eval.every": 0, "log.progress": False, "run_dir": str(folder)}
     settings |= {"max_env_step": run.steps, "checkpoint.every": run.steps // 2}
-    with composed(load_config(run.config, settings | run.overrides)) as task:
+    # As a command, or the resume would execute this whole script again.
+    with invoked(is_command=True), composed(load_config(run.config, settings | run.overrides)) as task:
         timer = UpdateTimer(task, device)
         task.measure(lambda middleware: timer)
         task.run()
         updates = task.ctx.train_iter
+    if timer.first_step is None or timer.first_step > run.steps // 2:
+        raise RuntimeError("The run made no update before its checkpoint, so a resume would restore no optimizer.")
     unbroken = load_policy(folder).state_dict()
 
     middle, *later = list_checkpoints(folder / "checkpoints")
@@ -94,7 +102,7 @@ def check(run: Run, device: str, folder: Path) -> tuple[str, str, str]:
         shutil.rmtree(checkpoint)
     (folder / "summary.json").unlink()
     summary = resume_run(folder)
-    if not later or not middle.exists():
+    if summary is None or not later or not middle.exists():
         raise RuntimeError("The run did not go on from a checkpoint in its middle.")
     if (summary["env_step"], summary["train_iter"]) != (run.steps, updates):
         raise RuntimeError(f"The unbroken run made {run.steps} steps and {updates} updates, the resumed one {summary}.")
@@ -113,7 +121,7 @@ def main(device: str) -> None:
     if device == "cuda" and not torch.cuda.is_available():
         reason = "finds none" if torch.version.cuda else "was built without CUDA"
         raise click.ClickException(
-            f"This check needs a GPU, and torch {torch.__version__} {reason}. "
+            f"There is no GPU to check: torch {torch.__version__} {reason}. "
             "To try its steps without one: make gpu-check DEVICE=cpu"
         )
     began = time.perf_counter()
@@ -129,11 +137,12 @@ def main(device: str) -> None:
                 traceback.print_exc()
                 row(name, "failed", "", "")
                 failed.append(name)
-    click.echo("\nrlpipe has no CUDA graphs, so there are no graphs to time.")
     if failed:
         raise click.ClickException(f"These failed: {'; '.join(failed)}.")
-    click.echo(f"Passed on {device} in {time.perf_counter() - began:.0f} s.")
+    click.echo(f"\nPassed on {device} in {time.perf_counter() - began:.0f} s.")
 
 
 if __name__ == "__main__":
+    # This also ends a call that hangs in the driver, and shows where it was.
+    faulthandler.dump_traceback_later(TOTAL_SECONDS, exit=True)
     main()

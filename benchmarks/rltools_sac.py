@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 
 from benchmarks.workloads import CannotRun, Workload
 
@@ -47,7 +48,7 @@ def iterations(workload: Workload, seed: int) -> Iterator[tuple[int, int]]:
 
     env_steps = updates = 0
 
-    class Counted(gym.wrappers.RescaleAction):
+    class Counted(gym.wrappers.RescaleAction):  # RLtools acts in [-1, 1].
         def step(self, action: Any) -> Any:
             nonlocal env_steps
             env_steps += 1
@@ -80,7 +81,14 @@ def iterations(workload: Workload, seed: int) -> Iterator[tuple[int, int]]:
         OPTIMIZER_ALPHA=3e-4,
         ALPHA=1.0,
     ).State(seed)
+    probe = np.full(make_env().observation_space.shape or (), 0.1, np.float32)
+    action = state.action(probe)
     while not state.step():
         # RLtools shows no count of its updates, so this is the rule by which its loop makes them.
-        updates += env_steps > workload.random_steps and (env_steps - 1) % workload.collect == 0
+        is_due = env_steps > workload.random_steps and (env_steps - 1) % workload.collect == 0
+        if env_steps <= workload.warm_up:  # Until the clock starts, hold the rule to what the actor does.
+            before, action = action, state.action(probe)
+            if np.array_equal(before, action) == is_due:
+                raise RuntimeError(f"At step {env_steps}, RLtools made {'no' if is_due else 'an unexpected'} update.")
+        updates += is_due
         yield env_steps, updates

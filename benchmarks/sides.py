@@ -2,12 +2,12 @@
 
 import json
 import os
-import resource
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from benchmarks.workloads import WORKLOADS, Measurement, Workload
@@ -19,9 +19,14 @@ def mark(env_steps: int, updates: int) -> Mark:
     return env_steps, updates, time.process_time(), time.perf_counter()
 
 
+def peak_megabytes() -> float:
+    """Not from `getrusage`, whose peak starts at that of the parent process."""
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
+
+
 def between(first: Mark, last: Mark) -> Measurement:
     steps, updates, cpu, wall = (after - before for before, after in zip(first, last, strict=True))
-    return Measurement(int(steps), int(updates), cpu, wall, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+    return Measurement(int(steps), int(updates), cpu, wall, peak_megabytes())
 
 
 def run_rlpipe(workload: Workload, seed: int) -> Measurement:

@@ -51,7 +51,7 @@ def measure(name: str, side: str, seed: int) -> Measurement:
 
 
 def check_work(name: str, side: str, found: Measurement) -> None:
-    """Hold a side to the steps and updates of the row's workload, also if it ran another one."""
+    """Hold a side to the steps and updates of the workload."""
     steps = WORKLOADS[name].steps_on(side)
     updates = round(steps * WORKLOADS[name].updates_per_step)
     if (found.env_steps, found.updates) != (steps, updates):
@@ -61,25 +61,38 @@ def check_work(name: str, side: str, found: Measurement) -> None:
         )
 
 
-def compare(name: str, peers: Sequence[Peer], pairs: int) -> None:
-    workload, ours = WORKLOADS[name], Peer("rlpipe")
-    runs: dict[Peer, list[Measurement]] = {each: [] for each in (ours, *peers)}
+def families(chosen: dict[str, list[Peer]]) -> list[dict[str, list[Peer]]]:
+    """Group each workload with its variants, whose rows need the same runs of a peer."""
+    groups: dict[str, dict[str, list[Peer]]] = {}
+    for name, peers in chosen.items():
+        groups.setdefault(peers[0].workload or name, {})[name] = peers
+    return list(groups.values())
+
+
+def compare(family: dict[str, list[Peer]], pairs: int) -> None:
+    """Print a family's rows. A round makes each run that they need once, and gives each row a pair."""
+    workload = WORKLOADS[next(iter(family))]
+    runs: dict[tuple[str, str], list[Measurement]] = {
+        (each.workload or name, each.side): [] for name, peers in family.items() for each in (Peer("rlpipe"), *peers)
+    }
     floors = []
     for seed in range(pairs):
         floors.append(workload.threads == 1 and floor.rate(workload))
-        for each, found in runs.items():
-            found.append(measure(each.workload or name, each.side, seed))
-            check_work(name, each.side, found[-1])
+        for (name, side), found in runs.items():
+            found.append(measure(name, side, seed))
+            check_work(name, side, found[-1])
     clock = "cpu_seconds" if workload.threads == 1 else "wall_seconds"
-    rates = {each: [run.env_steps / getattr(run, clock) for run in found] for each, found in runs.items()}
+    rates = {key: [run.env_steps / getattr(run, clock) for run in found] for key, found in runs.items()}
     cells = {
-        each: (f"{median(rates[each]):,.0f}", f"{median(run.peak_megabytes for run in found):,.0f}")
-        for each, found in runs.items()
+        key: (f"{median(rates[key]):,.0f}", f"{median(run.peak_megabytes for run in found):,.0f}")
+        for key, found in runs.items()
     }
     best = f"{median(floors):,.0f}" if all(floors) else ""
-    for peer in peers:
-        label = peer.side if peer.workload is None else f"{peer.side} on {peer.workload}"
-        row(name, best, *cells[ours], label, *cells[peer], *ratio_cells(rates[ours], rates[peer], peer.target))
+    for name, peers in family.items():
+        for peer in peers:
+            ours, theirs = (name, "rlpipe"), (peer.workload or name, peer.side)
+            label = peer.side if peer.workload is None else f"{peer.side} on {peer.workload}"
+            row(name, best, *cells[ours], label, *cells[theirs], *ratio_cells(rates[ours], rates[theirs], peer.target))
 
 
 def chosen_peers(names: Sequence[str], sides: Sequence[str]) -> dict[str, list[Peer]]:
@@ -129,8 +142,8 @@ def main(workloads: tuple[str, ...], pairs: int, sides: tuple[str, ...]) -> None
     """Env steps per CPU second; with two threads, per second of wall time. Run it on an idle machine."""
     chosen = chosen_peers(workloads, sides)
     start_table("workload", "floor", "rlpipe", "MB", "peer", "its rate", "its MB", "ratio", "range", "target")
-    for name, peers in chosen.items():
-        compare(name, peers, pairs)
+    for family in families(chosen):
+        compare(family, pairs)
     for middleware in (plain, generator):
         overhead = median(loop_overhead(middleware) for _ in range(5))
         click.echo(f"Loop overhead, {middleware.__name__} middleware: {overhead:.2f} µs a call")

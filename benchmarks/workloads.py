@@ -121,7 +121,7 @@ WORKLOADS = {
     ),
     "ppo-aux-loss": _changed(_PPO, _BUILT_IN_PPO, {"policy.type": "benchmarks.own_model:AuxiliaryLossPPO"}),
     "ppo-adamw": _changed(_PPO, _BUILT_IN_PPO, {"policy.learn.optimizer": "adamw"}),
-    # The encoder takes the first hidden layer's place, so that the arithmetic stays that of the peer.
+    # The encoder takes the first hidden layer's place, so that the depth and the widths stay those of the peer.
     "ppo-encoder": _changed(
         _PPO, _BUILT_IN_PPO, {"policy.model.encoder": "benchmarks.own_model:Encoder", "policy.model.hidden_sizes": [64]}
     ),

@@ -52,6 +52,14 @@ def test_only_the_chosen_peers_run_each_on_its_own_workload(measured):
     assert "It is compared with RLtools" in bench("sac-small", "--peer", "SB3").stderr
 
 
+def test_a_workload_and_its_variants_share_each_round_of_runs(measured):
+    names = ["ppo-cartpole", "dqn-cartpole", "own-model", "ppo-adamw"]
+    result = CliRunner().invoke(speed.main, [*names, "--peer", "SB3", "--peer", "rlpipe", "--pairs", "2"])
+    ppo = [("ppo-cartpole", "rlpipe"), ("ppo-cartpole", "SB3"), ("own-model", "rlpipe"), ("ppo-adamw", "rlpipe")]
+    assert measured == 2 * ppo + 2 * [("dqn-cartpole", "rlpipe"), ("dqn-cartpole", "SB3")]
+    assert result.stdout.count("x, missed") == 3  # All sides are as fast here, which is enough only for ppo-adamw.
+
+
 def test_a_peer_that_cannot_run_is_left_out_or_if_asked_for_is_an_error(measured, monkeypatch, tmp_path):
     monkeypatch.setattr(rltools_sac.shutil, "which", lambda name: None)
     monkeypatch.setattr(release, "CACHE", tmp_path)
