@@ -39,5 +39,7 @@ def test_on_the_cpu_it_resumes_each_family_and_goes_on_after_a_failure(monkeypat
 def test_as_a_script_it_resumes_the_run_and_not_itself(tmp_path):
     (script := tmp_path / "check.py").write_text(SCRIPT)
     env = os.environ | {"PYTHONPATH": str(gpu_check.ROOT)}
-    result = subprocess.run([sys.executable, script], env=env, capture_output=True, text=True, timeout=120, check=False)
+    result = subprocess.run(
+        [sys.executable, script], cwd=tmp_path, env=env, capture_output=True, text=True, timeout=120, check=False
+    )
     assert (result.returncode, result.stdout.count("started")) == (0, 1), result.stderr
