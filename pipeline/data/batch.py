@@ -137,9 +137,13 @@ def to_arrays(data: Any) -> Tree:
 
 def to_dict(batch: Any) -> dict[str, Any]:
     """Convert a batch to plain nested dicts, in which arrays stay arrays and tensors stay tensors."""
-    batch = batch if type(batch) is Batch else Batch(batch)
-    columns = {name: raw_column(batch, name) for name in column_names(batch)}
-    return {name: to_dict(column) if isinstance(column, Batch) else column for name, column in columns.items()}
+    batch, columns = batch if type(batch) is Batch else Batch(batch), {}
+    for name, child in TreeValue._detach(batch).detach().items():
+        if type(child) is DelayedFuncProxy and child.func is _from_numpy and not child.calculated:
+            columns[name] = child.args[0]
+        else:
+            columns[name] = to_dict(column) if isinstance(column := batch[name], Batch) else column
+    return columns
 
 
 def raw_column(batch: Batch, name: str) -> Any:

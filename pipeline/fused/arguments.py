@@ -7,36 +7,38 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pipeline.fused.ir.expressions import DTYPES
+
 Leaf = np.ndarray | float
-_IN_SIGNATURE = frozenset({bool, int, str, type(None)})
+_ARRAY = np.ndarray
 
 
-class Unfusable(Exception):
-    """Says why a step, or this call of it, runs eagerly."""
+def split(args: Iterable[Any], signature: list[object], leaves: list[Leaf]) -> str | None:
+    """Sort arguments into what a program is specific to, and the arrays and floats that it takes at each call.
 
-
-def split(args: Iterable[Any], signature: list[object], leaves: list[Leaf]) -> None:
-    """Sort arguments into what a program is specific to, and the arrays and floats that it takes at each call."""
+    Return what is wrong with one that no program can take.
+    """
     for each in args:
         kind = type(each)
-        if kind is Tensor and not each.requires_grad:
-            each, kind = each.numpy(), np.ndarray
-        if kind is np.ndarray:
+        if kind is _ARRAY:
             signature += each.shape, each.dtype
             leaves.append(each)
-        elif kind is dict:
-            signature.append(tuple(each))
-            split(each.values(), signature, leaves)
+        elif each is None:
+            signature.append(None)
         elif kind is float:
             signature.append(kind)
             leaves.append(each)
-        elif kind in _IN_SIGNATURE:
+        elif kind is dict or kind is tuple or kind is list:
+            signature += kind, tuple(each) if kind is dict else len(each)
+            if each and (obstacle := split(each.values() if kind is dict else each, signature, leaves)):
+                return obstacle
+        elif kind in (bool, int, str):
             signature += kind, each
-        elif kind is tuple or kind is list:
-            signature += kind, len(each)
-            split(each, signature, leaves)
+        elif kind is Tensor and each.dtype in DTYPES and each.is_cpu and not each.requires_grad:
+            split([each.numpy()], signature, leaves)
         else:
-            raise Unfusable(f"it is given a {kind.__name__}{' that requires a gradient' * isinstance(each, Tensor)}")
+            return f"it is given a {kind.__name__} that is no plain array or number"
+    return None
 
 
 def map_leaves(function: Callable[[Any], object], tree: object) -> Any:

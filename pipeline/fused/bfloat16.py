@@ -38,7 +38,8 @@ class Bfloat16Products(TorchDispatchMode):
         args: Sequence[object] = (),
         kwargs: Mapping[str, object] | None = None,
     ) -> Any:
-        return in_bfloat16(func)(*args, **(kwargs or {}))
+        with torch._C.DisableTorchFunction():
+            return in_bfloat16(func)(*args, **(kwargs or {}))
 
 
 def _rounded(op: Callable[..., Any], *args: object, **kwargs: object) -> object:

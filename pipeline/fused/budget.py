@@ -49,6 +49,14 @@ class Budget:
         self._shapes.append(signature)
         return True
 
+    def pay(self) -> str | None:
+        """Count a call, and return why it must run eagerly, if it must."""
+        if self.pause:
+            self.pause -= 1
+            return self.cause
+        self.debt -= 1
+        return None
+
     def charge(self, earlier_captures: int, cause: str) -> None:
         """Count a capture for shapes that have had so many before."""
         if self.cause or earlier_captures >= _FREE_CAPTURES:

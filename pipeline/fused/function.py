@@ -3,12 +3,12 @@
 import gc
 import threading
 import zlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-from pipeline.fused.arguments import Leaf, Unfusable, as_array, as_tensor, map_leaves, split
+from pipeline.fused.arguments import Leaf, as_array, as_tensor, map_leaves, split
 from pipeline.fused.bfloat16 import Bfloat16Products
 from pipeline.fused.budget import Budget, BudgetState
 from pipeline.fused.capture.recording import GradHomes, Recording
@@ -46,29 +46,33 @@ class FusedFunction:
     ) -> None:
         self._function, self._varying, self._surroundings = function, set[object](varying), surroundings
         self._limits_shapes, self._bfloat16 = limits_shapes, bfloat16
-        self.budget, self.calls = Budget(), Counter[str | None]()
+        self.budget, self.calls = Budget(), defaultdict[str | None, int](int)
         self.reason: str | None = None
         self.program: Program | None = None
         self._variants: dict[Signature, list[Variant]] = {}
+        self._latest_parts: list[object] | None = None
+        self._latest_variants: list[Variant] = []
         self._captures, self._grad_homes = Counter[Signature](), GradHomes()
         self._lock = threading.RLock()  # A program has one set of buffers.
 
     def __call__(self, *args: object) -> Any:
+        parts: list[object] = []
+        leaves: list[Leaf] = []
+        obstacle, budget = split(args, parts, leaves), self.budget
         with self._lock:
-            budget, parts, leaves = self.budget, [], []  # type: ignore[var-annotated]
-            if budget.pause:
-                budget.pause -= 1
-                return self._eagerly(args, budget.cause)
             if budget.debt:
-                budget.debt -= 1
-            try:
-                split(args, parts, leaves)
-            except Unfusable as error:
-                return self._eagerly(args, str(error))
-            for variant in self._variants.get(signature := tuple(parts), ()):
+                obstacle = budget.pay() or obstacle
+            if obstacle:
+                return self._eagerly(args, obstacle)
+            if parts != self._latest_parts:  # Comparing is quicker than hashing.
+                self._latest_parts, self._latest_variants = parts, self._variants.get(tuple(parts), [])
+            for variant in (variants := self._latest_variants):
                 if variant.holds(leaves):
+                    if variant is not variants[0]:
+                        variants.sort(key=lambda each: each is not variant)
                     return self._run(variant, args, leaves)
-            return self._capture(signature, args, leaves)
+            self._latest_parts = None
+            return self._capture(tuple(parts), args, leaves)
 
     def is_settled(self) -> bool:
         """Tell whether a call like the last would take the same path, since nothing that it read has changed."""
@@ -79,12 +83,12 @@ class FusedFunction:
         """Decide from now on as the function did whose budget had this state."""
         self.budget.load_state_dict(state)
         if self._limits_shapes:
-            self._variants.clear()
+            self._variants, self._latest_parts = {}, None
 
     def _run(self, variant: Variant, args: Sequence[object], leaves: Sequence[Leaf]) -> object:
-        if not isinstance(variant, Program):
+        if type(variant) is not Program:
             return self._eagerly(args, variant.reason)
-        if variant.executable.is_random:
+        if variant.is_random:
             with self._surroundings():
                 result = variant(leaves)
         else:

@@ -1,6 +1,9 @@
 """One variant of a step: when it holds, and how to run it."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import repeat
+from operator import call
 from typing import Any
 
 from pipeline.fused.arguments import Leaf
@@ -38,7 +41,7 @@ class Program(Variant):
         super().__init__(guards, recording.conditions, None)
         returned = _views_in(recording.outputs)
         self.executable = Executable(recording.statements, [view.buffer for view in returned], bfloat16=bfloat16)
-        self._run, self._grads = self.executable.run, recording.grads
+        self._run, self._grads, self.is_random = self.executable.run, recording.grads, self.executable.is_random
         # What no statement reads has got no place.
         self._inputs = [
             (at, view.tensor().numpy()) for at, view in recording.inputs.items() if view.buffer.storage is not None
@@ -48,7 +51,8 @@ class Program(Variant):
             for symbol, view in recording.feeds.items()
             if view.buffer.storage is not None
         ]
-        self._outputs = _reader(recording.outputs)
+        self._leaves: list[Leaf] = []
+        self._outputs = _reader(recording.outputs, self._leaves)
 
     def __call__(self, leaves: Sequence[Leaf]) -> object:
         for at, place in self._inputs:
@@ -59,8 +63,10 @@ class Program(Variant):
             self.executable.undo()
             return FAILED
         for parameter, grad in self._grads:
-            parameter.grad = grad
-        return self._outputs(leaves)
+            if parameter.grad is not grad:
+                parameter.grad = grad
+        self._leaves[:] = leaves
+        return self._outputs()
 
 
 def _views_in(tree: object) -> list[View]:
@@ -74,15 +80,15 @@ def _views_in(tree: object) -> list[View]:
     ]
 
 
-def _reader(tree: object) -> Callable[[Sequence[Leaf]], object]:
+def _reader(tree: object, leaves: Sequence[Leaf]) -> Callable[[], object]:
     """Return a function that copies the results out, in the form in which the step returned them."""
     if isinstance(tree, View):
         array = tree.tensor().numpy()
-        return (lambda _: array.copy()) if array.ndim else (lambda _: array.item())
+        return array.copy if array.ndim else array.item
     if isinstance(tree, dict):
-        named = [(name, _reader(each)) for name, each in tree.items()]
-        return lambda leaves: {name: read(leaves) for name, read in named}
+        names, readers = list(tree), [_reader(each, leaves) for each in tree.values()]
+        return lambda: dict(zip(names, map(call, readers)))  # noqa: B905
     if isinstance(tree, list | tuple):
-        kind, readers = type(tree), list(map(_reader, tree))
-        return lambda leaves: kind([read(leaves) for read in readers])
-    return tree.source if isinstance(tree, Symbol) and callable(tree.source) else lambda _: tree
+        kind, readers = type(tree), [_reader(each, leaves) for each in tree]
+        return lambda: kind(map(call, readers))
+    return partial(tree.source, leaves) if isinstance(tree, Symbol) and callable(tree.source) else repeat(tree).__next__

@@ -98,14 +98,16 @@ def as_numbers(metrics: Sequence[Mapping[str, Any]], failure: Tensor | None) -> 
         metrics = [
             {name: next(read) if is_like_failure(value) else value for name, value in each.items()} for each in metrics
         ]
-    return [
-        {name: value if type(value) is float else _number(name, value) for name, value in each.items()}
-        for each in metrics
-    ]
+    numbers = list(map(dict, metrics))
+    for each in numbers:
+        for name, value in each.items():
+            if type(value) is not float:
+                each[name] = _number(name, value)
+    return numbers
 
 
 def _number(name: str, value: object) -> object:
-    if not isinstance(value, Tensor | np.ndarray | np.generic):
+    if not isinstance(value, (np.ndarray, Tensor, np.generic)):
         return value
     if math.prod(value.shape) != 1:
         raise UsageError(f"The metric {name!r} has the shape {list(value.shape)}. Return its mean.")

@@ -151,6 +151,7 @@ class ConfiguredPolicy(ABC):
         self._has_usual_arguments = len(further) == 3  # The config and the two spaces.
         self._got_network = any(isinstance(each, nn.Module) for each in arguments)
         self._as_built = self._outline()
+        self.__dict__ = dict(self.__dict__)  # Python looks attributes up quicker in a dict that shares no keys.
         if self.cfg.get("init_from"):
             self._start_from_source(is_quiet=False)
 

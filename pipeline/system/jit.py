@@ -4,8 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
-import numba.extending
-from numba.core import codegen
 
 from pipeline.kernel import startup
 
@@ -19,21 +17,21 @@ _OPTIONS: dict[str, Any] = {
 }
 
 
-def kernel(signature: str, nogil: bool = False) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def kernel(signature: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Compile for exactly this signature, at import, and cache the result on disk if there is a place."""
 
     def compile_kernel(function: Callable[..., Any]) -> Any:
         with startup.without("scipy.linalg"):  # numba would load it, only to see whether there is a BLAS.
             try:
-                return _compile_with_cache(function, signature, nogil)
+                return _compile_with_cache(function, signature)
             except (RuntimeError, OSError):  # No writable cache folder.
-                return numba.njit(signature, nogil=nogil, **_OPTIONS)(function)
+                return numba.njit(signature, **_OPTIONS)(function)
 
     return compile_kernel
 
 
-def _compile_with_cache(function: Callable[..., Any], signature: str, nogil: bool) -> Any:
-    cached = numba.njit(signature, cache=True, nogil=nogil, **_OPTIONS)
+def _compile_with_cache(function: Callable[..., Any], signature: str) -> Any:
+    cached = numba.njit(signature, cache=True, **_OPTIONS)
     try:
         return cached(function)
     except Exception:  # Unpickling a damaged file may raise anything. An error in the function itself comes again.
@@ -41,20 +39,7 @@ def _compile_with_cache(function: Callable[..., Any], signature: str, nogil: boo
         return cached(function)
 
 
-def cpu_has(feature: str) -> bool:
-    """Tell whether the CPU that numba compiles for has this feature. numba keeps a cache for each set of features."""
-    chosen: Any = numba.config
-    return f"+{feature}" in (
-        codegen.get_host_cpu_features() if chosen.CPU_FEATURES is None else chosen.CPU_FEATURES
-    ).split(",")
-
-
 def helper(function: Callable[..., Any]) -> Any:
     """Compile a function that only kernels call. It is cached as a part of them."""
     options: dict[str, Any] = {**_OPTIONS, "no_cpython_wrapper": True}
     return numba.njit(**options)(function)
-
-
-def intrinsic(function: Callable[..., Any]) -> Any:
-    """Define a function that emits LLVM instructions. Its first parameter is numba's, and callers leave it out."""
-    return numba.extending.intrinsic(function)

@@ -1,10 +1,13 @@
 """Facts about Python objects that held when a step was captured, and a native check that they still do."""
 
-from collections.abc import Callable, Iterator, Sized
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence, Sized
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from pipeline.fused.codegen.comparisons import Comparison, Match, comparisons_launch
+from pipeline.fused.capture import watches
+from pipeline.fused.codegen.comparisons import Comparison, Match, Watch, comparisons_launch
 from pipeline.fused.codegen.cpu import target_cpu
 from pipeline.fused.codegen.native import native_call
 
@@ -37,6 +40,7 @@ class Probe(NamedTuple):
     value: object
     label: str
     is_made_anew: bool
+    watches: tuple[Watch, ...]
 
 
 class Guards:
@@ -56,9 +60,15 @@ class Guards:
         self._sizes.append((container, len(container), label))
 
     def add_probe(
-        self, function: Callable[..., object], *args: object, label: str, by_value: bool = False, briefly: bool = False
+        self,
+        function: Callable[..., object],
+        *args: object,
+        label: str,
+        by_value: bool = False,
+        briefly: bool = False,
+        watched: Sequence[Watch] = (),
     ) -> object:
-        probe = Probe(function, args, function(*args), label, by_value)
+        probe = Probe(function, args, function(*args), label, by_value, tuple(watched))
         (self._brief if briefly else self._probes).append(probe)
         return probe.value
 
@@ -71,7 +81,7 @@ class Guards:
     def other_changes(self, *, with_brief: bool = False) -> Iterator[str]:
         """Name what has changed besides the entries."""
         yield from (label for container, size, label in self._sizes if len(container) != size)
-        for function, args, value, label, is_made_anew in [*self._probes, *self._brief * with_brief]:
+        for function, args, value, label, is_made_anew, _ in [*self._probes, *self._brief * with_brief]:
             try:
                 now = function(*args)
             except (LookupError, AttributeError, ValueError):
@@ -82,18 +92,26 @@ class Guards:
     @cached_property
     def are_broken(self) -> Callable[[], int]:
         """A function that checks all the facts in one native call."""
-        varying = set(map(id, self.varying))
-        rows = [Comparison("PyObject_Size", id(container), 0, size) for container, size, _ in self._sizes]
+        varying, groups = set(map(id, self.varying)), defaultdict[tuple[Watch, ...], list[Comparison]](list)
+        for container, size, _ in self._sizes:
+            groups[(*watches.of_dict(container),)].append(Comparison("PyObject_Size", id(container), 0, size))
         for each in self.entries:
             match = Match.TYPE if id(each) in varying else _match_for(each.value)
-            rows.append(Comparison("PyDict_GetItemWithError", id(each.table), id(each.key), id(each.value), match))
-        for function, args, value, _, is_made_anew in self._probes:
-            match = (Match.VALUE if is_made_anew else _match_for(value)) | Match.IS_OWNED
-            name, given = (
-                ("PyObject_GetAttr", args) if function is getattr else ("PyObject_CallObject", (function, args))
-            )
-            rows.append(Comparison(name, id(given[0]), id(given[1]), id(value), match))
-        return native_call([comparisons_launch(rows)], target_cpu(), holds_gil=True)
+            row = Comparison("PyDict_GetItemWithError", id(each.table), id(each.key), id(each.value), match)
+            groups[(*watches.of_dict(each.table),)].append(row)
+        for probe in self._probes:
+            groups[probe.watches].append(_comparison_of(probe))
+        return native_call([comparisons_launch(groups.items())], target_cpu(), holds_gil=True)
+
+
+def _comparison_of(probe: Probe) -> Comparison:
+    function, args, expected = probe.function, probe.args, id(probe.value)
+    match = Match.VALUE if probe.is_made_anew else _match_for(probe.value)
+    if function is getattr:
+        return Comparison("PyObject_GetAttr", id(args[0]), id(args[1]), expected, match, True)
+    if function is operator.getitem and type(args[0]) is list:
+        return Comparison("PyList_GetItem", id(args[0]), cast(int, args[1]), expected, match)
+    return Comparison("PyObject_CallObject", id(function), id(args), expected, match, True)
 
 
 def _match_for(value: object) -> Match:

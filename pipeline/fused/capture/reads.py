@@ -36,6 +36,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pipeline.fused.capture import watches
 from pipeline.fused.capture.bytecode import computes_code, computes_names
 from pipeline.fused.capture.frames import is_library, module_of
 from pipeline.fused.capture.guards import Entry, Guards
@@ -55,7 +56,9 @@ _PARTS: dict[type, tuple[str, ...]] = {
     classmethod: ("__func__",),
 }
 _PLAIN_BASES = ("object", "dict", "OrderedDict", "defaultdict", "list", "tuple", "set", "frozenset", "deque")
-_DESCRIPTIONS = frozenset({"__annotations__", "__module__", "__doc__", "__dict__", "__weakref__", "__init__"})
+_DESCRIPTIONS = frozenset(  # No result depends on these attributes.
+    {"__annotations__", "__module__", "__doc__", "__dict__", "__weakref__", "__init__", "_non_persistent_buffers_set"}
+)
 _MOST_GUARDS, _MOST_ARRAY_BYTES = 50_000, 1 << 16
 _HEAP_TYPE = 1 << 9
 
@@ -179,14 +182,15 @@ class Reads:
             elif isinstance(value, set):
                 guards.add_size(value, label)
             self._stack += [(each, label) for each in value]
+        watched = watches.of_instance(value) if _is_in_python(kind) else ()
         if _is_in_python(kind):
-            self._stack.append((guards.add_probe(getattr, value, "__class__", label=label), label))
+            self._stack.append((guards.add_probe(getattr, value, "__class__", label=label, watched=watched), label))
             for slot in (each for base in kind.__mro__ if "__slots__" in vars(base) for each in vars(base).values()):
                 if isinstance(slot, MemberDescriptorType):
                     read = getattr if hasattr(value, slot.__name__) else hasattr
                     self._stack.append((guards.add_probe(read, value, slot.__name__, label=label), label))
         if kind.__dictoffset__ and kind.__name__ not in _PLAIN_BASES:
-            guards.add_probe(getattr, value, "__dict__", label=label)
+            guards.add_probe(getattr, value, "__dict__", label=label, watched=watched)
             self._open_attributes(vars(value), kind.__name__)
 
     def _open_class(self, kind: type) -> None:

@@ -1,5 +1,6 @@
 """The first run of a step, which finds out what it reads, and whether it does anything but compute with tensors."""
 
+import gc
 import pickle
 import random
 import signal
@@ -12,10 +13,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
+from torch.utils.hooks import RemovableHandle
 
+from pipeline.fused.capture import watches
 from pipeline.fused.capture.calls import Call, call_of
 from pipeline.fused.capture.frames import is_library, module_of, place
 from pipeline.fused.capture.journal import Journal, Kwargs, identity, tensors_in, unobserved
@@ -31,6 +33,8 @@ _IMPURE_BUILT_INS = (print, input, open, breakpoint)
 # These hand out a tensor's numbers without an op.
 _ESCAPES = frozenset({"numpy", "tolist", "__array__", "__dlpack__", "untyped_storage", "storage", "apply_", "map_"})
 _FROM_LISTS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new)
+_GOING_BACKWARD = ("backward", "grad", "requires_grad_")
+_AUTOGRAD_FIELDS = [getattr(torch._C.TensorBase, name) for name in ("requires_grad", "grad_fn", "is_leaf")]
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
@@ -52,7 +56,7 @@ class Trial(TorchFunctionMode):
         self._trainable = dict[int, bool]()
         self._grad_use = dict[int, str]()  # The first thing done with each `.grad`: `__get__` or `__set__`.
         self.calls: list[Call] = []
-        self._has_gone_backward = False
+        self._minds_gradients = False
         self._entered = set[CodeType]()
         self._handlers = {getattr(signal.getsignal(each), "__code__", None) for each in signal.valid_signals()}
         self._interruption: FrameType | None = None
@@ -60,8 +64,8 @@ class Trial(TorchFunctionMode):
     def run(self, args: Sequence[object]) -> object:
         guards = self.guards
         guards.add_probe(_global_generators, label="the generator of NumPy or random, by drawing from it", briefly=True)
-        for setting in (torch.get_default_dtype, torch.is_anomaly_enabled):
-            guards.add_probe(setting, label="a setting of torch")
+        guards.add_probe(torch.get_default_dtype, label="torch's default dtype")
+        guards.add_probe(torch._C._is_any_autocast_enabled, label="autocast")
         with self._journal, self, _profiled(self._on_event):
             result = self._function(*args)
         changed = [*(each.label for each in guards.changed_entries()), *guards.other_changes(with_brief=True)]
@@ -69,9 +73,8 @@ class Trial(TorchFunctionMode):
             "a requires_grad" for key, each in self.tensors.items() if each.requires_grad != self._trainable[key]
         ]
         self.problem = self.problem or self.reads.problem or (f"it changes {changed[0]}" if changed else None)
-        if tensors := list(self.tensors.values()):
-            layouts = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-            guards.add_probe(layouts.check, *tensors, label="the shape, dtype or requires_grad of a tensor")
+        if self._minds_gradients:
+            self._guard_autograd()
         return result
 
     def assigned_grads(self) -> list[Tensor]:
@@ -83,11 +86,9 @@ class Trial(TorchFunctionMode):
         ]
 
     def guard_grads(self, changed: Sequence[Tensor], used: Container[StorageWeakRef]) -> None:
-        """Guard each earlier `.grad` and its hooks, as far as the step depends on them."""
+        """Guard each earlier `.grad`, as far as the step depends on it."""
         assigned = set(map(id, changed))
         for key, before in self.grads.items():
-            for name in _HOOKS if self._has_gone_backward and self._trainable[key] else ():
-                self.guards.add_probe(getattr, self.tensors[key], name, label="a hook on a gradient")
             if before is not None and any(identity(each) in used for each in tensors_in(before)):
                 self.guards.add_probe(getattr, self.tensors[key], "grad", label="a .grad")
                 self.guards.add_probe(before.data_ptr, label="a .grad")
@@ -122,19 +123,33 @@ class Trial(TorchFunctionMode):
             # A backward pass that has made a gradient would have added to one that was there.
             has_accumulated = args[0].grad is not self.grads[id(args[0])]
             self._grad_use.setdefault(id(args[0]), "__get__" if has_accumulated else name)
-        self._has_gone_backward |= name in ("backward", "grad")
+        self._minds_gradients |= name in _GOING_BACKWARD or getattr(func, "__self__", None) in _AUTOGRAD_FIELDS
         is_listed = func in _FROM_LISTS and any(tensors_in(each) for each in args if isinstance(each, list | tuple))
         if name in _ESCAPES or is_listed:
             self._refuse(f"it takes a tensor's numbers out with {name}")
 
     def _guard(self, tensor: Tensor) -> None:
         self.tensors[id(tensor)], self._trainable[id(tensor)] = tensor, tensor.requires_grad
-        self.guards.add_probe(tensor.data_ptr, label="the memory of a tensor")
+        if tensor.layout != torch.strided or tensor.is_nested:
+            return
+        label, watched = "the memory of a tensor", watches.of_tensor(tensor)
+        self.guards.add_probe(_layout_of, tensor, label=label, by_value=True, watched=watched)
         if tensor.grad_fn is not None:
             self._refuse("it uses a tensor that is part of an earlier autograd graph")
         else:
             self.grads[id(tensor)] = tensor.grad
             self.reads.reach([getattr(tensor, name) for name in _HOOKS], "a hook on a gradient")
+
+    def _guard_autograd(self) -> None:
+        # Registering any hook anywhere counts this class's handles on.
+        handles = watches.of_dict(gc.get_referents(vars(RemovableHandle))[0])
+        self.guards.add_probe(torch.is_anomaly_enabled, label="anomaly detection")
+        for key, tensor in self.tensors.items():
+            self.guards.add_probe(
+                getattr, tensor, "requires_grad", label="a requires_grad", watched=watches.of_requires_grad(tensor)
+            )
+            for name in _HOOKS if self._trainable[key] else ():
+                self.guards.add_probe(getattr, tensor, name, label="a hook on a gradient", watched=handles)
 
     def _on_event(self, frame: FrameType, event: str, callee: Any) -> None:
         if self._interruption is not None:  # Imports and signal handlers are no part of the step.
@@ -172,6 +187,10 @@ def _class_of(owner: object) -> type:
 def _is_impure(module: str) -> bool:
     package = module.partition(".")[0]
     return package in sys.stdlib_module_names and package.lstrip("_") not in _PURE_MODULES
+
+
+def _layout_of(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.data_ptr(), tensor.untyped_storage(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def _lacks_grad(tensor: Tensor) -> bool:

@@ -1,25 +1,24 @@
 """The kernel that checks a step's guards, by calling Python's C API for each row of a table."""
 
-import ctypes
-from collections.abc import Iterable
-from enum import IntFlag
+from collections.abc import Iterable, Sequence
+from enum import IntEnum
 from typing import NamedTuple
 
 from llvmlite import ir
 
 from pipeline.fused.codegen.builder import INDEX, INT32, POINTER, KernelBuilder
-from pipeline.fused.codegen.native import Launch
+from pipeline.fused.codegen.native import Launch, api_address
 
+WORD = 8
 _PY_EQ = 2
+_MIXER = 0x1E3779B97F4A7C15
+_HEADER, _WATCH_COLUMNS, _ROW_COLUMNS = 5, 4, 6
 
 
-class Match(IntFlag):
-    """What may differ from the expected object, and whether the result is a reference that must be released."""
-
+class Match(IntEnum):
     IDENTITY = 0
     VALUE = 1
     TYPE = 2
-    IS_OWNED = 4
 
 
 class Comparison(NamedTuple):
@@ -30,46 +29,64 @@ class Comparison(NamedTuple):
     other: int
     expected: int
     match: Match = Match.IDENTITY
+    is_new_reference: bool = False
 
 
-def comparisons_launch(comparisons: Iterable[Comparison]) -> Launch:
-    """Return a kernel that fails at the first difference. It must be called with the GIL."""
-    rows = [number for name, *numbers in comparisons for number in (_address(name), *numbers)]
-    helpers = map(_address, ("PyObject_RichCompareBool", "Py_DecRef", "PyErr_Clear"))
-    return Launch("comparisons", _emit, [*helpers, object.__basicsize__ // 8 - 1, len(rows), *rows])
+class Watch(NamedTuple):
+    """Words of memory. The comparisons that they watch are made again only when their checksum has changed."""
+
+    address: int
+    words: int
 
 
-def _address(name: str, known: dict[str, int] = {}) -> int:  # noqa: B006
-    if name not in known:
-        known[name] = ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
-    return known[name]
+def comparisons_launch(groups: Iterable[tuple[Sequence[Watch], Sequence[Comparison]]]) -> Launch:
+    """Return a kernel that fails at the first difference. It needs the GIL. A group without watches is always checked."""
+    watches, rows = list[int](), list[int]()
+    for watched, comparisons in groups:
+        for address, words in watched or [(0, 0)]:
+            watches += address, words, 0, len(rows)
+        rows.append(len(comparisons) * _ROW_COLUMNS)
+        for name, *numbers in comparisons:
+            rows += api_address(name), *numbers
+    helpers = map(api_address, ("PyObject_RichCompareBool", "Py_DecRef", "PyErr_Clear"))
+    return Launch("comparisons", _emit, [*helpers, object.__basicsize__ // WORD - 1, len(watches), *watches, *rows])
 
 
 def _emit(kernel: KernelBuilder) -> None:
+    build, (*helpers, end) = kernel.build, (kernel.argument() for _ in range(_HEADER))
+    watches = kernel.element(kernel.arguments, INDEX(_HEADER), INDEX)
+    with kernel.counting(end, _WATCH_COLUMNS) as at:
+        watch, checksum = kernel.element(watches, at, INDEX), kernel.variable(INDEX(1))
+        address, words = kernel.read(watch, INDEX(0), POINTER), kernel.read(watch, INDEX(1), INDEX)
+        with kernel.counting(words) as word:
+            checksum.set(build.add(build.mul(checksum.get(), INDEX(_MIXER)), kernel.read(address, word, INDEX)))
+        with build.if_then(build.icmp_signed("!=", checksum.get(), kernel.read(watch, INDEX(2), INDEX)), likely=False):
+            group = kernel.element(watches, build.add(end, kernel.read(watch, INDEX(3), INDEX)), INDEX)
+            with kernel.counting(kernel.read(group, INDEX(0), INDEX), _ROW_COLUMNS) as row:
+                _compare(kernel, kernel.element(group, build.add(row, INDEX(1)), INDEX), *helpers)
+            with build.if_then(build.icmp_signed("!=", words, INDEX(0))):
+                build.store(checksum.get(), kernel.element(watch, INDEX(2), INDEX))
+
+
+def _compare(
+    kernel: KernelBuilder, row: ir.Value, equals: ir.Value, release: ir.Value, clear_error: ir.Value, type_at: ir.Value
+) -> None:
     build = kernel.build
-    compare, release, clear_error, type_at, end = (kernel.argument() for _ in range(5))
+    function, one, other, expected, match, is_new = (kernel.read(row, INDEX(at), INDEX) for at in range(_ROW_COLUMNS))
 
-    def has(match: ir.Value, flag: Match) -> ir.Value:
-        return build.icmp_signed("!=", build.and_(match, INDEX(int(flag))), INDEX(0))
+    def is_set(value: ir.Value) -> ir.Value:
+        return build.icmp_signed("!=", value, INDEX(0))
 
-    with kernel.counting(end, len(Comparison._fields)) as at:
-        row = kernel.element(kernel.arguments, build.add(at, INDEX(5)), INDEX)
-        function, one, other, expected, match = (kernel.read(row, INDEX(each), INDEX) for each in range(5))
-        found = kernel.call_address(function, INDEX, [one, other], [INDEX] * 2)
-        agrees, exists = (
-            kernel.variable(build.icmp_signed("==", found, expected)),
-            build.icmp_signed("!=", found, INDEX(0)),
-        )
-        with build.if_then(
-            build.and_(build.not_(agrees.get()), build.and_(exists, has(match, Match.VALUE | Match.TYPE)))
-        ):
-            kinds = [kernel.read(build.inttoptr(each, POINTER), type_at, INDEX) for each in (found, expected)]
-            agrees.set(build.icmp_signed("==", *kinds))
-            with build.if_then(build.and_(agrees.get(), has(match, Match.VALUE))):
-                is_equal = kernel.call_address(compare, INT32, [found, expected, INT32(_PY_EQ)], [INDEX, INDEX, INT32])
-                agrees.set(build.icmp_signed("==", is_equal, INT32(1)))
-        with build.if_then(has(match, Match.IS_OWNED)):
-            kernel.call_address(release, ir.VoidType(), [found], [INDEX])
-        with build.if_then(build.not_(agrees.get()), likely=False):
-            kernel.call_address(clear_error, ir.VoidType(), [], [])
-            build.ret(INDEX(1))
+    found = kernel.call_address(function, INDEX, [one, other], [INDEX] * 2)
+    agrees = kernel.variable(build.icmp_signed("==", found, expected))
+    with build.if_then(build.and_(build.not_(agrees.get()), build.and_(is_set(found), is_set(match)))):
+        kinds = [kernel.read(build.inttoptr(each, POINTER), type_at, INDEX) for each in (found, expected)]
+        agrees.set(build.icmp_signed("==", *kinds))
+        with build.if_then(build.and_(agrees.get(), build.icmp_signed("==", match, INDEX(int(Match.VALUE))))):
+            is_equal = kernel.call_address(equals, INT32, [found, expected, INT32(_PY_EQ)], [INDEX, INDEX, INT32])
+            agrees.set(build.icmp_signed("==", is_equal, INT32(1)))
+    with build.if_then(is_set(is_new)):
+        kernel.call_address(release, ir.VoidType(), [found], [INDEX])
+    with build.if_then(build.not_(agrees.get()), likely=False):
+        kernel.call_address(clear_error, ir.VoidType(), [], [])
+        build.ret(INDEX(1))

@@ -16,6 +16,10 @@ from pipeline.fused.codegen.builder import INDEX, POINTER, KernelBuilder
 from pipeline.fused.codegen.cache import cached
 from pipeline.fused.codegen.cpu import Cpu
 
+_METHOD_NAME, _NO_ARGS = ctypes.create_string_buffer(b"kernels"), 4
+_new_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
+    ("PyCFunction_NewEx", ctypes.pythonapi)
+)
 _lock = threading.Lock()
 _addresses: dict[tuple[Cpu, str], int] = {}
 
@@ -33,9 +37,32 @@ def native_call(launches: Sequence[Launch], cpu: Cpu, *, holds_gil: bool) -> Cal
     table = []
     for each in launches:
         table += [_address_of(each.key, each.emit, cpu), len(each.arguments), *each.arguments]
-    memory = np.array([len(table), *table], np.int64)
-    kind = (ctypes.PYFUNCTYPE if holds_gil else ctypes.CFUNCTYPE)(ctypes.c_int64, ctypes.c_void_p)
-    return partial(kind(_address_of("driver", _emit_driver, cpu)), memory.ctypes.data_as(ctypes.c_void_p))
+    memory, driver = np.array([len(table), *table], np.int64), _address_of("driver", _emit_driver, cpu)
+    if holds_gil:  # As a built-in function, it is called in a tenth of the time that ctypes takes.
+        head = np.array([driver, api_address("PyLong_FromLongLong")], np.int64)
+        call: Callable[[], int] = _new_function(_method(cpu), bytes(head) + bytes(memory), None)
+        return call
+    return partial(ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(driver), memory.ctypes.data_as(ctypes.c_void_p))
+
+
+@cache
+def api_address(name: str) -> int:
+    """Return the address of a function of Python's C API."""
+    return ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
+
+
+@cache
+def _method(cpu: Cpu) -> "ctypes.Array[ctypes.c_size_t]":
+    """Return the `PyMethodDef` of a function without arguments, whose `self` is a table as a bytes object."""
+    return (ctypes.c_size_t * 4)(ctypes.addressof(_METHOD_NAME), _address_of("method", _emit_method, cpu), _NO_ARGS, 0)
+
+
+def _emit_method(kernel: KernelBuilder) -> None:
+    table = kernel.element(kernel.arguments, INDEX(bytes.__basicsize__ - 1))
+    driver, to_python = (kernel.read(table, INDEX(at), INDEX) for at in range(2))
+    status = kernel.call_address(driver, INDEX, [kernel.element(table, INDEX(2), INDEX)], [POINTER])
+    kernel.build.ret(kernel.call_address(to_python, INDEX, [status], [INDEX]))
+    kernel.build.position_at_end(kernel.build.append_basic_block())
 
 
 def _emit_driver(kernel: KernelBuilder) -> None:

@@ -53,15 +53,13 @@ def _state_value(policy: Hooks, obs: Inputs, state: Tensor | None, mask: Tensor 
 
 
 @torch.no_grad()
-def _best_action(policy: Hooks, first: Tensor, others: Sequence[Tensor], mask: Tensor | None) -> object:
-    return _as_plain(policy.best_action([first, *others], mask))
+def _best_action(policy: Hooks, outputs: Sequence[Tensor], mask: Tensor | None) -> object:
+    return _as_plain(policy.best_action(outputs, mask))
 
 
 @torch.no_grad()
-def _explore(
-    policy: Hooks, first: Tensor, others: Sequence[Tensor], mask: Tensor | None, kwargs: dict[str, Any]
-) -> object:
-    return _as_plain(policy.explore([first, *others], mask, **kwargs))
+def _explore(policy: Hooks, outputs: Sequence[Tensor], mask: Tensor | None, kwargs: dict[str, Any]) -> object:
+    return _as_plain(policy.explore(outputs, mask, **kwargs))
 
 
 def _as_plain(chosen: object) -> object:

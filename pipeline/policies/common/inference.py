@@ -67,29 +67,23 @@ class Inference:
     ) -> Columns:
         return self._choose(policy, method, obs, policy.masks.for_acting(obs, mask), **kwargs)
 
-    def outputs(
-        self, policy: Hooks, obs: Tree, state: RNNState | None, draws: np.ndarray | None = None
-    ) -> tuple[Sequence[np.ndarray], np.ndarray | None]:
-        """Return the `actor_outputs` for the env's observations, and the next RNN state."""
-        if self.compiled_outputs is None:
-            found = self._run(policy, "actor_outputs", *self._inputs(policy, obs, state), draws)
-        else:
-            step = partial(actor_outputs, outputs_of=self.compiled_outputs)
-            found = self._eagerly(policy, step, *self._inputs(policy, obs, state), draws)
-        return (found[:-1], found[-1]) if policy.has_memory else (found, None)
+    def outputs(self, policy: Hooks, obs: Tree, state: RNNState | None) -> Sequence[np.ndarray]:
+        """Return the `actor_outputs` for the env's observations."""
+        found: list[np.ndarray] = self._run(policy, "actor_outputs", obs, state, None)
+        return found[:-1] if policy.has_memory else found
 
     def next_state(self, policy: Hooks, obs: Tree, state: RNNState) -> np.ndarray:
-        found: np.ndarray = self._run(policy, "next_state", *self._inputs(policy, obs, state))[0]
+        found: np.ndarray = self._run(policy, "next_state", obs, state)[0]
         return found
 
     def value(self, policy: Hooks, obs: Tree, state: RNNState | None, mask: np.ndarray | None) -> np.ndarray:
-        found: np.ndarray = self._run(policy, "state_value", *self._inputs(policy, obs, state), mask)[0]
+        found: np.ndarray = self._run(policy, "state_value", obs, state, mask)[0]
         return found
 
     def best_action(self, policy: Hooks, outputs: Sequence[Any], mask: Any) -> Any:
-        if hasattr(policy.best_action, "takes_arrays") or isinstance(outputs[0], Tensor):
-            return policy.best_action(outputs, mask)
-        return self._run(policy, "best_action", outputs[0], outputs[1:], mask)
+        if hasattr(choose := policy.best_action, "takes_arrays") or isinstance(outputs[0], Tensor):
+            return choose(outputs, mask)
+        return self._step(policy, "best_action", len(outputs[0]))(list(outputs), mask)
 
     def _choose(
         self,
@@ -101,18 +95,19 @@ class Inference:
         greedy: bool = False,
         **kwargs: Any,
     ) -> Columns:
-        if method == "collect" and not greedy:
-            if self._noise_size is None:
-                self._noise_size = noise_size(policy.model)
-            draws = policy.act_rng.standard_normal(self._noise_size, np.float32) if self._noise_size else None
-            outputs, next_state = self.outputs(policy, obs, state, draws)
-            if hasattr(explore := policy.explore, "takes_arrays"):
-                chosen = explore(outputs, mask, **kwargs)
-            else:
-                chosen = self._run(policy, "explore", outputs[0], outputs[1:], mask, kwargs)
-        else:
-            outputs, next_state = self.outputs(policy, obs, state)
+        explores, draws = method == "collect" and not greedy, None
+        if self._noise_size is None:
+            self._noise_size = noise_size(policy.model)
+        if self._noise_size and explores:
+            draws = policy.act_rng.standard_normal(self._noise_size, np.float32)
+        outputs = self._run(policy, "actor_outputs", obs, state, draws)
+        next_state = outputs.pop() if policy.has_memory else None
+        if not explores:
             chosen = self.best_action(policy, outputs, mask)
+        elif hasattr(explore := policy.explore, "takes_arrays"):
+            chosen = explore(outputs, mask, **kwargs)
+        else:
+            chosen = self._step(policy, "explore", len(outputs[0]))(outputs, mask, kwargs)
         columns = chosen if type(chosen) is dict else {"action": chosen}
         if policy.records_distribution and method == "collect":
             distribution = policy.distribution
@@ -126,20 +121,22 @@ class Inference:
             columns["next_state"] = next_state
         return columns
 
-    def _inputs(self, policy: Hooks, obs: Tree, state: RNNState | None) -> tuple[Tree, Tree]:
-        to_model = policy.connectors.env_to_model
-        obs = to_model.array("obs", obs) if to_model.active_stages else obs
-        if not policy.has_memory:
-            return obs, None
-        return obs, policy.initial_state(row_count(obs)) if state is None else to_arrays(state)
+    def _run(self, policy: Hooks, name: str, obs: Tree, state: Tree, *others: object) -> Any:
+        """Run one of the `STEPS` that take the env's observations and the RNN state."""
+        if (to_model := policy.connectors.env_to_model).active_stages:
+            obs = to_model.array("obs", obs)
+        rows = row_count(obs) if type(obs) is dict else len(obs)
+        if policy.has_memory:
+            return self._step(policy, name, rows)(obs, policy.initial_state(rows) if state is None else state, *others)
+        return self._step(policy, name, rows)(obs, None, *others)
 
-    def _run(self, policy: Hooks, name: str, first: Tree, *others: object) -> Any:
-        """Run one of the `STEPS` on arrays. Each number of rows needs a capture, so unusual ones run eagerly."""
-        if policy.fast_path:
-            rows = len(first) if type(first) is np.ndarray else row_count(first)
-            if rows <= _FEW_ROWS or rows % _FEW_ROWS == 0 or rows in self._usual_rows:
-                return policy.fast_path[name](first, *others)
-        return self._eagerly(policy, STEPS[name], first, *others)
+    def _step(self, policy: Hooks, name: str, rows: int) -> Callable[..., Any]:
+        """Return one of the `STEPS` on arrays. Each number of rows needs a capture, so unusual ones run eagerly."""
+        if self.compiled_outputs is not None and name == "actor_outputs":
+            return partial(self._eagerly, policy, partial(actor_outputs, outputs_of=self.compiled_outputs))
+        if policy.fast_path and (rows <= _FEW_ROWS or rows % _FEW_ROWS == 0 or rows in self._usual_rows):
+            return policy.fast_path[name]
+        return partial(self._eagerly, policy, STEPS[name])
 
     def _eagerly(self, policy: Hooks, step: Callable[..., Any], *args: object) -> Any:
         with at_precision(self._is_in_bfloat16):

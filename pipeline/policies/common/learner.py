@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.config.validated import Config
-from pipeline.data.batch import Batch, to_device, to_dict
+from pipeline.data.batch import Batch, to_device
 from pipeline.data.trees import Columns
 from pipeline.kernel.errors import ConfigError, TrainingError, UsageError, log
 from pipeline.models.gradient_steps import GradientSteps, as_numbers, detached, raise_for
@@ -62,11 +62,11 @@ class Learner:
 
     def learn_from_sample(self, policy: Hooks, batch: Batch) -> dict[str, Any]:
         sample = ReplayBatch(policy, batch)
-        found, failure = self._updated(policy, to_dict(sample.rows), sample.count, None)
+        found, failure = self._updated(policy, sample.columns, sample.count, None)
         errors = found.pop("td_error", None)
         (metrics,) = as_numbers([found], failure)
         self._count_update(policy)
-        return metrics | sample.feedback(errors)
+        return metrics if errors is None else metrics | sample.feedback(errors)
 
     def learn_from_rollout(self, policy: Hooks, batch: Batch) -> list[dict[str, Any]]:
         """Make `epochs` passes over the rollout, in shuffled minibatches of even size."""

@@ -1,6 +1,7 @@
 """Says which path a policy's steps take, and why."""
 
 import copy
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
@@ -53,7 +54,7 @@ def taken_paths(policy: Hooks) -> Iterator[str]:
     elif policy.learners:
         yield f"update: {Path(False, _SHARED)}"
     for name, function in policy.fast_path.items():
-        for reason, calls in function.calls.most_common():
+        for reason, calls in Counter(function.calls).most_common():
             yield f"{name}, {calls:,} calls: {_path(policy, name, reason)}"
 
 

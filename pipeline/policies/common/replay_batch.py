@@ -4,12 +4,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline.data.batch import Batch, column_names
+from pipeline.data.batch import Batch, column_names, to_dict
+from pipeline.data.trees import row_count
 from pipeline.kernel.errors import UsageError
 from pipeline.models.encoders import recurrent_encoder_of
-from pipeline.models.losses import row_weights
+from pipeline.models.losses import WEIGHT_COLUMNS
 from pipeline.policies.common.hooks import Hooks
 from pipeline.policies.common.sequences import as_sequences, sequence_errors, unrolled
+from pipeline.policies.masks import MASK_COLUMNS
+
+_SPECIAL_COLUMNS = frozenset({"learning_mask", *MASK_COLUMNS})
 
 
 def learner_rows(policy: Hooks, batch: Batch | list[Batch]) -> Batch:
@@ -23,26 +27,33 @@ def learner_rows(policy: Hooks, batch: Batch | list[Batch]) -> Batch:
 
 
 class ReplayBatch:
-    """The `rows` of a sample that this learner trains on, and the `weight` of each in the loss.
+    """The `columns` of a sample that this learner trains on, which have `count` rows.
 
     A recurrent policy's sample consists of sequences.
     """
 
+    _learning_mask: Tensor | None = None
+
     def __init__(self, policy: Hooks, sample: Batch) -> None:
-        self._learners, self._learning_mask = policy.learners, None
+        self._learners = policy.learners
+        columns = to_dict(sample) if type(sample) is Batch else {}
+        is_plain = policy.learners is None and not (policy.has_memory or policy.masks.is_in_obs)
+        if columns and is_plain and _SPECIAL_COLUMNS.isdisjoint(columns) and policy.fast_path:
+            self.columns = policy.connectors.learner.apply(columns)  # What follows would only wrap and unwrap them.
+            self.count = row_count(self.columns)
+            return
         whole = learner_rows(policy, as_single_steps(sample))
         whole = as_sequences(whole) if policy.has_memory else whole
         self._length = len(whole)
-        self.rows = whole if policy.learners is None else whole[policy.learners.own_rows(self._length)]
+        rows = whole if policy.learners is None else whole[policy.learners.own_rows(self._length)]
         if policy.has_memory:
-            state_size, self._learning_mask = recurrent_encoder_of(policy.model).state_size, self.rows.learning_mask
-            self.rows = unrolled(self.rows, state_size, policy.settings.get("nstep", 1), policy.settings.gamma)
-        self.count = len(self.rows.reward) if policy.has_memory else len(self.rows)
-        self.weight = row_weights(self.rows)
+            state_size, self._learning_mask = recurrent_encoder_of(policy.model).state_size, rows.learning_mask
+            rows = unrolled(rows, state_size, policy.settings.get("nstep", 1), policy.settings.gamma)
+        self.columns, self.count = to_dict(rows), len(rows.reward) if policy.has_memory else len(rows)
 
     def feedback(self, errors: Tensor | np.ndarray | None) -> dict[str, np.ndarray]:
-        """Turn the errors of `rows` into the metric `td_error` for each row of the whole sample, if it is weighted."""
-        if self.weight is None or errors is None:
+        """Turn the errors of the rows into the metric `td_error` for each row of the whole sample, if it is weighted."""
+        if errors is None or WEIGHT_COLUMNS.isdisjoint(self.columns):
             return {}
         errors = torch.as_tensor(errors)
         if errors.shape != (self.count,):

@@ -52,7 +52,7 @@ def training_rows(policy: Hooks, inference: Inference, batch: Batch) -> Batch:
 def present_outputs(policy: Hooks, inference: Inference, batch: Batch) -> list[Tensor]:
     """Compute the `actor_outputs` of each row with the present weights, from its recorded RNN state."""
     state = to_arrays(batch.state) if policy.has_memory and "state" in batch else None
-    outputs, _ = inference.outputs(policy, to_arrays(batch.obs), state)
+    outputs = inference.outputs(policy, to_arrays(batch.obs), state)
     return [torch.from_numpy(output).to(policy.device) for output in outputs]
 
 

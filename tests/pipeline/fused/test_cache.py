@@ -1,5 +1,6 @@
 """The kernels on disk."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from pipeline.fused.function import FusedFunction
 from tests.support.fusing import normal
 from tests.support.helpers import ROOT
 
+LOADED = []  # What was loaded must outlive the functions that point to it.
 PROGRAM = """
 import numpy as np, torch
 from pipeline.fused.function import FusedFunction
@@ -27,17 +29,16 @@ def compiled(monkeypatch):
     monkeypatch.setenv("RLPIPE_CACHE_DIR", str(Path("cache").resolve()))
     built, build = [], native._compiled
     monkeypatch.setattr(native, "_compiled", lambda *args: built.append(args) or build(*args))
-    engines = []  # Kernels die with their engine.
+    loaders = {name: getattr(native, name).__wrapped__ for name in ("_engine", "_method")}
 
     def run():
-        engines.append(native._engine.__wrapped__())
-        monkeypatch.setattr(native, "_engine", lambda: engines[-1])
-        native._engine.__wrapped__ = make_engine
+        for name, loader in loaders.items():
+            monkeypatch.setattr(native, name, functools.cache(loader))
+            LOADED.append(getattr(native, name))
         monkeypatch.setattr(native, "_addresses", {})
         built.clear()
         return FusedFunction(lambda x: (x @ x.t()).tanh().sum())(normal(40, 40)), len(built)
 
-    make_engine = native._engine.__wrapped__
     return run
 
 

@@ -19,8 +19,11 @@ import pytest
 import torch
 from torch import nn
 
+from pipeline.fused.capture import watches
+from pipeline.fused.codegen import native
 from pipeline.fused.function import FusedFunction
 from tests.support.fusing import close, eagerly, normal
+from tests.support.helpers import long_case
 
 SCALE = 1.0
 
@@ -280,6 +283,8 @@ CHANGES = {
     "appended": lambda each: each.net.append(nn.Softplus()),
     "frozen": lambda each: each.net[0].requires_grad_(False),
     "data": lambda each: setattr(each.net[0].bias, "data", torch.ones(8)),
+    "transposed": lambda each: setattr(each.net[0].weight, "data", each.net[0].weight.data.view(3, 8).t()),
+    "swapped": lambda each: torch.utils.swap_tensors(each.net[0].bias, nn.Parameter(torch.ones(8))),
     "shared memory": lambda each: each.net.share_memory(),
     "parametrized": lambda each: nn.utils.parametrize.register_parametrization(each.net[0], "bias", nn.Tanh()),
     "state dict": lambda each: each.net.load_state_dict(Learner().net.state_dict()),
@@ -288,8 +293,21 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_change_in_mid_run_is_compiled_anew(change):
+@pytest.mark.parametrize("has_watches", [True, long_case(False)])
+def test_a_change_in_mid_run_is_compiled_anew(change, has_watches, monkeypatch):
+    if not has_watches:
+        monkeypatch.setattr(watches, "_has_versions", lambda: False)
+        monkeypatch.setattr(watches, "_tensor_fields", lambda: None)
     assert compare(change=lambda learner, step: step == 3 and CHANGES[change](learner)).calls == {None: 5}
+
+
+def test_a_change_by_code_that_python_has_specialised_is_noticed():
+    def change(learner, step):
+        global SCALE
+        for _ in range(100):
+            learner.flag, SCALE = step % 2 == 0, 1 + step // 2
+
+    assert compare(lambda self, y: y * SCALE if self.flag else y, change).calls == {None: 5}
 
 
 def test_a_hook_for_all_modules_is_heeded_while_it_is_there():
@@ -367,8 +385,6 @@ def test_a_step_whose_state_keeps_changing_pauses_the_captures_and_a_resumed_one
 
 
 def test_changing_row_counts_share_their_kernels_and_rare_shapes_can_run_eagerly():
-    from pipeline.fused.codegen import native
-
     compare(rows=lambda step: 17 + step, steps=15)
     kernels = len(native._addresses)
     assert compare(rows=lambda step: 65 + step, steps=15).calls == {None: 15}

@@ -72,7 +72,7 @@ def test_replayed_sequences_with_burn_in_give_the_values_seen_when_acting(kind):
     [ctx] = collected(cfg, policy, steps=1)
     buffer.extend(ctx.trajectories, ctx.trajectory_end_idx)
     sample = buffer.sample(40)
-    rows, counted = ReplayBatch(policy, sample).rows, sample[sample.learning_mask]
+    rows, counted = Batch(ReplayBatch(policy, sample).columns), sample[sample.learning_mask]
     after = policy.next_state(counted.obs, counted.state)
     with torch.no_grad():
         torch.testing.assert_close(policy.model(rows.obs).amax(1), policy.value(counted.obs, counted.state))
