@@ -10,32 +10,24 @@ from torch import Tensor
 from pipeline.fused.ir.expressions import DTYPES
 
 Leaf = np.ndarray | float
-_ARRAY = np.ndarray
 
 
 def split(args: Iterable[Any], signature: list[object], leaves: list[Leaf]) -> str | None:
-    """Sort arguments into what a program is specific to, and the arrays and floats that it takes at each call.
+    """Sort arguments into what a program is specific to, and the arrays and numbers that it takes at each call.
 
     Return what is wrong with one that no program can take.
     """
     for each in args:
         kind = type(each)
-        if kind is _ARRAY:
-            signature += each.shape, each.dtype
+        if kind in (np.ndarray, float, int):
+            signature += (each.shape, each.dtype) if kind is np.ndarray else (kind,)
             leaves.append(each)
-        elif each is None:
-            signature.append(None)
-        elif kind is float:
-            signature.append(kind)
-            leaves.append(each)
-        elif kind is dict or kind is tuple or kind is list:
+        elif kind in (dict, tuple, list):
             signature += kind, tuple(each) if kind is dict else len(each)
-            if each and (obstacle := split(each.values() if kind is dict else each, signature, leaves)):
+            if obstacle := split(each.values() if kind is dict else each, signature, leaves):
                 return obstacle
-        elif kind in (bool, int, str):
+        elif each is None or kind in (bool, str):
             signature += kind, each
-        elif kind is Tensor and each.dtype in DTYPES and each.is_cpu and not each.requires_grad:
-            split([each.numpy()], signature, leaves)
         else:
             return f"it is given a {kind.__name__} that is no plain array or number"
     return None
@@ -47,6 +39,14 @@ def map_leaves(function: Callable[[Any], object], tree: object) -> Any:
     if type(tree) is list or type(tree) is tuple:
         return type(tree)(map_leaves(function, each) for each in tree)
     return function(tree)
+
+
+def as_argument(value: object) -> object:
+    """Turn a plain tensor into an array that shares its memory, and a NumPy number into Python's."""
+    if isinstance(value, np.number | np.bool_):
+        return value.item()
+    is_plain = type(value) is Tensor and value.dtype in DTYPES and value.is_cpu and value.layout == torch.strided
+    return value.numpy() if is_plain and not value.requires_grad else value  # type: ignore[attr-defined]
 
 
 def as_tensor(value: object) -> object:

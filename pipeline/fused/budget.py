@@ -6,14 +6,12 @@ from typing import TypedDict
 _COST = 100  # Of a capture, in calls.
 _MOST_DEBT = 8 * _COST
 _PAUSE = 5_000
-_FREE_CAPTURES = 6
 _FREE_SHAPES, _MOST_SHAPES, _MOST_COUNTED = 8, 64, 2_048
 _SIGHTINGS = 30
 
 
 class BudgetState(TypedDict):
-    debt: int
-    pause: int
+    debts: list[int]
     cause: str
     shapes: list[int]
     sightings: list[list[int]]
@@ -28,14 +26,14 @@ class Budget:
     """
 
     def __init__(self) -> None:
-        self.debt = self.pause = 0
+        self.debt = self.pause = self.since_charge = 0
         self.cause = ""
         self._shapes: list[int] = []
         self._sightings = Counter[int]()
 
     @property
     def has_history(self) -> bool:
-        return bool(self.cause or self._shapes)
+        return bool(self.debt or self._shapes)
 
     def admits(self, signature: int) -> bool:
         """Tell whether to compile for these shapes: the first few at once, and others when they have come often."""
@@ -50,27 +48,30 @@ class Budget:
         return True
 
     def pay(self) -> str | None:
-        """Count a call, and return why it must run eagerly, if it must."""
+        """Count a call while there is a debt, and return why it must run eagerly, if it must."""
+        self.since_charge += 1
         if self.pause:
             self.pause -= 1
             return self.cause
         self.debt -= 1
         return None
 
-    def charge(self, earlier_captures: int, cause: str) -> None:
-        """Count a capture for shapes that have had so many before."""
-        if self.cause or earlier_captures >= _FREE_CAPTURES:
-            self.debt, self.cause = self.debt + _COST, cause
+    def charge(self, cause: str | None) -> None:
+        """Count a capture that this has caused. Right after another, it counts even without a known cause.
+
+        So does the first capture of a resumed run, where an unbroken one would have found the cause.
+        """
+        if cause or (self.debt and self.since_charge == 1):
+            self.debt, self.cause, self.since_charge = self.debt + _COST, cause or self.cause, 0
         if self.debt > _MOST_DEBT:
-            self.debt, self.pause = _MOST_DEBT - _COST, _PAUSE
+            self.debt, self.pause, self.since_charge = _MOST_DEBT - _COST, _PAUSE, -_PAUSE
 
     def state_dict(self) -> BudgetState:
+        debts = [self.debt, self.pause, self.since_charge] if self.debt else [0, 0, 0]
         sightings = [list(each) for each in self._sightings.items()]
-        return BudgetState(
-            debt=self.debt, pause=self.pause, cause=self.cause, shapes=[*self._shapes], sightings=sightings
-        )
+        return BudgetState(debts=debts, cause=self.cause * bool(self.debt), shapes=[*self._shapes], sightings=sightings)
 
     def load_state_dict(self, state: BudgetState | None) -> None:
         state = state or Budget().state_dict()
-        self.debt, self.pause, self.cause = state["debt"], state["pause"], state["cause"]
+        (self.debt, self.pause, self.since_charge), self.cause = state["debts"], state["cause"]
         self._shapes, self._sightings = [*state["shapes"]], Counter(dict(state["sightings"]))  # type: ignore[arg-type]

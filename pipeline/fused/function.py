@@ -3,17 +3,19 @@
 import gc
 import threading
 import zlib
-from collections import Counter, defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
-from pipeline.fused.arguments import Leaf, as_array, as_tensor, map_leaves, split
+from pipeline.fused.arguments import Leaf, as_argument, as_array, as_tensor, map_leaves, split
 from pipeline.fused.bfloat16 import Bfloat16Products
 from pipeline.fused.budget import Budget, BudgetState
 from pipeline.fused.capture.recording import GradHomes, Recording
-from pipeline.fused.capture.trial import Trial
-from pipeline.fused.program import FAILED, Program, Variant
+from pipeline.fused.capture.trial import GRADIENT, Trial
+from pipeline.fused.entry import FAILED, MISSED, Entry
+from pipeline.fused.program import Program, Refusal
 
 Signature = tuple[object, ...]
 _MOST_VARIANTS, _MOST_SIGNATURES = 8, 512
@@ -25,14 +27,15 @@ class FusedFunction:
     Args:
         function: The step. It takes and returns tensors and plain values, also in dicts, lists and tuples.
         varying: Names of attributes, globals and dict keys whose numbers will change. Others are found as they do.
-        surroundings: A block to run in, except for compiled calls that draw no random numbers.
+        prepare: It is called before each run of the step's own code.
+        random_stream: A block around each call that may draw from torch's generator.
         limits_shapes: Whether shapes that are rare run eagerly, as suits a step that takes long to capture.
         bfloat16: Whether to compute large products in bfloat16.
 
     Attributes:
         reason: Why the last call ran eagerly, or None if it did not.
         calls: How many calls were compiled, under None, and how many ran eagerly for each reason.
-        program: The last one that was compiled.
+        program: The last one that ran.
     """
 
     def __init__(
@@ -40,39 +43,33 @@ class FusedFunction:
         function: Callable[..., object],
         *,
         varying: Iterable[str] = (),
-        surroundings: Callable[[], AbstractContextManager[object]] = nullcontext,
+        prepare: Callable[[], None] = lambda: None,
+        random_stream: Callable[[], AbstractContextManager[object]] = nullcontext,
         limits_shapes: bool = False,
         bfloat16: bool = False,
     ) -> None:
-        self._function, self._varying, self._surroundings = function, set[object](varying), surroundings
+        self._function, self._varying = function, set[object](varying)
+        self._prepare, self._random_stream = prepare, random_stream
         self._limits_shapes, self._bfloat16 = limits_shapes, bfloat16
         self.budget, self.calls = Budget(), defaultdict[str | None, int](int)
         self.reason: str | None = None
         self.program: Program | None = None
-        self._variants: dict[Signature, list[Variant]] = {}
-        self._latest_parts: list[object] | None = None
-        self._latest_variants: list[Variant] = []
-        self._captures, self._grad_homes = Counter[Signature](), GradHomes()
+        self._variants: dict[Signature, list[Program | Refusal]] = {}
+        self._latest: Entry = _missed
+        self._recent = deque[Program](maxlen=3)
+        self._grad_homes = GradHomes()
         self._lock = threading.RLock()  # A program has one set of buffers.
 
     def __call__(self, *args: object) -> Any:
-        parts: list[object] = []
-        leaves: list[Leaf] = []
-        obstacle, budget = split(args, parts, leaves), self.budget
         with self._lock:
-            if budget.debt:
-                obstacle = budget.pay() or obstacle
-            if obstacle:
-                return self._eagerly(args, obstacle)
-            if parts != self._latest_parts:  # Comparing is quicker than hashing.
-                self._latest_parts, self._latest_variants = parts, self._variants.get(tuple(parts), [])
-            for variant in (variants := self._latest_variants):
-                if variant.holds(leaves):
-                    if variant is not variants[0]:
-                        variants.sort(key=lambda each: each is not variant)
-                    return self._run(variant, args, leaves)
-            self._latest_parts = None
-            return self._capture(tuple(parts), args, leaves)
+            if self.budget.debt and (cause := self.budget.pay()):
+                return self._eagerly(args, cause)
+            if (result := self._latest(args)) is MISSED:
+                return self._look_up(args)
+            if result is FAILED:
+                return self._after_failure(args)
+            self.calls[None] += 1
+            return result
 
     def is_settled(self) -> bool:
         """Tell whether a call like the last would take the same path, since nothing that it read has changed."""
@@ -83,25 +80,50 @@ class FusedFunction:
         """Decide from now on as the function did whose budget had this state."""
         self.budget.load_state_dict(state)
         if self._limits_shapes:
-            self._variants, self._latest_parts = {}, None
+            self._variants, self._latest = {}, _missed
+            self._recent.clear()
 
-    def _run(self, variant: Variant, args: Sequence[object], leaves: Sequence[Leaf]) -> object:
-        if type(variant) is not Program:
-            return self._eagerly(args, variant.reason)
-        if variant.is_random:
-            with self._surroundings():
-                result = variant(leaves)
-        else:
-            result = variant(leaves)
+    def _look_up(self, given: Sequence[object]) -> object:
+        for program in self._recent:  # Calls often take turns between a few.
+            if program is not self.program and (result := self._attempt(program, given, ())) is not MISSED:
+                return result
+        args = map_leaves(as_argument, given)
+        parts, leaves = list[object](), list[Leaf]()
+        if obstacle := split(args, parts, leaves):
+            return self._eagerly(given, obstacle)
+        for variant in self._variants.get(signature := tuple(parts), ()):
+            if (result := self._attempt(variant, args, leaves)) is not MISSED:
+                return result
+        return self._capture(signature, args, leaves)
+
+    def _attempt(self, variant: Program | Refusal, args: Sequence[object], leaves: Sequence[Leaf]) -> object:
+        if isinstance(variant, Refusal):
+            return self._eagerly(args, variant.reason) if variant.holds(leaves) else MISSED
+        entry = partial(self._on_random_stream, variant.entry) if variant.executable.is_random else variant.entry
+        if (result := entry(args)) is not MISSED:
+            self._note(None)
+            self._latest, self.program = entry, variant
+            if variant not in self._recent:
+                self._recent.append(variant)
         if result is FAILED:
-            return self._eagerly(args, "an index or an assertion was wrong")
-        self.reason = None
-        self.calls[None] += 1
+            self.calls[None] -= 1
+            return self._after_failure(args)
         return result
+
+    def _on_random_stream(self, entry: Entry, args: Sequence[object]) -> object:
+        with self._random_stream():
+            return entry(args)
+
+    def _after_failure(self, args: Sequence[object]) -> object:
+        """Undo the call, and have torch raise the error."""
+        assert self.program is not None
+        self.program.executable.undo()
+        return self._eagerly(args, "an index or an assertion was wrong")
 
     def _eagerly(self, args: Sequence[object], reason: str | None) -> object:
         self._note(reason)
-        with self._surroundings(), self._precision():
+        self._prepare()
+        with self._random_stream(), self._precision():
             return map_leaves(as_array, self._function(*map_leaves(as_tensor, args)))
 
     def _capture(self, signature: Signature, args: Sequence[object], leaves: Sequence[Leaf]) -> object:
@@ -109,53 +131,65 @@ class FusedFunction:
             return self._eagerly(args, "the shapes of its inputs keep changing")
         variants = self._variants.setdefault(signature, [])
         cause = self._learn_from_miss(variants)
-        with self._surroundings(), _without_gc():
+        self._prepare()
+        with self._random_stream(), _without_gc():
             trial = Trial(self._function)
             with self._precision():
                 result = trial.run(map_leaves(as_tensor, args))
-            variant = Variant(trial.guards, (), trial.problem) if trial.problem else self._compiled(trial, args)
+            variant = Refusal(trial.guards, (), trial.problem) if trial.problem else self._compiled(trial, args)
         variants[:] = [variant, *variants[: _MOST_VARIANTS - 1]]
         if len(self._variants) > _MOST_SIGNATURES:
             del self._variants[next(iter(self._variants))]
-        if cause:
-            self.budget.charge(self._captures[signature], variant.reason or cause)
-            self._captures[signature] += 1
+        self.budget.charge(cause and (variant.reason or cause))
         if not trial.problem:
-            return self._run(variant, args, leaves)
+            result = self._attempt(variant, args, leaves)
+            # Another thread may have changed what it reads.
+            return self._eagerly(args, "what it reads changed while it was captured") if result is MISSED else result
         self._note(trial.problem)
         return map_leaves(as_array, result)
 
-    def _compiled(self, trial: Trial, args: Sequence[object]) -> Variant:
+    def _compiled(self, trial: Trial, args: Sequence[object]) -> Program | Refusal:
         trial.undo()
         trial.guards.let_vary(self._varying)
         recording = Recording(self._function, args, trial, self._grad_homes, uses_symbols=True)
         if recording.has_diverged:
             recording = Recording(self._function, args, trial, self._grad_homes, uses_symbols=False)
         if recording.problem:
-            return Variant(trial.guards, recording.conditions, recording.problem)
-        self.program = Program(trial.guards, recording, bfloat16=self._bfloat16)
-        return self.program
+            return Refusal(trial.guards, recording.conditions, recording.problem, recording.pinned_at)
+        return Program(args, trial.guards, recording, bfloat16=self._bfloat16)
 
-    def _learn_from_miss(self, variants: list[Variant]) -> str | None:
-        """Let the numbers that have changed vary from now on. If that is not all, return what else has changed."""
+    def _learn_from_miss(self, variants: list[Program | Refusal]) -> str | None:
+        """Let the numbers that have changed vary from now on. Return what else may go on causing captures."""
         if not variants:
             return None
-        guards = variants[0].guards
+        guards, pinned_at = variants[0].guards, variants[0].pinned_at
         changed = guards.changed_entries()
         new = {each.key for each in changed if each.can_vary} - self._varying
         self._varying |= new
-        others = [*(each.label for each in changed if not each.can_vary), *guards.other_changes()]
-        if new and not others:
+        others = [each.label for each in changed if not each.can_vary]
+        others += [label for label in guards.other_changes() if label != GRADIENT]
+        if variants[0].reason and (changed or others):
+            return variants[0].reason
+        if others:
+            return f"{others[0]} keeps changing"
+        if new:
             del variants[0]
-            return None
-        return f"{others[0]} keeps changing" if others else "it needs the plain value of a number that keeps changing"
+        elif pinned_at is not None or len(variants) == _MOST_VARIANTS:
+            return (
+                f"it needs the value of a number that keeps changing{pinned_at or ''}: pass the result as an argument"
+            )
+        return None
 
     def _precision(self) -> AbstractContextManager[object]:
         return Bfloat16Products() if self._bfloat16 else nullcontext()
 
     def _note(self, reason: str | None) -> None:
-        self.reason = reason
+        self.reason, self._latest = reason, _missed
         self.calls[reason] += 1
+
+
+def _missed(args: Sequence[object]) -> object:
+    return MISSED
 
 
 @contextmanager

@@ -24,5 +24,5 @@ def have_same_calls(trial: Sequence[Call], recording: Sequence[Call]) -> bool:
 
 def _spelled(number: object) -> str | None:
     if not isinstance(number, Varying):
-        return repr(number)
-    return None if isinstance(number.node.source, Tensor) else repr(number.node.value)
+        return repr(float(number))  # type: ignore[arg-type]
+    return None if isinstance(number.node.source, Tensor) else repr(float(number.node.value))

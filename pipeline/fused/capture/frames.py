@@ -9,12 +9,12 @@ from pipeline.fused.capture.bytecode import raises_on_one_side
 _LIBRARIES = frozenset(
     {"torch", "numpy", "treevalue", "easydict", "typing_extensions", "sympy", *sys.stdlib_module_names}
 )
-_OURS = "pipeline.fused."
+COMPILER = "pipeline.fused."
 
 
 def is_library(module: str) -> bool:
     """Tell whether a module is taken to keep no state that a step depends on, and to stay as it is."""
-    return module.partition(".")[0] in _LIBRARIES or module.startswith(_OURS)
+    return module.partition(".")[0] in _LIBRARIES or module.startswith(COMPILER)
 
 
 def module_of(frame: FrameType) -> str:
@@ -29,7 +29,9 @@ def place(frame: FrameType | None = None) -> str:
 
 def is_asserting() -> bool:
     """Tell whether the code that called torch tests a truth value only to raise, as an `assert` does."""
-    frame = next(each for each in _outward(None) if not module_of(each).startswith((_OURS, "torch._ops", "contextlib")))
+    frame = next(
+        each for each in _outward(None) if not module_of(each).startswith((COMPILER, "torch._ops", "contextlib"))
+    )
     return raises_on_one_side(frame.f_code, frame.f_lasti)
 
 

@@ -31,6 +31,13 @@ class Entry(NamedTuple):
     def present(self) -> object:
         return dict.get(self.table, self.key, _ABSENT)
 
+    def holds(self, value: object) -> bool:
+        return _is_same(self.present(), value)
+
+    def assign(self, value: object) -> None:
+        if not self.is_of_class:
+            dict.__setitem__(self.table, self.key, value)
+
 
 class Probe(NamedTuple):
     """The result of a call. It is compared by value if it `is_made_anew` each time."""
@@ -76,7 +83,7 @@ class Guards:
         self.varying = [each for each in self.entries if each.can_vary and each.key in names]
 
     def changed_entries(self) -> list[Entry]:
-        return [each for each in self.entries if not _is_same(each.present(), each.value)]
+        return [each for each in self.entries if not each.holds(each.value)]
 
     def other_changes(self, *, with_brief: bool = False) -> Iterator[str]:
         """Name what has changed besides the entries."""
@@ -119,4 +126,4 @@ def _match_for(value: object) -> Match:
 
 
 def _is_same(now: object, then: object) -> bool:
-    return now is then or (type(now) is type(then) and isinstance(then, _BY_VALUE) and now == then)
+    return now is then or (type(now) is type(then) and issubclass(type(then), _BY_VALUE) and now == then)

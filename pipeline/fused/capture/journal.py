@@ -44,8 +44,8 @@ class Journal(Mode):
             if tensor.layout == torch.strided and (key := identity(tensor)) not in self._handled:
                 self._handled.add(key)
                 self._storages.append((tensor.untyped_storage(), tensor.untyped_storage().clone()))
-        if isinstance(generator := kwargs.get("generator"), torch.Generator):
-            self._generators.append((generator, generator.get_state()))
+        generators = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Generator)]
+        self._generators += [(each, each.get_state()) for each in generators]
         result = op(*args, **kwargs)
         if not op.is_view:
             given = set(map(identity, tensors_in([args, list(kwargs.values())])))

@@ -38,7 +38,7 @@ from torch import Tensor
 
 from pipeline.fused.capture import watches
 from pipeline.fused.capture.bytecode import computes_code, computes_names
-from pipeline.fused.capture.frames import is_library, module_of
+from pipeline.fused.capture.frames import COMPILER, is_library, module_of
 from pipeline.fused.capture.guards import Entry, Guards
 
 _UNCHANGING = (
@@ -108,7 +108,7 @@ class Reads:
         self._walk()
 
     def _is_wanted(self, name: object) -> bool:
-        return name in self._names or (self._follows_all and not str(name).startswith("_"))
+        return name in self._names or (self._follows_all and not str(name).startswith("__"))
 
     def _learn(self, names: Iterable[object]) -> None:
         for name in names:
@@ -138,6 +138,8 @@ class Reads:
             self.tensors[id(value)] = value
             if vars(value):
                 self._open_attributes(vars(value), label)
+        elif kind.__module__.startswith(COMPILER):
+            return
         elif isinstance(value, ModuleType):
             if not is_library(value.__name__):
                 guards.add_probe(_count_names, vars(value), label=f"a global of {value.__name__}", briefly=True)

@@ -31,6 +31,7 @@ class Recorder(Journal):
     Attributes:
         conditions: Each gives its value whenever the statements are right.
         feeds: Each number that must be computed before a call, with the place to write it to.
+        pinned_at: The first line that has needed a changing number's plain value.
         problem: Why the statements can't stand in for the step, if so.
     """
 
@@ -41,6 +42,7 @@ class Recorder(Journal):
         self.conditions: list[tuple[Evaluate, object]] = []
         self.feeds: dict[Symbol, View] = {}
         self.problem: str | None = None
+        self.pinned_at: str | None = None
         self._guarded = set(map(identity, tensors_in(list(guarded))))
         self._buffers: dict[StorageWeakRef, Buffer] = {}
 
@@ -61,14 +63,16 @@ class Recorder(Journal):
         buffer.nbytes = max(buffer.nbytes, tensor.untyped_storage().nbytes())
         return View(buffer, tensor.dtype, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
 
-    def refuse(self, problem: str) -> None:
-        self.problem = self.problem or problem + place()
+    def refuse(self, problem: str, *, is_here: bool = True) -> None:
+        self.problem = self.problem or problem + (place() if is_here else "")
 
     def require(self, symbol: Symbol) -> None:
         if isinstance(symbol.source, Tensor):
             self.refuse("it uses a tensor's value in Python")
         else:
             self.conditions.append((symbol.source, symbol.value))
+            if not symbol.is_bool():
+                self.pinned_at = self.pinned_at or place()
 
     def computed(self, function: Callable[..., Any], operands: Sequence[object]) -> Tensor:
         with torch._C.DisableTorchFunction():

@@ -15,7 +15,7 @@ from pipeline.fused.capture.recorder import Recorder, SymbolPassing
 from pipeline.fused.capture.symbols import Evaluate, Symbol, Varying
 from pipeline.fused.capture.trial import Trial
 from pipeline.fused.ir.expressions import DTYPES
-from pipeline.fused.ir.views import View
+from pipeline.fused.ir.views import Buffer, View
 
 GradHomes = dict[Tensor, Tensor]  # Where all programs of one function leave each parameter's gradient.
 
@@ -41,6 +41,7 @@ class Recording(Recorder):
         super().__init__([*trial.tensors.values(), *trial.grads.values()], uses_symbols)
         self.inputs, self._leaves = dict[int, View](), count()
         self.outputs: object = None
+        self.returned: list[Buffer] = []
         self.grads: list[tuple[Tensor, Tensor | None]] = []
         self.has_diverged = False
         self._guard_grads: Callable[[], None] | None = None
@@ -49,10 +50,12 @@ class Recording(Recorder):
         except Exception as error:
             self.has_diverged = True
             self.refuse(f"it raises {error!r} when it is recorded")
+            for entry in trial.guards.changed_entries():
+                entry.assign(entry.value)
         finally:
             for entry in trial.guards.entries:
-                if entry.present() is not entry.value and not entry.is_of_class:
-                    dict.__setitem__(entry.table, entry.key, entry.value)
+                if isinstance(present := entry.present(), Varying):
+                    entry.assign(present.node.value)
             trial.undo(self)
         if self._guard_grads:
             self._guard_grads()
@@ -63,18 +66,20 @@ class Recording(Recorder):
         given = map_leaves(self._input, args)
         stand_ins = [(each, self._stand_in(each.value, _reader_of(each))) for each in trial.guards.varying]
         for entry, stand_in in stand_ins:
-            dict.__setitem__(entry.table, entry.key, stand_in)
+            entry.assign(stand_in)
         with self, SymbolPassing(self):
             result = function(*given)
         if not self.problem and not have_same_calls(trial.calls, self.calls):
             self.has_diverged = True
-            self.refuse("two runs of it on the same inputs differ")
-        for entry, stand_in in stand_ins:
-            if entry.present() is not stand_in:
-                self.refuse(f"it assigns to {entry.label}")
+            self.refuse("two runs of it on the same inputs differ", is_here=False)
+        # The trial misses an assignment that happens to give the old value.
+        own = {id(entry): stand_in for entry, stand_in in stand_ins}
+        assigned_to = [each.label for each in trial.guards.entries if not each.holds(own.get(id(each), each.value))]
+        for label in [*assigned_to, *trial.guards.other_changes()]:
+            self.refuse(f"it changes {label}", is_here=False)
         given_buffers = {view.buffer for view in self.inputs.values()}
         if any(view.buffer in given_buffers for each in self.statements for view in each.writes):
-            self.refuse("it changes its input in place")
+            self.refuse("it changes its input in place", is_here=False)
         assigned = trial.assigned_grads()
         self._guard_grads = partial(trial.guard_grads, assigned, set(self._buffers))
         if not self.problem:
@@ -86,7 +91,7 @@ class Recording(Recorder):
         return symbol.stand_in() if self.uses_symbols else symbol.pinned()
 
     def _input(self, value: object) -> object:
-        if type(value) is float:
+        if type(value) in (int, float):
             return self._stand_in(value, itemgetter(next(self._leaves)))
         if isinstance(value := as_tensor(value), Tensor):
             value = value.clone(memory_format=torch.contiguous_format)
@@ -99,6 +104,7 @@ class Recording(Recorder):
         if isinstance(value, Tensor) and value.dtype in DTYPES and value.layout == torch.strided:
             value = self.view_of(value)
             value.buffer.is_lasting = True
+            self.returned.append(value.buffer)
         elif not isinstance(value, Symbol | bool | int | float | str | None):
             self.refuse(f"it returns a {type(value).__name__}")
         return value

@@ -93,6 +93,11 @@ def _operator(function: Callable[..., object], *, is_reflected: bool = False) ->
         is_plain = all(type(each) in (Symbol, int, float, bool) for each in operands)
         if not is_plain and isinstance(others[0], Tensor) and self.node.is_float():
             return NotImplemented  # The tensor's own method hands it to the op.
+        if not is_plain and isinstance(tensor := others[0], Tensor) and function in _ON_TENSORS:
+            with torch._C.DisableTorchFunction():
+                is_float = tensor.is_floating_point()
+            if is_float:
+                return function(*[self * 1.0, tensor][:: -1 if is_reflected else 1])  # type: ignore[operator]
         is_symbolic = is_plain and (function in _ON_TENSORS or not any(map(_is_in_tensor, operands)))
         operands = (
             operands if is_symbolic else [each.pinned() if isinstance(each, Symbol) else each for each in operands]

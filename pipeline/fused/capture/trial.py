@@ -19,7 +19,7 @@ from torch.utils.hooks import RemovableHandle
 
 from pipeline.fused.capture import watches
 from pipeline.fused.capture.calls import Call, call_of
-from pipeline.fused.capture.frames import is_library, module_of, place
+from pipeline.fused.capture.frames import COMPILER, is_library, module_of, place
 from pipeline.fused.capture.journal import Journal, Kwargs, identity, tensors_in, unobserved
 from pipeline.fused.capture.reads import Reads
 
@@ -31,10 +31,14 @@ _PURE_MODULES = frozenset(
 )
 _IMPURE_BUILT_INS = (print, input, open, breakpoint)
 # These hand out a tensor's numbers without an op.
-_ESCAPES = frozenset({"numpy", "tolist", "__array__", "__dlpack__", "untyped_storage", "storage", "apply_", "map_"})
-_FROM_LISTS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new)
+_ESCAPES = frozenset(
+    {"numpy", "tolist", "__array__", "__dlpack__", "untyped_storage", "storage", "apply_", "map_", "ctc_loss"}
+    | {"__float__", "__int__", "__index__", "_pack_padded_sequence", "_pad_packed_sequence"}
+)
+_FROM_LISTS = ("tensor", "as_tensor", "asarray", "new_tensor", "new")
 _GOING_BACKWARD = ("backward", "grad", "requires_grad_")
 _AUTOGRAD_FIELDS = [getattr(torch._C.TensorBase, name) for name in ("requires_grad", "grad_fn", "is_leaf")]
+GRADIENT = "a .grad"
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
@@ -90,10 +94,10 @@ class Trial(TorchFunctionMode):
         assigned = set(map(id, changed))
         for key, before in self.grads.items():
             if before is not None and any(identity(each) in used for each in tensors_in(before)):
-                self.guards.add_probe(getattr, self.tensors[key], "grad", label="a .grad")
-                self.guards.add_probe(before.data_ptr, label="a .grad")
+                self.guards.add_probe(getattr, self.tensors[key], "grad", label=GRADIENT)
+                self.guards.add_probe(before.data_ptr, label=GRADIENT)
             elif self._grad_use.get(key, "__get__" if key in assigned else None) == "__get__":
-                self.guards.add_probe(_lacks_grad, self.tensors[key], label="a .grad")
+                self.guards.add_probe(_lacks_grad, self.tensors[key], label=GRADIENT)
 
     def undo(self, *journals: Journal) -> None:
         for journal in journals or [self._journal]:
@@ -124,8 +128,7 @@ class Trial(TorchFunctionMode):
             has_accumulated = args[0].grad is not self.grads[id(args[0])]
             self._grad_use.setdefault(id(args[0]), "__get__" if has_accumulated else name)
         self._minds_gradients |= name in _GOING_BACKWARD or getattr(func, "__self__", None) in _AUTOGRAD_FIELDS
-        is_listed = func in _FROM_LISTS and any(tensors_in(each) for each in args if isinstance(each, list | tuple))
-        if name in _ESCAPES or is_listed:
+        if name in _ESCAPES or _reads_numbers(name, [*args, *(kwargs or {}).values()]):
             self._refuse(f"it takes a tensor's numbers out with {name}")
 
     def _guard(self, tensor: Tensor) -> None:
@@ -165,7 +168,7 @@ class Trial(TorchFunctionMode):
                 self.reads.enter(frame)
             if frame.f_back and _is_impure(module) and not is_library(module_of(frame.f_back)):
                 self._refuse(f"it calls {module}.{frame.f_code.co_name}", frame)
-        elif event == "c_call" and not (module := module_of(frame)).startswith("pipeline.fused."):
+        elif event == "c_call" and not (module := module_of(frame)).startswith(COMPILER):
             owner, name = getattr(callee, "__self__", None), callee.__name__
             if isinstance(owner, torch.Generator):
                 self._refuse(f"it calls {name} of a torch generator", frame)
@@ -178,6 +181,15 @@ class Trial(TorchFunctionMode):
 
     def _refuse(self, problem: str, frame: FrameType | None = None) -> None:
         self.problem = self.problem or problem + place(frame)
+
+
+def _reads_numbers(name: str, args: Sequence[object]) -> bool:
+    """Tell whether a call has tensors in a place where torch takes them for plain numbers."""
+    if name in ("__getitem__", "__setitem__"):
+        args = args[1] if isinstance(args[1], tuple) else args[1:2]
+    elif name not in _FROM_LISTS:
+        return name == "tensor_split" and len(tensors_in(args)) > 1
+    return any(tensors_in(each) for each in args if isinstance(each, list | tuple))
 
 
 def _class_of(owner: object) -> type:

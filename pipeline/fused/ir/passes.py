@@ -87,4 +87,5 @@ def _merged(producer: Statement, loop: Loop, view: View) -> Statement | None:
 def _can_be_epilogue(loop: Loop) -> bool:
     is_plain = not (loop.reduced or loop.can_fail) and len(loop.stores) == 1 and len(loop.nodes) < _MOST_NODES // 4
     is_dense = all(view.strides_for(loop.shape)[-1] in (0, 1) for view in loop.reads)
-    return is_plain and is_dense and loop.writes[0].is_dense_along(1)
+    is_in_place = any(view.buffer is loop.writes[0].buffer for view in loop.reads)  # A row may be written twice.
+    return is_plain and is_dense and not is_in_place and loop.writes[0].is_dense_along(1)

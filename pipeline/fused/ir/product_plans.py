@@ -21,6 +21,7 @@ from pipeline.fused.ir.views import Buffer, View
 _THIN = 3  # With so few rows or columns, dot products beat blocks.
 _LEAST_SKIPPING = 128  # In smaller products, looking for zeros costs what skipping them gains.
 _LEAST_BFLOAT16 = 32
+_COSTLY_TO_TURN = 1 << 15
 _INFINITY_BITS = 0x7F800000
 
 
@@ -60,26 +61,33 @@ def _plan(product: Product, lanes: int, in_bfloat16: bool, may_skip: bool) -> It
 
         yield Loop((rows, columns, depth), [Store(out.unsqueeze(2), *substituted([product.epilogue], in_loop))], (2,))
         return
-    if left.strides[0] == 1 and 3 * columns * -(-rows // lanes) < 2 * rows * -(-columns // lanes):
-        # Its few columns would leave most lanes idle.
-        yield Product(turned := View.new((columns, rows), out.dtype), right.transposed(), left.transposed())
+    leaves_lanes_idle = left.strides[0] == 1 and 3 * columns * -(-rows // lanes) < 2 * rows * -(-columns // lanes)
+    if leaves_lanes_idle or (rows <= lanes and right.numel >= _COSTLY_TO_TURN and not right.is_dense_along(1)):
+        turned = View.new((columns, rows), out.dtype)
+        yield from _in_blocks(Product(turned, right.transposed(), left.transposed()), lanes)
         yield _copy(out, turned.transposed())
         yield from _epilogue(product)
         return
-    is_large = min(rows, depth, columns)
-    if in_bfloat16 and is_large >= _LEAST_BFLOAT16 and depth % 2 == 0:
+    narrowest = min(rows, depth, columns)
+    if in_bfloat16 and narrowest >= _LEAST_BFLOAT16 and depth % 2 == 0:
         (left, of_left), (right, of_right) = _in_pairs(left, 1), _in_pairs(right, 0)
         yield from (of_left, of_right)
-    elif may_skip and is_large >= _LEAST_SKIPPING:
+        product = replace(product, left=left, right=right)
+    elif may_skip and narrowest >= _LEAST_SKIPPING:
         live = View.new([rows + 1], torch.int64), View.new([depth + 1], torch.int64)
         yield from _partitions(left, right, live)
         product = replace(product, live=live)
+    yield from _in_blocks(product, lanes)
+
+
+def _in_blocks(product: Product, lanes: int) -> Iterator[Statement]:
+    right, (rows, columns) = product.right, product.out.shape
     is_aligned = right.offset % lanes == 0 and right.strides[0] % lanes == 0
     if not right.is_dense_along(1) or (rows >= 2 * lanes and columns >= lanes and not is_aligned):
         packed = View.new((right.shape[0], columns + -columns % lanes), right.dtype).narrow(1, 0, columns)
         yield _copy(packed, right)
         right = packed
-    yield replace(product, left=left, right=right)
+    yield replace(product, right=right)
 
 
 def _epilogue(product: Product) -> Iterator[Loop]:

@@ -9,13 +9,13 @@ from pipeline.fused.ir.statements import SUM_OF_PRODUCTS, Loop, Product, Stateme
 from pipeline.fused.ir.views import View
 from pipeline.fused.lowering.rules import Number, operand, require, rule
 
-_MOST_WEIGHTS = 1 << 20  # Beyond this, an operand leaves the cache, and a BLAS, which blocks for that, is quicker.
+_WORTH_THREADS = 1 << 27  # Multiplications, times the threads that torch would split them over.
 _MOST_MATRICES = 32
 
 
 def _product(out: View, left: View, right: View, epilogue: Expr = SUM_OF_PRODUCTS) -> Product:
-    require(out.dtype == torch.float32 and sorted([out.numel, left.numel, right.numel])[0] <= _MOST_WEIGHTS)
-    require(right.numel <= _MOST_WEIGHTS * 4 and out.is_dense_along(1))
+    require(out.dtype == torch.float32 and out.is_dense_along(1))
+    require((threads := torch.get_num_threads()) == 1 or out.numel * left.shape[1] * threads < _WORTH_THREADS)
     return Product(out, left, right, epilogue)
 
 

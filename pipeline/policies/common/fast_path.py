@@ -1,8 +1,7 @@
 """Hands a policy's hooks to the compiler, `pipeline.fused`."""
 
 import importlib.util
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -33,9 +32,9 @@ def fused_functions(policy: Hooks, learner: Learner) -> dict[str, "FusedFunction
     from pipeline.fused.function import FusedFunction
 
     make = partial(FusedFunction, varying=_VARYING, bfloat16=learner.is_in_bfloat16)
-    training: Callable[[], AbstractContextManager[object]] = partial(learner.training, policy)
+    update, prepare = partial(learner.update, policy), partial(learner.prepare, policy)
     return {
-        "update": make(partial(learner.update, policy), surroundings=training, limits_shapes=True),
+        "update": make(update, prepare=prepare, random_stream=learner.random_stream, limits_shapes=True),
         "update_targets": make(partial(_update_targets, policy)),
         **{name: make(partial(function, policy)) for name, function in STEPS.items()},
     }

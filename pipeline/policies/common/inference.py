@@ -134,7 +134,9 @@ class Inference:
         """Return one of the `STEPS` on arrays. Each number of rows needs a capture, so unusual ones run eagerly."""
         if self.compiled_outputs is not None and name == "actor_outputs":
             return partial(self._eagerly, policy, partial(actor_outputs, outputs_of=self.compiled_outputs))
-        if policy.fast_path and (rows <= _FEW_ROWS or rows % _FEW_ROWS == 0 or rows in self._usual_rows):
+        is_usual = rows in self._usual_rows or rows % _FEW_ROWS == 0
+        # Values are asked for only once an iteration.
+        if policy.fast_path and (is_usual or (rows < _FEW_ROWS and name not in ("state_value", "next_state"))):
             return policy.fast_path[name]
         return partial(self._eagerly, policy, STEPS[name])
 

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -108,9 +108,8 @@ class Learner:
             _restore(buffers, steps.failure)
         return detached(metrics or {}), steps.failure
 
-    @contextmanager
-    def training(self, policy: Hooks) -> Iterator[None]:
-        """Inside the block, torch draws from the stream for updates, and the optimizers fit the network."""
+    def prepare(self, policy: Hooks) -> None:
+        """Follow what the user has done to the network since the last update."""
         parameters = list(policy.model.parameters())
         if len(parameters) != len(self._trained) or any(map(operator.is_not, parameters, self._trained)):
             self.build(policy)  # The user swapped layers, which the optimizers and targets would otherwise never see.
@@ -118,11 +117,16 @@ class Learner:
             policy.model.eval()
             for each in _flat_adams(policy):
                 each.adopt_parameters()
-        with ExitStack() as afterwards:
-            afterwards.callback(torch.set_rng_state, torch.get_rng_state())
-            afterwards.callback(lambda: self.torch_rng_state.copy_(torch.get_rng_state()))
-            torch.set_rng_state(self.torch_rng_state)
+
+    @contextmanager
+    def random_stream(self) -> Iterator[None]:
+        outer_state = torch.get_rng_state()
+        torch.set_rng_state(self.torch_rng_state)
+        try:
             yield
+        finally:
+            self.torch_rng_state.copy_(torch.get_rng_state())
+            torch.set_rng_state(outer_state)
 
     def _updated(
         self, policy: Hooks, rows: Columns, count: int, failure: Tensor | None
@@ -140,7 +144,8 @@ class Learner:
             return metrics, None
         for name, each in arguments.items():
             arguments[name] = to_device(each, policy.device) if isinstance(each, np.ndarray) else each
-        with self.training(policy), at_precision(self.is_in_bfloat16):
+        self.prepare(policy)
+        with self.random_stream(), at_precision(self.is_in_bfloat16):
             return self.update(policy, rows, arguments, failure)
 
     def _count_update(self, policy: Hooks) -> None:

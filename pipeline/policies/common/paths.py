@@ -4,9 +4,12 @@ import copy
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
+from types import FunctionType, MethodType
 from typing import NamedTuple
 
 import numpy as np
+from torch import nn
 
 from pipeline.config.validated import is_eps_greedy
 from pipeline.data.batch import Batch, to_dict, to_tensors
@@ -76,6 +79,8 @@ def _rehearsed(policy: Hooks) -> Hooks:
     """Return a copy of the policy that has acted on made-up rows and learned from them, as far as it could."""
     twin, obs = policy, example_rows(policy.connectors.recorded_space, _ROWS)
     flags, numbers = np.zeros(_ROWS, bool), np.linspace(0, 1, _ROWS, dtype=np.float32)
+    if _has_callbacks(policy):
+        return policy
     # A user's algorithm may need columns that only its run provides.
     with seeded_globals(0), suppress(Exception):
         twin = copy.deepcopy(policy)
@@ -88,3 +93,16 @@ def _rehearsed(policy: Hooks) -> Hooks:
         for _ in range(2):  # A torch optimizer makes its state in the first.
             twin.learn(Batch(columns))
     return twin
+
+
+def _has_callbacks(policy: Hooks) -> bool:
+    """Tell whether a user has attached functions, which a copy would share, and which could reach the original."""
+    modules = [module for each in vars(policy).values() if isinstance(each, nn.Module) for module in each.modules()]
+    attached = [*vars(policy).values(), *(vars(each).get("forward") for each in modules)]
+    hooks = [
+        table
+        for each in modules
+        for name, table in vars(each).items()
+        if name.endswith(("ward_hooks", "ward_pre_hooks"))
+    ]
+    return any(hooks) or any(isinstance(each, FunctionType | MethodType | partial) for each in attached)

@@ -153,7 +153,17 @@ def test_another_op(name, cpu):
 @on_each_cpu
 @pytest.mark.parametrize(
     ("rows", "depth", "columns"),
-    [(1, 1, 1), (1, 64, 64), (2, 3, 70), (7, 17, 6), (100, 64, 2), (64, 64, 64), (33, 5, 150), (130, 129, 131)],
+    [
+        (1, 1, 1),
+        (1, 64, 64),
+        (2, 3, 70),
+        (7, 17, 6),
+        (100, 64, 2),
+        (64, 64, 64),
+        (33, 5, 150),
+        (8, 200, 190),
+        (130, 129, 131),
+    ],
 )
 def test_a_product_in_each_layout(rows, depth, columns, cpu):
     def layer(x, weight, bias):
@@ -162,6 +172,11 @@ def test_a_product_in_each_layout(rows, depth, columns, cpu):
 
     args = normal(rows, depth), normal(columns, depth, seed=1) / depth**0.5, normal(columns)
     assert_compiles(with_gradients(layer), *args, tolerance=3e-4)
+
+
+@pytest.mark.parametrize("rows", [50, 128])
+def test_a_product_is_added_in_place_once(rows):
+    assert_compiles(lambda x, weight: (x * 1).add_(x.tanh() @ weight), normal(rows, 64), normal(64, 64), tolerance=1e-4)
 
 
 @on_each_cpu

@@ -25,7 +25,7 @@ from pipeline.fused.function import FusedFunction
 from tests.support.fusing import close, eagerly, normal
 from tests.support.helpers import long_case
 
-SCALE = 1.0
+SCALE, ONES = 1.0, itertools.repeat(1)
 
 
 class Slotted:
@@ -44,8 +44,8 @@ class Learner:
         self.number, self.count, self.flag, self.name, self.kept = 1.0, 0, True, "tanh", None
         self.options, self.listed, self.members = {"inner": {"scale": 1.0}}, [1.0], {1}
         self.array, self.tensor, self.rng = np.ones(2, np.float32), torch.ones(2), np.random.default_rng(0)
-        self.namespace, self.slotted, self._counter = types.SimpleNamespace(value=1.0), Slotted(), itertools.count()
-        self.slotted.value, self.queue, self.weight_0 = 1.0, collections.deque([1.0], 1), 1.0
+        self.namespace, self.slotted = types.SimpleNamespace(value=1.0), Slotted()
+        self.slotted.value, self.queue, self._weight_0 = 1.0, collections.deque([1.0], 1), 1.0
 
     def step(self, x):
         self.optimizer.zero_grad()
@@ -110,8 +110,8 @@ NUMBERS = {
         lambda self, value: setattr(self, "tensor", torch.full((2,), value)),
     ),
     "computed name": (
-        lambda self, y: y * getattr(self, f"weight_{0}"),
-        lambda self, value: setattr(self, "weight_0", value),
+        lambda self, y: y * getattr(self, f"_weight_{0}"),
+        lambda self, value: setattr(self, "_weight_0", value),
     ),
     "vars": (lambda self, y: y * vars(self)["num" + "BER".lower()], lambda self, value: setattr(self, "number", value)),
     "branch": (lambda self, y: y * 2 if self.number > 1.6 else y, lambda self, value: setattr(self, "number", value)),
@@ -188,7 +188,10 @@ EAGER = {
     "new generator": (lambda self, y: y + 0 * np.random.default_rng().normal(), "it calls"),
     "seeding": (lambda self, y: (torch.manual_seed(1), y + torch.rand(()))[1], "manual_seed"),
     "counts": (_count, "changes Learner.count"),
-    "iterator": (lambda self, y: y * next(self._counter), "Learner._counter"),
+    "iterator": (lambda self, y: y * next(ONES), "ONES"),
+    "legacy constructor": (lambda self, y: y * torch.Tensor([y.detach().mean()]), "numbers out"),
+    "list of indices": (lambda self, y: y[:, [y[0].argmax(), y[1].argmax()]], "numbers out"),
+    "split": (lambda self, y: y.tensor_split(y[:, 0].argmax()[None] + 1)[0], "tensor_split"),
     "keeps": (_keep, "changes Learner.kept"),
     "keeps in a global": (_keep_in_a_global, "changes"),
     "appends": (lambda self, y: (self.listed.append(0), y * len(self.listed))[1], "changes Learner.listed"),
@@ -197,7 +200,7 @@ EAGER = {
     "clock": (lambda self, y: y + 0 * time.time(), "calls time"),
     "environment": (lambda self, y: y * len(os.environ.get("UNSET", "ab")), "os.environ"),
     "item": (lambda self, y: y * math.tanh(y.detach().mean().item()), "tensor's value in Python"),
-    "int": (lambda self, y: y[: 1 + int(y[:, 0].argmax())], "value in Python"),
+    "int": (lambda self, y: y[: 1 + int(y[:, 0].argmax())], "__int__"),
     "branches": (lambda self, y: y if y[0, 0] > 0 else -y, "branches on a tensor"),
     "tolist": (lambda self, y: y * y[0].tolist()[0], "tolist"),
     "numpy": (lambda self, y: y * np.abs(y.detach().numpy()).max(), "numpy"),
@@ -214,6 +217,44 @@ def test_what_compiled_code_could_not_repeat_runs_eagerly_with_the_reason(case):
     fused = compare(extra, steps=3)
     assert None not in fused.calls
     assert reason in fused.reason
+
+
+@pytest.mark.parametrize("place", ["attribute", "list"])
+def test_an_assignment_that_at_first_gives_the_old_value_is_not_lost(place):
+    def extra(self, y):
+        if place == "list":
+            self.listed[0] = 1 + self.count / 10
+        else:
+            self.number = 1 + self.count / 10
+        return y
+
+    def change(learner, step):
+        learner.count, learner.kept = step, (learner.number * 1, learner.listed[0] * 1)
+
+    fused = FusedFunction((learner := Learner(extra)).step, varying=["count"])
+    for step in range(4):
+        change(learner, step)
+        fused(normal(4, 3))
+    assert sorted([learner.number, learner.listed[0]]) == [1, 1.3]
+
+
+def test_numbers_among_the_arguments_need_one_capture():
+    fused = FusedFunction(lambda x, step, rate: x * step + rate)
+    assert [fused(np.ones(1, np.float32), step, np.float64(step / 2))[0] for step in range(3)] == [0, 1.5, 3]
+    assert (fused.calls, len(fused._recent)) == ({None: 3}, 1)
+
+
+def test_a_generator_of_ones_own_is_left_as_if_nothing_had_been_captured():
+    ours, theirs = (torch.Generator().manual_seed(0) for _ in range(2))
+    found = FusedFunction(lambda x: torch.poisson(x, ours))(np.full(9, 5, np.float32))
+    assert found.tolist() == torch.poisson(torch.full((9,), 5.0), theirs).tolist()
+
+
+def test_a_capture_in_inference_mode_serves_outside_it():
+    fused = FusedFunction(lambda x: x.cumsum(0))
+    with torch.inference_mode():
+        fused(normal(3))
+    assert (fused(np.ones(3, np.float32)).tolist(), fused.calls) == ([1, 2, 3], {None: 2})
 
 
 def test_a_step_that_prints_does_so_once_a_call_and_is_named_by_its_line(capsys):
@@ -381,7 +422,8 @@ def test_a_step_whose_state_keeps_changing_pauses_the_captures_and_a_resumed_one
 
     paths = run(20)
     assert [reason for _, reason in paths[-2:]] == ["Learner.listed keeps changing"] * 2
-    assert run(20, resumed_at=18) == paths
+    for step in (3, 8, 18):
+        assert run(20, resumed_at=step) == paths
 
 
 def test_changing_row_counts_share_their_kernels_and_rare_shapes_can_run_eagerly():

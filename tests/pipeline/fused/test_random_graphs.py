@@ -32,6 +32,7 @@ IN_PLACE = {
     "clamp": lambda x, y: x.clamp(-1, 0.5).maximum(y),
     "highest": lambda x, y: x - y.amax(1, keepdim=True),
     "add_": lambda x, y: x.add_(y.clone()) if x.is_contiguous() else x,
+    "product add_": lambda x, y: (x * 1).add_(y @ torch.eye(x.shape[1])),
     "row mul_": lambda x, y: (x[0].mul_(y[-1].tanh()), x)[1] if x.is_contiguous() else x,
     "column copy_": lambda x, y: (x[:, -1].copy_(y[:, 0] + 1), x)[1] if x.is_contiguous() else x,
 }

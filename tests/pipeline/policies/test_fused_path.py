@@ -182,12 +182,20 @@ def test_a_users_change_in_mid_run_is_heeded_and_compiled(algorithm, change):
 
 
 def test_policy_fused_foresees_the_next_update_without_touching_the_policy():
+    class Talkative(nn.ReLU):
+        def forward(self, x):
+            return x * x.sum().tolist()
+
     policy, untouched, seen = build("dqn"), build("dqn"), []
     assert policy.fused
-    hook = layers(policy)[0].register_forward_hook(lambda module, args, out: seen.append(out))
+    layers(policy)[1] = Talkative()
     assert not policy.fused
-    hook.remove()
+    layers(policy)[1] = layers(untouched)[1]
     assert policy.fused
+    stock, policy.learn = policy.learn, lambda batch: seen.append(batch) or stock(batch)
+    assert policy.fused
+    assert not seen
+    del policy.learn
     close(learned(policy), learned(untouched), atol=0, rtol=0)
     assert policy.learn(random_batch(0)) == untouched.learn(random_batch(0))
 
