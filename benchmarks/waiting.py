@@ -38,7 +38,7 @@ def rlpipe(seed: int, stop_value: float, is_first_run: bool = False) -> Result:
     with tempfile.TemporaryDirectory() as folder:
         stop = [f"eval.stop_value={stop_value}"] if math.isfinite(stop_value) else []
         command = ["-m", "pipeline", "train", "cartpole_ppo", f"seed={seed}", "run_dir=run", "eval.every=10000", *stop]
-        seconds, _ = timed([*command], folder, {"NUMBA_CACHE_DIR": f"{folder}/cache"} if is_first_run else {})
+        seconds, _ = timed([*command], folder, {"RLPIPE_CACHE_DIR": f"{folder}/cache"} if is_first_run else {})
         summary = json.loads(Path(folder, "run", "summary.json").read_text())
     return checked("rlpipe", seconds, summary["env_step"], summary["eval_value"])
 
@@ -54,8 +54,8 @@ def sb3(seed: int, stop_value: float) -> Result:
 @click.option("--seeds", type=click.IntRange(min=1), default=5, show_default=True)
 def main(seeds: int) -> None:
     """Both sides play 10 greedy episodes every 10,000 steps, and save at the end. Run it on an idle machine."""
-    rlpipe(seeds, SOLVED)  # Fills numba's cache.
-    start_table("until", "numba's cache", "rlpipe, s", "env steps", "SB3, s", "env steps", "ratio", "range", "target")
+    rlpipe(seeds, SOLVED)  # Fills the cache of kernels.
+    start_table("until", "kernel cache", "rlpipe, s", "env steps", "SB3, s", "env steps", "ratio", "range", "target")
     for until, stop_value in ((f"an evaluation reaches {SOLVED}", SOLVED), ("100,000 steps", math.inf)):
         rounds = [
             (rlpipe(seed, stop_value), sb3(seed, stop_value), rlpipe(seed, stop_value, True)) for seed in range(seeds)

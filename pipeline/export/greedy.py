@@ -12,7 +12,7 @@ from pipeline.data.trees import Tree
 from pipeline.export.three_methods import ThreeMethodPolicy
 from pipeline.models.encoders import Features, NetworkInput, recurrent_encoder_of
 from pipeline.policies.base import Policy
-from pipeline.policies.common.inference import as_outputs
+from pipeline.policies.common.acting_steps import as_outputs
 
 
 def best_action(

@@ -171,7 +171,7 @@ class SymbolPassing(TorchFunctionMode):
     ) -> object:
         args, kwargs = tuple(map(_without_varying_ints, args)), kwargs or {}
         self._recorder.calls.append(call_of(func, args, kwargs))
-        if func is nn.functional.one_hot and [*args, *kwargs.values(), -1][1] > 0:
+        if func is nn.functional.one_hot and [*args, *kwargs.values(), -1][1] != -1:
             func = one_hot
         result = func(*args, **{name: _without_varying_ints(each) for name, each in kwargs.items()})
         return VaryingFloat(result.node) if type(result) is torch.SymFloat else result

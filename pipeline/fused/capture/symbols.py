@@ -125,18 +125,18 @@ class Varying:
         self.node = node
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         return type(self.node.value)
 
     def __bool__(self) -> bool:
-        return bool(self != 0)
+        return bool(operator.ne(self, 0))
 
     def __getattr__(self, name: str) -> object:
         getattr(self.node.value, name)  # To ask for what a number lacks does not depend on its value.
         return getattr(self.node.pinned(), name)
 
 
-class VaryingFloat(Varying, torch.SymFloat):  # type: ignore[misc]
+class VaryingFloat(Varying, torch.SymFloat):
     """Reaches torch's ops as it is."""
 
 

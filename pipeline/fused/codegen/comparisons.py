@@ -40,10 +40,10 @@ class Watch(NamedTuple):
 
 
 def comparisons_launch(groups: Iterable[tuple[Sequence[Watch], Sequence[Comparison]]]) -> Launch:
-    """Return a kernel that fails at the first difference. It needs the GIL. A group without watches is always checked."""
+    """Return a kernel that fails at the first difference. It needs the GIL. Groups without watches always run."""
     watches, rows = list[int](), list[int]()
     for watched, comparisons in groups:
-        for address, words in watched or [(0, 0)]:
+        for address, words in watched or [Watch(0, 0)]:
             watches += address, words, 0, len(rows)
         rows.append(len(comparisons) * _ROW_COLUMNS)
         for name, *numbers in comparisons:

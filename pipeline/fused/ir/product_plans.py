@@ -59,7 +59,7 @@ def _plan(product: Product, lanes: int, in_bfloat16: bool, may_skip: bool) -> It
                 else None
             )
 
-        yield Loop((rows, columns, depth), [Store(out.unsqueeze(2), *substituted([product.epilogue], in_loop))], (2,))
+        yield Loop((rows, columns, depth), [Store(out.unsqueeze(2), substituted([product.epilogue], in_loop)[0])], (2,))
         return
     leaves_lanes_idle = left.strides[0] == 1 and 3 * columns * -(-rows // lanes) < 2 * rows * -(-columns // lanes)
     if leaves_lanes_idle or (rows <= lanes and right.numel >= _COSTLY_TO_TURN and not right.is_dense_along(1)):

@@ -98,7 +98,7 @@ def _gelu(x: Expr, approximate: str) -> Expr:
 
 def _gelu_backward(grad: Expr, x: Expr, approximate: str) -> Expr:
     if approximate == "none":
-        return grad * (_normal_cdf(x) + x * (-0.5 * x * x).exp() * (2 * math.pi) ** -0.5)
+        return grad * (_normal_cdf(x) + x * (-0.5 * x * x).exp() / math.sqrt(2 * math.pi))
     t, slope = _gelu_tanh(x), math.sqrt(2 / math.pi) * (1 + 3 * 0.044715 * x * x)
     return grad * (0.5 * (1 + t) + 0.5 * x * (1 - t * t) * slope)
 

@@ -39,7 +39,7 @@ def _addmm(out: View, bias: View, left: View, right: View, beta: Number, alpha: 
 def _bmm(out: View, left: View, right: View) -> Iterator[Statement]:
     require(out.shape[0] <= _MOST_MATRICES)
     for at in range(out.shape[0]):
-        yield _product(*(each.select(0, at) for each in (out, left, right)))
+        yield _product(out.select(0, at), left.select(0, at), right.select(0, at))
 
 
 @rule("baddbmm")
@@ -47,7 +47,7 @@ def _baddbmm(out: View, bias: View, left: View, right: View, beta: Number, alpha
     require(out.shape[0] <= _MOST_MATRICES)
     bias = bias._replace(shape=out.shape, strides=bias.strides_for(out.shape))
     for at in range(out.shape[0]):
-        yield from _addmm(*(each.select(0, at) for each in (out, bias, left, right)), beta, alpha)  # type: ignore[call-arg, arg-type]
+        yield from _addmm(out.select(0, at), bias.select(0, at), left.select(0, at), right.select(0, at), beta, alpha)
 
 
 @rule("mv", "dot")

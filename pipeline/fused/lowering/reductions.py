@@ -95,7 +95,7 @@ for _op, _logical in (("max", "any"), ("min", "all")):
 
 
 def _spread(
-    finish: Callable[[Expr], Expr], out: View, x: View, dims: Dims, correction: Number | None, keepdim: bool
+    finish: Callable[[Expr], Expr], out: View, x: View, dims: Dims, correction: float | None, keepdim: bool
 ) -> Iterator[Loop]:
     require(not isinstance(correction, Expr))
     reducer, value = Reducer(x.shape, dims), operand(x, torch.float64)  # As torch does.

@@ -42,7 +42,7 @@ class Hooks(Protocol):
     updates: int
     env_step: int
     lr_scale: float
-    fast_path: Mapping[str, "FusedFunction"]
+    fast_path: dict[str, "FusedFunction"]
 
     def check_model(self, obs: NetworkInput, rows: int) -> None: ...
 

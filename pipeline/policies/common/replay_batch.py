@@ -52,7 +52,7 @@ class ReplayBatch:
         self.columns, self.count = to_dict(rows), len(rows.reward) if policy.has_memory else len(rows)
 
     def feedback(self, errors: Tensor | np.ndarray | None) -> dict[str, np.ndarray]:
-        """Turn the errors of the rows into the metric `td_error` for each row of the whole sample, if it is weighted."""
+        """Turn the rows' errors into the metric `td_error` for each row of the whole sample, if it is weighted."""
         if errors is None or WEIGHT_COLUMNS.isdisjoint(self.columns):
             return {}
         errors = torch.as_tensor(errors)
