@@ -71,6 +71,11 @@ class FusedFunction:
             self.calls[None] += 1
             return result
 
+    def eagerly(self, reason: str, *args: object) -> object:
+        """Run the step in torch, and count the call under this reason."""
+        with self._lock:
+            return self._eagerly(args, reason)
+
     def is_settled(self) -> bool:
         """Tell whether a call like the last would take the same path, since nothing that it read has changed."""
         variants = (each for listed in self._variants.values() for each in listed if each.reason == self.reason)

@@ -23,7 +23,8 @@ from pipeline.policies.protocol import ActingMethod, ArrayActor
 Method = TypeVar("Method", bound=Callable[..., object])
 RNNState = Tensor | np.ndarray  # [rows, state size]
 _DUMMY_ROWS = 5
-_FEW_ROWS = 64
+_FEW_ROWS, _MOST_AGENTS = 64, 8
+_OF_ROLLOUTS = ("state_value", "next_state")
 
 
 def takes_arrays(method: Method) -> Method:
@@ -43,7 +44,8 @@ class Inference:
 
     def __init__(self, cfg: Config, is_in_bfloat16: bool) -> None:
         self._is_in_bfloat16 = is_in_bfloat16
-        self._usual_rows = {cfg.env.num_envs, cfg.policy.collect.get("n_sample")}
+        per_agent = cfg.env.num_envs, cfg.policy.collect.get("n_sample")
+        self._usual_rows = {rows * agents for rows in per_agent if rows for agents in range(1, _MOST_AGENTS + 1)}
 
     def check(self, policy: Hooks) -> None:
         """Refuse connectors, a network or hooks that fail on a dummy batch."""
@@ -134,11 +136,12 @@ class Inference:
         """Return one of the `STEPS` on arrays. Each number of rows needs a capture, so unusual ones run eagerly."""
         if self.compiled_outputs is not None and name == "actor_outputs":
             return partial(self._eagerly, policy, partial(actor_outputs, outputs_of=self.compiled_outputs))
-        is_usual = rows in self._usual_rows or rows % _FEW_ROWS == 0
+        if not policy.fast_path:
+            return partial(self._eagerly, policy, STEPS[name])
         # Values are asked for only once an iteration.
-        if policy.fast_path and (is_usual or (rows < _FEW_ROWS and name not in ("state_value", "next_state"))):
+        if rows in self._usual_rows or rows % _FEW_ROWS == 0 or (rows < _FEW_ROWS and name not in _OF_ROLLOUTS):
             return policy.fast_path[name]
-        return partial(self._eagerly, policy, STEPS[name])
+        return partial(policy.fast_path[name].eagerly, "that number of rows is too rare to be worth a capture")
 
     def _eagerly(self, policy: Hooks, step: Callable[..., Any], *args: object) -> Any:
         with at_precision(self._is_in_bfloat16):
