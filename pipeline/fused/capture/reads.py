@@ -31,6 +31,7 @@ from types import (
     ModuleType,
     UnionType,
 )
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -43,7 +44,7 @@ from pipeline.fused.capture.guards import Entry, Guards
 
 _UNCHANGING = (
     *(type(None), type(...), bool, int, float, complex, bytes, range, slice, enum.Enum, PurePath, re.Pattern),
-    *(CodeType, GenericAlias, UnionType, np.generic, np.dtype, torch.dtype, torch.device, torch.layout),
+    *(CodeType, GenericAlias, UnionType, TypeVar, np.generic, np.dtype, torch.dtype, torch.device, torch.layout),
     *(torch.memory_format, torch.finfo, torch.iinfo, torch.Generator),  # Draws from that one are ops like any other.
 )
 _PARTS: dict[type, tuple[str, ...]] = {

@@ -7,7 +7,7 @@ import signal
 import sys
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
-from types import CodeType, FrameType, ModuleType
+from types import CodeType, FrameType
 from typing import Any
 
 import numpy as np
@@ -17,25 +17,12 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
-from pipeline.fused.capture import watches
+from pipeline.fused.capture import effects, watches
 from pipeline.fused.capture.calls import Call, call_of
-from pipeline.fused.capture.frames import COMPILER, is_library, module_of, place
+from pipeline.fused.capture.frames import module_of, place
 from pipeline.fused.capture.journal import Journal, Kwargs, identity, tensors_in, unobserved
 from pipeline.fused.capture.reads import Reads
 
-# The parts of the standard library whose functions depend on their arguments alone.
-_PURE_MODULES = frozenset(
-    {"abc", "bisect", "builtins", "cmath", "collections", "collections_abc", "contextlib", "copy", "dataclasses"}
-    | {"enum", "fractions", "functools", "heapq", "itertools", "math", "numbers", "operator", "re", "statistics"}
-    | {"string", "types", "typing", "warnings", "weakref"}
-)
-_IMPURE_BUILT_INS = (print, input, open, breakpoint)
-# These hand out a tensor's numbers without an op.
-_ESCAPES = frozenset(
-    {"numpy", "tolist", "__array__", "__dlpack__", "untyped_storage", "storage", "apply_", "map_", "ctc_loss"}
-    | {"__float__", "__int__", "__index__", "_pack_padded_sequence", "_pad_packed_sequence"}
-)
-_FROM_LISTS = ("tensor", "as_tensor", "asarray", "new_tensor", "new")
 _GOING_BACKWARD = ("backward", "grad", "requires_grad_")
 _AUTOGRAD_FIELDS = [getattr(torch._C.TensorBase, name) for name in ("requires_grad", "grad_fn", "is_leaf")]
 GRADIENT = "a .grad"
@@ -128,8 +115,7 @@ class Trial(TorchFunctionMode):
             has_accumulated = args[0].grad is not self.grads[id(args[0])]
             self._grad_use.setdefault(id(args[0]), "__get__" if has_accumulated else name)
         self._minds_gradients |= name in _GOING_BACKWARD or getattr(func, "__self__", None) in _AUTOGRAD_FIELDS
-        if name in _ESCAPES or _reads_numbers(name, [*args, *(kwargs or {}).values()]):
-            self._refuse(f"it takes a tensor's numbers out with {name}")
+        self._refuse(effects.of_torch_call(name, [*args, *(kwargs or {}).values()]))
 
     def _guard(self, tensor: Tensor) -> None:
         self.tensors[id(tensor)], self._trainable[id(tensor)] = tensor, tensor.requires_grad
@@ -166,39 +152,13 @@ class Trial(TorchFunctionMode):
             if frame.f_code not in self._entered:
                 self._entered.add(frame.f_code)
                 self.reads.enter(frame)
-            if frame.f_back and _is_impure(module) and not is_library(module_of(frame.f_back)):
-                self._refuse(f"it calls {module}.{frame.f_code.co_name}", frame)
-        elif event == "c_call" and not (module := module_of(frame)).startswith(COMPILER):
-            owner, name = getattr(callee, "__self__", None), callee.__name__
-            if isinstance(owner, torch.Generator):
-                self._refuse(f"it calls {name} of a torch generator", frame)
-            elif isinstance(owner, Tensor) and name in _ESCAPES:
-                self._refuse(f"it takes a tensor's numbers out with {name}", frame)
-            elif not is_library(module):
-                home = owner.__name__ if isinstance(owner, ModuleType) else _class_of(owner).__module__
-                if _is_impure(home) or callee in _IMPURE_BUILT_INS:
-                    self._refuse(f"it calls {name}", frame)
+            self._refuse(effects.of_python_call(frame), frame)
+        elif event == "c_call":
+            self._refuse(effects.of_c_call(frame, callee), frame)
 
-    def _refuse(self, problem: str, frame: FrameType | None = None) -> None:
-        self.problem = self.problem or problem + place(frame)
-
-
-def _reads_numbers(name: str, args: Sequence[object]) -> bool:
-    """Tell whether a call has tensors in a place where torch takes them for plain numbers."""
-    if name in ("__getitem__", "__setitem__"):
-        args = args[1] if isinstance(args[1], tuple) else args[1:2]
-    elif name not in _FROM_LISTS:
-        return name == "tensor_split" and len(tensors_in(args)) > 1
-    return any(tensors_in(each) for each in args if isinstance(each, list | tuple))
-
-
-def _class_of(owner: object) -> type:
-    return owner if isinstance(owner, type) else type(owner)
-
-
-def _is_impure(module: str) -> bool:
-    package = module.partition(".")[0]
-    return package in sys.stdlib_module_names and package.lstrip("_") not in _PURE_MODULES
+    def _refuse(self, problem: str | None, frame: FrameType | None = None) -> None:
+        if problem and not self.problem:
+            self.problem = problem + place(frame)
 
 
 def _layout_of(tensor: Tensor) -> tuple[object, ...]:
