@@ -1,6 +1,7 @@
 """Decides when capturing a step again is not worth its cost. A resumed run must decide alike, so this has a state."""
 
 from collections import Counter
+from collections.abc import Hashable
 from typing import TypedDict
 
 _COST = 100  # Of a capture, in calls.
@@ -30,6 +31,7 @@ class Budget:
         self.cause = ""
         self._shapes: list[int] = []
         self._sightings = Counter[int]()
+        self._captured, self._is_resumed = set[Hashable](), False
 
     @property
     def has_history(self) -> bool:
@@ -56,13 +58,14 @@ class Budget:
         self.debt -= 1
         return None
 
-    def charge(self, cause: str | None) -> None:
-        """Count a capture that this has caused. Right after another, it counts even without a known cause.
-
-        So does the first capture of a resumed run, where an unbroken one would have found the cause.
-        """
-        if cause or (self.debt and self.since_charge == 1):
+    def charge(self, signature: Hashable, cause: str | None) -> None:
+        """Count a capture that this has caused. One change counts once, however many shapes it makes stale."""
+        # A resumed run can't know the cause that an unbroken one would find right after another.
+        is_repeat, self._is_resumed = self._is_resumed and self.debt and self.since_charge == 1, False
+        if is_repeat or (cause and signature in self._captured):
             self.debt, self.cause, self.since_charge = self.debt + _COST, cause or self.cause, 0
+            self._captured.clear()
+        self._captured.add(signature)
         if self.debt > _MOST_DEBT:
             self.debt, self.pause, self.since_charge = _MOST_DEBT - _COST, _PAUSE, -_PAUSE
 
@@ -72,6 +75,6 @@ class Budget:
         return BudgetState(debts=debts, cause=self.cause * bool(self.debt), shapes=[*self._shapes], sightings=sightings)
 
     def load_state_dict(self, state: BudgetState | None) -> None:
-        state = state or Budget().state_dict()
+        state, self._is_resumed = state or Budget().state_dict(), True
         (self.debt, self.pause, self.since_charge), self.cause = state["debts"], state["cause"]
         self._shapes, self._sightings = [*state["shapes"]], Counter(dict(state["sightings"]))  # type: ignore[arg-type]

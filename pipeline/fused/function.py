@@ -145,7 +145,7 @@ class FusedFunction:
         variants[:] = [variant, *variants[: _MOST_VARIANTS - 1]]
         if len(self._variants) > _MOST_SIGNATURES:
             del self._variants[next(iter(self._variants))]
-        self.budget.charge(cause and (variant.reason or cause))
+        self.budget.charge(signature, cause and (variant.reason or cause))
         if not trial.problem:
             result = self._attempt(variant, args, leaves)
             # Another thread may have changed what it reads.

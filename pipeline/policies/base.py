@@ -95,7 +95,7 @@ class Policy(ConfiguredPolicy):
         self.act_rng, self.learn_rng = make_rng(cfg.seed, "act"), make_rng(cfg.seed, "learn")
         explores_by_eps = is_eps_greedy(cfg) and isinstance(self.connectors.action_space, Discrete)
         self.exploration = EpsilonGreedy(cfg, self.action_size) if explores_by_eps else None
-        self.lr_scale, self.updates, self.env_step = 1.0, 0, 0
+        self.lr_scale, self.updates, self.env_step, self.learners = 1.0, 0, 0, self.learners
         self._is_on_policy = family_of(cfg) is Family.ON_POLICY
         self._learner = Learner(cfg, self.device)
         self._inference = Inference(cfg, self._learner.is_in_bfloat16)

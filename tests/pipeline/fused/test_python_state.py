@@ -426,6 +426,14 @@ def test_a_step_whose_state_keeps_changing_pauses_the_captures_and_a_resumed_one
         assert run(20, resumed_at=step) == paths
 
 
+def test_one_change_does_not_pause_a_step_that_has_many_shapes():
+    def change(learner, step):
+        learner.flag = step < 12
+
+    fused = compare(lambda self, y: y if self.flag else -y, change, steps=24, rows=lambda step: 1 + step % 12)
+    assert fused.calls == {None: 24}
+
+
 def test_changing_row_counts_share_their_kernels_and_rare_shapes_can_run_eagerly():
     compare(rows=lambda step: 17 + step, steps=15)
     kernels = len(native._addresses)
