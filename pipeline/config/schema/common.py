@@ -269,7 +269,7 @@ class ConfigSchema(Section):
     run_dir: PathText | None = None
     """`None` is a new one under `runs/`. Refused if it already holds a run"""
     device: Device = "cpu"
-    """the policy's: `"cpu"`; or `"cuda"` or `"cuda:N"`, which have not been run on a GPU"""
+    """the policy's: `"cpu"`; or `"cuda"`, `"cuda:N"` or Apple's `"mps"`, which have never been run"""
     threads: Annotated[Size, Field(le=1024)] | None = 1
     """of torch and BLAS, [at most one a core](performance.md#threads); `None` leaves them alone"""
     fused: bool = True

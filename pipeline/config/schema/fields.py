@@ -57,8 +57,8 @@ def _import_path(value: object) -> object:
 
 def _device(value: str) -> str:
     kind, colon, index = value.partition(":")
-    if kind not in ("cpu", "cuda") or (colon and not index.isdigit()):
-        raise ValueError("expected 'cpu', 'cuda' or 'cuda:N'")
+    if kind not in ("cpu", "cuda", "mps") or (colon and not index.isdigit()):
+        raise ValueError("expected 'cpu', 'cuda', 'cuda:N' or 'mps'")
     return value
 
 
