@@ -12,11 +12,12 @@ from middleware.collect.transitions import TransitionList
 from pipeline import Batch, OnlineRLContext, Role, UsageError, current_task, declare
 from pipeline.config.validated import Config
 from pipeline.data.batch import with_same_columns
-from pipeline.envs import EnvManager
+from pipeline.envs import EnvManager, VectorEnvManager
 from pipeline.kernel.chain import Step, direct, run_through, spliced
 from pipeline.kernel.declarations import Middleware
 from pipeline.policies.adapter import PolicyFactory
 from pipeline.policies.random_actions import RandomPolicy
+from pipeline.system.memory import available_memory
 from pipeline.system.seeding import derive_seed
 
 
@@ -32,6 +33,7 @@ class _Stepper:
         self.router = router = current_task().router
         self._link = router.link if Role.COLLECTOR in router.roles else None
         self.transitions = TransitionList(env.env_num)
+        self.skips_envs = isinstance(env, VectorEnvManager)  # It has no row for an env that is being reset.
         self.steps: list[Step] = [inferencer(seed, policy, env), *between, rolloutor(policy, env, self.transitions)]
         self._policy_steps = list(map(direct, self.steps))
         self._random_steps: list[Step] = [inferencer(seed, random_policy, env), *self._policy_steps[1:]]
@@ -89,13 +91,22 @@ class _StepCollector(_Collector):
     def __call__(self, ctx: OnlineRLContext) -> None:
         warming_up = ctx.env_step < self._random_collect_size
         steps = self._stepper.router.share(self._random_collect_size - ctx.env_step) if warming_up else self._steps
-        self._stepper.run(ctx, "env_step", ctx.env_step + steps, randomly=warming_up)
-        ctx.trajectories, ctx.trajectory_end_idx = self._stepper.transitions.to_trajectories()
-        self._stepper.transitions.clear()
+        stepper, transitions = self._stepper, self._stepper.transitions
+        goal = ctx.env_step + steps
+        most = goal + -steps % transitions.env_num
+        if transitions.carried_over:
+            ctx.env_step, transitions.carried_over = ctx.env_step + transitions.carried_over, 0
+        stepper.run(ctx, "env_step", most if stepper.skips_envs else goal, randomly=warming_up)
+        if ctx.env_step > most:  # A few rows too many would add a minibatch to every epoch.
+            ctx.trajectories, ctx.trajectory_end_idx = transitions.carry_over(ctx.env_step - most)
+            ctx.env_step -= transitions.carried_over
+        else:
+            ctx.trajectories, ctx.trajectory_end_idx = transitions.to_trajectories()
+            transitions.clear()
 
 
 class StepCollector(_StepCollector):
-    """Collects `n_sample * unroll_len` steps, rounded up to a whole step of all envs.
+    """Collects `n_sample * unroll_len` steps, rounded up to a whole step of all envs. Any more wait for the next call.
 
     The first call collects `random_collect_size` steps with random actions instead. The `between`
     middleware run after each inference and before the env step.
@@ -149,6 +160,7 @@ class EpisodeCollector(_Collector):
         self._stepper = _Stepper(cfg.get("seed", 0), policy, env, between)
         self._episodes = self._stepper.share(_positive("n_episode", cfg.policy.collect.n_episode))
         self._random_collect_size = random_collect_size
+        self._stepper.transitions.most_bytes = available_memory() // 2  # Growing takes a copy.
         self._has_delivered = False
         self._finished: deque[Batch] = deque()
         self.parts = self._stepper.steps

@@ -16,10 +16,12 @@ from pipeline.data.masks import flat_mask
 from pipeline.data.trees import Columns, Tree
 from pipeline.envs import EnvManager, Timestep
 from pipeline.envs.infos import entry_of, info_columns
+from pipeline.envs.scores import scored_episodes
 from pipeline.envs.timestep import Ready
 from pipeline.kernel.declarations import Middleware
 from pipeline.policies.acting import PolicyRunner, info_mask_key, seen_by
 from pipeline.policies.adapter import adapt, require_methods, resolve_policy
+from pipeline.policies.common.init_from import env_statistics_to_start_from
 from pipeline.policies.protocol import PolicyProtocol, TransitionHook
 from pipeline.system.seeding import derive_seed
 
@@ -63,6 +65,8 @@ class inferencer(Middleware):
 
     def _set_up(self) -> PolicyRunner:
         policy = adapt(self.policy)
+        if policy.cfg is not None and (statistics := env_statistics_to_start_from(policy.cfg)) is not None:
+            self._env.use_statistics(statistics, frozen=False)
         self._runner, self._env = (
             PolicyRunner(policy, "collect", self._env.env_num, self._env),
             seen_by(policy, self._env),
@@ -202,8 +206,9 @@ class rolloutor(Middleware):
 
     def _end_episodes(self, ctx: OnlineRLContext, timestep: Timestep) -> None:
         ended = [episode.env_id for episode in timestep.finished]
-        ctx.episode_returns += [episode.total_reward for episode in timestep.finished]
-        ctx.episode_lengths += [episode.length for episode in timestep.finished]
+        for episode in scored_episodes(timestep):
+            ctx.episode_returns.append(episode.total_reward)
+            ctx.episode_lengths.append(episode.length)
         ctx.env_episode += len(ended)
         self._policy.reset(ended)
         self._unnumbered += ended

@@ -9,7 +9,9 @@ import numpy as np
 from pipeline.data import trees
 from pipeline.data.batch import Batch
 from pipeline.data.trees import Columns, Tree
-from pipeline.kernel.errors import UsageError
+from pipeline.kernel.errors import TrainingError, UsageError
+
+LONGEST_EPISODE = 2**20
 
 
 class TransitionList:
@@ -19,6 +21,8 @@ class TransitionList:
     the others. What is handed out is a copy.
     """
 
+    most_bytes: int | None = None  # For a collector that can't tell how many rows will come.
+
     def __init__(self, env_num: int) -> None:
         self.env_num = env_num
         self._columns: Columns = {}
@@ -26,6 +30,7 @@ class TransitionList:
         self._cursors = np.zeros(env_num, np.intp)
         # While all envs step together they share one cursor, and a write is a plain slice.
         self._shared_cursor: int | None = 0
+        self.carried_over = 0  # How many rows `carry_over` has kept for the next collection.
         self._admitted: dict[str, Any] = {}
         self._steady: Columns = {}
         self._steady_since = 0
@@ -76,6 +81,7 @@ class TransitionList:
             length = self._cursors.max()
             columns, steady = columns | steady, {}
         if length > self._capacity:
+            self._check_room()
             self._columns = trees.map_leaves(lambda leaf: np.concatenate([leaf, np.zeros_like(leaf)]), self._columns)
             self._capacity *= 2
         trees.assign(self._columns, index, columns)
@@ -102,11 +108,27 @@ class TransitionList:
         )
         return Batch(columns), [steps * (env + 1) - 1 for env in range(self.env_num)]
 
+    def carry_over(self, count: int) -> tuple[Batch, list[int]]:
+        """Return the trajectories less this many rows, the last of the envs that have most. Only those rows stay."""
+        self._unshare_cursor()
+        env_ids = np.sort(np.argsort(-self._cursors, kind="stable")[:count])
+        env_ids = env_ids[self._cursors[env_ids] > 0]
+        self._cursors[env_ids] -= 1
+        kept = trees.copy_of(self._columns, (self._cursors[env_ids], env_ids))
+        trajectories = self.to_trajectories()
+        self.clear()
+        self.write(env_ids, kept, {})
+        self.carried_over = len(env_ids)
+        return trajectories
+
     def truncate(self, env_ids: Sequence[int]) -> None:
         """End these envs' episodes at their latest rows, if those are still here and did not end one."""
         if len(self) == 0:
             return
         self._unshare_cursor()
+        if self.carried_over:  # The rows before these have been handed out as their episodes' last.
+            self._cursors[list(env_ids)] = 0
+            self.carried_over = len(self)
         for env in env_ids:
             last = (self._cursors[env] - 1, env)
             if last[0] >= 0 and not self._columns["done"][last]:
@@ -137,7 +159,8 @@ class TransitionList:
         self._settle()
         lengths = self._lengths()
         columns = trees.map_leaves(lambda leaf: leaf[: lengths.max()], self._columns)
-        return {"columns": columns, "lengths": lengths, "in_lockstep": self._shared_cursor is not None}
+        state = {"columns": columns, "lengths": lengths, "in_lockstep": self._shared_cursor is not None}
+        return state | {"carried_over": self.carried_over}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if len(state["lengths"]) != self.env_num:
@@ -148,6 +171,19 @@ class TransitionList:
         trees.assign(self._columns, slice(longest), state["columns"])
         self._shared_cursor = longest if state["in_lockstep"] else None
         self._admitted, self._steady, self._steady_since = {}, {}, longest
+        self.carried_over = state.get("carried_over", 0)
+
+    def _check_room(self) -> None:
+        """Refuse to grow for an episode that never ends, if `most_bytes` is set."""
+        if self.most_bytes is None:
+            return
+        is_endless = self._capacity >= LONGEST_EPISODE and not self._columns["done"].any(axis=0).all()
+        if is_endless or 2 * sum(leaf.nbytes for _, leaf in trees.leaves(self._columns)) > self.most_bytes:
+            raise TrainingError(
+                f"After {self._capacity:,} steps of an env, the episodes that the collector waits for have not ended. "
+                f"It holds {LONGEST_EPISODE:,} steps of an episode, and {self.most_bytes / 1e9:.2g} GB in all. "
+                "Give the env a time limit with env.max_episode_steps, or use a StepCollector."
+            )
 
     def _episode_edges(self) -> list[list[int]]:
         self._unshare_cursor()

@@ -6,6 +6,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from pipeline.envs.lives import with_lives_as_episodes
 from pipeline.envs.wrappers import AnyEnv
 from pipeline.kernel.errors import ConfigError
 
@@ -16,7 +17,8 @@ def preprocess(env: AnyEnv, frames: int = 4, **options: Any) -> AnyEnv:
     """Apply Gymnasium's `AtariPreprocessing`, which takes the `options`, and stack the last `frames` observations.
 
     By default, an episode starts with up to 30 no-ops, and each action lasts 4 frames. The observation is
-    the maximum of the last two, in grey at 84 x 84.
+    the maximum of the last two, in grey at 84 x 84. With `terminal_on_life_loss`, a lost life ends the learner's
+    episode, while the game goes on.
     """
     if importlib.util.find_spec("cv2") is None:
         raise ConfigError("env.wrappers: Atari preprocessing needs an extra: pip install 'rlpipe[atari]'")
@@ -24,7 +26,8 @@ def preprocess(env: AnyEnv, frames: int = 4, **options: Any) -> AnyEnv:
         raise ConfigError(f"env.wrappers: {type(env.unwrapped).__name__} is no Atari env, so leave preprocess out.")
     if getattr(env.unwrapped, "_frameskip", 1) != 1 and options.get("frame_skip") != 1:
         raise ConfigError("env.kwargs: the preprocessing skips frames itself. Set env.kwargs.frameskip=1.")
-    return gym.wrappers.FrameStackObservation(gym.wrappers.AtariPreprocessing(_Resumable(env), **options), frames)
+    env = with_lives_as_episodes(gym.wrappers.AtariPreprocessing(_Resumable(env), **options))
+    return gym.wrappers.FrameStackObservation(env, frames)
 
 
 class _Resumable(gym.Wrapper[Any, Any, Any, Any]):

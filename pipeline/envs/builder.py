@@ -11,12 +11,13 @@ from typing import Any, TypeVar
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
-from pipeline.envs.managers.vector_subenvs import SubEnv, die_with_parent_on_linux
+from pipeline.envs.managers.vector_layers import ReachableSubEnv
+from pipeline.envs.managers.vector_subenvs import tie_to_parent
+from pipeline.envs.preparation import prepared
 from pipeline.envs.wrappers import (
     AnyEnv,
     AnyVectorEnv,
     EnvOnDevice,
-    FallbackTimeLimit,
     VectorEnvOnDevice,
     adapt_coroutines,
     has_coroutines,
@@ -33,7 +34,7 @@ class EnvBuilder:
     spec: EnvSpec
     kwargs: dict[str, Any]
     max_episode_steps: int | None
-    fallback_limit: int | None  # For an env that has no time limit.
+    is_for_evaluation: bool
     device: str | None
     wrappers: list[partial[Any]]
 
@@ -53,14 +54,12 @@ class EnvBuilder:
             env = EnvOnDevice(env, self.device)
         if limit is not None and limit > 0:
             env = gym.wrappers.TimeLimit(env, int(limit))
-        elif self.fallback_limit is not None:
-            env = FallbackTimeLimit(env, self.fallback_limit)
         return _wrapped(env, self.wrappers, for_vectors=False)
 
     def _make_subenv(self, own_kwargs: dict[str, Any], parent_pid: int) -> AnyEnv:
         if os.getpid() != parent_pid:
-            die_with_parent_on_linux()
-        return SubEnv(self.make(own_kwargs))
+            tie_to_parent()
+        return ReachableSubEnv(prepared(self.make(own_kwargs)))
 
     def make_vector(self, count: int, per_env_kwargs: list[dict[str, Any]]) -> AnyVectorEnv:
         """Build the env's own vector implementation, unless it has none or the config addresses single envs."""
@@ -83,6 +82,8 @@ class EnvBuilder:
         else:
             if self.max_episode_steps is not None:
                 kwargs["max_episode_steps"] = self.max_episode_steps
+            if self.is_for_evaluation and kwargs.get("episodic_life"):  # ale-py's would score single lives.
+                kwargs["episodic_life"] = False
             with self._as_config_errors(kwargs):
                 env = gym.make_vec(self.spec, count, mode, **kwargs, **vector_kwargs)
             if self.device is not None:

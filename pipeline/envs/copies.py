@@ -6,19 +6,10 @@ from typing import Any, TypeVar
 
 import gymnasium as gym
 
-from pipeline.envs.wrappers import AnyEnv, FallbackTimeLimit, adapt_coroutines, await_if_coroutine
+from pipeline.envs.wrappers import await_if_coroutine
 from pipeline.kernel.errors import UsageError
 
 T = TypeVar("T")
-
-
-def evaluation_env(factory: Callable[[], AnyEnv], fallback_limit: int) -> AnyEnv:
-    """Build an env that training does not use, with a time limit if it has none."""
-    inner = env = adapt_coroutines(separate_env(factory))
-    while isinstance(inner, gym.Wrapper) and not isinstance(inner, gym.wrappers.TimeLimit):
-        inner = inner.env
-    is_unlimited = isinstance(env, gym.Env) and not isinstance(inner, gym.wrappers.TimeLimit)
-    return FallbackTimeLimit(env, fallback_limit) if is_unlimited else env
 
 
 def separate_env(factory: Callable[[], T]) -> T:

@@ -46,14 +46,7 @@ def make_env_manager(cfg: "Config | Mapping[str, Any]", evaluation: bool = False
         options.pop("min_get", None)
         if not settings.per_env_kwargs:
             count = min(cfg.eval.num_envs or count, cfg.eval.episodes)
-    builder = EnvBuilder(
-        spec=_find_spec(cfg, evaluation),
-        kwargs=dict(settings.kwargs),
-        max_episode_steps=settings.max_episode_steps,
-        fallback_limit=cfg.eval.max_episode_steps if evaluation else None,
-        device=settings.device,
-        wrappers=[partial(import_object(each["name"], "env.wrappers"), **each["kwargs"]) for each in settings.wrappers],
-    )
+    builder = env_builder(cfg, evaluation)
     if settings.per_env_kwargs and len(settings.per_env_kwargs) != count:
         raise ConfigError(
             f"env.per_env_kwargs: got {len(settings.per_env_kwargs)} entries for env.num_envs={count}. Give one each."
@@ -64,8 +57,24 @@ def make_env_manager(cfg: "Config | Mapping[str, Any]", evaluation: bool = False
         factories = [partial(builder.make, own) for own in settings.per_env_kwargs or [{}] * count]
         manager = build_manager(factories, **options)
     manager.settings = copy.deepcopy(dict(settings))
+    manager.fallback_limit = cfg.eval.max_episode_steps if evaluation else None
+    manager.journal_mb = settings.get("journal_mb", manager.journal_mb)
     manager.seed(derive_seed(cfg.seed, "eval_envs" if evaluation else "envs"))
     return manager
+
+
+def env_builder(cfg: "Config", evaluation: bool) -> EnvBuilder:
+    settings = cfg.env
+    if settings.id is None:
+        raise ConfigError("env.id: this config names no env. Pass env.id=..., such as env.id=Pendulum-v1.")
+    return EnvBuilder(
+        spec=_find_spec(cfg, evaluation),
+        kwargs=dict(settings.kwargs),
+        max_episode_steps=settings.max_episode_steps,
+        is_for_evaluation=evaluation,
+        device=settings.device,
+        wrappers=[partial(import_object(each["name"], "env.wrappers"), **each["kwargs"]) for each in settings.wrappers],
+    )
 
 
 def manager_class(settings: "EnvSettings") -> type[EnvManager]:

@@ -4,13 +4,18 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, TypedDict
+from typing import Any, TypedDict, TypeVar
 
 import numpy as np
 
 from pipeline.data.spaces import Space
 from pipeline.data.trees import Tree
-from pipeline.envs.faults import Fault
+from pipeline.envs.descriptions import LayerDescription, describe
+from pipeline.envs.episode_limit import EpisodeLimit, time_limits
+from pipeline.envs.faults import EnvError, Fault
+from pipeline.envs.spare_envs import release_spares
+from pipeline.envs.statistics import EnvStatistics, WrapperStatistics, load_statistics
+from pipeline.envs.statistics_exchange import StatisticsExchange
 from pipeline.envs.timeouts import Timeouts
 from pipeline.envs.timestep import Ready, Timestep
 from pipeline.envs.workers import attributes
@@ -20,6 +25,8 @@ from pipeline.kernel.errors import UsageError, log
 from pipeline.kernel.task import current_task
 from pipeline.system.profiling import counts_as
 from pipeline.system.seeding import derive_seed
+
+T = TypeVar("T")
 
 
 class ManagerOptions(TypedDict, total=False):
@@ -36,6 +43,8 @@ class EnvManager(ABC):
     Envs are built on first use. Arrays that were handed out are never written again. The options
     are those of the same names in the config's `env` section.
     """
+
+    journal_mb: float = 64  # What all envs together may keep of their episodes under way, for an exact resume.
 
     def __init__(
         self,
@@ -56,6 +65,12 @@ class EnvManager(ABC):
         self.view: Any = None  # What `connectors.history.with_history` has put over it.
         self.restarts: Counter[int | None] = Counter()  # By env id. None stands for a vector env as a whole.
         self.timeouts = Timeouts(step_timeout, start_timeout)
+        self.fallback_limit: int | None = None  # For evaluation: from the launch on, cuts episodes that have no limit.
+        self.is_described = False  # Whether the launch sets `descriptions`, as it does for hand-built training envs.
+        self.descriptions: list[list[LayerDescription]] | None = None  # One for each kind of env, as it was built.
+        self._episode_limit: EpisodeLimit | None = None
+        self._statistics = StatisticsExchange(env_num, self._read_layers, self._load_statistics)
+        self._has_spare_env = self._is_open = False
         self._max_restarts = max_restarts
         self._ready: Ready | None = None
         self.latest_infos: Sequence[Any] = ()  # The infos of the last `step`.
@@ -116,7 +131,9 @@ class EnvManager(ABC):
         if self._seeds is not None and not self._seeds_are_new:
             self.seed(derive_seed(self._seeds[0], "relaunch"))
         try:
-            self._launch()
+            self._open()
+            self._is_open = False  # Until `close`, `_ready` tells.
+            self._prepare_episodes()
             self._ready = self._reset(self._take_seeds())
         except BaseException:
             self._close()
@@ -124,12 +141,42 @@ class EnvManager(ABC):
         if self._launches > 1:
             self._announce_cut(range(self.env_num))
 
+    def open(self) -> None:
+        """Build the envs ahead of the launch, which resets them. Reading the spaces then builds no further one."""
+        try:
+            if self.closed:
+                self._open()
+        except BaseException:
+            self._close()
+            raise
+
+    def _open(self) -> None:
+        """Build the envs, unless they have been built and wait for their first reset."""
+        if self._is_open:
+            return
+        self._has_spare_env = False  # It is one of them now.
+        release_spares()
+        self._launch()
+        if self.is_described or (self.settings is None and self.is_collected_from):
+            self.descriptions = list({repr(each): each for each in self._read_layers(describe)}.values())
+        self._episode_limit, self._is_open = None, True
+
+    def _prepare_episodes(self) -> None:
+        self._statistics.load()
+        if self._episode_limit is not None:
+            self._episode_limit.restart()
+        elif self.fallback_limit is not None:
+            # An env's own limit holds if it is longer. It is also enforced, since a vector env may ignore its spec's.
+            own = [min(limits) for limits in self._read_layers(time_limits) if limits]
+            self._episode_limit = EpisodeLimit(self.env_num, max([self.fallback_limit, *own]))
+
     @counts_as("env")
     def reset(self) -> None:
         """Start a new episode in every env. Those that were under way are cut."""
         if self._ready is None:
             self.launch()
         else:
+            self._prepare_episodes()
             self._ready = self._reset(self._take_seeds())
             self._announce_cut(range(self.env_num))
 
@@ -138,7 +185,31 @@ class EnvManager(ABC):
         """Send one row of `actions` to each ready env. The result has a row for each env that answered."""
         timestep, self._ready = self._step(self._ready or self.ready, actions)
         self.latest_infos = timestep.info
+        return timestep if self._episode_limit is None else self._within_limit(timestep, self._episode_limit)
+
+    def _within_limit(self, timestep: Timestep, limit: EpisodeLimit) -> Timestep:
+        timestep = limit.applied(timestep, self._scored_rewards(timestep))
+        if limit.needs_reset:
+            limit.restart()
+            self._ready = self._reset(None)
         return timestep
+
+    def statistics(self) -> EnvStatistics | None:
+        """Return the running statistics of the envs' wrappers, such as `NormalizeObservation`, if they have any."""
+        try:
+            return self._statistics.latest if self.closed else self._statistics.read()
+        except EnvError:
+            if self.closed:  # Otherwise the env was rebuilt, and the run goes on.
+                raise
+            return self._statistics.latest
+
+    def use_statistics(
+        self, statistics: EnvStatistics | Callable[[], EnvStatistics | None] | None, *, frozen: bool = True
+    ) -> None:
+        """Give the envs' wrappers another manager's `statistics`. A function is asked at each launch and reset."""
+        self._statistics.use(statistics, frozen)
+        if not self.closed and not callable(statistics):
+            self._statistics.load()
 
     def call(self, name: str, /, *args: Any, env_ids: Sequence[int] | None = None, **kwargs: Any) -> list[Any]:
         """Call a method of each running env or of its wrappers, and return the results."""
@@ -181,7 +252,7 @@ class EnvManager(ABC):
         """Stack observations into arrays from now on, as collectors need. Most managers always do."""
 
     def close(self) -> None:
-        self._ready = None
+        self._ready, self._has_spare_env, self._is_open = None, False, False
         self._attributes.clear()
         self._close()
 
@@ -191,6 +262,7 @@ class EnvManager(ABC):
             "seeds": self._seeds,
             "restarts": self.restarts,
             "attributes": self._attributes,
+            "statistics": self.statistics(),
             "episodes": None if self._ready is None else self._episode_states(self._ready),
         }
 
@@ -202,6 +274,7 @@ class EnvManager(ABC):
         if (episodes := state["episodes"]) is None:
             return
         self._launches = 0  # So the launch reports no cuts. Only envs that can't be restored are cut.
+        self.use_statistics(state.get("statistics"), frozen=False)  # Those keep their statistics all the same.
         self.launch()
         for (name, env_id), value in state["attributes"].items():
             self.set_attr(name, value, [env_id])
@@ -242,9 +315,27 @@ class EnvManager(ABC):
 
     def _spaces(self) -> EnvSpaces:
         if self._known_spaces is None:
+            release_spares()
             self._read_spaces()
         assert self._known_spaces is not None
         return self._known_spaces
+
+    def _release_spare(self) -> None:
+        if self._has_spare_env:
+            self.close()
+
+    def _read_layers(self, read: Callable[[object], list[T]]) -> list[list[T]]:
+        """Return `read(env)` for each open env, which lists something of its layers."""
+        return self._apply(read, list(range(self.env_num)))
+
+    def _load_statistics(self, per_env: Sequence[list[WrapperStatistics]], frozen: bool) -> list[WrapperStatistics]:
+        """Load one entry into all open envs, or one into each. Returns those that no wrapper took."""
+        groups = [list(range(self.env_num))] if len(per_env) == 1 else [[each] for each in range(self.env_num)]
+        loads = [partial(load_statistics, each, frozen) for each in per_env]
+        return [each for load, ids in zip(loads, groups, strict=True) for each in self._apply(load, ids)[0]]
+
+    def _scored_rewards(self, timestep: Timestep) -> np.ndarray:
+        return timestep.reward
 
     def _take_seeds(self) -> list[int] | None:
         are_new, self._seeds_are_new = self._seeds_are_new, False
@@ -267,16 +358,32 @@ class EnvManager(ABC):
         if not fault.costs_restart:
             return
         if fault.usage_error is not None or self.restarts[env_id] >= self._max_restarts:
+            on_instances = self._advice_on_instances(env_id, was_launching=self.closed and bool(fault.details))
             self.close()  # Some envs have moved on and others have not. If the error is handled, all start anew.
             advice = "Mend the env; or if this is rare, set env.max_restarts to go on after faults."
             used_up = f"It has used up env.max_restarts={self._max_restarts}."
-            raise fault.error(env_id, used_up if self._max_restarts else advice) from None
+            advice = used_up if self._max_restarts else advice
+            raise fault.error(env_id, advice + on_instances) from None
         self.restarts[env_id] += 1
         log.warning(
             "%s. Rebuilding it (restart %d of %d).", fault.headline(env_id), self.restarts[env_id], self._max_restarts
         )
 
+    def _advice_on_instances(self, env_id: int | None, was_launching: bool) -> str:
+        """Name the fix for a simulator that allows one instance, if the env that failed was a further one."""
+        is_further = env_id != 0 and self.env_num > 1
+        if not was_launching or not (is_further or self.fallback_limit is not None):
+            return ""
+        beside = "" if self.fallback_limit is None else "Evaluation has envs of its own, beside those of training. "
+        return (
+            f"\n{beside}If the simulator allows one instance in a process, set env.type=parallel "
+            "env.envs_per_worker=1. If it allows one in all, set env.num_envs=1 eval.every=0, and score the run "
+            "afterwards: rlpipe eval RUN_DIR eval.num_envs=1."
+        )
+
     def _announce_cut(self, env_ids: Sequence[int]) -> None:
+        if self._episode_limit is not None:
+            self._episode_limit.forget(list(env_ids))
         for listener in self._cut_listeners:
             listener(env_ids)
 

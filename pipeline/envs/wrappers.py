@@ -3,7 +3,6 @@
 import asyncio
 import inspect
 import threading
-import warnings
 from collections.abc import Callable
 from typing import Any, SupportsFloat
 
@@ -51,31 +50,6 @@ class _CoroutineAdapter(gym.Wrapper[Any, Any, Any, Any]):
 
     def close(self) -> None:
         await_if_coroutine(self.env.close())  # type: ignore[func-returns-value]
-
-
-class FallbackTimeLimit(gym.Wrapper[Any, Any, Any, Any]):
-    """Cuts evaluation episodes, with a warning, in an env without a time limit, where a policy could go on for ever."""
-
-    def __init__(self, env: AnyEnv, limit: int) -> None:
-        super().__init__(env)
-        self._limit = limit
-        self._steps = 0
-
-    def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
-        self._steps = 0
-        return self.env.reset(**kwargs)
-
-    def step(self, action: Any) -> StepResult:
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        self._steps += 1
-        if self._steps >= self._limit and not (terminated or truncated):
-            warnings.warn(
-                f"An evaluation episode was cut at {self._limit} steps, as the env has no time limit. "
-                "Give it one with env.max_episode_steps, or set eval.max_episode_steps.",
-                stacklevel=1,
-            )
-            truncated = True
-        return obs, reward, terminated, truncated, info
 
 
 class _OnDevice:

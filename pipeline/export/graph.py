@@ -76,6 +76,9 @@ class Graph(nn.Module):
         leaves = dict(zip(self.input_names, tensors, strict=True))
         given = trees.map_with_paths(lambda path, _: leaves[path], self._layout)
         obs = given["obs"]
+        if source.normalization is not None:
+            mean, std = torch.from_numpy(source.normalization.mean), torch.from_numpy(source.normalization.std)
+            obs = ((obs.to(torch.promote_types(obs.dtype, mean.dtype)) - mean) / std).float()
         carried: NamedLeaves = {}
         if source.number is not None:
             obs = {"agent": torch.full((rows,), source.number), "obs": obs}

@@ -16,7 +16,7 @@ from pipeline.kernel import startup
 from pipeline.kernel.errors import ConfigError, UsageError
 from pipeline.runs.output_files import replacing, writing
 from pipeline.system.imports import import_extra
-from pipeline.trained.loading import policy_of
+from pipeline.trained.loading import add_observation_wrappers, policy_of
 from pipeline.trained.stored_run import opened_run
 
 
@@ -47,7 +47,9 @@ def export_onnx(
             if "load_policy(run_dir, " in str(error):
                 error.add_note("pipeline.export.export_onnx(run_dir, file, ...) takes model= and connectors= likewise.")
             raise
-        if mask is None and choice_sizes(trained.adapted.action_space):  # The env is started, to look for a mask.
+        add_observation_wrappers(run, trained)
+        has_env = trained.adapted.cfg.env.id is not None
+        if mask is None and has_env and choice_sizes(trained.adapted.action_space):  # It is started, to look for one.
             with suppress(ConfigError):
                 run.register_env(trained.adapted.cfg)
         graph = Graph(source_policy_of(trained, agent, mask))

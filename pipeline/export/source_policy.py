@@ -11,6 +11,7 @@ from pipeline.export.three_methods import ThreeMethodPolicy
 from pipeline.kernel.errors import UsageError, log
 from pipeline.policies.base import Policy
 from pipeline.system.trust import UntrustedError
+from pipeline.trained.observation_wrappers import ObservationWrappers
 from pipeline.trained.policy import TrainedPolicy
 from pipeline.trained.team import TrainedTeam
 
@@ -25,6 +26,7 @@ class SourcePolicy:
     agent: str | None = None
     number: int | None = None  # The agent's number among those that share its module.
     takes_mask: bool = False
+    normalization: ObservationWrappers | None = None  # Gymnasium's `NormalizeObservation`, if training had that.
 
     @property
     def choices(self) -> list[int]:
@@ -43,10 +45,26 @@ def source_policy_of(trained: TrainedPolicy | TrainedTeam, agent: str | None, ma
     else:
         policy = trained.policy if isinstance(trained.policy, Policy) else ThreeMethodPolicy(trained)
         source = SourcePolicy(trained, policy, trained.acting_space)
+    _add_normalization(source)
     if mask and not source.choices:
         raise UsageError(f"A mask is for discrete actions, and {source.policy.action_space} has none. Drop --mask.")
     source.takes_mask = _info_has_mask(source) if mask is None else mask
     return source
+
+
+def _add_normalization(source: SourcePolicy) -> None:
+    statistics = source.trained.training_envs["statistics"]
+    if statistics is None or not statistics["observation_steps"]:
+        return
+    wrappers = source.trained.wrappers if isinstance(source.trained, TrainedPolicy) else None
+    if wrappers is None or not wrappers.is_plain:
+        names = wrappers.names if wrappers else statistics["observation_steps"][0]["wrapper"]
+        raise UsageError(
+            f"This policy's observations went through {names}, with training's statistics. Of such wrappers, a graph "
+            "can hold only Gymnasium's NormalizeObservation, as the last that changes observations. Train with that, "
+            "or with policy.connectors.env_to_model=[normalize_observations], which also clips."
+        )
+    source.normalization, source.observation_space = wrappers, wrappers.space
 
 
 def _member_of(trained: TrainedTeam, agent: str | None) -> SourcePolicy:
@@ -62,9 +80,15 @@ def _member_of(trained: TrainedTeam, agent: str | None) -> SourcePolicy:
 
 def _info_has_mask(source: SourcePolicy) -> bool:
     """Look for a mask in the env's first `info`, which no checkpoint records. It takes no step, which may do harm."""
-    if (key := source.policy.masks.info_key) is None:
-        return False
     cfg = source.trained.adapted.cfg
+    if (key := source.policy.masks.info_key) is None or cfg.env.id is None:
+        return False
+    if source.trained.training_envs["by_hand"] is not None:
+        log.warning(
+            "A script built this run's envs by hand, so the look for an action mask goes to the config's %s. "
+            "Pass --mask or --no-mask to settle it.",
+            cfg.env.id,
+        )
     cfg.eval.num_envs = 1
     try:
         with closing(make_env_manager(cfg, evaluation=True)) as env:

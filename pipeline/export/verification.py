@@ -93,6 +93,9 @@ def _observations(source: SourcePolicy, rows: int, rng: np.random.Generator) -> 
     policy, obs = source.policy, allocate(source.observation_space, rows)
     stages = [each for each in policy.connectors.env_to_model.active_stages if isinstance(each, NormalizeObservations)]
     moments = stages[0].moments if stages else {}
+    if (wrapper := source.normalization) is not None:
+        moments = {"": Moments(wrapper.mean.shape)}
+        moments[""].mean, moments[""].variance = wrapper.mean, wrapper.std**2
     for (path, leaf), space in zip(trees.leaves(obs), leaf_spaces(source.observation_space), strict=True):
         leaf[...] = _sampled(space, leaf.shape, moments.get(path), rng)
     place = MaskPlace(policy.cfg.policy.get("action_mask"), source.observation_space, policy.action_space)

@@ -13,6 +13,7 @@ from pipeline.data.trees import Columns, Tree
 from pipeline.datasets.npz import checked_path, save_dataset
 from pipeline.envs.infos import entry_of
 from pipeline.envs.manager import EnvManager
+from pipeline.envs.scores import scored_episodes
 from pipeline.envs.timestep import Timestep
 from pipeline.kernel.errors import UsageError
 from pipeline.policies.acting import info_mask_key
@@ -39,7 +40,7 @@ def record_demonstrations(
     _refuse_existing(file)
     with (
         replacing(file) as partial,
-        policy_and_env(run_dir, episodes, best=best, overrides=overrides, trust=trust) as (trained, env),
+        policy_and_env(run_dir, episodes, seed, best=best, overrides=overrides, trust=trust) as (trained, env),
     ):
         if isinstance(trained, TrainedTeam):
             raise UsageError(f"{run_dir} holds a team, and a dataset holds one agent's steps. Record a single agent.")
@@ -65,6 +66,7 @@ class _Recorder:
         self._before: dict[int, Columns] = {}  # What each env's latest action was chosen from.
         self._steps: list[list[Columns]] = [[] for _ in shares]  # Of each env's present episode.
         self._episodes: list[list[Columns]] = [[] for _ in shares]
+        self._is_between_lives = [False] * len(shares)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._env, name)
@@ -73,21 +75,23 @@ class _Recorder:
         ready = self._env.ready
         masks = self._env.ready_info(self._mask_key) if self._mask_key else [None] * len(ready.env_id)
         for row, env_id in enumerate(ready.env_id):
-            if ready.first[row]:
+            if ready.first[row] and not self._is_between_lives[env_id]:
                 self._steps[env_id] = []  # A fault may have cut an episode.
             self._before[env_id] = {"obs": trees.take(ready.obs, np.array([row]))}
             self._before[env_id] |= self._mask_column("action_mask", masks[row])
         step = self._env.step(actions)  # With `env.type=async`, other envs may answer than were just sent actions.
         after = {"action": step.action, "reward": step.reward, "next_obs": step.obs}
         after |= {"terminated": step.terminated, "truncated": step.truncated}
+        scored = {episode.env_id for episode in scored_episodes(step)}
         for row, env_id in enumerate(step.env_id):
+            self._is_between_lives[env_id] = bool(step.done[row]) and env_id not in scored
             if len(self._episodes[env_id]) == self._shares[env_id]:
                 continue
             mask = entry_of(step.info[row], self._mask_key) if self._mask_key else None
             self._steps[env_id].append(
                 self._before[env_id] | trees.take(after, np.array([row])) | self._mask_column("next_action_mask", mask)
             )
-            if step.done[row]:
+            if env_id in scored:
                 self._episodes[env_id].append(trees.joined(self._steps[env_id]))
         return step
 

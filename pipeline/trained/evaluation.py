@@ -1,13 +1,18 @@
 """Scores a policy over whole episodes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from pipeline.config.validated import Config, is_eps_greedy
 from pipeline.envs.manager import EnvManager
+from pipeline.envs.scores import scored_episodes
 from pipeline.kernel.errors import UsageError
 from pipeline.policies.acting import PolicyRunner, seen_by
 from pipeline.policies.adapter import adapt
 from pipeline.system.seeding import seeded_globals
+
+
+class EvaluationCut(Exception):
+    """An evaluation was told to stop before it had played its episodes."""
 
 
 def episode_shares(episodes: int, env_num: int) -> list[int]:
@@ -23,10 +28,19 @@ def final_exploration(cfg: Config | None) -> dict[str, float]:
     return {"eps": eps["end"] if isinstance(eps, Mapping) else eps}
 
 
-def evaluate(policy: object, env: EnvManager, episodes: int, seed: int, *, sample: bool = False) -> list[float]:
+def evaluate(
+    policy: object,
+    env: EnvManager,
+    episodes: int,
+    seed: int,
+    *,
+    sample: bool = False,
+    must_stop: Callable[[], bool] | None = None,
+) -> list[float]:
     """Play this many episodes greedily, and list their returns. The policy and the generators stay as they were.
 
-    With `sample`, the policy explores as it does in collection, which draws from its own generator.
+    With `sample`, the policy explores as it does in collection, which draws from its own generator. `must_stop` is
+    asked before each step, and if it says so, `EvaluationCut` is raised.
     """
     if env.is_collected_from:
         raise UsageError(
@@ -46,11 +60,13 @@ def evaluate(policy: object, env: EnvManager, episodes: int, seed: int, *, sampl
         env.seed(seed)
         env.reset()
         while episodes > 0:
-            finished = env.step(runner.act(env.ready, kwargs)["action"]).finished
-            for episode in finished:
+            if must_stop is not None and must_stop():
+                raise EvaluationCut
+            step = env.step(runner.act(env.ready, kwargs)["action"])
+            for episode in scored_episodes(step):
                 if len(returns[episode.env_id]) < shares[episode.env_id]:
                     returns[episode.env_id].append(episode.total_reward)
                     episodes -= 1
-            if finished and duplicate is not None:
-                duplicate.reset([episode.env_id for episode in finished])
+            if duplicate is not None and len(starting := env.ready.env_id[env.ready.first]):
+                duplicate.reset(starting.tolist())
     return [each for of_env in returns for each in of_env]

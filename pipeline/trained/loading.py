@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import torch
 
 from pipeline.config.algorithms import algorithm_class
@@ -14,10 +15,12 @@ from pipeline.config.validated import Config
 from pipeline.config.validation import with_defaults
 from pipeline.connectors import Connectors, NormalizeRewards
 from pipeline.connectors.from_config import connectors_from
-from pipeline.data.spaces import (
-    from_plain,
-)
-from pipeline.kernel.errors import UsageError
+from pipeline.data.spaces import from_plain
+from pipeline.envs import EnvManager
+from pipeline.envs.managers.vector_layers import load_into
+from pipeline.envs.statistics import EnvStatistics, load_statistics, pooled
+from pipeline.envs.wrappers import AnyEnv, AnyVectorEnv
+from pipeline.kernel.errors import UsageError, log
 from pipeline.models.optimizers import Optimizer
 from pipeline.policies.adapter import adapt
 from pipeline.policies.base import Policy
@@ -26,6 +29,8 @@ from pipeline.policies.protocol import PolicyDescription
 from pipeline.policies.registry import build_policy
 from pipeline.runs.checkpoints.numbered import newest_whole
 from pipeline.runs.directory import check_is_run
+from pipeline.runs.env_record import COMPONENT, env_record_of
+from pipeline.trained.observation_wrappers import ObservationWrappers
 from pipeline.trained.policy import TrainedPolicy
 from pipeline.trained.stored_run import StoredRun, opened_run
 from pipeline.trained.team import TrainedTeam
@@ -38,22 +43,72 @@ def load_policy(
     connectors: Connectors | None = None,
     best: bool = False,
     trust: bool = False,
+    env: AnyEnv | AnyVectorEnv | EnvManager | None = None,
 ) -> TrainedPolicy | TrainedTeam:
     """Load the policy of a run's newest whole checkpoint, or of its `best` evaluated one, on the CPU.
 
     If the run was given a `model=`, or connector stages of your own, pass equivalent ones here. Without `trust`,
     nothing inside the run directory is imported, and stored names must lead to the expected classes or to your code.
+
+    If training's envs had a wrapper with running statistics, such as `NormalizeObservation`, `act` takes the
+    observations that this wrapper was given, and applies it. To act in an env that has that wrapper, pass it as `env`:
+    it gets training's statistics, frozen, and `act` takes its observations as they are.
     """
     with opened_run(run_dir, trust=trust) as run:
-        return policy_of(run, model, connectors=connectors, best=best)
+        trained = policy_of(run, model, connectors=connectors, best=best)
+        if env is None:
+            add_observation_wrappers(run, trained)
+        elif (statistics := trained.training_envs["statistics"]) is not None:
+            _give_statistics(statistics, env)
+        return trained
+
+
+def add_observation_wrappers(run: StoredRun, trained: TrainedPolicy | TrainedTeam) -> None:
+    """Have the policy apply the wrappers of training that depend on its statistics, if there are any."""
+    statistics = trained.training_envs["statistics"]
+    if statistics is None or not statistics["observation_steps"]:
+        return
+    if isinstance(trained, TrainedTeam) or trained.adapted.cfg.get("self_play"):
+        log.warning("act takes observations as env.wrappers gave them. For their statistics, pass load_policy env=.")
+        return
+    trained.wrappers = wrappers = ObservationWrappers(statistics, trained.adapted.observation_space)
+    if not wrappers.is_plain and trained.training_envs["by_hand"] is None:
+        try:
+            run.register_env(trained.adapted.cfg)
+            wrappers.rebuild(trained.adapted.cfg)
+        except Exception as error:  # The policy is of use without its simulator.
+            wrappers.obstacle = f"its env can't be built ({error})"
+
+
+def _give_statistics(statistics: EnvStatistics, env: AnyEnv | AnyVectorEnv | EnvManager) -> None:
+    if isinstance(env, EnvManager):
+        env.use_statistics(statistics)
+        return
+    own = pooled(statistics["envs"])
+    left = load_into(env, [own], True) if isinstance(env, gym.vector.VectorEnv) else load_statistics(own, True, env)
+    needed = {step["wrapper"] for step in statistics["observation_steps"]}
+    if lacking := [each["wrapper"] for each in left if each["wrapper"] in needed]:
+        raise UsageError(f"env: training's envs had {lacking[0]}, but this one has none. Add it, or leave out env=.")
 
 
 def policy_of(
     run: StoredRun, model: torch.nn.Module | None = None, *, connectors: Connectors | None = None, best: bool = False
 ) -> TrainedPolicy | TrainedTeam:
-    """Do what `load_policy` does, inside the block that has opened the run."""
+    """Load the policy inside the block that has opened the run. It takes observations as training's envs gave them."""
+    components = _components(run.path, best)
+    trained = _rebuilt(run, components, model, connectors)
+    trained.training_envs = record = env_record_of(run.path, components)
+    if COMPONENT not in components and record["statistics"] is None:
+        names = [each["name"] for each in trained.adapted.cfg.env.wrappers]
+        if any(name.endswith("NormalizeObservation") for name in names):
+            log.warning("%s has not stored the statistics of NormalizeObservation, so it plays worse.", run.path)
+    return trained
+
+
+def _rebuilt(
+    run: StoredRun, components: dict[str, Any], model: torch.nn.Module | None, connectors: Connectors | None
+) -> TrainedPolicy | TrainedTeam:
     path = run.path
-    components = _components(path, best)
     description = run.with_local_names(components.get("policy_description"))
     if description is None:
         raise _not_rebuildable(path)
@@ -160,7 +215,7 @@ def _rebuilt_connectors(path: Path, description: PolicyDescription) -> Connector
 
 def _components(path: Path, best: bool) -> dict[str, Any]:
     checkpoint = newest_whole(
-        check_is_run(path) / ("best" if best else "checkpoints"), ["policy", "policy_description"]
+        check_is_run(path) / ("best" if best else "checkpoints"), ["policy", "policy_description", COMPONENT]
     )
     if checkpoint is None and best:
         raise UsageError(f"{path} has no best checkpoint. That takes an interaction_evaluator, and eval.every above 0.")

@@ -21,8 +21,10 @@ from pipeline.policies.base import Policy
 from pipeline.policies.common.privileged import actors_space
 from pipeline.policies.protocol import ActingMethod, PolicyProtocol
 from pipeline.runs.checkpoints.encoding import encode
+from pipeline.runs.env_record import EnvRecord
 from pipeline.trained.evaluation import final_exploration
 from pipeline.trained.inputs import Rows, mask_rows, observation_rows
+from pipeline.trained.observation_wrappers import ObservationWrappers
 
 
 class LoadedPolicy(PolicyProtocol, Protocol):
@@ -51,6 +53,8 @@ class TrainedPolicy:
         if isinstance(policy, Policy):
             settings = policy.settings
             self.acting_space = actors_space(settings.model, policy.observation_space, settings.get("action_mask"))
+        self.training_envs = EnvRecord(statistics=None, by_hand=None)
+        self.wrappers: ObservationWrappers | None = None  # Those of training that observations go through first.
         self._episodes = _Episodes(adapted, 1)
 
     def act(
@@ -84,7 +88,7 @@ class TrainedPolicy:
 
         It is a float for one observation, and an array for a batch.
         """
-        rows = observation_rows(self.adapted.observation_space, obs)
+        rows = self._rows(obs)
         values = self._episodes_for(rows).value(rows.obs, reward, self._mask_kwargs(mask, rows))
         return values if rows.is_batch else float(values[0])
 
@@ -98,12 +102,25 @@ class TrainedPolicy:
     def state_dict(self) -> dict[str, torch.Tensor]:
         return tensors_of(self.adapted.state_dict())
 
+    def _rows(self, obs: object) -> Rows:
+        if self.wrappers is None:
+            return observation_rows(self.adapted.observation_space, obs)
+        if self.wrappers.obstacle is not None:
+            raise UsageError(
+                f"This policy's observations went through {self.wrappers.names}, with training's statistics, but "
+                f"{self.wrappers.obstacle}. Wrap your env as training did, and pass it: load_policy(run_dir, env=env)."
+            )
+        rows = observation_rows(self.wrappers.space, obs)
+        return rows._replace(obs=self.wrappers(rows.obs))
+
     def _rows_to_act_on(self, obs: object) -> Rows:
         """Read the observations, and fill in the parts that they may lack because only the critic sees them."""
         space = self.adapted.observation_space
         try:
-            return observation_rows(space, obs)
+            return self._rows(obs)
         except UsageError:
+            if self.wrappers is not None:
+                raise
             rows = observation_rows(self.acting_space, obs)
         return rows._replace(obs=example_rows(space, rows.size) | rows.obs)
 

@@ -12,6 +12,7 @@ from pipeline.data.spaces import example_rows
 from pipeline.kernel.errors import UsageError
 from pipeline.policies.ippo import IPPOPolicy
 from pipeline.policies.mappo import MAPPOPolicy
+from pipeline.runs.env_record import EnvRecord
 from pipeline.trained.inputs import observation_rows
 from pipeline.trained.policy import TrainedPolicy, tensors_of
 
@@ -21,6 +22,7 @@ class TrainedTeam:
 
     def __init__(self, policy: IPPOPolicy) -> None:
         self.policy = self.adapted = policy
+        self.training_envs = EnvRecord(statistics=None, by_hand=None)
         self._agents = {
             agent: TrainedPolicy(policy.members[module]) for agent, module in policy.mapping.modules.items()
         }

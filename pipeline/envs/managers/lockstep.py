@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, SupportsFloat
+from typing import Any, SupportsFloat, TypeVar
 
 import numpy as np
 
@@ -13,12 +13,27 @@ from pipeline.data.trees import Tree
 from pipeline.envs.faults import RESET, STEP, BadData, Fault, Phase
 from pipeline.envs.infos import entry_of
 from pipeline.envs.manager import EnvManager
+from pipeline.envs.preparation import prepared
+from pipeline.envs.statistics import WrapperStatistics, load_statistics
 from pipeline.envs.timestep import Episode, Ready, Timestep
 from pipeline.envs.validation import LARGEST_FLOAT32, make_obs_copier, reward_as_float
 from pipeline.envs.workers.messages import EnvFactory, EnvSpaces
 from pipeline.kernel.errors import UsageError
 
 StepResult = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
+T = TypeVar("T")
+
+
+class _Factory:
+    """Builds an env, and remembers it, so that its wrappers can be reached without the subclass's help."""
+
+    def __init__(self, build: EnvFactory) -> None:
+        self._build = build
+        self.env: object = None
+
+    def __call__(self) -> Any:
+        self.env = prepared(self._build())
+        return self.env
 
 
 class LockstepEnvManager(EnvManager):
@@ -31,7 +46,8 @@ class LockstepEnvManager(EnvManager):
 
     def __init__(self, env_fns: Sequence[EnvFactory], *, info_keys: Sequence[str] = ()) -> None:
         super().__init__(len(env_fns), info_keys=info_keys)
-        self.env_fns = list(env_fns)
+        self._factories = [_Factory(each) for each in env_fns]
+        self.env_fns: list[EnvFactory] = list(self._factories)
         self._are_open = False
         self._asked_keys: set[str] = set()  # The keys of `ready_info`, which a resumed run will ask for again.
 
@@ -125,6 +141,18 @@ class LockstepEnvManager(EnvManager):
     def _apply(self, function: Callable[[Any], Any], env_ids: list[int]) -> list[Any]:
         return [function(self.get_env(env_id)) for env_id in env_ids]
 
+    def _read_layers(self, read: Callable[[object], list[T]]) -> list[list[T]]:
+        return [read(env) for env in self._reachable_envs()]
+
+    def _load_statistics(self, per_env: Sequence[list[WrapperStatistics]], frozen: bool) -> list[WrapperStatistics]:
+        envs = enumerate(self._reachable_envs())
+        return [each for env_id, env in envs for each in load_statistics(per_env[env_id % len(per_env)], frozen, env)]
+
+    def _reachable_envs(self) -> list[object]:
+        if type(self).get_env is not LockstepEnvManager.get_env:
+            return [self.get_env(env_id) for env_id in range(self.env_num)]
+        return [each.env for each in self._factories]
+
     def _episode_states(self, ready: Ready) -> dict[str, Any]:
         if (envs := self.save_envs()) is None:
             return {}
@@ -145,6 +173,8 @@ class LockstepEnvManager(EnvManager):
         were_open, self._are_open = self._are_open, False
         if were_open:
             self.close_envs()
+        for factory in self._factories:
+            factory.env = None
 
 
 def _finite_reward(given: object) -> float:

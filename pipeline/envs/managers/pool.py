@@ -15,14 +15,16 @@ import numpy as np
 from pipeline.data.spaces import Space, allocate, check_supported, conform, same_layout, split_rows
 from pipeline.data.stacking import stack_dense
 from pipeline.data.trees import Tree, assign, map_leaves, take
-from pipeline.envs.copies import evaluation_env
+from pipeline.envs.copies import separate_env
 from pipeline.envs.faults import CALL, STEP, EnvError, Fault
 from pipeline.envs.manager import EnvManager, ManagerOptions
+from pipeline.envs.statistics import load_statistics
 from pipeline.envs.timestep import Episode, Ready, Timestep
-from pipeline.envs.workers import attributes
+from pipeline.envs.workers import attributes, runner
 from pipeline.envs.workers.executor import EnvExecutor
 from pipeline.envs.workers.messages import (
     Arguments,
+    BuildOrder,
     EnvFactory,
     EnvSpaces,
     Method,
@@ -44,7 +46,7 @@ class EnvPool(EnvManager):
     _why_not_restored = (
         "An env is restored by repeating its last reset and actions. Let it draw from self.np_random alone, and give "
         "it state_dict and load_state_dict for whatever else it carries from one episode to the next. Change "
-        "its attributes between episodes only."
+        "its attributes between episodes only. An episode must also fit into env.journal_mb."
     )
 
     def __init__(self, env_fns: Sequence[EnvFactory], **options: Unpack[ManagerOptions]) -> None:
@@ -57,11 +59,14 @@ class EnvPool(EnvManager):
         self._in_flight: set[int] = set()
         self._rebuilt_obs: dict[int, Tree] = {}  # The first observations of envs that were rebuilt during a call.
         self._stack_obs: Callable[[Sequence[Tree]], Tree] = stack_dense
+        self._has_warned_of_journal = False
 
     def for_evaluation(self, fallback_limit: int) -> EnvManager:
         twin = copy.copy(self)  # It keeps a subclass's options. The rest is made anew here, or at the launch.
-        factories = [partial(evaluation_env, factory, fallback_limit) for factory in self._factories]
+        is_copied_anyway = getattr(self, "_plan", None) is not None  # On its way to a worker process.
+        factories = [each if is_copied_anyway else partial(separate_env, each) for each in self._factories]
         EnvPool.__init__(twin, factories, **self._options())
+        twin.fallback_limit = fallback_limit
         return twin
 
     @abstractmethod
@@ -222,6 +227,14 @@ class EnvPool(EnvManager):
             if self.closed:  # Otherwise the env was rebuilt, and the run goes on.
                 raise
             return {}
+        if None in runners and not self._has_warned_of_journal:
+            self._has_warned_of_journal = True
+            log.warning(
+                "The episodes of %d envs have outgrown the resume journal, which holds env.journal_mb=%g MB for all "
+                "envs and %s steps for each. A resumed run starts new episodes there. To resume exactly, raise that "
+                "key, or give the env a state_dict and a load_state_dict that cover all of its state.",
+                *(runners.count(None), self.journal_mb, f"{runner.MOST_STEPS:,}"),
+            )
         runners = [None if env_id in self._rebuilt_obs else state for env_id, state in enumerate(runners)]
         return {"runners": runners, "obs": ready.obs, "first": ready.first}
 
@@ -294,8 +307,10 @@ class EnvPool(EnvManager):
 
     def _build(self, env_ids: Sequence[int]) -> list[EnvSpaces]:
         spaces: dict[int, EnvSpaces] = {}
+        # Evaluation starts new episodes each time, so its envs need no journal.
+        share = int(self.journal_mb * 1e6 / self.env_num) if self.fallback_limit is None else None
         while missing := [env_id for env_id in env_ids if env_id not in spaces]:
-            replies = self._request("build", {env_id: self._factories[env_id] for env_id in missing})
+            replies = self._request("build", {env_id: BuildOrder(self._factories[env_id], share) for env_id in missing})
             self._spend_restarts(replies)
             spaces |= {env_id: reply for env_id, reply in replies.items() if type(reply) is not Fault}
         return [spaces[env_id] for env_id in env_ids]
@@ -310,6 +325,8 @@ class EnvPool(EnvManager):
             requests: list[tuple[Method, object]] = [
                 ("call", partial(attributes.set_attribute, name, value)) for name, value in assigned
             ]
+            if statistics := self._statistics.of_env(env_id):
+                requests.append(("call", partial(load_statistics, statistics, self._statistics.are_frozen)))
             requests.append(("reset", self._restart_seed(env_id)))
             for method, argument in requests:
                 reply = self._request(method, {env_id: argument})[env_id]

@@ -7,6 +7,7 @@ from pipeline.data.spaces import conform, split_rows
 from pipeline.data.trees import Tree
 from pipeline.envs.faults import ENV_ERRORS, STEP, Fault
 from pipeline.envs.managers.pool import FLOAT32, EnvPool
+from pipeline.envs.spare_envs import keep_spare
 from pipeline.envs.timestep import Ready, Timestep
 from pipeline.envs.workers.inline import InlineExecutor
 from pipeline.envs.workers.messages import StepOutcome
@@ -20,8 +21,18 @@ class SerialEnvManager(EnvPool):
         self._runners = executor.service.runners
         return executor
 
+    def _read_spaces(self) -> None:
+        if not keep_spare(self._release_spare):
+            return super()._read_spaces()
+        self._executor, self._has_spare_env = self._make_executor(), True
+        return self._adopt_spaces(self._build([0]))
+
     def _launch(self) -> None:
-        super()._launch()
+        if self._executor is not None and self._known_spaces is not None:  # It has the env that gave the spaces.
+            self._adopt_spaces([self._known_spaces, *self._build(range(1, self.env_num))])
+        else:
+            self._close()
+            super()._launch()
         self._obs_dtype = self.observation_space.dtype
         self._is_timed = self.timeouts.step_timeout is not None
         self._action_space = space = self.action_space

@@ -1,7 +1,7 @@
 """The manager of a Gymnasium `VectorEnv`, in any of its autoreset modes."""
 
 import copy
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any, TypeVar, Unpack
@@ -15,8 +15,14 @@ from pipeline.data.trees import Tree
 from pipeline.envs.copies import copy_of, separate_env
 from pipeline.envs.faults import CALL, CLOSE, CONSTRUCTOR, ENV_ERRORS, RESET, STEP, BadData, Fault, Phase
 from pipeline.envs.infos import VectorInfos
+from pipeline.envs.layers import layers_of
 from pipeline.envs.manager import EnvManager, ManagerOptions
+from pipeline.envs.managers import vector_layers
 from pipeline.envs.managers.vector_subenvs import SubEnv, find_failed_subenv
+from pipeline.envs.preparation import prepared
+from pipeline.envs.scores import UnscaledRewards
+from pipeline.envs.spare_envs import keep_spare
+from pipeline.envs.statistics import WrapperStatistics
 from pipeline.envs.timeouts import Alarm, Timeouts
 from pipeline.envs.timestep import Episode, Ready, Timestep
 from pipeline.envs.validation import BadRow, check_finite_batch, checked_reward_batch, copy_obs_batch, with_step_numbers
@@ -58,13 +64,16 @@ class VectorEnvManager(EnvManager):
         twin, source = copy.copy(self), self._source
         factory = partial(copy_of, source) if isinstance(source, VectorEnv) else partial(separate_env, source)
         VectorEnvManager.__init__(twin, factory, self.env_num, **self._options())
+        twin.fallback_limit = fallback_limit
         return twin
 
     def _read_spaces(self) -> None:
         was_built = self._env is not None
         self._launch()
         if not (was_built or self._is_given):
-            self._close()
+            self._has_spare_env = keep_spare(self._release_spare)
+            if not self._has_spare_env:
+                self._close()
 
     def _launch(self) -> None:
         while self._env is None:
@@ -76,10 +85,12 @@ class VectorEnvManager(EnvManager):
         for space in self._known_spaces:
             check_supported(space)
         if isinstance(inner := env.unwrapped, SyncVectorEnv):
-            subenvs = [each if isinstance(each, SubEnv) else SubEnv(each) for each in inner.envs]
+            subenvs = [each if isinstance(each, SubEnv) else SubEnv(prepared(each)) for each in inner.envs]
             inner.envs = list(subenvs)
             for subenv in subenvs:  # Each gets the whole time limit.
                 subenv.enter_phase = None if self._alarm is None else self._alarm.enter
+        self._env = prepared(env)
+        self._unscaled = next((each for each in layers_of(env) if isinstance(each, UnscaledRewards)), None)
         # The attribute comes first, because vector envs of one class may share their metadata dict.
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode", "NextStep")
         self._mode = getattr(mode, "value", mode)
@@ -138,7 +149,7 @@ class VectorEnvManager(EnvManager):
         self._steps[rows] += 1
         obs = next_obs = self._checked(raw_obs)
         reward = checked_reward_batch(reward, self.env_num)
-        self._totals[rows] += reward[rows]
+        self._totals[rows] += (reward if self._unscaled is None else self._unscaled.unscaled_rewards)[rows]
         terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
         done = (terminated | truncated) & ~self._resetting
         ended = done.nonzero()[0]
@@ -212,6 +223,7 @@ class VectorEnvManager(EnvManager):
     def _rebuild(self) -> None:
         self._close()
         self._launch()
+        self._statistics.reload()
         for (name, env_id), value in self._attributes.items():
             self._apply(partial(attributes.set_attribute, name, value), [env_id], is_rebuild=True)
 
@@ -224,6 +236,15 @@ class VectorEnvManager(EnvManager):
         if isinstance(inner, AsyncVectorEnv):
             return list(self._call(None, partial(_apply_in_workers, inner, function)))
         return [self._call(None, partial(function, self._env))] * len(env_ids)
+
+    def _read_layers(self, read: Callable[[object], list[T]]) -> list[list[T]]:
+        return list(self._call(None, partial(vector_layers.read_layers, self._env, read)))
+
+    def _load_statistics(self, per_env: Sequence[list[WrapperStatistics]], frozen: bool) -> list[WrapperStatistics]:
+        return list(self._call(None, partial(vector_layers.load_into, self._env, per_env, frozen)))
+
+    def _scored_rewards(self, timestep: Timestep) -> np.ndarray:
+        return timestep.reward if self._unscaled is None else self._unscaled.unscaled_rewards[timestep.env_id]
 
     def _call(self, env_id: int | None, work: Callable[[], Any]) -> Any:
         try:

@@ -1,22 +1,28 @@
 """Records what it takes to bring a new env to where another one is, without pickling the env.
 
 That is the state which an env carries from one episode to the next, as it was before the last
-reset, and the actions since.
+reset, and the actions since. In a long episode of an env that saves its own state, a snapshot of that state takes the
+place of the older actions.
 """
 
 import copy
 import random
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypedDict
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.wrappers.utils import RunningMeanStd
 
-from pipeline.data.spaces import allocate, leaf_spaces, split_rows, write_row
+from pipeline.data import trees
+from pipeline.data.spaces import allocate, is_supported, leaf_spaces, split_rows, write_row
+from pipeline.envs.layers import layers_of
+from pipeline.envs.scores import UnscaledReturn
+from pipeline.envs.statistics import moments_in
 
-MOST_STEPS = 100_000  # An episode that never ends must not fill the memory.
+_BYTES_OF_AN_OBJECT = 150  # What Python adds to each part of an action that has not been packed.
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
 
@@ -52,21 +58,92 @@ class _StateSlot:
             setattr(self.owner, self.name, state)
 
 
+class Snapshot(TypedDict):
+    """An env's state in mid-episode, with the episode's length and return so far."""
+
+    length: int
+    total: float
+    states: list[Any]
+
+
 class Journal:
-    def __init__(self, env: gym.Env[Any, Any]) -> None:
+    """Keeps `most_steps` of one env's actions at most, in about `most_bytes`; or with None, no actions at all."""
+
+    def __init__(self, env: gym.Env[Any, Any], most_bytes: int | None, most_steps: int) -> None:
         self._env = env
         self._slots: list[_StateSlot] | None = None
         self._seed: int | None = None
         self._before_reset: list[Any] = []
+        self._before_first_reset: list[Any] = []
         self._was_seeded = False
-        self.actions: list[Any] = []
+        self.actions: list[Any] = []  # The newest. Older ones are packed into arrays, a block at a time.
+        self._blocks: list[trees.Tree] = []
+        self._snapshot: Snapshot | None = None  # From before the first action that is kept, if that is not the reset.
+        self._newest_snapshot: Snapshot | None = None  # From after the last block.
+        self.is_outgrown = False
 
-    def begin_episode(self, seed: int | None) -> None:
-        """Record the state that the env carries over. Call this before the env's reset."""
+        is_kept = most_bytes is not None and is_supported(env.action_space)
+        parts = [leaf.nbytes for _, leaf in trees.leaves(allocate(env.action_space, 1))] if is_kept else [1]
+        self._most_steps = min(most_steps, (most_bytes or 0) // max(1, sum(parts)))
+        unpacked_steps = (most_bytes or 0) // (sum(parts) + _BYTES_OF_AN_OBJECT * len(parts))
+        self._block_steps = min(max(unpacked_steps // 8, 16), 1024)
+        self._takes_snapshots = is_kept and _has_state_dict(base := layers_of(env)[0])
+        if self._takes_snapshots and getattr(base, "saves_whole_state", False):
+            self._most_steps = 0
+
+    def begin_episode(self, seed: int | None) -> int:
+        """Record the state that the env carries over, before its reset. Returns how many `actions` may be added."""
         if seed is not None:
             self._seed = seed
         self._was_seeded, self._before_reset = seed is not None, [slot.read() for slot in self._slots or ()]
+        if self._slots is None:
+            with suppress(Exception):  # An env may have no state to give before it has been reset.
+                self._before_first_reset = [slot.read() for slot in _slots_without_generators(self._env)]
+        else:
+            self._before_first_reset = []
         self.actions.clear()
+        self._blocks, self._snapshot, self._newest_snapshot, self.is_outgrown = [], None, None, False
+        return self._room(0)
+
+    def make_room(self, length: int, total: float) -> int:
+        """Pack the `actions` of an episode that has come this far, and return how many more may be added."""
+        if self.is_outgrown:
+            return 0
+        self._blocks.append(self._packed_actions())
+        self.actions.clear()
+        if self._takes_snapshots:
+            # A block of actions stays, so that playing it again shows whether the snapshot has all the state.
+            if self._newest_snapshot is not None and (length >= self._most_steps or self._snapshot is not None):
+                self._snapshot, self._blocks = self._newest_snapshot, self._blocks[-1:]
+            states = [slot.read() for slot in self._snapshot_slots()]
+            self._newest_snapshot = Snapshot(length=length, total=total, states=states)
+        elif length >= self._most_steps:
+            self._blocks, self.is_outgrown = [], True
+        return self._room(length)
+
+    def skip_to(self, snapshot: Snapshot) -> tuple[int, float]:
+        """Load a snapshot into the env that has just been reset, and return its length and return."""
+        for slot, saved in zip(self._snapshot_slots(), snapshot["states"], strict=True):
+            slot.write(copy.deepcopy(saved))
+        self._snapshot = snapshot
+        return snapshot["length"], snapshot["total"]
+
+    def _room(self, length: int) -> int:
+        return self._block_steps if self._takes_snapshots else max(0, min(self._block_steps, self._most_steps - length))
+
+    def _packed_actions(self) -> trees.Tree:
+        space = self._env.action_space
+        packed = allocate(space, len(self.actions))
+        if type(packed) is not dict:
+            return np.array(self.actions, packed.dtype).reshape(packed.shape)
+        for row, action in enumerate(self.actions):
+            write_row(space, packed, row, action)
+        return packed
+
+    def _snapshot_slots(self) -> list[_StateSlot]:
+        counters = {gym.wrappers.TimeLimit: "_elapsed_steps", UnscaledReturn: "_return"}
+        within_episode = [_StateSlot(each, counters[type(each)]) for each in layers_of(self._env) if type(each) in counters]
+        return [*(self._slots or ()), *within_episode]
 
     def find_state(self) -> None:
         """Find the state that the env carries over. Call this after its reset, since a seeded one makes generators."""
@@ -74,15 +151,13 @@ class Journal:
             self._slots = list(_find_slots(self._env))
 
     def state_dict(self) -> dict[str, Any]:
-        space = self._env.action_space
-        actions = allocate(space, len(self.actions))
-        for row, action in enumerate(self.actions):
-            write_row(space, actions, row, action)
         return {
             "seed": self._seed,
             "was_seeded": self._was_seeded,
             "before_reset": self._before_reset,
-            "actions": actions,
+            "before_first_reset": self._before_first_reset,
+            "snapshot": self._snapshot,
+            "actions": trees.joined([*self._blocks, self._packed_actions()]),
             "generators": self.generator_states(),
         }
 
@@ -92,6 +167,10 @@ class Journal:
             self._env.reset(seed=state["seed"])  # The env may derive other things from its seed.
             self._seed, self._slots = state["seed"], list(_find_slots(self._env))
             for slot, saved in zip(self._slots, state["before_reset"], strict=True):
+                slot.write(saved)
+        elif before := state.get("before_first_reset"):  # The launch has reset the env once already.
+            slots = _slots_without_generators(self._env)
+            for slot, saved in zip(slots, before, strict=True) if len(slots) == len(before) else ():
                 slot.write(saved)
         return state["seed"] if state["was_seeded"] else None, split_rows(self._env.action_space, state["actions"])
 
@@ -112,6 +191,14 @@ class Journal:
         return [slot for slot in self._slots or () if not slot.is_generator]
 
 
+def _has_state_dict(layer: object) -> bool:
+    return hasattr(type(layer), "state_dict") and hasattr(type(layer), "load_state_dict")
+
+
+def _slots_without_generators(env: Any) -> list[_StateSlot]:
+    return [slot for slot in _find_slots(env) if not slot.is_generator]
+
+
 def _find_slots(env: Any) -> Iterator[_StateSlot]:
     """Yield the state of the env and its wrappers that is known to carry over from one episode to the next."""
     while env is not None:
@@ -126,6 +213,10 @@ def _find_slots(env: Any) -> Iterator[_StateSlot]:
                 yield from (_StateSlot(value, part) for part in ("mean", "var", "count"))
         if isinstance(env, gym.wrappers.NormalizeReward):
             yield _StateSlot(env, "discounted_reward")
-        if hasattr(type(env), "state_dict") and hasattr(type(env), "load_state_dict"):
+        if _has_state_dict(env):
             yield _StateSlot(env, None)
+        else:
+            found = {id(each) for each in getattr(env, "__dict__", {}).values() if isinstance(each, RunningMeanStd)}
+            others = [each for each in moments_in(env) if id(each) not in found]
+            yield from (_StateSlot(each, part) for each in others for part in ("mean", "var", "count"))
         env = env.env if isinstance(env, gym.Wrapper) else None

@@ -21,6 +21,13 @@ Arguments = dict[int, Any]
 Replies = dict[int, Any]
 
 
+class BuildOrder(NamedTuple):
+    """The argument of "build"."""
+
+    factory: EnvFactory
+    journal_bytes: int | None  # None keeps no journal.
+
+
 class RunnerCall(NamedTuple):
     """The argument of a "call" that goes to a method of the `EnvRunner`, and not to its env."""
 

@@ -18,10 +18,11 @@ from pipeline.envs.validation import (
     short_vector_length,
     with_step_numbers,
 )
-from pipeline.envs.workers.journal import MOST_STEPS, Journal
+from pipeline.envs.workers.journal import Journal
 from pipeline.envs.workers.messages import EpisodeEnd, RestoreResult, StepOutcome
 from pipeline.envs.wrappers import AnyEnv
 
+MOST_STEPS = 100_000  # Of one episode in a journal. A resume has to take them all again.
 _ARRAY = np.ndarray
 
 
@@ -32,21 +33,24 @@ class EnvRunner:
     then serves as the copy, the shape check and the search for NaN.
     """
 
-    def __init__(self, env: AnyEnv, enter_phase: Callable[[Phase], None], as_lists: bool) -> None:
+    def __init__(
+        self, env: AnyEnv, enter_phase: Callable[[Phase], None], as_lists: bool, journal_bytes: int | None
+    ) -> None:
         self.env = env
         self._enter_phase = enter_phase
         self._copy_obs = make_obs_copier(env.observation_space)
         self._list_length = short_vector_length(env.observation_space) if as_lists else 0
         self._total, self._length, self._earlier_steps = 0.0, 0, 0
         self._info: object = None
-        self._journal = Journal(env)
+        self._journal = Journal(env, journal_bytes, MOST_STEPS)
         self._record = self._journal.actions.append
+        self._record_until = 0  # The episode's length at which the journal must make room.
         self._takes_scalars = isinstance(env.action_space, gym.spaces.Discrete)
         self._usual_outcome = StepOutcome(None, 0.0, False, False, None, None)
 
     def reset(self, seed: int | None = None) -> Tree:
         self._total, self._length, self._earlier_steps = 0.0, 0, self._earlier_steps + self._length
-        self._journal.begin_episode(seed)
+        self._record_until = self._journal.begin_episode(seed)
         obs, self._info = self.env.reset(seed=seed)
         self._journal.find_state()
         try:
@@ -56,7 +60,8 @@ class EnvRunner:
 
     def step(self, action: Any) -> StepOutcome:
         """Step the env. The outcome holds until the next step, which may reuse it."""
-        if self._length < MOST_STEPS:  # It records a copy, because an env may work on its action in place.
+        # It records a copy, because an env may work on its action in place.
+        if self._length < self._record_until or self._make_room():
             self._record(
                 action if self._takes_scalars else action.copy() if type(action) is _ARRAY else copy.deepcopy(action)
             )
@@ -82,12 +87,17 @@ class EnvRunner:
         outcome.obs, outcome.reward, outcome.info = obs, reward, info
         return outcome
 
+    def _make_room(self) -> bool:
+        """Tell whether the journal goes on with this episode."""
+        self._record_until = self._length + self._journal.make_room(self._length, self._total)
+        return self._length < self._record_until
+
     def info_entry(self, key: str) -> Any:
         return copy.deepcopy(entry_of(self._info, key))
 
     def state_dict(self) -> dict[str, Any] | None:
         """Return what `restore` needs, or None if the episode is too long to be played again."""
-        if self._length > MOST_STEPS:
+        if self._journal.is_outgrown:
             return None
         return {"journal": self._journal.state_dict(), "total": self._total, "earlier_steps": self._earlier_steps}
 
@@ -102,6 +112,9 @@ class EnvRunner:
         try:
             seed, actions = self._journal.rewind(state["journal"])
             obs = self.reset(seed)
+            if (snapshot := state["journal"].get("snapshot")) is not None:
+                self._length, self._total = self._journal.skip_to(snapshot)
+                self._record_until = self._length
             for action in actions:
                 self._enter_phase(STEP)  # Each step gets the whole time limit.
                 outcome = self.step(action)

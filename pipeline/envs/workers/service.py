@@ -7,10 +7,11 @@ from typing import Any
 
 from pipeline.data.trees import Tree
 from pipeline.envs.faults import ENV_ERRORS, Fault, Phase
+from pipeline.envs.preparation import prepared
 from pipeline.envs.workers.messages import (
     PHASE_OF,
     Arguments,
-    EnvFactory,
+    BuildOrder,
     EnvSpaces,
     Method,
     Replies,
@@ -41,14 +42,15 @@ class EnvService:
                 replies[env_id] = Fault.of(error, phase)
         return replies
 
-    def build(self, env_id: int, factory: EnvFactory) -> EnvSpaces:
+    def build(self, env_id: int, order: BuildOrder) -> EnvSpaces:
         with suppress(Exception):  # An env that is being replaced has failed already.
             self.close(env_id, None)
-        env = adapt_coroutines(factory())
+        env = adapt_coroutines(order.factory())
         if not all(hasattr(env, name) for name in ("observation_space", "action_space", "step", "reset")):
             raise UsageError(f"The factory of env {env_id} returned {env!r}, which is not a Gymnasium env.")
         is_in_order = env_id > next(reversed(self.runners), -1)
-        self.runners[env_id] = EnvRunner(env, partial(self._report, env_id), self._as_lists)
+        report = partial(self._report, env_id)
+        self.runners[env_id] = EnvRunner(prepared(env), report, self._as_lists, order.journal_bytes)
         if not is_in_order:  # It was rebuilt. Lockstep steps rely on the runners being in the envs' order.
             self.runners.update({each: self.runners.pop(each) for each in sorted(self.runners)})
         return EnvSpaces(env.observation_space, env.action_space)

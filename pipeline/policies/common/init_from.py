@@ -15,6 +15,7 @@ from pipeline.config.algorithms import default_of
 from pipeline.config.source_run import ARCHITECTURE_KEYS, source_run
 from pipeline.config.validated import Config
 from pipeline.data.spaces import Space, from_plain
+from pipeline.envs.statistics import EnvStatistics
 from pipeline.kernel.errors import ConfigError, UsageError, log
 from pipeline.kernel.task import current_task
 from pipeline.policies.common.attributes import Saved
@@ -23,6 +24,7 @@ from pipeline.policies.protocol import PolicyConnectors
 from pipeline.runs.checkpoints.encoding import encode
 from pipeline.runs.checkpoints.numbered import list_checkpoints, newest_whole
 from pipeline.runs.directory import check_is_run
+from pipeline.runs.env_record import COMPONENT, env_record_of
 from pipeline.runs.json_files import read_json
 
 
@@ -78,6 +80,8 @@ def start_from_run(
     ]
     result.taken += [f"the setting policy.model.{key}={ours[key]}" for key in followed]
     _take_statistics(state.get("connectors", {}), connectors, result, is_quiet)
+    if (of_envs := _env_statistics(cfg, components)) is not None:
+        result.taken += [f"the statistics of the env's {each['wrapper']}" for each in of_envs["envs"][0]]
     result.left.append("optimizers, targets, counters and replay (they start anew)")
     if not is_quiet:
         print(
@@ -107,6 +111,15 @@ def state_to_start_from(cfg: Config, is_saved_by_attributes: bool) -> object | N
     return state  # type: ignore[no-any-return]
 
 
+def env_statistics_to_start_from(cfg: Config) -> EnvStatistics | None:
+    """Return the statistics that the envs' wrappers are to go on from, if that is due."""
+    return _env_statistics(cfg, _read_source(cfg)[1]) if cfg.get("init_from") and _is_due(cfg) else None
+
+
+def _env_statistics(cfg: Config, components: dict[str, Any]) -> EnvStatistics | None:
+    return env_record_of(Path(source_run(str(cfg.init_from))[0]), components)["statistics"]
+
+
 def _is_same_algorithm(source_cfg: dict[str, Any], cfg: Config) -> bool:
     return str(source_cfg.get("policy", {}).get("type")).rpartition(":")[2] == cfg.policy.type.rpartition(":")[2]
 
@@ -122,7 +135,7 @@ def _read_source(cfg: Config) -> tuple[dict[str, Any], dict[str, Any]]:
     path, is_best = source_run(str(cfg.init_from))
     try:
         checkpoint = newest_whole(
-            check_is_run(path) / ("best" if is_best else "checkpoints"), ["policy", "policy_description"]
+            check_is_run(path) / ("best" if is_best else "checkpoints"), ["policy", "policy_description", COMPONENT]
         )
     except UsageError as error:
         raise ConfigError(f"init_from: {error}") from error
