@@ -28,6 +28,7 @@ setup(
         "numba>=0.62",
         "numpy>=1.26",
         "platformdirs>=4",
+        "psutil>=6",
         "pydantic>=2.12",
         "rich>=13",
         "safetensors>=0.4",

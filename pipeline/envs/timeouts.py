@@ -1,13 +1,12 @@
 """How long an env may take in each phase, and the alarm that enforces that within this process."""
 
-import signal
-import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 from pipeline.envs.faults import CLOSE, CONSTRUCTOR, IMPORT, INIT_FN, STEP, Fault, Overdue, Phase
+from pipeline.system.portability import alarm_handler, can_set_alarm, set_alarm
 
 CLOSE_SECONDS = 3.0
 _START_PHASES = (IMPORT, INIT_FN, CONSTRUCTOR)
@@ -44,8 +43,8 @@ class Timeouts:
 class Alarm:
     """Times out an env in this process.
 
-    In the main thread, SIGALRM interrupts Python code and system calls. C code that never returns
-    to Python can't be stopped, and in other threads an overrun is only noticed afterwards.
+    In the main thread, a signal interrupts Python code and system calls. C code that never returns to
+    Python can't be stopped. In other threads, and on Windows, an overrun is only noticed afterwards.
     """
 
     def __init__(self, timeouts: Timeouts) -> None:
@@ -56,19 +55,11 @@ class Alarm:
 
     @contextmanager
     def armed(self, phase: Phase) -> Iterator[None]:
-        self._uses_signal = hasattr(signal, "setitimer") and threading.current_thread() is threading.main_thread()
-        if self._uses_signal:
-            outer_handler = signal.signal(signal.SIGALRM, self._raise_overdue)
-            outer_timer = signal.setitimer(signal.ITIMER_REAL, 0)
-        try:
+        self._uses_signal = can_set_alarm()
+        with alarm_handler(self._raise_overdue) if self._uses_signal else nullcontext():
             self._start(phase)
             yield
             self._check()
-        finally:
-            if self._uses_signal:
-                signal.setitimer(signal.ITIMER_REAL, 0)
-                signal.signal(signal.SIGALRM, outer_handler)
-                signal.setitimer(signal.ITIMER_REAL, *outer_timer)
 
     def enter(self, phase: Phase) -> None:
         """Start the clock again for another phase."""
@@ -78,7 +69,7 @@ class Alarm:
     def _start(self, phase: Phase) -> None:
         self._phase, self._began = phase, time.monotonic()
         if self._uses_signal:
-            signal.setitimer(signal.ITIMER_REAL, self._timeouts.seconds_for(phase) or 0)
+            set_alarm(self._timeouts.seconds_for(phase))
 
     def _check(self) -> None:
         limit = self._timeouts.seconds_for(self._phase)

@@ -1,19 +1,15 @@
 """How many threads a process computes on."""
 
 import os
-from contextlib import suppress
-from pathlib import Path
 
 from pipeline.kernel.task import current_task
+from pipeline.system.portability import allowed_cpus, cpu_quota
 
 
 def usable_cores() -> int:
     """Count the cores that this process may run on, or a container's quota if that is less."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with suppress(OSError, ValueError):
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cores = min(cores, max(1, quota // period))
-    return cores
+    cores = len(allowed_cpus() or range(os.cpu_count() or 1))
+    return min(cores, cpu_quota() or cores)
 
 
 def allowed_threads(wanted: int) -> int:

@@ -9,7 +9,7 @@ from pipeline.cluster.links.transport import Backend, ConnectionToFollower
 from pipeline.cluster.replay_handle import ReplayHandle
 from pipeline.kernel.errors import UsageError
 from pipeline.kernel.router import Role
-from pipeline.system.memory_files import anonymous_file
+from pipeline.system.portability import anonymous_file
 from pipeline.system.processes import ChildProcess
 
 if TYPE_CHECKING:

@@ -1,6 +1,5 @@
 """Envs stepped in lockstep by worker processes."""
 
-import os
 from collections.abc import Callable, Sequence
 from typing import Unpack
 
@@ -12,6 +11,7 @@ from pipeline.envs.timestep import Ready, Timestep
 from pipeline.envs.workers.messages import EnvFactory
 from pipeline.envs.workers.process_plan import Affinity, WorkerPlan
 from pipeline.envs.workers.processes import ProcessExecutor
+from pipeline.system.portability import allowed_cpus
 from pipeline.system.threads import usable_cores
 
 
@@ -30,7 +30,7 @@ class ParallelEnvManager(EnvPool):
         **options: Unpack[ManagerOptions],
     ) -> None:
         super().__init__(env_fns, **options)
-        cpus = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+        cpus = sorted(allowed_cpus() or ())
         if envs_per_worker is None:
             workers = len(worker_affinity) if isinstance(worker_affinity, Sequence) else usable_cores()
             envs_per_worker = -(-self.env_num // max(1, workers))

@@ -1,9 +1,7 @@
 """The single envs inside Gymnasium's `SyncVectorEnv` and `AsyncVectorEnv`."""
 
 import copy
-import ctypes
 import signal
-import sys
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -14,8 +12,7 @@ from pipeline.envs.faults import RESET, STEP, Phase
 from pipeline.envs.infos import BOXED_INFO_KEY, BoxedInfo, copy_of_info
 from pipeline.envs.validation import check_before_batching
 from pipeline.envs.wrappers import StepResult
-
-_PR_SET_PDEATHSIG = 1
+from pipeline.system.portability import die_with_forking_parent
 
 
 class SubEnv(gym.Wrapper[Any, Any, Any, Any]):
@@ -61,6 +58,5 @@ def find_failed_subenv(error: BaseException, phase: Phase) -> tuple[int | None, 
 
 def die_with_parent_on_linux() -> None:
     """Call this in an `AsyncVectorEnv`'s worker, which would otherwise outlive a killed parent if its env hangs."""
-    if sys.platform == "linux":
-        signal.signal(signal.SIGINT, lambda number, frame: None)  # Ctrl-C is the parent's to handle.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    signal.signal(signal.SIGINT, lambda number, frame: None)  # Ctrl-C is the parent's to handle.
+    die_with_forking_parent()

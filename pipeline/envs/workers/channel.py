@@ -1,8 +1,9 @@
 """A two-way pipe for byte messages between a manager and a worker process."""
 
 import os
-import select
 import struct
+
+from pipeline.system.portability import POLL_INPUT, new_poller
 
 _HEADER = struct.Struct("<Q")
 _CHUNK = 1 << 16
@@ -13,8 +14,8 @@ class Channel:
 
     def __init__(self, read_from: int, write_to: int) -> None:
         self.read_from, self._write_to = read_from, write_to
-        self._poller = select.poll()
-        self._poller.register(read_from, select.POLLIN)
+        self._poller = new_poller()
+        self._poller.register(read_from, POLL_INPUT)
         self._received, self.unsent = bytearray(), bytearray()
 
     def send(self, payload: bytes) -> None:

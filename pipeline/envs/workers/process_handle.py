@@ -1,7 +1,6 @@
 """The manager's end of one worker process: starts it, sends to it, and tells whether it is overdue."""
 
 import os
-import signal
 import time
 from collections.abc import Collection
 
@@ -11,7 +10,7 @@ from pipeline.envs.workers import process_main
 from pipeline.envs.workers.channel import Channel
 from pipeline.envs.workers.process_protocol import Command, encode_request
 from pipeline.envs.workers.shared_memory import SharedActivity
-from pipeline.system.memory_files import anonymous_file
+from pipeline.system.portability import anonymous_file, describe_exit, set_nonblocking
 from pipeline.system.processes import ChildProcess
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
@@ -22,7 +21,7 @@ class WorkerProcess:
         (their_requests, requests), (replies, their_replies) = os.pipe(), os.pipe()
         activity_file = anonymous_file(SharedActivity.SIZE)
         self.channel = Channel(replies, requests)
-        os.set_blocking(requests, False)  # A write to a worker that hangs must not keep the manager from timing it out.
+        set_nonblocking(requests)  # A write to a worker that hangs must not keep the manager from timing it out.
         self.last_message_at = time.monotonic()
         self.activity = SharedActivity(activity_file)
         self.activity.report(first_env, IMPORT)
@@ -55,8 +54,7 @@ class WorkerProcess:
         return timeouts.fault_if_overdue(STEP, max(self.last_message_at, self.activity.changed_at))
 
     def describe_exit(self) -> str:
-        code = self.child.popen.returncode
-        return f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
+        return describe_exit(self.child.popen.returncode)
 
     def kill(self) -> None:
         """End the worker, together with any process that its envs started."""

@@ -1,8 +1,6 @@
 """What a worker process runs: it serves its manager's requests until the manager closes the channel."""
 
-import os
 import pickle
-import signal
 
 from pipeline.data import trees
 from pipeline.data.spaces import split_rows
@@ -18,6 +16,7 @@ from pipeline.envs.workers.process_protocol import (
 )
 from pipeline.envs.workers.service import EnvService
 from pipeline.envs.workers.shared_memory import SharedActivity, StepTables
+from pipeline.system.portability import kill_own_tree, pin_to_cpus
 
 
 class _Worker:
@@ -93,8 +92,8 @@ class _Worker:
 def main(requests: int, replies: int, activity_file: int, tables_file: int, *cpus: int) -> None:
     """Serve on these file descriptors, pinned to `cpus` if there are any."""
     if cpus:
-        os.sched_setaffinity(0, cpus)
+        pin_to_cpus(cpus)
     try:
         _Worker(Channel(requests, replies), SharedActivity(activity_file), tables_file).serve()
     except EOFError:
-        os.killpg(0, signal.SIGKILL)
+        kill_own_tree()

@@ -1,7 +1,6 @@
 """Runs envs in worker processes, and replaces the workers that die or hang."""
 
 import os
-import select
 import subprocess
 import time
 import weakref
@@ -21,7 +20,7 @@ from pipeline.envs.workers.process_handle import WorkerProcess
 from pipeline.envs.workers.process_plan import WorkerPlan
 from pipeline.envs.workers.process_protocol import PLAIN_STEPS, STEP_ALL, LazyInfos, decode_replies, pickle_for_worker
 from pipeline.envs.workers.shared_memory import StepTables
-from pipeline.system.memory_files import anonymous_file
+from pipeline.system.portability import POLL_INPUT, anonymous_file, new_poller
 
 
 class ProcessExecutor(EnvExecutor):
@@ -34,7 +33,7 @@ class ProcessExecutor(EnvExecutor):
         self._timeouts, self._plan, self._in_lockstep = timeouts, plan, in_lockstep
         self._workers: dict[int, WorkerProcess] = {}
         self._index_by_descriptor: dict[int, int] = {}
-        self._poller = select.poll()
+        self._poller = new_poller()
         self._tables_file = anonymous_file()
         self._tables: StepTables | None = None
         self._pickled_layout: bytes | None = None
@@ -123,7 +122,7 @@ class ProcessExecutor(EnvExecutor):
     def _start(self, index: int) -> WorkerProcess:
         worker = WorkerProcess(index * self._plan.envs_per_worker, self._tables_file, self._plan.cpus[index])
         self._workers[index], self._index_by_descriptor[worker.channel.read_from] = worker, index
-        self._poller.register(worker.channel.read_from, select.POLLIN)
+        self._poller.register(worker.channel.read_from, POLL_INPUT)
         if self._plan.init_fn is not None:
             worker.send("init", pickle_for_worker(self._plan.init_fn))
         if self._pickled_layout is not None:

@@ -4,11 +4,9 @@ Parts hold nothing else that changes. So saving, reopening and sharing work alik
 """
 
 import math
-import os
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
-from pathlib import Path
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -115,14 +113,3 @@ def join_into(array: np.ndarray, pieces: Sequence[np.ndarray]) -> int:
 
 def gigabytes(size: int) -> str:
     return f"{size / 1e9:,.1f} GB"
-
-
-def available_memory() -> int:
-    """Return the bytes of free RAM, or the container's limit if that is lower."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    with suppress(OSError, IndexError):
-        limits.append(int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) * 1024)
-    for limit_file in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            limits.append(int(Path(limit_file).read_text()))
-    return min(limits)
