@@ -12,11 +12,17 @@ from pipeline.cluster.plan import Plan
 from pipeline.kernel.errors import UsageError
 from pipeline.kernel.task import Task
 from pipeline.runs.origin import Origin
+from pipeline.system.portability import CAN_PASS_DESCRIPTORS
 from pipeline.training import resume_run
 
 
 def launch_job(job: Job) -> Summary | None:
     """Run a job to its end. There is no summary for a script, nor on the followers' ranks of a torch job."""
+    if not CAN_PASS_DESCRIPTORS:
+        raise UsageError(
+            "A launched run needs Linux or macOS. On Windows, use `rlpipe train`, with --seeds to fill the cores; "
+            "or run under WSL."
+        )
     plan, settings = job.plan, job.read_settings()
     if job.arguments and not job.is_script():
         raise UsageError(f"No such option: {job.arguments[0]}. See `rlpipe launch --help`.")

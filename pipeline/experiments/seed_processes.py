@@ -2,40 +2,59 @@
 
 import json
 import os
-import select
 import signal
+import threading
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
+from queue import Empty, Full, Queue
 from types import FrameType
 
 from pipeline.experiments import worker
 from pipeline.experiments.experiment import Experiment
+from pipeline.experiments.set_folder import SetFolder
 from pipeline.kernel.invocation import Progress
 from pipeline.runs.loggers.progress import Display, progress_text
+from pipeline.system.portability import STOP_SIGNALS, handling_stop_signals
 from pipeline.system.processes import ChildProcess
+
+_STOPPED = {code for number in STOP_SIGNALS for code in (128 + number, -number)}
+_MOST_CHUNKS = 16  # A seed that prints faster than this process can show it has to wait.
+_SECONDS_FOR_LAST_LINES = 1.0
 
 
 class _Process:
-    """The process of one seed, and what it has printed and reported."""
+    """The process of one seed, and what it has printed and reported. It sets `has_printed` when there is more."""
 
-    def __init__(self, experiment: Experiment, seed: int) -> None:
-        self.output, written = os.pipe()
-        os.set_blocking(self.output, False)
-        self._child = ChildProcess(worker.main, str(experiment.path), seed, output=written, ignores_sigterm=False)
-        self.popen = self._child.popen
+    def __init__(self, folder: SetFolder, seed: int, has_printed: threading.Event) -> None:
+        output, written = os.pipe()
+        self.child = ChildProcess(
+            worker.main,
+            str(folder.path),
+            folder.identity,
+            seed,
+            default_variables={"PYTHONIOENCODING": "utf-8:backslashreplace"},
+            output=written,
+            ignores_sigterm=False,
+        )
         os.close(written)
         self.status: Progress | None = None
-        self.is_silent = False  # It has closed its output.
-        self._unfinished = b""
+        self._chunks, self._unfinished = Queue[bytes](_MOST_CHUNKS), b""
+        self._is_silent = False  # Its output has been read to the end.
+        self._is_closed = threading.Event()
+        # Windows can't wait on several pipes at once.
+        threading.Thread(target=self._read, args=[output, has_printed], daemon=True, name=f"seed {seed}").start()
 
     def new_lines(self) -> list[str]:
         """Return the lines that it has printed since the last call, and take the progress reports out of them."""
-        has_ended = self.popen.returncode is not None
-        with suppress(BlockingIOError):
-            while len(self._unfinished) < 2**20 and not self.is_silent:
-                self._unfinished += (chunk := os.read(self.output, 2**16))
-                self.is_silent = not chunk
+        if has_ended := self.child.popen.returncode is not None:
+            self.child.kill()  # What it has started may hold its output open.
+        deadline = time.monotonic() + _SECONDS_FOR_LAST_LINES * has_ended
+        with suppress(Empty):
+            for _ in range(2 * _MOST_CHUNKS):
+                if not self._is_silent:
+                    self._unfinished += (chunk := self._chunks.get(timeout=max(0, deadline - time.monotonic())))
+                    self._is_silent = not chunk
         *lines, self._unfinished = (self._unfinished + b"\n" * has_ended).replace(b"\r", b"\n").split(b"\n")
         printed = []
         for line in lines:
@@ -46,38 +65,56 @@ class _Process:
         return printed
 
     def close(self) -> None:
-        self._child.kill()
-        os.close(self.output)
+        self.child.kill()
+        self._is_closed.set()
+
+    def _read(self, output: int, has_printed: threading.Event) -> None:
+        with open(output, "rb", buffering=0) as pipe:
+            chunk = pipe.read(2**16)
+            while not self._is_closed.is_set():
+                with suppress(Full):
+                    self._chunks.put(chunk, timeout=1)
+                    has_printed.set()
+                    if not chunk:
+                        return
+                    chunk = pipe.read(2**16)
 
 
 class SeedProcesses:
     """Runs the seeds. Afterwards `failures` has each failed seed's reason, and `signal` the one that stopped them."""
 
-    def __init__(self, experiment: Experiment, seeds: Sequence[int], jobs: int, shows_progress: bool) -> None:
-        self._experiment, self._waiting, self._jobs = experiment, list(seeds), jobs
+    def __init__(
+        self, experiment: Experiment, folder: SetFolder, seeds: Sequence[int], jobs: int, shows_progress: bool
+    ) -> None:
+        self._experiment, self._folder, self._waiting, self._jobs = experiment, folder, list(seeds), jobs
         self._shows_progress = shows_progress
         self._running: dict[int, _Process] = {}
-        self._display = Display()
+        self._display, self._has_printed = Display(), threading.Event()
         self._is_stopping = self._is_impatient = False
         self.failures: dict[int, str] = {}
         self.signal: int | None = None
 
     def run(self) -> None:
-        with ExitStack() as stack:
-            for number in (signal.SIGINT, signal.SIGTERM):
-                stack.callback(signal.signal, number, signal.signal(number, self._note))
-            stack.callback(self._close)
-            due = time.monotonic() + self._display.interval
-            while (self._running or (self._waiting and self.signal is None)) and not self._is_impatient:
-                self._start_or_stop()
-                select.select([each.output for each in self._running.values() if not each.is_silent], [], [], 0.1)
-                for seed in list(self._running):
-                    self._attend(seed)
-                if self._shows_progress and time.monotonic() >= due:
-                    self._show()
-                    due = time.monotonic() + self._display.interval
-            if self._is_impatient:
-                self._display.say("Stopped without saving.")
+        with handling_stop_signals(self._note):
+            try:
+                self._run_until_done()
+            finally:
+                self._close()
+
+    def _run_until_done(self) -> None:
+        due = time.monotonic() + self._display.interval
+        while (self._running or (self._waiting and self.signal is None)) and not self._is_impatient:
+            self._start_or_stop()
+            self._has_printed.wait(0.1)
+            self._has_printed.clear()
+            self._folder.check()
+            for seed in list(self._running):
+                self._attend(seed)
+            if self._shows_progress and time.monotonic() >= due:
+                self._show()
+                due = time.monotonic() + self._display.interval
+        if self._is_impatient:
+            self._display.say("Stopped without saving.")
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         self._is_impatient |= self.signal is not None and number == signal.SIGINT
@@ -86,15 +123,15 @@ class SeedProcesses:
     def _start_or_stop(self) -> None:
         while self.signal is None and self._waiting and len(self._running) < self._jobs:
             seed = self._waiting.pop(0)
-            self._running[seed] = _Process(self._experiment, seed)
+            self._running[seed] = _Process(self._folder, seed, self._has_printed)
         if self.signal is not None and not self._is_stopping:
             self._is_stopping = True
-            self._display.say("Each seed finishes its iteration to save it; Ctrl-C stops at once.")
             for process in self._running.values():
-                process.popen.terminate()
+                process.child.ask_to_stop()
+            self._display.say("Each seed finishes its iteration to save it; Ctrl-C stops at once.")
 
     def _attend(self, seed: int) -> None:
-        code = (process := self._running[seed]).popen.poll()
+        code = (process := self._running[seed]).child.popen.poll()
         for line in process.new_lines():
             self._display.say(f"seed {seed}: {line}")
         if code is None:
@@ -105,7 +142,7 @@ class SeedProcesses:
                 self._display.say(
                     f"seed {seed}: done  {progress_text(process.status) if process.status else ''}".rstrip()
                 )
-        elif self.signal is None or code not in (128 + signal.SIGTERM, -signal.SIGTERM):
+        elif self.signal is None or code not in _STOPPED:
             self.failures[seed] = f"killed by signal {-code}" if code < 0 else f"exit code {code}"
             self._display.say(f"seed {seed}: failed ({self.failures[seed]})")
 

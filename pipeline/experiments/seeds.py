@@ -1,11 +1,9 @@
 """`rlpipe train --seeds`, and `rlpipe resume` for such a set."""
 
-import fcntl
 import os
-import shlex
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import chdir, contextmanager, suppress
+from contextlib import ExitStack, chdir, contextmanager
 from pathlib import Path
 
 from pipeline.config.loading import load_config, run_for_its_effects
@@ -14,6 +12,7 @@ from pipeline.experiments.experiment import Experiment, parse_seeds
 from pipeline.experiments.parallelism import runs_that_fit
 from pipeline.experiments.results import in_words, results_of
 from pipeline.experiments.seed_processes import SeedProcesses
+from pipeline.experiments.set_folder import SetFolder
 from pipeline.kernel import startup
 from pipeline.kernel.errors import ConfigError, TrainingError, log
 from pipeline.kernel.invocation import current_invocation
@@ -22,6 +21,7 @@ from pipeline.runs.json_files import as_stored, write_json
 from pipeline.runs.resume.config_changes import changed_keys
 from pipeline.runs.stop_signals import Stopped
 from pipeline.system.imports import make_importable
+from pipeline.system.portability import claim_folder, quote_for_shell
 from pipeline.system.threads import usable_cores
 from pipeline.training import composed
 
@@ -38,13 +38,13 @@ def train_seeds(source: str, overrides: Sequence[str], seeds: str, jobs: int | N
     experiment = Experiment(path, chosen, as_stored(cfg), config_file, os.getcwd(), jobs)
     _refuse_if_used(path)
     _check(experiment)
-    with _claimed(path):
+    with _claimed(path) as folder:
         _refuse_if_used(path)  # By one that started at the same moment.
-        _run(experiment)
+        _run(experiment, folder)
 
 
 def resume_seeds(run_dir: str, overrides: Sequence[str]) -> None:
-    with _claimed(path := Path(run_dir).expanduser().resolve()):
+    with _claimed(path := Path(run_dir).expanduser().resolve()) as folder:
         experiment = Experiment.read(path)
         before = experiment.overridden()
         experiment.overrides += overrides
@@ -55,19 +55,19 @@ def resume_seeds(run_dir: str, overrides: Sequence[str]) -> None:
                 if experiment.config_file is not None:
                     run_for_its_effects(Path(experiment.config_file))
                 _check(experiment)
-            _run(experiment)
+            _run(experiment, folder)
 
 
-def _run(experiment: Experiment) -> None:
+def _run(experiment: Experiment, folder: SetFolder) -> None:
     cfg, path = experiment.overridden(), experiment.path
-    with _writing(path):
+    with _writing(folder):
         experiment.write()
         (path / "results.json").unlink(missing_ok=True)
     seeds = [seed for seed in experiment.seeds if experiment.returns_of(seed) is None]
     jobs = min(experiment.jobs or runs_that_fit(cfg, usable_cores()), len(seeds)) if seeds else 0
     if seeds:
         print(f"Training {len(seeds)} of {len(experiment.seeds)} seeds, {jobs} at a time.", file=sys.stderr)
-    processes = SeedProcesses(experiment, seeds, jobs, cfg.log.progress)
+    processes = SeedProcesses(experiment, folder, seeds, jobs, cfg.log.progress)
     startup.end()
     processes.run()
     if processes.signal is not None:
@@ -75,7 +75,7 @@ def _run(experiment: Experiment) -> None:
         raise Stopped.by(processes.signal)
     results = results_of(experiment, processes.failures)
     print(f"{in_words(results)}\nRun directory: {path}")
-    with _writing(path):
+    with _writing(folder):
         write_json(path / "results.json", results)
     if processes.failures:
         raise TrainingError(
@@ -118,32 +118,29 @@ def _refuse_if_used(path: Path) -> None:
 
 
 @contextmanager
-def _claimed(path: Path) -> Iterator[None]:
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-        folder = os.open(path, os.O_RDONLY)
-    except OSError as error:
-        raise ConfigError(f"run_dir: can't write to {path}: {error.strerror}. Choose another run_dir.") from error
-    try:
-        with suppress(OSError):  # Where folders can't be locked, each seed's own lock still guards its files.
-            try:
-                fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise ConfigError(f"run_dir: another process is writing to {path}. Stop it first.") from None
-        yield
-    finally:
-        os.close(folder)
+def _claimed(path: Path) -> Iterator[SetFolder]:
+    """Where folders can't be locked, each seed's own lock still guards its files."""
+    with ExitStack() as stack:
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            is_free = stack.enter_context(claim_folder(path))
+        except OSError as error:
+            raise ConfigError(f"run_dir: can't write to {path}: {error.strerror}. Choose another run_dir.") from error
+        if not is_free:
+            raise ConfigError(f"run_dir: another process is writing to {path}. Stop it first.")
+        yield SetFolder.at(path)
 
 
 @contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def _writing(folder: SetFolder) -> Iterator[None]:
+    folder.check()
     try:
         yield
     except OSError as error:
         raise TrainingError(
-            f"Can't write to {path}: {error.strerror}. Make room or allow it, and try again."
+            f"Can't write to {folder.path}: {error.strerror}. Make room or allow it, and try again."
         ) from error
 
 
 def _resume_command(path: Path) -> str:
-    return f"rlpipe resume {shlex.quote(str(path))}"
+    return f"rlpipe resume {quote_for_shell(str(path))}"

@@ -15,6 +15,7 @@ from pipeline.fused.budget import Budget, BudgetState
 from pipeline.fused.capture.recording import GradHomes, Recording
 from pipeline.fused.capture.trial import GRADIENT, Trial
 from pipeline.fused.entry import FAILED, MISSED, Entry
+from pipeline.fused.machine_check import why_machine_is_unfit
 from pipeline.fused.program import Program, Refusal
 
 Signature = tuple[object, ...]
@@ -79,7 +80,8 @@ class FusedFunction:
     def is_settled(self) -> bool:
         """Tell whether a call like the last would take the same path, since nothing that it read has changed."""
         variants = (each for listed in self._variants.values() for each in listed if each.reason == self.reason)
-        return bool(self.budget.pause) or any(not each.guards.are_broken() for each in variants)
+        is_always_eager = self.budget.pause or why_machine_is_unfit()
+        return bool(is_always_eager) or any(not each.guards.are_broken() for each in variants)
 
     def load_budget(self, state: BudgetState | None) -> None:
         """Decide from now on as the function did whose budget had this state."""
@@ -89,6 +91,8 @@ class FusedFunction:
             self._recent.clear()
 
     def _look_up(self, given: Sequence[object]) -> object:
+        if obstacle := why_machine_is_unfit():
+            return self._eagerly(given, obstacle)
         for program in self._recent:  # Calls often take turns between a few.
             if program is not self.program and (result := self._attempt(program, given, ())) is not MISSED:
                 return result

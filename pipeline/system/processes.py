@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 
 from pipeline.system import portability
+from pipeline.system.display import tolerate_lost_output
 
 
 class ChildProcess:
@@ -59,7 +60,8 @@ def _run_as_child(main: str, arguments: list[int | str], descriptors: list[int],
     if ignores_sigterm:
         for number in set(portability.STOP_SIGNALS) - {signal.SIGINT}:
             signal.signal(number, lambda number, frame: None)  # Not SIG_IGN, which its own children would inherit.
-    pkgutil.resolve_name(main)(*arguments)
+    with tolerate_lost_output():
+        pkgutil.resolve_name(main)(*arguments)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import pickle
 import socket
+import struct
 from typing import TYPE_CHECKING, Any
 
 from pipeline.cluster.follower import run_follower
@@ -9,39 +10,38 @@ from pipeline.cluster.links.transport import Backend, ConnectionToFollower
 from pipeline.cluster.replay_handle import ReplayHandle
 from pipeline.kernel.errors import UsageError
 from pipeline.kernel.router import Role
-from pipeline.system.portability import anonymous_file
+from pipeline.system.portability import HAS_MEMORY_FILES, anonymous_file, receive_with_file, send_with_file
 from pipeline.system.processes import ChildProcess
 
 if TYPE_CHECKING:
     from pipeline.config.schema.common import ClusterSettings
 
 _INLINE_BYTES = 4096
+_LENGTH = struct.Struct("<Q")
 
 
 class MemoryConnection:
-    """A small message goes through the socket. A large one is a file in memory, and only its descriptor is sent."""
+    """Sends each message's length, and then the message, or for a large one on Linux, a file in memory that holds it."""
 
     def __init__(self, own: socket.socket, child: ChildProcess | None = None) -> None:
         self._socket, self._child = own, child
 
     def send(self, message: object) -> None:
         content = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-        if len(content) <= _INLINE_BYTES:
-            self._socket.send(content)
+        if len(content) <= _INLINE_BYTES or not HAS_MEMORY_FILES:
+            self._socket.sendall(_LENGTH.pack(len(content)) + content)
             return
         with open(anonymous_file(len(content)), "wb") as file:
             file.write(content)
             file.flush()
-            socket.send_fds(self._socket, [b"."], [file.fileno()])
+            send_with_file(self._socket, _LENGTH.pack(len(content)), file.fileno())
 
     def recv(self) -> Any:
-        content, descriptors, _, _ = socket.recv_fds(self._socket, _INLINE_BYTES, 1)
-        if not content:
-            self._socket.close()
-            raise EOFError
-        if not descriptors:
-            return pickle.loads(content)
-        with open(descriptors[0], "rb") as file:
+        start, descriptor = receive_with_file(self._socket, _LENGTH.size)
+        (length,) = _LENGTH.unpack(start + self._read(_LENGTH.size - len(start)))
+        if descriptor is None:
+            return pickle.loads(self._read(length))
+        with open(descriptor, "rb") as file:
             file.seek(0)
             return pickle.load(file)
 
@@ -52,10 +52,19 @@ class MemoryConnection:
     def __del__(self) -> None:
         self._socket.close()
 
+    def _read(self, length: int) -> bytearray:
+        unread = memoryview(content := bytearray(length))
+        while unread:
+            if not (count := self._socket.recv_into(unread)):
+                self._socket.close()
+                raise EOFError
+            unread = unread[count:]
+        return content
+
 
 class ProcessBackend(Backend):
     def connect(self, node: int, role: Role, settings: "ClusterSettings") -> ConnectionToFollower:
-        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        ours, theirs = socket.socketpair()
         with theirs:
             return MemoryConnection(
                 ours, ChildProcess(_follow_on_socket, theirs.fileno(), descriptors=[theirs.fileno()])

@@ -4,7 +4,6 @@ import math
 import os
 import pickle
 import secrets
-import signal
 import sys
 import tempfile
 import time
@@ -25,6 +24,7 @@ from pipeline.config.schema.common import ClusterSettings
 from pipeline.kernel.errors import TrainingError, UsageError
 from pipeline.kernel.invocation import current_invocation
 from pipeline.kernel.router import Role
+from pipeline.system.portability import handling_stop_signals
 
 _SECONDS_FOR_RESOURCES = 10
 # Without these, a local Ray reports usage and asks the network for its address.
@@ -166,8 +166,7 @@ def run_on_ray(job: Job, settings: ClusterSettings) -> Summary | None:
         arrived: list[int] = []
         with ExitStack() as stack:
             stack.callback(ray.kill, leader)
-            for number in (signal.SIGINT, signal.SIGTERM):
-                stack.callback(signal.signal, number, signal.signal(number, lambda got, frame: arrived.append(got)))
+            stack.enter_context(handling_stop_signals(lambda got, frame: arrived.append(got)))
             try:
                 while not ray.wait([running], timeout=0.1)[0]:
                     if arrived and not ray.get(leader.stop.remote(latest := arrived.pop()), timeout=10):
@@ -188,7 +187,7 @@ def _cluster(address: str | None, cpus: float) -> Iterator[Any]:
             os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
             # That file keeps it from asking cloud metadata services which cloud this is.
             home, real_home = stack.enter_context(tempfile.TemporaryDirectory()), str(Path.home())
-            Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+            Path(home, "ray_bootstrap_config.yaml").write_bytes(b"{}")
             os.environ["HOME"] = home
             try:
                 _ray().init("local", include_dashboard=False, num_cpus=math.ceil(cpus), logging_level="ERROR")

@@ -1,11 +1,13 @@
 """The `slurm` backend: the `torch` backend as a submitit job, which is requeued and resumed when pre-empted."""
 
+import io
 import os
 import secrets
 import shlex
 import signal
 import sys
 import time
+from contextlib import redirect_stderr
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import FrameType
@@ -22,9 +24,10 @@ from pipeline.cluster.links.leader import LeaderLink
 from pipeline.cluster.links.transport import LOOPBACK
 from pipeline.cluster.process_groups import connect_to_store, host_store
 from pipeline.config.schema.common import ClusterSettings
-from pipeline.kernel.errors import ConfigError, TrainingError
+from pipeline.kernel.errors import ConfigError, TrainingError, UsageError
 from pipeline.kernel.invocation import current_invocation
 from pipeline.system.code_locations import RLPIPE_ROOT
+from pipeline.system.portability import preemption_signal
 
 
 class _SlurmBackend(GlooBackend):
@@ -35,7 +38,7 @@ class _SlurmBackend(GlooBackend):
         self._run_dir_file = run_dir_file
 
     def on_run_opened(self, path: str) -> None:
-        self._run_dir_file.write_text(path)
+        self._run_dir_file.write_bytes(os.fsencode(path))
 
 
 @dataclass
@@ -56,7 +59,7 @@ class _RankMain:
         job, run_dir_file = self.job, self.folder / "run_dir"
         backend = _SlurmBackend(host_store(host, size, port), host, size, run_dir_file)
         if run_dir_file.exists():
-            job = replace(job, source=run_dir_file.read_text(), overrides=(), resumes=True)
+            job = replace(job, source=os.fsdecode(run_dir_file.read_bytes()), overrides=(), resumes=True)
         warnings: list[int] = []
 
         def save_first(number: int, frame: FrameType | None) -> None:
@@ -65,7 +68,7 @@ class _RankMain:
                 link.stop_signal = signal.SIGTERM
 
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # submitit ignores it, and the saver should have it.
-        requeue: Any = signal.signal(signal.SIGUSR2, save_first)
+        requeue: Any = signal.signal(preemption_signal(), save_first)
         outcome = Outcome.of(lambda: run_leader(job, backend))
         if warnings and outcome.exit_code:
             requeue(warnings[0], None)
@@ -80,6 +83,21 @@ def python_command() -> str:
     """Return the interpreter for submitit. It adds `-m`, so without `-P` a user's pipeline.py would hide ours."""
     is_in_checkout = Path.cwd() == RLPIPE_ROOT  # Which may not be installed.
     return shlex.join([sys.executable] if is_in_checkout else [sys.executable, "-P"])
+
+
+def _submit(executor: submitit.Executor, main: _RankMain) -> "submitit.Job[Outcome | None]":
+    try:
+        with redirect_stderr(io.StringIO()):  # submitit prints what sbatch says, which is also in its error.
+            return executor.submit(main)
+    except (submitit.core.utils.FailedJobError, submitit.core.utils.FailedSubmissionError) as error:
+        raise ConfigError(
+            f"SLURM refused the job:\n{error}\nSet what it asks for under cluster.slurm, as in "
+            f"cluster.slurm.slurm_partition=NAME. The script that was submitted is in {main.folder}."
+        ) from None
+    except ValueError as error:  # Options that submitit can't turn into a script.
+        raise ConfigError(f"cluster.slurm: {error}") from None
+    except OSError as error:
+        raise UsageError(f"Can't submit the job: {error}. It needs sbatch, and to write to {main.folder}.") from None
 
 
 def run_on_slurm(job: Job, settings: ClusterSettings) -> Summary | None:
@@ -100,7 +118,9 @@ def run_on_slurm(job: Job, settings: ClusterSettings) -> Summary | None:
         raise ConfigError(
             f"cluster.slurm: {error} To try it without SLURM, set cluster.slurm.executor=local."
         ) from None
-    submitted = executor.submit(_RankMain(job, folder))
+    except OSError as error:
+        raise UsageError(f"Can't write the job's files to {folder}: {error.strerror}. Launch from elsewhere.") from None
+    submitted = _submit(executor, _RankMain(job, folder))
     print(f"Submitted job {submitted.job_id}. Its logs are in {folder}.", file=sys.stderr)
     try:
         outcome = submitted.task(0).result()

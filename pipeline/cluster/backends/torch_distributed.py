@@ -21,6 +21,7 @@ from pipeline.cluster.process_groups import ProcessGroup, address_towards, conne
 from pipeline.config.schema.common import ClusterSettings
 from pipeline.kernel.errors import UsageError
 from pipeline.kernel.router import Role
+from pipeline.system.portability import STOP_SIGNALS
 from pipeline.system.processes import ChildProcess
 
 _FOREVER = timedelta(days=365)  # The leader watches the followers' pulse instead.
@@ -95,7 +96,7 @@ class GlooBackend(Backend):
 
 
 def follow_as_rank(store: Store, host: str, rank: int, size: int) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):  # The leader needs this node to finish the iteration.
+    for number in STOP_SIGNALS:  # The leader needs this node to finish the iteration.
         signal.signal(number, lambda number, frame: None)
     run_follower(GlooConnection(gloo_group(store, host, rank, size, _FOREVER), 0))
 

@@ -12,7 +12,7 @@ from pipeline.envs.faults import RESET, STEP, Phase
 from pipeline.envs.infos import BOXED_INFO_KEY, BoxedInfo, copy_of_info
 from pipeline.envs.validation import check_before_batching
 from pipeline.envs.wrappers import StepResult
-from pipeline.system.portability import die_with_forking_parent
+from pipeline.system.portability import STOP_SIGNALS, die_with_forking_parent
 
 
 class SubEnv(gym.Wrapper[Any, Any, Any, Any]):
@@ -56,7 +56,11 @@ def find_failed_subenv(error: BaseException, phase: Phase) -> tuple[int | None, 
     return None, phase
 
 
-def die_with_parent_on_linux() -> None:
+def tie_to_parent() -> None:
     """Call this in an `AsyncVectorEnv`'s worker, which would otherwise outlive a killed parent if its env hangs."""
-    signal.signal(signal.SIGINT, lambda number, frame: None)  # Ctrl-C is the parent's to handle.
+    for number in set(STOP_SIGNALS) - {signal.SIGTERM}:  # What the terminal sends is the parent's to handle.
+        signal.signal(number, lambda number, frame: None)
     die_with_forking_parent()
+
+
+die_with_parent_on_linux = tie_to_parent

@@ -79,7 +79,7 @@ def _emit_driver(kernel: KernelBuilder) -> None:
 def _address_of(key: str, emit: Callable[[KernelBuilder], None], cpu: Cpu) -> int:
     with _lock:
         if (cpu, key) not in _addresses:
-            name = "k" + hashlib.sha256(f"{_compiler_version()} {cpu} {key}".encode()).hexdigest()[:40]
+            name = "k" + hashlib.sha256(f"{compiler_version()} {cpu} {key}".encode()).hexdigest()[:40]
             engine = _engine()
             engine.add_object_file(llvm.ObjectFileRef.from_data(cached(name, partial(_compiled, name, emit, cpu))))
             engine.finalize_object()
@@ -118,7 +118,7 @@ def _target() -> llvm.Target:
 
 
 @cache
-def _compiler_version() -> str:
+def compiler_version() -> str:
     here = Path(__file__).parent
     sources = b"".join(path.read_bytes() for path in sorted([*here.glob("*.py"), *here.parent.glob("ir/*.py")]))
     return f"{hashlib.sha256(sources).hexdigest()} {llvmlite.__version__} {llvm.get_process_triple()}"

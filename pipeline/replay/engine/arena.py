@@ -13,6 +13,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from pipeline.kernel.errors import UsageError
+from pipeline.system.memory import available_memory
+from pipeline.system.portability import CAN_SHARE_FILES
 
 CHUNK_BYTES = 16 << 20
 
@@ -90,9 +92,10 @@ class Arena:
         del self.arrays[name]
 
     def _too_large(self, size: int, limit: str) -> UsageError:
+        on_disk = ", or keep them on disk with replay.storage=memmap, which is MemmapStorage() in Python"
         return UsageError(
             f"replay.size: {self.capacity:,} rows do not fit in memory: they need {gigabytes(size)}, and {limit}. "
-            "Lower it, or keep them on disk with replay.storage=memmap, which is MemmapStorage() in Python."
+            f"Lower it{on_disk if CAN_SHARE_FILES else ''}."
         )
 
 

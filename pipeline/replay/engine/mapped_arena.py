@@ -4,7 +4,6 @@ The file starts with four int64 (magic, format version, revision of the table, w
 under way) and two places for a JSON table of the arrays. The revision's parity says which holds.
 """
 
-import fcntl
 import json
 import math
 import mmap
@@ -13,6 +12,7 @@ import shutil
 import tempfile
 import threading
 import weakref
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,6 +20,7 @@ import numpy as np
 
 from pipeline.kernel.errors import UsageError
 from pipeline.replay.engine.arena import Arena, gigabytes
+from pipeline.system import portability
 
 FORMAT_VERSION = 1
 _MAGIC = int.from_bytes(b"rlpipeRB", "little")
@@ -29,60 +30,61 @@ _ALIGNMENT = 1 << 16  # A multiple of every page size.
 
 
 class MappedArena(Arena):
-    """Takes over an open file. `folder` is where that lies, or None if it lies in RAM."""
+    """Opens the file at `path`, and takes over what `held` holds. `folder` is where it lies, or None for RAM."""
 
-    def __init__(self, capacity: int, descriptor: int, folder: Path | None) -> None:
+    def __init__(self, capacity: int, path: str, folder: Path | None, held: ExitStack) -> None:
         super().__init__(capacity)
         self.folder = folder
         self.lock = self
-        self._descriptor, self._process = descriptor, os.getpid()
-        self._to_close = [descriptor]
-        self._close = weakref.finalize(self, _close_all, self._to_close)
+        self._path, self._process = path, os.getpid()
+        self._descriptor = _opened(path, os.O_RDWR, held)
         self._thread_lock, self._depth = threading.RLock(), 0
         self._places: dict[str, Any] = {}
         self._revision = 0
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        portability.lock_descriptor(self._descriptor)
         try:
             self._open_header()
             self._read_table()
         finally:
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
+            portability.unlock_descriptor(self._descriptor)
+        self._held = held.pop_all()
+        self._close = weakref.finalize(self, self._held.close)
 
     @classmethod
     def in_ram(cls, capacity: int) -> Self:
-        return cls(capacity, os.memfd_create("rlpipe-replay"), None)
+        _refuse_on_windows("replay.shared", "Leave it out")
+        with ExitStack() as held:
+            return cls(capacity, held.enter_context(portability.temporary_shared_file(on_disk=False)), None, held)
 
     @classmethod
     def temporary(cls, capacity: int) -> Self:
-        """The file has no name, so it goes with the last process that uses it, however that ends."""
-        with tempfile.TemporaryFile() as file:
-            return cls(capacity, os.dup(file.fileno()), Path(tempfile.gettempdir()))
+        """The file goes with the last process that uses it."""
+        _refuse_on_windows("replay.storage", "Use replay.storage=array")
+        with ExitStack() as held:
+            path = held.enter_context(portability.temporary_shared_file(on_disk=True))
+            return cls(capacity, path, Path(tempfile.gettempdir()), held)
 
     @classmethod
     def in_folder(cls, capacity: int, folder: Path, *, shared: bool) -> Self:
+        _refuse_on_windows("replay.storage", "Use replay.storage=array")
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            claim = os.open(folder, os.O_RDONLY)
-            try:
-                fcntl.flock(claim, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-                arena = cls(capacity, os.open(folder / "replay.bin", os.O_RDWR | os.O_CREAT, 0o666), folder)
-            except BaseException:
-                os.close(claim)
-                raise
-        except BlockingIOError:
-            raise UsageError(
-                f"replay.storage.path: another buffer has {folder} open. Close that one, choose another folder, "
-                "or open both with shared=True."
-            ) from None
+            with ExitStack() as held:
+                if not portability.lock_descriptor(_opened(folder, os.O_RDONLY, held), shared=shared, waits=False):
+                    raise UsageError(
+                        f"replay.storage.path: another buffer has {folder} open. Close that one, choose another "
+                        "folder, or open both with shared=True."
+                    )
+                os.close(os.open(file := folder.absolute() / "replay.bin", os.O_RDWR | os.O_CREAT, 0o666))
+                return cls(capacity, str(file), folder, held)
         except OSError as error:
             raise UsageError(f"replay.storage.path: can't use {folder}: {error.strerror}. Choose another.") from error
-        arena._to_close.append(claim)
-        return arena
 
     @classmethod
     def at_address(cls, capacity: int, address: str, folder: Path | None) -> Self:
         try:
-            return cls(capacity, os.open(address, os.O_RDWR), folder)
+            with ExitStack() as held:
+                return cls(capacity, address, folder, held)
         except OSError as error:
             raise UsageError(
                 "A shared replay buffer can only be received on the same machine, while its sender has it open."
@@ -91,13 +93,12 @@ class MappedArena(Arena):
     @property
     def address(self) -> str:
         """A path by which other processes can open the file, for as long as this object lives."""
-        return f"/proc/{os.getpid()}/fd/{self._descriptor}"
+        return portability.path_to_reopen(self._descriptor, self._path)
 
     def __enter__(self) -> None:
         if was_forked := self._process != os.getpid():  # A forked copy shares the parent's open file, and so its lock.
             self._thread_lock, self._depth, self._process = threading.RLock(), 0, os.getpid()
-            self._descriptor = os.open(self.address, os.O_RDWR)
-            self._to_close.append(self._descriptor)
+            self._descriptor = _opened(self.address, os.O_RDWR, self._held)
         if not self._close.alive:
             raise UsageError("This replay buffer was closed. Build a new one on the same path to reopen it.")
         self._thread_lock.acquire()
@@ -105,7 +106,7 @@ class MappedArena(Arena):
         if self._depth > 1:
             return
         try:
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX)
+            portability.lock_descriptor(self._descriptor)
             if self._header[2] != self._revision:
                 self._read_table()
                 self.on_new_notes()
@@ -120,7 +121,7 @@ class MappedArena(Arena):
     def __exit__(self, *exc_info: object) -> None:
         self._depth -= 1
         if self._depth == 0:
-            fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+            portability.unlock_descriptor(self._descriptor)
         self._thread_lock.release()
 
     def note(self, key: str, value: Any) -> None:
@@ -138,14 +139,14 @@ class MappedArena(Arena):
 
     def close(self) -> None:
         if self._close.alive:
-            os.fsync(self._descriptor)
+            portability.sync_file(self._descriptor)
             self._close()
 
     def _open_header(self) -> None:
-        start = os.pread(self._descriptor, 16, 0)
+        start = os.read(self._descriptor, 16)
         if not start:
             start = np.array([_MAGIC, FORMAT_VERSION]).tobytes()
-            os.pwrite(self._descriptor, start + bytes(_ARRAYS_AT - 16), 0)
+            os.write(self._descriptor, start + bytes(_ARRAYS_AT - 16))
         if start[:8] != _MAGIC.to_bytes(8, "little") or os.fstat(self._descriptor).st_size < _ARRAYS_AT:
             raise UsageError(f"{self.folder}/replay.bin is damaged, or not a replay buffer. Choose another folder.")
         if (version := int.from_bytes(start[8:], "little")) > FORMAT_VERSION:
@@ -191,11 +192,15 @@ class MappedArena(Arena):
         size = max(1, math.prod(shape) * np.dtype(dtype).itemsize)
         if offset + size > os.fstat(self._descriptor).st_size:
             raise UsageError(f"{self.folder}/replay.bin is damaged: it was cut short. Restore it, or delete it.")
-        mapping = mmap.mmap(self._descriptor, size, offset=offset)
-        mapping.madvise(mmap.MADV_RANDOM)  # Reading ahead would fetch a thousand rows for each one sampled.
-        return np.ndarray(shape, dtype, mapping)
+        # Reading ahead would fetch a thousand rows for each one sampled.
+        return np.ndarray(shape, dtype, portability.map_for_random_access(self._descriptor, size, offset))
 
 
-def _close_all(descriptors: list[int]) -> None:
-    for descriptor in descriptors:
-        os.close(descriptor)
+def _opened(path: str | Path, flags: int, held: ExitStack) -> int:
+    held.callback(os.close, descriptor := os.open(path, flags))
+    return descriptor
+
+
+def _refuse_on_windows(key: str, fix: str) -> None:
+    if not portability.CAN_SHARE_FILES:
+        raise UsageError(f"{key}: a memmap or shared replay buffer needs Linux or macOS. {fix}, or run under WSL.")

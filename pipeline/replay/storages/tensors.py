@@ -21,6 +21,9 @@ from pipeline.replay.rows import RowData, Rows, Slots, is_record
 from pipeline.replay.storages.base import Storage
 from pipeline.system.imports import import_object
 
+# torch can't index these, but moving their bits as signed numbers does the same.
+_SIGNED_TWINS = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
 
 @dataclass(eq=False)
 class _TorchStorage(Storage):
@@ -40,6 +43,9 @@ class _TorchStorage(Storage):
                 "free. Lower it, or use replay.storage=array or replay.storage=memmap."
             )
         example = trees.zeros_like_rows(examples, 0)
+        for name, leaf in trees.leaves(example) if self._device.type == "mps" else ():
+            if leaf.dtype == np.float64:
+                raise UsageError(f"replay.storage: {name} is float64, which mps lacks. Use replay.storage=array.")
         self._columns |= trees.map_leaves(
             lambda leaf: torch.from_numpy(leaf).new_zeros((capacity, *leaf.shape[1:]), device=self._device), example
         )
@@ -52,12 +58,20 @@ class _TorchStorage(Storage):
         index = slots if isinstance(slots, slice) else to_device(slots, self._device)
         values = dict(trees.leaves(rows))
         for path, tensor in trees.leaves(self._columns):
-            tensor[index] = to_device(values[path], self._device).to(tensor.dtype)
+            given = to_device(values[path], self._device).to(tensor.dtype)
+            if signed := _SIGNED_TWINS.get(tensor.dtype):
+                tensor, given = tensor.view(signed), given.view(signed)
+            tensor[index] = given
 
     def read(self, slots: np.ndarray, names: Collection[str] | None = None) -> Columns:
         index = to_device(slots, self._device)
         wanted = {name: column for name, column in self._columns.items() if names is None or name in names}
-        return dict(trees.map_leaves(lambda tensor: tensor[index], wanted))
+
+        def rows_of(tensor: torch.Tensor) -> torch.Tensor:
+            signed = _SIGNED_TWINS.get(tensor.dtype)
+            return tensor.view(signed)[index].view(tensor.dtype) if signed else tensor[index]
+
+        return dict(trees.map_leaves(rows_of, wanted))
 
     def collate(self, rows: Columns) -> Batch:
         return Batch(rows).to(self._device)
@@ -136,7 +150,9 @@ def checked_device(name: str | torch.device) -> torch.device:
     try:
         device = torch.device(name)
     except RuntimeError:
-        raise UsageError(f"replay.storage.device: got {name!r}. Use 'cpu', 'cuda' or 'cuda:N'.") from None
+        raise UsageError(f"replay.storage.device: got {name!r}. Use 'cpu', 'cuda', 'cuda:N' or 'mps'.") from None
+    if device.type == "mps" and not torch.backends.mps.is_available():
+        raise UsageError(f"replay.storage.device: got {name!r}, but torch sees no Apple GPU.")
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise UsageError(f"replay.storage.device: got {name!r}, but torch sees {torch.cuda.device_count()} GPUs.")
     return device

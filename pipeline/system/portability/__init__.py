@@ -4,6 +4,7 @@ Each part asks for the call that it needs and not for the system's name, so a te
 """
 
 from pipeline.system.portability.files import (
+    claim_folder,
     is_own_file,
     lock_descriptor,
     replace_path,
@@ -29,13 +30,15 @@ from pipeline.system.portability.shared_files import (
     HAS_MEMORY_FILES,
     anonymous_file,
     map_for_random_access,
-    path_of_descriptor,
+    path_to_reopen,
+    temporary_shared_file,
 )
 from pipeline.system.portability.shell import quote_for_shell
 from pipeline.system.portability.signals import (
     STOP_SIGNALS,
     alarm_handler,
     can_set_alarm,
+    handling_stop_signals,
     interrupt_main_thread,
     preemption_signal,
     set_alarm,

@@ -4,7 +4,8 @@ import errno
 import os
 import stat
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -28,11 +29,14 @@ def try_lock(file: BinaryIO) -> bool:
 
     Others can still read the file. Raises OSError if the file system has no locks.
     """
+    return _try_lock(file.fileno())
+
+
+def _try_lock(descriptor: int) -> bool:
     if HAS_FLOCK:
-        return lock_descriptor(file.fileno(), waits=False)
+        return lock_descriptor(descriptor, waits=False)
     if msvcrt is None:
         raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
-    descriptor = file.fileno()
     position = os.lseek(descriptor, 0, os.SEEK_CUR)
     os.lseek(descriptor, _BYTE_BEYOND_ALL_DATA, os.SEEK_SET)
     try:
@@ -42,6 +46,22 @@ def try_lock(file: BinaryIO) -> bool:
     finally:
         os.lseek(descriptor, position, os.SEEK_SET)
     return True
+
+
+@contextmanager
+def claim_folder(path: Path) -> Iterator[bool]:
+    """Lock a folder for the block, and yield False if another process holds it. Without locks, yield True.
+
+    The folder is kept open, so no other can get its inode. Windows can't open one, and locks a file in it.
+    """
+    descriptor = os.open(path, os.O_RDONLY) if HAS_FLOCK else os.open(path / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        is_free = True
+        with suppress(OSError):
+            is_free = _try_lock(descriptor)
+        yield is_free
+    finally:
+        os.close(descriptor)
 
 
 def lock_descriptor(descriptor: int, *, shared: bool = False, waits: bool = True) -> bool:

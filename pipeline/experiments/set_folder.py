@@ -1,0 +1,33 @@
+"""Tells whether a path still leads to the folder that a set of seeds has claimed."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from pipeline.kernel.errors import TrainingError
+
+
+class SetFolder(NamedTuple):
+    """Make it while the folder is claimed, which keeps a new folder from getting the same `identity`."""
+
+    path: Path
+    identity: str
+
+    @classmethod
+    def at(cls, path: Path) -> Self:
+        status = os.stat(path)
+        return cls(path, f"{status.st_dev}:{status.st_ino}")
+
+    def check(self) -> None:
+        """Raise if the folder is gone, or another has taken its name."""
+        try:
+            is_same = self == self.at(self.path)
+        except (FileNotFoundError, NotADirectoryError):
+            is_same = False
+        except OSError:  # A network drive may fail to answer for a moment.
+            return
+        if not is_same:
+            raise TrainingError(
+                f"{self.path} was deleted or moved while its seeds were training, so they have stopped. "
+                "If it was moved, go on with: rlpipe resume NEW_PLACE"
+            )
