@@ -30,12 +30,13 @@ class TrainingEnvs:
         self._reports: dict[int, EnvRecord] = {}  # By the collector's rank.
         self._earlier: EnvRecord | None = None  # Serves until there are envs or reports.
         self._fixed: EnvRecord | None = None
+        self._managers: dict[tuple[int, ...], list[EnvManager]] = {}
         self._has_warned = False
 
     def record(self, policy: object = None) -> EnvRecord:
         if self._fixed is not None:
             return self._fixed
-        managers = managers_of(policy)
+        managers = self._managers_of(policy)
         if running := [each for each in managers if not each.closed]:
             return _combined([_record_of(each) for each in running])
         if self._reports:
@@ -44,6 +45,13 @@ class TrainingEnvs:
             by_hand = bool(managers) and all(each.settings is None for each in managers)
             self._earlier = EnvRecord(statistics=_from_source_run(policy), by_hand=[] if by_hand else None)
         return self._earlier
+
+    def _managers_of(self, policy: object) -> list[EnvManager]:
+        """Look through the list only when it has changed, since a collector node reports in every iteration."""
+        key = id(policy), *map(id, current_task().middleware), len(current_task().adopted)
+        if key not in self._managers:
+            self._managers[key] = managers_of(policy)
+        return self._managers[key]
 
     def statistics(self, policy: object = None) -> EnvStatistics | None:
         return self.record(policy)["statistics"]

@@ -6,6 +6,7 @@ from contextlib import closing
 from pipeline.config.validated import Config
 from pipeline.envs.descriptions import LayerDescription, first_difference
 from pipeline.envs.factory import make_env_manager
+from pipeline.envs.statistics import EnvStatistics
 from pipeline.kernel.errors import ConfigError
 from pipeline.trained.env_overrides import EnvOverrides
 from pipeline.trained.policy import TrainedPolicy
@@ -23,6 +24,14 @@ def config_to_play(run: StoredRun, trained: TrainedPolicy | TrainedTeam, changes
     if by_hand is not None and "env.id" not in changes.keys and not cfg.get("self_play"):
         _check_is_the_same(by_hand, cfg, trained.adapted.cfg)
     return cfg
+
+
+def statistics_of_first_env(trained: TrainedPolicy | TrainedTeam) -> EnvStatistics | None:
+    """Return the statistics for a lone env, which is built with the first of `env.per_env_kwargs` if there are any."""
+    statistics = trained.training_envs["statistics"]
+    if statistics is None or not trained.adapted.cfg.env.per_env_kwargs:
+        return statistics
+    return EnvStatistics(envs=statistics["envs"][:1], observation_steps=statistics["observation_steps"])
 
 
 def _check_is_the_same(by_hand: list[list[LayerDescription]], changed: Config, stored: Config) -> None:
