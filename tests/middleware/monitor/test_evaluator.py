@@ -1,10 +1,14 @@
+import json
 import math
 import time
 
 import pytest
 
 from middleware import StepCollector, interaction_evaluator
+from pipeline import load_policy_state
 from pipeline.envs import make_env_manager
+from pipeline.training import resume_run
+from tests.support.evaluation_envs import HERE
 from tests.support.helpers import Scripted, config, counters, metrics, run, trained
 
 
@@ -61,3 +65,11 @@ def test_train_seconds_leave_evaluation_out(monkeypatch):
     collector = StepCollector(config("dqn"), Timed(), counters(3))
     seen = run(evaluator(counters(2), Timed(), every=1), collector, lambda ctx: ctx.clock.mark(), steps=3)
     assert seen[-1].clock.seconds == 11, "of 12 inferences, the first comes before the first env step"
+
+
+def test_an_evaluator_before_the_learner_ends_the_run_with_the_weights_that_reached_the_stop_value():
+    run_dir = trained("ppo", {"recipe": f"{HERE}:evaluator_first", "eval.every": 1, "eval.stop_value": 1})
+    summary, scored = json.loads((run_dir / "summary.json").read_text()), metrics(run_dir)[-1]
+    assert (summary["env_step"], summary["eval_value"]) == (128, scored["eval_value"])
+    assert load_policy_state(run_dir)["updates"] == summary["train_iter"] == metrics(run_dir)[0]["train_iter"]
+    assert resume_run(run_dir)["env_step"] == 128

@@ -1,10 +1,14 @@
+from contextlib import closing
+
+import numpy as np
 import pytest
 import torch
 
 from middleware import StepCollector, reward_clipper
 from pipeline import ConfigError, load_config
 from pipeline.envs import make_env_manager
-from tests.support.helpers import config, policy_for, run
+from pipeline.trained.demonstrations import record_demonstrations
+from tests.support.helpers import config, long_case, policy_for, run, untrained_run
 
 
 def test_pong_gives_stacks_of_four_small_grey_frames_to_the_nature_cnn():
@@ -26,3 +30,40 @@ def test_clipping_rewards_leaves_the_logged_returns():
     cfg = config("ppo", {"env.id": "tests.support.toy_envs:FarOff-v0"})
     [ctx] = run(StepCollector(cfg, None, make_env_manager(cfg)), reward_clipper(2))
     assert (set(ctx.trajectories.reward.tolist()), set(ctx.episode_returns)) == ({0, 2}, {0, 100})
+
+
+def breakout(wrapper, **overrides):
+    lives = dict(name=wrapper, kwargs=dict(terminal_on_life_loss=True, screen_size=8))
+    env = dict(id="ale_py:ALE/Breakout-v5", kwargs=dict(frameskip=1), wrappers=[lives], info_keys=["lives"])
+    return config("ppo", {"env": env, "policy.collect.n_sample": 400} | overrides)
+
+
+@pytest.mark.parametrize("wrapper", ["pipeline.envs.atari:preprocess", long_case("gymnasium.wrappers:AtariPreprocessing")])
+def test_a_lost_life_ends_the_learners_episode_and_scores_are_for_whole_games(wrapper):
+    cfg = breakout(wrapper)
+    [ctx] = run(StepCollector(cfg, None, make_env_manager(cfg)))
+    rows = ctx.trajectories
+    assert rows.info_lives[rows.terminated][:5].tolist() == [4, 3, 2, 1, 0]
+    length = int(rows.terminated.nonzero()[4]) + 1
+    assert (ctx.episode_lengths[0], ctx.episode_returns[0]) == (length, rows.reward[:length].sum())
+    assert len(ctx.episode_returns) == ctx.env_episode // 5
+
+
+@pytest.mark.long
+def test_record_counts_whole_games():
+    run_dir = untrained_run("ppo", {"env": dict(breakout("pipeline.envs.atari:preprocess").env)})
+    returns, _ = record_demonstrations(run_dir, "games.npz", 1, 0, sample=True)
+    recorded = np.load("games.npz")
+    assert (recorded["terminals"].sum(), [recorded["rewards"].sum()]) == (5, returns)
+
+
+@pytest.mark.long
+def test_a_game_resumes_in_a_later_life(caplog):
+    cfg = breakout("pipeline.envs.atari:preprocess")
+    with closing(make_env_manager(cfg)) as env, closing(make_env_manager(cfg)) as resumed:
+        assert any([env.step([1]).done[0] for _ in range(40)])
+        resumed.load_state_dict(env.state_dict())
+        for _ in range(120):
+            one, other = env.step([1]), resumed.step([1])
+            assert (one.info, one.obs.tolist()) == (other.info, other.obs.tolist())
+    assert caplog.text == ""

@@ -148,3 +148,19 @@ def test_values_that_an_integer_space_cannot_hold_are_caught():
     native.reset = lambda seed: (np.array([[1], [np.nan]]), {})
     with pytest.raises(EnvError, match=r"Env 1 .* is NaN"):
         VectorEnvManager(native).launch()
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "dqn"])
+def test_a_vector_env_makes_as_many_updates_as_serial_envs(algorithm):
+    overrides = {"env.num_envs": 8, "max_env_step": 1030, "policy.learn.batch_size": 32}
+    serial, vector = (metrics(trained(algorithm, overrides | {"env.type": kind}))[-1] for kind in ("serial", "vector"))
+    assert (vector["env_step"], vector["train_iter"]) == (serial["env_step"], serial["train_iter"])
+
+
+def test_rows_that_a_vector_env_gives_too_many_come_first_in_the_next_rollout():
+    own = [dict(env_id=each, length=2 + each) for each in range(3)]
+    env = manager(id="tests.support.toy_envs:Counter-v0", type="vector", num_envs=3, per_env_kwargs=own)
+    seen = random_steps(env, 6, steps=12)
+    assert [(len(ctx.trajectories), ctx.env_step) for ctx in seen] == [(6, 6 * count) for count in range(1, 13)]
+    for env_id, lane in lanes(seen).items():
+        assert [row.obs[2] for row in lane] == [step % (2 + env_id) for step in range(len(lane))]
