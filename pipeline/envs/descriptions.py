@@ -15,6 +15,7 @@ _NO_PART_OF_THE_TASK = (
     *(gym.wrappers.RecordEpisodeStatistics, gym.wrappers.vector.RecordEpisodeStatistics),
 )
 _NO_SETTINGS = ("render_mode", "num_envs", "closed", "_np_random_seed")
+NATIVE_ID = "spec.id"  # Among the settings of a registered native vector env.
 
 LayerDescription = tuple[str, dict[str, str]]  # Its class, and its attributes that are numbers, text or lists of those.
 
@@ -38,7 +39,11 @@ def first_difference(trained: list[LayerDescription], other: list[LayerDescripti
 
 def _settings_of(layer: object) -> dict[str, str]:
     attributes = getattr(layer, "__dict__", {}).items()
+    if isinstance(layer, gym.vector.VectorEnv):  # Its arrays have a row for each env, and their number may differ.
+        attributes = [(name, value) for name, value in attributes if not isinstance(value, np.ndarray)]
     texts = {name: _as_text(value) for name, value in attributes if name not in _NO_SETTINGS}
+    if isinstance(layer, gym.vector.VectorEnv) and layer is layer.unwrapped and layer.spec is not None:
+        texts[NATIVE_ID] = layer.spec.id
     return {name: text if len(text) <= 60 else _digest(text) for name, text in texts.items() if text is not None}
 
 

@@ -4,7 +4,7 @@ import copy
 from contextlib import closing
 
 from pipeline.config.validated import Config
-from pipeline.envs.descriptions import LayerDescription, first_difference
+from pipeline.envs.descriptions import NATIVE_ID, LayerDescription, first_difference
 from pipeline.envs.factory import make_env_manager
 from pipeline.envs.statistics import EnvStatistics
 from pipeline.kernel.errors import ConfigError
@@ -36,11 +36,11 @@ def statistics_of_first_env(trained: TrainedPolicy | TrainedTeam) -> EnvStatisti
 
 def _check_is_the_same(by_hand: list[list[LayerDescription]], changed: Config, stored: Config) -> None:
     """Accept the config's env, with the overrides or without them, if it is built as the script's was."""
-    differences = [_difference(by_hand, cfg) for cfg in ([stored] if changed.env == stored.env else [changed, stored])]
-    if all(differences):
+    differences = (_difference(by_hand, cfg) for cfg in ([stored] if changed.env == stored.env else [stored, changed]))
+    if (difference := next(differences)) and all(differences):
         raise ConfigError(
             f"env.id: a script built this run's envs by hand, and they are not the config's {stored.env.id}: "
-            f'{differences[0]}. Name the env to play: pass env.id="module:function" with a function that builds it, '
+            f'{difference}. Name the env to play: pass env.id="module:function" with a function that builds it, '
             f"or env.id={stored.env.id} for the config's."
         )
 
@@ -50,6 +50,8 @@ def _difference(by_hand: list[list[LayerDescription]], cfg: Config) -> str | Non
         return "they had not been started yet"
     cfg = copy.deepcopy(cfg)
     cfg.eval.num_envs = 1
+    if any(layers and layers[0][1].get(NATIVE_ID) == cfg.env.id.rpartition(":")[2] for layers in by_hand):
+        cfg.env.type = "vector"
     with closing(make_env_manager(cfg, evaluation=True)) as env:
         env.is_described = True
         env.open()
