@@ -8,16 +8,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
-from pipeline.config.loading import is_loaded, load_config, run_for_its_effects
+from pipeline.config.loading import is_loaded, load_config
 from pipeline.config.overrides import Overrides
 from pipeline.config.schema.common import Family
 from pipeline.config.validated import Config, family_of
 from pipeline.kernel.context import LearningContext, OfflineRLContext, OnlineRLContext
 from pipeline.kernel.errors import ConfigError
 from pipeline.kernel.task import Task, task
-from pipeline.runs.directory import summary_of
+from pipeline.runs.directory import OpenRuns, summary_of
 from pipeline.runs.entry_point import EntryPoint, ScriptEntry
+from pipeline.runs.env_registration import rerun_config_file
 from pipeline.runs.origin import StartedByRecipe
+from pipeline.runs.places import settle
 from pipeline.runs.resume.restart import restarted
 from pipeline.system.imports import import_object, run_script
 from pipeline.system.profiling import profile
@@ -41,6 +43,7 @@ def composed(cfg: Config) -> Iterator[Task]:
     ctx = OfflineRLContext() if family_of(cfg) is Family.OFFLINE else OnlineRLContext()
     with seeded_globals(derive_seed(cfg.seed, "globals")), task.start(ctx=ctx):
         task.shared(StartedByRecipe).is_set = True
+        settle(cfg.run_dir)  # Before an env can change the working directory.
         recipe(cfg)
         if not task.middleware:
             raise ConfigError(f"recipe: {cfg.recipe} added no middleware. It must call task.use(...).")
@@ -58,9 +61,19 @@ def train(cfg: str | os.PathLike[str] | Mapping[str, Any], overrides: Overrides 
             used as it is, unless there are overrides; its schedules then keep the lengths that they were given.
         overrides: A list of "dotted.key=value" strings, or a dict from dotted keys to values.
     """
-    with composed(cfg if is_loaded(cfg) and not overrides else load_config(cfg, overrides)) as started:
+    summary = train_and_locate(cfg if is_loaded(cfg) and not overrides else load_config(cfg, overrides))
+    del summary["run_dir"]
+    return summary
+
+
+def train_and_locate(cfg: Config) -> dict[str, Any]:
+    """Train, and return what summary.json holds with a `run_dir`: the config's, if that still leads to the run."""
+    with composed(cfg) as started:
         started.run()
-        return summary_of(cast(LearningContext, started.ctx))
+        run = started.shared(OpenRuns).get(settle(cfg.run_dir))
+        is_elsewhere = run is not None and run.path != Path(cfg.run_dir).resolve()
+        run_dir = str(run.path) if run and is_elsewhere else cfg.run_dir
+        return summary_of(cast(LearningContext, started.ctx)) | {"run_dir": run_dir}
 
 
 def run_entry_point(entry: EntryPoint) -> dict[str, Any] | None:
@@ -68,8 +81,7 @@ def run_entry_point(entry: EntryPoint) -> dict[str, Any] | None:
     if isinstance(entry, ScriptEntry):
         run_script(Path(entry.script), entry.module, entry.arguments)
         return None
-    if entry.config_file is not None:
-        run_for_its_effects(Path(entry.config_file))
+    rerun_config_file(entry.config_file, entry.config, entry.env_registration)
     return train(entry.config)
 
 

@@ -30,6 +30,7 @@ from pipeline.runs.checkpoints.numbered import (
 from pipeline.runs.checkpoints.task_state import TaskState
 from pipeline.runs.directory import RunDirectory, counters_of, open_run
 from pipeline.runs.json_files import DamagedError
+from pipeline.runs.places import settle
 from pipeline.runs.resume.restore import Restorer
 from pipeline.runs.stop_signals import Stopped, StopRequest
 
@@ -61,6 +62,7 @@ class CkptSaver(Observer):
         require_methods(policy, "state_dict")
         self._given_policy, self._policy, self._save_dir = policy, adapt(policy), save_dir
         self._cfg = self._policy.cfg
+        settle(save_dir)
         defaults = {"every": 0, "keep": 3} if self._cfg is None else self._cfg.checkpoint
         self._every = Every(defaults["every"] if every is None else every)
         self._keep = defaults["keep"] if keep is None else keep
@@ -153,8 +155,9 @@ class CkptSaver(Observer):
         with run.writing(), self._state.taken(ctx) as state:
             place = self._restorer.position(ctx, self._every.state_dict())
             save_checkpoint(run.checkpoints, ctx.env_step, self._policy_components(ctx) | state | {"place": place})
+        with run.writing():  # Again, since a save can take long.
             prune_checkpoints(run.checkpoints, self._keep)
-        shutil.rmtree(run.start, ignore_errors=True)
+            shutil.rmtree(run.start, ignore_errors=True)
         self._saved_iteration = ctx.total_step
 
     def _keep_if_best(self, ctx: LearningContext, policy: object) -> None:
@@ -163,6 +166,7 @@ class CkptSaver(Observer):
             with (run := self._run()).writing():
                 components = self._policy_components(ctx) | {"evaluation": {"eval_value": ctx.eval_value}}
                 save_checkpoint(run.best, ctx.env_step, components)
+            with run.writing():
                 prune_checkpoints(run.best, 1)
             self._best = ctx.eval_value
 

@@ -17,6 +17,7 @@ from pipeline.runs.directory import Logger, OpenRuns, RunDirectory, counters_of,
 from pipeline.runs.json_files import finite_or_none
 from pipeline.runs.loggers.tensorboard import TensorBoardEvents
 from pipeline.runs.loggers.wandb import WandbRun
+from pipeline.runs.places import settle
 from pipeline.system.profiling import profile
 
 
@@ -36,6 +37,8 @@ class online_logger(Observer):
 
     def __init__(self, cfg: Config | None = None) -> None:
         self._cfg = cfg = None if cfg is None else as_config(cfg)
+        if cfg is not None:
+            settle(cfg.run_dir)
         self._every = Every(1000 if cfg is None else cfg.log.every)
         self._returns: list[float] = []
         self._lengths: list[int] = []

@@ -7,6 +7,7 @@ import click
 from pipeline.cli.report import report_training
 from pipeline.kernel.errors import UsageError
 from pipeline.kernel.task import Task
+from pipeline.system.display import tolerate_lost_output
 
 
 def add_exchangers(task: Task) -> None:
@@ -30,6 +31,7 @@ def add_exchangers(task: Task) -> None:
     "--backend", type=click.Choice(["process", "ray", "torch", "slurm"]), default="process", show_default=True
 )
 @click.option("--address", help="A Ray cluster's, or for torch without torchrun, rank 0's HOST:PORT.")
+@tolerate_lost_output()
 def launch(
     source: str,
     overrides: tuple[str, ...],
@@ -54,6 +56,7 @@ def launch(
 @click.argument("run_dir")
 @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
 @click.option("--address", help="For a launched run: the cluster's address, if it has changed.")
+@tolerate_lost_output()
 def resume(run_dir: str, overrides: tuple[str, ...], address: str | None) -> None:
     """Go on from a run's newest whole checkpoint, or with a set of seeds."""
     if (Path(run_dir).expanduser() / "experiment.json").is_file():

@@ -14,7 +14,13 @@ from pipeline.cli.report import report_training
 from pipeline.kernel import startup
 from pipeline.kernel.errors import TrainingError, UsageError, error_text
 from pipeline.kernel.invocation import invoked
+from pipeline.system.display import tolerate_lost_output
 from pipeline.system.version import __version__
+
+
+@tolerate_lost_output()
+def _complain(message: str) -> None:
+    click.echo(message, err=True)
 
 
 class _Commands(click.Group):
@@ -25,12 +31,12 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except (UsageError, TrainingError) as error:
-            click.echo(error_text(error), err=True)
+            _complain(error_text(error))
             ctx.exit(2 if isinstance(error, UsageError) else 1)
         except SystemExit as stop:  # After a signal, which may also be a KeyboardInterrupt.
             raise SystemExit(stop.code) from None
         except KeyboardInterrupt:
-            click.echo("Interrupted.", err=True)
+            _complain("Interrupted.")
             ctx.exit(128 + signal.SIGINT)
         finally:
             startup.end()
@@ -41,8 +47,8 @@ class _Commands(click.Group):
 def main() -> None:
     """Reinforcement learning from composable middleware.
 
-    CONFIG is a shipped name (see `rlpipe list`) or the path of a .py file. Overrides are
-    dotted.key=value, such as policy.learn.lr=3e-4.
+    CONFIG is a shipped name (see `rlpipe list`), the path of a .py file, or a run's config.json.
+    Overrides are dotted.key=value, such as policy.learn.lr=3e-4.
     """
 
 
@@ -55,6 +61,7 @@ for _command in (launch, resume, *COMMANDS):
 @options.overrides
 @click.option("--seeds", metavar="0-4|0,3,7", help="Train and score each of these seeds, in RUN_DIR/seed_N.")
 @click.option("--jobs", type=click.IntRange(min=1), help="Seeds at a time. By default, as many as the cores allow.")
+@tolerate_lost_output()
 def train(config: str, overrides: tuple[str, ...], seeds: str | None, jobs: int | None) -> None:
     """Train in one process, or several seeds side by side."""
     if seeds is not None:
@@ -68,8 +75,7 @@ def train(config: str, overrides: tuple[str, ...], seeds: str | None, jobs: int 
     from pipeline.config import load_config
 
     with invoked(is_command=True):
-        cfg = load_config(config, overrides)
-        report_training(training.train(cfg) | {"run_dir": cfg.run_dir})
+        report_training(training.train_and_locate(load_config(config, overrides)))
 
 
 @main.command("eval")

@@ -22,7 +22,7 @@ _MODULE_NAME = "<run_path>"  # As under runpy. No one can import it, so its clas
 def config_in(path: Path) -> Mapping[str, Any]:
     """Run a config file, and return the `config` that it defines."""
     make_importable(path.resolve().parent)
-    source = _read_source(path)
+    source = read_text(path)
     try:
         namespace = _run(source, path)
     except Exception as error:
@@ -43,7 +43,8 @@ def config_in(path: Path) -> Mapping[str, Any]:
     return config
 
 
-def _read_source(path: Path) -> str:
+def read_text(path: Path) -> str:
+    """Decode a config file, however an editor saved it."""
     try:
         content = path.read_bytes()
     except OSError as error:

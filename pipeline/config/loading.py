@@ -18,22 +18,24 @@ from pipeline.config.middleware_settings import middleware_sources
 from pipeline.config.overrides import Overrides, apply_overrides
 from pipeline.config.schema.common import ClusterSettings, ConfigSchema
 from pipeline.config.source_run import with_source_architecture
+from pipeline.config.stored_config import StoredConfig
 from pipeline.config.validated import Config, family_of
 from pipeline.config.validation import nearest, validate
-from pipeline.kernel.errors import ConfigError
+from pipeline.kernel.errors import ConfigError, log
 from pipeline.kernel.invocation import ConfigLoad, current_invocation
 from pipeline.system.imports import make_importable
 from pipeline.system.object_names import SCRIPT, remember_objects_in
 from pipeline.system.shipped import shipped_folder
 
+CONFIG_SUFFIXES = (".py", ".json")
 _NEWER_KEYS = {"middleware", "init_from"}  # A config that was read from an older run's config.json lacks these.
 
 
 def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Overrides = ()) -> Config:
     """Return a checked config, as an `EasyDict` with every default filled in.
 
-    `source` is a shipped config's name, the path of a `.py` file, or a dict. `overrides` is a list
-    of "dotted.key=value" strings, or a dict from dotted keys to values. Wherever a key takes a "module:name"
+    `source` is a shipped config's name, the path of a `.py` file or of a run's config.json, or a dict. `overrides` is
+    a list of "dotted.key=value" strings, or a dict from dotted keys to values. Wherever a key takes a "module:name"
     string, it takes the class or function itself too.
     """
     invocation, path = current_invocation(), None
@@ -42,21 +44,25 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: O
     remember_objects_in([source, overrides])
     if number in invocation.fixed_configs:
         with suppress(ConfigError):  # The file may have changed or gone since the run began.
-            if not isinstance(source, Mapping):
-                run_for_its_effects(_find(os.fspath(source)))
+            if not isinstance(source, Mapping) and (file := _python_file_of(_find(os.fspath(source)))):
+                run_for_its_effects(file)
         fixed = invocation.fixed_configs[number]
         cfg = Config(_copy(fixed() if callable(fixed) else fixed))
     else:
         path = None if isinstance(source, Mapping) else _find(os.fspath(source))
-        raw = _copy(source if path is None else config_in(path))
+        stored = _stored_config(path) if path and path.suffix.lower() == ".json" else None
+        raw = _copy(stored.for_a_new_run() if stored else source if path is None else config_in(path))
         apply_overrides(raw, _copy(overrides))
         apply_overrides(raw, invocation.overrides)
+        path = path and _python_file_of(path)
         cfg = checked(raw, None if path is None else path.stem)
+        if stored:
+            stored.move_buffers_into(cfg)
         middleware_sources(cfg)
     # A config that is loaded again still needs its file, which may register envs.
     earlier_file = next((each.file for each in invocation.config_loads if each.result is source), None)
-    file = earlier_file if path is None else str(path.resolve())
-    invocation.config_loads.append(ConfigLoad(number, file, _copy(cfg), cfg))
+    file_name = earlier_file if path is None else str(path.resolve())
+    invocation.config_loads.append(ConfigLoad(number, file_name, _copy(cfg), cfg))
     return cfg
 
 
@@ -96,11 +102,19 @@ def cluster_settings(overrides: Sequence[str], stored: Mapping[str, Any] | None 
     return Config(validate(raw, ConfigSchema)).cluster
 
 
-def run_for_its_effects(path: Path) -> None:
-    """Run a config file and drop its config. It may register envs, or lie beside modules that the config names."""
-    if path.is_file():
-        with suppress(ConfigError):
-            config_in(path)
+def run_for_its_effects(path: Path) -> str | None:
+    """Run a config file and drop its config, and return what kept it from running, if anything.
+
+    It may register envs, or lie beside modules that the config names.
+    """
+    if not path.is_file():
+        is_shipped = path.parent.name.endswith("configs") and path.stem in shipped_configs()
+        return None if is_shipped else f"{path} is gone. Put it back, or run the command from the folder that has it."
+    try:
+        config_in(path)
+    except ConfigError as error:
+        return f"it fails: {error}"
+    return None
 
 
 def find_stored_classes(config: Mapping[str, Any], config_file: str | None, *folders: str | Path | None) -> None:
@@ -128,15 +142,33 @@ def _find(source: str) -> Path:
     if source in shipped:
         return shipped[source]
     path = Path(source).expanduser()
-    if path.is_file() and path.suffix == ".py":
+    if path.is_file() and path.suffix.lower() in CONFIG_SUFFIXES:
         return path
+    if (path / "config.json").is_file():
+        raise ConfigError(
+            f"{source} is a run. Go on with it by `rlpipe resume`, or pass {path / 'config.json'} for a new one like it."
+        )
     if path.exists():
-        raise ConfigError(f"{source} is not a config. A config is a .py file that defines `config`.")
+        raise ConfigError(f"{source} is not a config. A config is a .py file that defines `config`, or a .json file.")
     near = nearest(source, [*shipped, *map(str, path.parent.glob("*.py"))])
     raise ConfigError(
         f"There is no config file or shipped config named {source!r}. Did you mean {near!r}? "
         "`rlpipe list` shows the shipped ones."
     )
+
+
+def _python_file_of(path: Path) -> Path | None:
+    return StoredConfig(path).python_file if path.suffix.lower() == ".json" else path
+
+
+def _stored_config(path: Path) -> StoredConfig:
+    """Read a config.json, and run the file that it came from, which may register its env or define its classes."""
+    stored = StoredConfig(path)
+    if stored.python_file and (problem := run_for_its_effects(stored.python_file)):
+        log.warning("%s is used without what its config file would do, because %s", path, problem)
+    for folder in filter(None, (os.getcwd(), stored.working_dir)):
+        make_importable(folder)
+    return stored
 
 
 def _copy(value: Any) -> Any:

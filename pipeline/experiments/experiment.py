@@ -1,6 +1,7 @@
 """experiment.json, which says what a set of seeds is to do, and each seed's score.json."""
 
 import copy
+import os
 import re
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
@@ -11,8 +12,10 @@ from pipeline.config.loading import checked, find_stored_classes
 from pipeline.config.overrides import apply_overrides
 from pipeline.config.validated import Config
 from pipeline.config.validation import with_defaults
-from pipeline.kernel.errors import UsageError
+from pipeline.kernel.errors import ConfigError, UsageError
+from pipeline.runs.env_registration import Registration, difference, registration_of, rerun_config_file
 from pipeline.runs.json_files import DamagedError, read_json, write_json
+from pipeline.runs.places import Relocation
 
 _MOST_SEEDS = 1000
 
@@ -45,15 +48,26 @@ class Experiment:
     jobs: int | None = None
     # Those of all resumes so far, because one that was stopped may not have reached every seed.
     overrides: list[str] = field(default_factory=list)
+    env_registration: Registration | None = None
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        stored = read_json(path / "experiment.json")
+        stored = {"env_registration": None} | read_json(path / "experiment.json")
         try:
             experiment = cls(path, **{each.name: stored[each.name] for each in fields(cls)[1:]})
         except KeyError as error:
             raise DamagedError(f"{path / 'experiment.json'} is damaged: it lacks {error}.") from None
+        began_in = os.path.join(experiment.working_dir, experiment.config["run_dir"])
+        relocation = Relocation(os.path.normpath(began_in), experiment.working_dir, path)
+        experiment.config_file = str(found) if (found := relocation.find_file(stored["config_file"])) else stored["config_file"]
+        experiment.working_dir = relocation.find_working_dir()
         return experiment
+
+    def run_config_file(self) -> None:
+        """Run the set's config file for what it registers, and refuse to start a seed on another env than the others."""
+        rerun_config_file(self.config_file, self.config, self.env_registration)
+        if (then := self.env_registration) and (change := difference(self.config["env"]["id"], then, registration_of(self.config))):
+            raise ConfigError(f"{change}. Register it as it was when the set began, or start a new set.")
 
     def write(self) -> None:
         write_json(self.path / "experiment.json", {key: each for key, each in asdict(self).items() if key != "path"})

@@ -10,7 +10,7 @@ from statistics import fmean, pstdev
 from typing import Any
 
 from pipeline import training
-from pipeline.config.loading import is_loaded, load_config, shipped_configs
+from pipeline.config.loading import CONFIG_SUFFIXES, is_loaded, load_config, shipped_configs
 from pipeline.config.overrides import Overrides
 from pipeline.kernel.errors import UsageError
 from pipeline.runs.json_files import read_json
@@ -48,7 +48,7 @@ def train(config: ConfigSource | type, overrides: Overrides = ()) -> dict[str, A
         overrides: A list of "dotted.key=value" strings, or a dict from dotted keys to values.
     """
     cfg = config if is_loaded(config) and not overrides else load_config(config_source(config), overrides)
-    return training.train(cfg) | {"run_dir": cfg.run_dir}
+    return training.train_and_locate(cfg)
 
 
 def evaluate(
@@ -81,7 +81,7 @@ def config_source(given: ConfigSource | type) -> ConfigSource:
     if isinstance(given, Mapping | os.PathLike):
         return given
     if isinstance(given, str):
-        is_path = given.endswith(".py") or os.sep in given
+        is_path = given.lower().endswith(CONFIG_SUFFIXES) or os.sep in given or "/" in given
         # A mistyped name goes to `load_config` too, which suggests the right one.
         if is_path or difflib.get_close_matches(given, shipped_configs(), cutoff=0.8):
             return given
@@ -102,7 +102,7 @@ def _run_dir_of(run: ConfigSource) -> Path:
     if isinstance(run, Mapping):
         if run.get("run_dir"):
             return Path(run["run_dir"]).expanduser()
-    elif (path := Path(run).expanduser()).is_dir() or (path.suffix != ".py" and run not in shipped_configs()):
+    elif (path := Path(run).expanduser()).is_dir() or (path.suffix.lower() not in CONFIG_SUFFIXES and run not in shipped_configs()):
         return path
     cfg = load_config(run)
     path = Path(cfg.run_dir)

@@ -5,9 +5,10 @@ pass it arguments. They run it inside `with invoked(...)`, and those calls read 
 only state of the process that changes what they do.
 """
 
+import os
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict, Unpack
@@ -56,6 +57,12 @@ class ReplayAccess(NamedTuple):
     can_share_memory: bool = False  # True: the run's other processes can map this one's memory.
 
 
+def _working_dir() -> str | None:
+    with suppress(OSError):  # It may have been deleted.
+        return os.getcwd()
+    return None
+
+
 @dataclass
 class Invocation:
     """The decisions of the command that is running, and a record of what the program has done under it."""
@@ -69,6 +76,7 @@ class Invocation:
     resume: ResumeRequest | None = None  # For the next run that is opened, wherever the script says that it lies.
     report_progress: Callable[[Progress], None] | None = None  # If set, the run shows no progress or advice itself.
 
+    started_in: str | None = field(default_factory=_working_dir, init=False)
     config_calls: int = field(default=0, init=False)
     config_loads: deque[ConfigLoad] = field(default_factory=lambda: deque(maxlen=256), init=False)
     resumes_by_path: dict[Path, ResumeRequest] = field(default_factory=dict, init=False)  # From `pipeline.resume`.

@@ -1,91 +1,101 @@
 """The directory that one run writes to."""
 
-import fcntl
 import json
 import os
-import shlex
-import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
 from pipeline.kernel.context import LearningContext
-from pipeline.kernel.errors import ConfigError, TrainingError, UsageError, log
+from pipeline.kernel.errors import ConfigError, TrainingError, UsageError
 from pipeline.kernel.invocation import ResumeRequest, current_invocation
 from pipeline.kernel.task import current_task
+from pipeline.runs.claim import Claim
 from pipeline.runs.json_files import finite_or_none, write_json
 from pipeline.runs.loggers.tensorboard import trim_events
+from pipeline.runs.metrics_file import LoggedLines
 from pipeline.runs.origin import Origin
+from pipeline.runs.places import settle
+from pipeline.system.display import tolerate_lost_output
 from pipeline.system.interactive import is_interactive
-
-_SECONDS_FOR_THE_LOCK = 1.0  # What a killed run forked holds it for a moment longer.
+from pipeline.system.portability import quote_for_shell, sync_file
 
 
 class Logger(Protocol):
     """A logger, such as TensorBoard, that is given the same lines as metrics.jsonl."""
 
-    def open(self, run_dir: Path, lines: Sequence[Mapping[str, Any]]) -> None:
+    def open(self, run_dir: Path, lines: LoggedLines) -> None:
         """Make the logger hold exactly these lines, which are all that the run has logged so far."""
 
     def log(self, line: Mapping[str, Any]) -> None: ...
 
-    def close(self) -> None: ...
+    def close(self, run_dir: Path | None) -> None:
+        """Finish. The run directory may have moved, and is None if it is no longer this run's."""
 
 
 class RunDirectory:
     """Claims `path` until `close`: for a new run, or with a `request`, to resume the one that it holds."""
 
     def __init__(self, path: Path, cfg: Mapping[str, Any] | None, request: ResumeRequest | None = None) -> None:
-        self.path, self.request = path, request
-        self.checkpoints, self.best, self.start = path / "checkpoints", path / "best", path / "start"
-        self.cfg = cfg
+        self.request, self.cfg = request, cfg
         self._loggers: dict[type, Logger] = {}
         self._open_loggers = ExitStack()
         if request is not None:
             request.before_opening()
-        try:
-            path.mkdir(parents=True, exist_ok=True)
-            if request is None:
-                self._refuse_if_used()
-            self._metrics = (path / "metrics.jsonl").open("ab", buffering=0)
-        except OSError as error:
-            raise ConfigError(f"run_dir: can't write to {path}: {error.strerror}. Choose another run_dir.") from error
-        try:
-            self._lock()
-            if request is None:
-                self._refuse_if_used()  # By one that started at the same moment.
-                with self.writing():
+        with ExitStack() as on_failure:
+            try:
+                path.mkdir(parents=True, exist_ok=True)
+                if request is None:
+                    _refuse_if_used(path)
+                self._claim = Claim(path)
+                on_failure.callback(self.close)
+                if request is None:
+                    _refuse_if_used(path)  # By one that started at the same moment.
                     self.checkpoints.mkdir(exist_ok=True)
-                    Origin.of_this_process(path, cfg).write(path)
+                    self._write_origin(Origin.of_this_process(path, cfg))
                     write_json(path / "config.json", dict(cfg or {}))  # Last: from here on, it can be resumed.
-        except BaseException:
-            self.close()
-            raise
+            except OSError as error:
+                advice = "Mend that, or choose another run_dir." if request is None else "Mend that, or resume a copy."
+                raise ConfigError(f"run_dir: can't write to {path}: {error.strerror}. {advice}") from error
+            on_failure.pop_all()
+
+    @property
+    def path(self) -> Path:
+        """Where the directory is. Read it inside `writing`, which follows a directory that has been moved."""
+        return self._claim.path
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def best(self) -> Path:
+        return self.path / "best"
+
+    @property
+    def start(self) -> Path:
+        return self.path / "start"
 
     def record_config(self, cfg: Mapping[str, Any]) -> None:
         if self.cfg is None:
             self.cfg = cfg
             if self.request is None:
-                write_json(self.path / "config.json", dict(cfg))
+                with self.writing():
+                    self._write_origin(Origin.read(self.path))
+                    write_json(self.path / "config.json", dict(cfg))
 
     def rewind(self, metrics_bytes: int | None, env_step: int) -> None:
         """Drop what was logged after the checkpoint that the run goes on from, and record the present config."""
         assert self.request is not None
-        kept = count = 0
-        with (self.path / "metrics.jsonl").open("rb") as lines:
-            for line in lines:
-                is_later = _step_of(line) > env_step if metrics_bytes is None else kept + len(line) > metrics_bytes
-                if is_later or not line.endswith(b"\n"):
-                    break
-                kept, count = kept + len(line), count + 1
         with self.writing():
-            self._metrics.truncate(kept)
+            kept, count = LoggedLines(self.path).up_to(metrics_bytes, env_step)
+            self._claim.metrics.truncate(kept)
             trim_events(self.path, count)  # Also while log.tensorboard is off.
             (self.path / "summary.json").unlink(missing_ok=True)
-            if self.request.script_config is not None:
-                replace(Origin.read(self.path), config=self.request.script_config).write(self.path)
+            origin = Origin.read(self.path)
+            self._write_origin(replace(origin, config=self.request.script_config or origin.config))
             if self.cfg is not None:
                 write_json(self.path / "config.json", dict(self.cfg))
         self.request = None
@@ -105,14 +115,14 @@ class RunDirectory:
         line = json.dumps(record).encode() + b"\n"
         with self.writing():
             while line:
-                line = line[self._metrics.write(line) :]
+                line = line[self._claim.metrics.write(line) :]
             for logger in self._loggers.values():
                 logger.log(record)
 
     def sync_metrics(self) -> int:
         """Flush metrics.jsonl to the disk, and return its length in bytes."""
-        os.fsync(self._metrics.fileno())
-        return os.fstat(self._metrics.fileno()).st_size
+        sync_file(self._claim.metrics.fileno())
+        return os.fstat(self._claim.metrics.fileno()).st_size
 
     def write_summary(self, ctx: LearningContext) -> None:
         with self.writing():
@@ -120,65 +130,63 @@ class RunDirectory:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
+        """Let the block change the directory, if that is still this run's, and explain a write that fails."""
         try:
+            self._claim.confirm()
             yield
         except OSError as error:
+            self._claim.confirm()
             raise TrainingError(
                 f"Can't write to {self.path}: {error.strerror}. Its earlier checkpoints are whole. "
-                f"Once there is room, go on with: {self.resume_command}"
+                f"Once that is mended, go on with: {self.resume_command}"
             ) from error
 
     @property
     def resume_command(self) -> str:
-        if current_invocation().is_agent and is_interactive():
-            return "agent.train(steps)"
-        origin = Origin.read(self.path)
-        if not origin.by_recipe and (origin.script is None or origin.earlier_runs):
-            return f"pipeline.resume({str(self.path)!r}), before task.run in the code that started it"
-        return f"rlpipe resume {shlex.quote(str(self.path))}"
+        return _resume_command(self.path)
 
     def close(self) -> None:
-        # What a full disk kept a logger from writing has been reported, and a resume makes up for it.
-        with self._metrics, suppress(OSError):
-            self._open_loggers.close()
+        try:
+            # What a full disk kept a logger from writing has been reported, and a resume makes up for it.
+            with suppress(OSError):
+                self._open_loggers.close()
+        finally:
+            self._claim.metrics.close()
+
+    def _write_origin(self, origin: Origin) -> None:
+        replace(origin.with_present_code(self.path, self.cfg), writer=self._claim.token).write(self.path)
 
     def _open(self, logger: Logger) -> None:
         with self.writing():
-            with (self.path / "metrics.jsonl").open("rb") as file:  # A damaged line keeps its place in the count.
-                lines = [json.loads(line) if _step_of(line) < float("inf") else {"env_step": 0} for line in file]
-            logger.open(self.path, lines)
-        self._open_loggers.callback(logger.close)
+            logger.open(self.path, LoggedLines(self.path))
+        self._open_loggers.callback(lambda: logger.close(self._path_if_own()))
 
-    def _refuse_if_used(self) -> None:
-        metrics, checkpoints = self.path / "metrics.jsonl", self.checkpoints
-        # A start that was killed before it wrote its config has left nothing worth keeping.
-        has_content = (metrics.exists() and metrics.stat().st_size) or any(checkpoints.glob("*"))
-        marks = "config.json", "summary.json", "best", "experiment.json"
-        if has_content or any((self.path / name).exists() for name in marks):
-            raise ConfigError(
-                f"run_dir: {self.path} already holds a run. Choose another run_dir, leave it out for a new one, "
-                f"or go on with that run: {self.resume_command}"
-            )
-
-    def _lock(self) -> None:
-        """Lock the directory. The system releases the lock however the process ends, so it can't go stale."""
-        deadline = time.monotonic() + _SECONDS_FOR_THE_LOCK
-        while True:
-            try:
-                return fcntl.flock(self._metrics, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                if time.monotonic() > deadline:
-                    raise ConfigError(f"run_dir: another process is writing to {self.path}. Stop it first.") from None
-                time.sleep(0.05)
-            except OSError as error:
-                return log.warning("%s can't be locked (%s). Let no other process write to it.", self.path, error)
+    def _path_if_own(self) -> Path | None:
+        with suppress(TrainingError, ConfigError), self.writing():
+            return self.path
+        return None
 
 
-def _step_of(line: bytes) -> float:
-    try:
-        return float(json.loads(line)["env_step"])
-    except (ValueError, KeyError):
-        return float("inf")
+def _resume_command(path: Path) -> str:
+    if current_invocation().is_agent and is_interactive():
+        return "agent.train(steps)"
+    origin = Origin.read(path)
+    if not origin.by_recipe and (origin.script is None or origin.earlier_runs):
+        return f"pipeline.resume({str(path)!r}), before task.run in the code that started it"
+    return f"rlpipe resume {quote_for_shell(str(path))}"
+
+
+def _refuse_if_used(path: Path) -> None:
+    metrics = path / "metrics.jsonl"
+    # A start that was killed before it wrote its config has left nothing worth keeping.
+    has_content = (metrics.exists() and metrics.stat().st_size) or any((path / "checkpoints").glob("*"))
+    marks = "config.json", "summary.json", "best", "experiment.json"
+    if has_content or any((path / name).exists() for name in marks):
+        can_go_on = (path / "config.json").exists() or (path / "experiment.json").exists()
+        raise ConfigError(
+            f"run_dir: {path} already holds a run. Choose another run_dir, "
+            + (f"leave it out for a new one, or go on with that run: {_resume_command(path)}" if can_go_on else "or leave it out.")
+        )
 
 
 def check_is_run(run_dir: str | os.PathLike[str]) -> Path:
@@ -206,11 +214,13 @@ class OpenRuns(dict[Path, RunDirectory]):
 def open_run(path: str | os.PathLike[str], cfg: Mapping[str, Any] | None) -> RunDirectory:
     """Return the current task's run directory at this path, and claim it if this is the first call."""
     runs = current_task().shared(OpenRuns)
-    resolved = Path(path).expanduser().resolve()
+    resolved = settle(path)
     if resolved not in runs:
         request = current_invocation().take_resume_request(resolved)
+        current_task().defer((held := ExitStack()).close)
+        held.enter_context(tolerate_lost_output())
         runs[resolved] = RunDirectory(request.path if request else resolved, cfg, request)
-        current_task().defer(runs[resolved].close)
+        held.callback(runs[resolved].close)
     if cfg is not None:
         runs[resolved].record_config(cfg)
     return runs[resolved]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pipeline.config.validated import Config
+from pipeline.runs.env_registration import Registration
 
 
 class RecipeEntry(NamedTuple):
@@ -11,6 +12,7 @@ class RecipeEntry(NamedTuple):
 
     config: Config
     config_file: str | None = None
+    env_registration: Registration | None = None  # What `env.id` must stand for after that.
 
 
 class ScriptEntry(NamedTuple):

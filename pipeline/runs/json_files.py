@@ -2,11 +2,13 @@
 
 import json
 import math
-import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from pipeline.config.json_tuples import with_tuples_listed, with_tuples_restored
 from pipeline.kernel.errors import UsageError
+from pipeline.system.portability import replace_path, sync_file
 
 FORMAT_VERSION = 1
 
@@ -18,14 +20,21 @@ class DamagedError(UsageError):
 def write_json(path: Path, content: dict[str, Any]) -> None:
     """Replace the file in one step, so that a reader sees either the old content or the new."""
     partial = path.with_name(f".{path.name}.partial")
-    write_durably(
-        partial, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2, default=_plain).encode() + b"\n"
-    )
-    partial.replace(path)
+    text = json.dumps({"format_version": FORMAT_VERSION, **with_tuples_listed(content)}, indent=2, default=_plain)
+    try:
+        write_durably(partial, text.encode() + b"\n")
+        replace_path(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def as_read_back(content: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what `read_json` would give for this content, in which tuples are tuples again."""
+    return with_tuples_restored(as_stored(with_tuples_listed(content)))
 
 
 def as_stored(content: Any) -> Any:
-    """Return what this content would be after it is written as JSON and read back."""
+    """Return this content as plain JSON has it."""
     return json.loads(json.dumps(content, default=_plain))
 
 
@@ -38,16 +47,7 @@ def write_durably(path: Path, content: bytes) -> None:
     with path.open("wb") as file:
         file.write(content)
         file.flush()
-        os.fsync(file.fileno())
-
-
-def sync_folder(path: Path) -> None:
-    """Make the folder's entries survive a power cut."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        sync_file(file.fileno())
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -60,7 +60,7 @@ def read_json(path: Path) -> dict[str, Any]:
         raise UsageError(
             f"{path} has format version {version}, and this rlpipe reads up to {FORMAT_VERSION}. Upgrade rlpipe."
         )
-    return content
+    return with_tuples_restored(content)
 
 
 def finite_or_none(value: float) -> float | None:

@@ -1,16 +1,18 @@
 """origin.json: how a run was started, so that `rlpipe resume` can start it the same way."""
 
-import os
 import sys
 import sysconfig
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
 from pipeline.kernel.invocation import ConfigValues, current_invocation
 from pipeline.kernel.task import current_task
+from pipeline.runs.code_digests import Digests, code_digests
+from pipeline.runs.env_registration import Registration, registration_of
 from pipeline.runs.json_files import read_json, write_json
+from pipeline.runs.places import Relocation, settled_working_dir
 from pipeline.runs.versions import package_versions
 
 
@@ -37,6 +39,11 @@ class Origin:
     plan: dict[str, Any] | None = None  # Of `rlpipe launch`, as is the next.
     cluster: dict[str, Any] | None = None
     versions: dict[str, str] = field(default_factory=dict)
+    script_started_in: str | None = None  # The script may have left that folder for `working_dir`.
+    # These three are as of the latest start or resume.
+    writer: str | None = None  # See `Claim`.
+    env_registration: Registration | None = None
+    code: Digests = field(default_factory=dict)
 
     @classmethod
     def of_this_process(cls, run_dir: Path, cfg: Mapping[str, object] | None) -> Self:
@@ -46,12 +53,13 @@ class Origin:
         loaded = next(iter([each for each in calls if each.result is cfg] or same_folder or calls), None)
         script, module = _users_script()
         by_recipe = current_task().shared(StartedByRecipe).is_set and (invocation.is_command or script is None)
-        origin = cls(by_recipe, str(run_dir), os.getcwd(), loaded.file if loaded else None)
+        origin = cls(by_recipe, str(run_dir), settled_working_dir(), loaded.file if loaded else None)
         origin.versions = package_versions(cfg)
         if (link := current_task().router.link) is not None and (launch := link.launch_record()) is not None:
             origin.plan, origin.cluster = dict(launch.plan), dict(launch.cluster)
         if not by_recipe:
             origin.script, origin.module, origin.arguments = script, module, sys.argv[1:] if script else []
+            origin.script_started_in = invocation.started_in
             origin.earlier_runs = current_task().shared(_RunNumber).number
             if loaded is not None:
                 origin.config_call, origin.config = loaded.number, loaded.values
@@ -61,6 +69,20 @@ class Origin:
     def read(cls, run_dir: Path) -> Self:
         stored = read_json(run_dir / "origin.json") if (run_dir / "origin.json").exists() else {}
         return cls(**{each.name: stored[each.name] for each in fields(cls) if each.name in stored})
+
+    def relocation(self, run_dir: Path) -> Relocation:
+        return Relocation(self.run_dir, self.working_dir, run_dir)
+
+    def with_present_code(self, run_dir: Path, cfg: Mapping[str, Any] | None) -> Self:
+        """Return a copy that records the env and the user's code as this process has them."""
+        registration = registration_of(cfg)
+        return replace(self, env_registration=registration, code=self.present_digests(run_dir, cfg, registration))
+
+    def present_digests(self, run_dir: Path, cfg: Mapping[str, Any] | None, registration: Registration | None) -> Digests:
+        named = dict(cfg or {})
+        if registration is not None:
+            named["env"] = {**named["env"], "id": registration["entry_point"].removesuffix("<partial>")}
+        return code_digests(named, self.relocation(run_dir).find_file(self.config_file))
 
     def write(self, run_dir: Path) -> None:
         write_json(run_dir / "origin.json", asdict(self))

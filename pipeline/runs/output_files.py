@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from pipeline.kernel.errors import UsageError
+from pipeline.system.portability import replace_path
 
 
 @contextmanager
@@ -26,7 +27,7 @@ def replacing(file: str | os.PathLike[str]) -> Iterator[Path]:
         yield partial
         with writing(file):
             target.parent.mkdir(parents=True, exist_ok=True)
-            partial.replace(target)
+            replace_path(partial, target)
 
 
 @contextmanager

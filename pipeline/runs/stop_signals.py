@@ -1,4 +1,4 @@
-"""Turns Ctrl-C and SIGTERM into a request to stop at the end of the iteration."""
+"""Turns Ctrl-C, SIGTERM and a closed terminal into a request to stop at the end of the iteration."""
 
 import os
 import signal
@@ -11,6 +11,7 @@ from typing import Any
 from pipeline.envs.hang_watch import EnvCallWatch
 from pipeline.kernel.invocation import current_invocation
 from pipeline.system.interactive import is_interactive
+from pipeline.system.portability import STOP_SIGNALS, interrupt_main_thread
 
 HUNG_SECONDS = 5.0
 # A shell starts background jobs like this, which is no wish of the script's.
@@ -39,7 +40,7 @@ class _CellInterrupted(KeyboardInterrupt):
 
 
 class StopRequest:
-    """Records SIGINT or SIGTERM in `signal`. A second Ctrl-C stops the run at once, and so does an env that hangs."""
+    """Records a stop signal in `signal`. A second Ctrl-C stops the run at once, and so does an env that hangs."""
 
     def __init__(self) -> None:
         self.signal: int | None = None
@@ -52,7 +53,7 @@ class StopRequest:
         if self._replaced or threading.current_thread() is not threading.main_thread():
             return
         self.signal = None
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in STOP_SIGNALS:
             if signal.getsignal(number) in (
                 signal.SIG_DFL,
                 signal.default_int_handler,
@@ -85,7 +86,7 @@ class StopRequest:
         while self._replaced and self.signal is not None:
             if watch.seconds_in_call() > HUNG_SECONDS:
                 self._is_hung = True
-                signal.pthread_kill(main, self.signal)
+                interrupt_main_thread(self.signal)
                 return
             time.sleep(0.1)
 

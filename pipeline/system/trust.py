@@ -7,7 +7,6 @@ its key's base, one of rlpipe's documented functions, or the user's own code. do
 import importlib
 import os
 import pkgutil
-import stat
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -28,6 +27,7 @@ from pipeline.system.code_locations import (
     is_rlpipes,
     paths_of,
 )
+from pipeline.system.portability import is_own_file
 
 # For each config key and the keys below it: the base classes and rlpipe's functions that it may name, besides the
 # user's own code. A key that is missing here may name only the user's own code.
@@ -170,10 +170,9 @@ class StoredNames:
             return self._is_inside_text()
         if is_installed(path) or is_rlpipes(path):
             return "is in the standard library or an installed package"
-        status = path.stat()
         # A path such as /proc/self/cwd/.. would lead to whatever came along with the folder, wherever that was put.
         is_fixed = path.is_absolute() and os.path.normpath(path).lstrip("/").partition("/")[0] not in ("proc", "dev")
-        if not is_fixed or ".." in path.parts or status.st_uid != os.geteuid() or status.st_mode & stat.S_ISVTX:
+        if not is_fixed or ".." in path.parts or not is_own_file(path):
             return f"is in {path}, which is not known to be yours"
         return None
 

@@ -3,12 +3,14 @@
 import re
 import shutil
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pipeline.kernel.errors import log
 from pipeline.runs.checkpoints.state_files import read_components, write_components
 from pipeline.runs.json_files import DamagedError
+from pipeline.system.portability import replace_path
 
 _NAME = re.compile(r"(\d+)_step_\d+")
 
@@ -36,7 +38,8 @@ def save_checkpoint(folder: Path, env_step: int, components: Mapping[str, Any]) 
 
 def prune_checkpoints(folder: Path, keep: int) -> None:
     for path in list_checkpoints(folder)[:-keep]:
-        shutil.rmtree(path.rename(path.with_name(f".{path.name}.partial")))  # A kill leaves no half one here either.
+        with suppress(PermissionError):  # Windows keeps one that is being read, so that waits for the next save.
+            shutil.rmtree(path.rename(path.with_name(f".{path.name}.partial")))  # A kill leaves no half one.
 
 
 def load_checkpoint(path: Path) -> dict[str, Any]:
@@ -69,7 +72,7 @@ def set_aside_after(folder: Path, whole: Path) -> None:
     for path in list_checkpoints(folder):
         if _serial_number(path) > _serial_number(whole):
             shutil.rmtree(aside := path.with_name(f"{path.name}.damaged"), ignore_errors=True)
-            path.rename(aside)
+            replace_path(path, aside)
 
 
 def _serial_number(path: Path) -> int:

@@ -14,7 +14,8 @@ import safetensors.torch
 import torch
 
 from pipeline.runs.checkpoints.encoding import decode, encode
-from pipeline.runs.json_files import DamagedError, read_json, sync_folder, write_durably, write_json
+from pipeline.runs.json_files import DamagedError, read_json, write_durably, write_json
+from pipeline.system.portability import replace_path, sync_folder
 
 # An array of this size gets a file to itself, named by its content. So it is saved without a copy
 # of all the others in memory, and once for all the checkpoints in which it is the same.
@@ -33,7 +34,7 @@ def write_components(
         manifest = {**header, "components": entries}
         write_json(partial / "manifest.json", {**manifest, "sha256": _digest_of(manifest)})
         sync_folder(partial)
-        partial.rename(path)
+        replace_path(partial, path)
         sync_folder(path.parent)
     finally:
         shutil.rmtree(partial, ignore_errors=True)

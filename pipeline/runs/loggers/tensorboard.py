@@ -1,12 +1,16 @@
 """The TensorBoard events of a run: a file with two opening records, and then one for each line of metrics.jsonl."""
 
 import math
+import os
+import shutil
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from pipeline.runs.metrics_file import LoggedLines
 from pipeline.system.imports import import_extra
+from pipeline.system.portability import replace_path
 
 _OPENING_RECORDS, _FRAMING_BYTES = 2, 16
 
@@ -20,7 +24,7 @@ class TensorBoardEvents:
             for name in ("compat.proto.event_pb2", "summary.writer.record_writer")
         )
 
-    def open(self, run_dir: Path, lines: Sequence[Mapping[str, Any]]) -> None:
+    def open(self, run_dir: Path, lines: LoggedLines) -> None:
         present = trim_events(run_dir, len(lines))
         (run_dir / "tensorboard").mkdir(exist_ok=True)
         self._file = next(iter(_files(run_dir)), _new_name(run_dir)).open("ab")
@@ -29,7 +33,7 @@ class TensorBoardEvents:
             self._write(self._events.Event(file_version="brain.Event:2"))
             # On meeting this in a second file, a TensorBoard that is running forgets the first.
             self._write(self._events.Event(session_log={"status": "START"}))
-        for line in lines[present:]:
+        for line in lines.between(present):
             self.log(line)
 
     def log(self, line: Mapping[str, Any]) -> None:
@@ -39,7 +43,7 @@ class TensorBoardEvents:
                 event.summary.value.add(tag=name, simple_value=math.nan if value is None else value)
         self._write(event)
 
-    def close(self) -> None:
+    def close(self, run_dir: Path | None) -> None:
         self._file.close()
 
     def _write(self, event: Any) -> None:
@@ -52,18 +56,20 @@ def trim_events(run_dir: Path, lines: int) -> int:
     """Keep the whole records of this many lines at most, and return their number. It needs no extra."""
     if not (files := _files(run_dir)):
         return 0
-    content, end, records = files[-1].read_bytes(), 0, 0
-    while records < _OPENING_RECORDS + lines:
-        size = int.from_bytes(content[end : end + 8], "little")
-        if not size or end + size + _FRAMING_BYTES > len(content):
-            break
-        end, records = end + size + _FRAMING_BYTES, records + 1
-    if end == len(content) and records >= _OPENING_RECORDS:
+    length, end, records = files[-1].stat().st_size, 0, 0
+    with files[-1].open("rb") as events:
+        while records < _OPENING_RECORDS + lines:
+            events.seek(end)
+            size = int.from_bytes(events.read(8), "little")
+            if not size or end + size + _FRAMING_BYTES > length:
+                break
+            end, records = end + size + _FRAMING_BYTES, records + 1
+    if end == length and records >= _OPENING_RECORDS:
         files.pop()
     elif records >= _OPENING_RECORDS:
         # Under a new name, because a TensorBoard that is running would go on reading beyond the cut.
-        (partial := files[-1].with_name(".partial")).write_bytes(content[:end])
-        partial.replace(_new_name(run_dir))
+        os.truncate(partial := shutil.copyfile(files[-1], files[-1].with_name(".partial")), end)
+        replace_path(partial, _new_name(run_dir))
     for file in files:
         file.unlink()
     return max(0, records - _OPENING_RECORDS)

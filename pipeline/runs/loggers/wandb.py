@@ -5,7 +5,7 @@ import inspect
 import json
 import os
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from pipeline.config.validated import Config
 from pipeline.config.validation import nearest
 from pipeline.kernel.errors import ConfigError, log
 from pipeline.runs.json_files import as_stored, read_json, write_json
+from pipeline.runs.metrics_file import LoggedLines
 from pipeline.system.imports import import_extra
 from pipeline.system.seeding import seeded_globals
 
@@ -32,7 +33,7 @@ class WandbRun:
                     f"log.wandb.{name}: wandb.init takes no such argument. Did you mean {nearest(name, known)!r}?"
                 )
 
-    def open(self, run_dir: Path, lines: Sequence[Mapping[str, Any]]) -> None:
+    def open(self, run_dir: Path, lines: LoggedLines) -> None:
         self._run_dir = run_dir
         stored = read_json(run_dir / "wandb.json") if (run_dir / "wandb.json").exists() else {}
         self._run = self._started(stored.get("id"))
@@ -42,12 +43,12 @@ class WandbRun:
         # A server's history can't be cut, so a resumed run is silent until it has passed the last point there.
         self._silent_until = self._run.summary.get("env_step", -1) if self._run.resumed else -1
         if self._run.offline and stored.get("id") == self._run.id:
-            for line in lines[: stored.get("lines", 0)]:
+            for line in lines.between(0, stored.get("lines", 0)):
                 self._count(line)
             if self._digest.hexdigest() != stored.get("sha256"):
                 self._set_earlier_files_aside()
                 self._lines, self._digest = 0, hashlib.sha256()
-        for line in lines[self._lines :]:
+        for line in lines.between(self._lines):
             self.log(line)
 
     def log(self, line: Mapping[str, Any]) -> None:
@@ -61,12 +62,12 @@ class WandbRun:
             self._has_failed = True
             log.warning("Weights & Biases failed (%s). The run goes on, and `rlpipe resume` sends the rest.", error)
 
-    def close(self) -> None:
+    def close(self, run_dir: Path | None) -> None:
         with _own_randomness(), suppress(Exception if self._has_failed else OSError):
-            self._run.finish(exit_code=0 if (self._run_dir / "summary.json").exists() else 1)
-            if not self._has_failed:
+            self._run.finish(exit_code=0 if run_dir and (run_dir / "summary.json").exists() else 1)
+            if run_dir and not self._has_failed:
                 given = {"id": self._run.id, "lines": self._lines, "sha256": self._digest.hexdigest()}
-                write_json(self._run_dir / "wandb.json", given)
+                write_json(run_dir / "wandb.json", given)
 
     def _started(self, earlier_id: str | None) -> Any:
         defaults = {"name": self._run_dir.name, "dir": str(self._run_dir), "id": earlier_id}

@@ -1,5 +1,6 @@
 """Compares a run's stored config with the one that resumes it, and refuses what the stored state can't follow."""
 
+import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -25,12 +26,14 @@ _FIXED = (
     "init_from",
     "replay.size",
 )
+# The number in a lambda's name, which rises each time that its code runs, and the address in an object's text.
+_OF_ONE_PROCESS = re.compile(r'("__main__:[^"]*)#\d+| at 0x[0-9a-fA-F]+')
 
 
 def changed_keys(stored: Mapping[str, Any], cfg: Mapping[str, Any]) -> list[str]:
     """List the dotted keys whose values differ. Raises `ConfigError` if one of them can't change in a resume."""
-    before, now = dict(flattened(stored)), dict(flattened(as_stored(cfg)))
-    changed = [key for key in before if _unnumbered(now.get(key)) != _unnumbered(before[key]) and key != "run_dir"]
+    before, now = (dict(flattened(as_stored(each))) for each in (stored, cfg))
+    changed = [key for key in before if not is_same_value(now.get(key), before[key]) and key != "run_dir"]
     changed += [key for key in now if key not in before and ("kwargs." in key or key.startswith("middleware."))]
     if fixed := [key for key in changed if _is_fixed(key, _fixed_keys(stored))]:
         raise ConfigError(
@@ -56,9 +59,10 @@ def flattened(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
             yield prefix + name, value
 
 
-def _unnumbered(value: object) -> object:
-    """Drop the number from a lambda's or a closure's name, which rises each time that its code runs."""
-    return re.sub(r"^(__main__:.*)#\d+$", r"\1", value) if isinstance(value, str) else value
+def is_same_value(left: object, right: object) -> bool:
+    """Compare two config values as they are stored, apart from what differs between any two processes."""
+    texts = {_OF_ONE_PROCESS.sub(r"\1", json.dumps(as_stored(each))) for each in (left, right)}
+    return len(texts) == 1 or left == right
 
 
 def _fixed_keys(stored: Mapping[str, Any]) -> list[str]:

@@ -5,6 +5,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager, suppress
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from pipeline.kernel.errors import ConfigError, UsageError, log
 from pipeline.kernel.invocation import ConfigValues, ResumeRequest, invoked
 from pipeline.runs.directory import check_is_run
 from pipeline.runs.entry_point import EntryPoint, RecipeEntry, ScriptEntry
-from pipeline.runs.json_files import as_stored, read_json
+from pipeline.runs.json_files import as_read_back, read_json
 from pipeline.runs.origin import Origin
 from pipeline.runs.resume.config_changes import changed_keys, flattened
 from pipeline.system.imports import make_importable
@@ -29,7 +30,9 @@ def restarted(run_dir: str | os.PathLike[str], overrides: Overrides) -> Iterator
     _put_back(path := Path(run_dir).expanduser().resolve())
     check_is_run(run_dir)
     stored, origin = read_json(path / "config.json"), Origin.read(path)
-    request = ResumeRequest(path)
+    request, relocation = ResumeRequest(path), origin.relocation(path)
+    config_file = str(found) if (found := relocation.find_file(origin.config_file)) else origin.config_file
+    working_dir = relocation.find_working_dir()
     if origin.by_recipe:
         if not stored:
             raise UsageError(f"{path} does not say which script started it. Call pipeline.resume in that script.")
@@ -40,21 +43,21 @@ def restarted(run_dir: str | os.PathLike[str], overrides: Overrides) -> Iterator
                 path,
                 stored["recipe"],
             )
-        find_stored_classes(stored, origin.config_file, origin.working_dir)
+        find_stored_classes(stored, config_file, working_dir)
         cfg = _overridden(with_defaults(stored), overrides, request, origin)
-        with _where_it_began(origin), invoked(resume=request):
-            yield RecipeEntry(cfg, origin.config_file)
+        with _working_in(working_dir), invoked(resume=request):
+            yield RecipeEntry(cfg, config_file, origin.env_registration)
         return
     script, fixed_configs = _find_script(origin, path), {}
     if origin.config is not None and origin.config_call is not None:
-        find_stored_classes(origin.config, origin.config_file, script.parent, origin.working_dir)
+        find_stored_classes(origin.config, config_file, script.parent, working_dir)
         fixed_configs[origin.config_call] = cache(partial(_script_config, origin.config, overrides, request, origin))
         if origin.config["policy"]["type"] in BUILT_IN:  # Another class may exist only once the script has run.
             fixed_configs[origin.config_call]()
     elif overrides:
         raise ConfigError(f"{script} does not call load_config, so overrides can't reach it. Edit the script.")
     with (
-        _where_it_began(origin),
+        _working_in(replace(relocation, working_dir=origin.script_started_in or working_dir).find_working_dir()),
         _safe_from_the_script(request),
         invoked(resume=request, fixed_configs=fixed_configs) as invocation,
     ):
@@ -64,8 +67,8 @@ def restarted(run_dir: str | os.PathLike[str], overrides: Overrides) -> Iterator
 
 
 def _script_config(stored: ConfigValues, overrides: Overrides, request: ResumeRequest, origin: Origin) -> ConfigValues:
-    request.script_config = config = as_stored(_overridden(with_defaults(stored), overrides, request, origin))
-    return config  # type: ignore[no-any-return]
+    request.script_config = config = as_read_back(_overridden(with_defaults(stored), overrides, request, origin))
+    return config
 
 
 def _overridden(config: ConfigValues, overrides: Overrides, request: ResumeRequest, origin: Origin) -> Config:
@@ -88,10 +91,10 @@ def _overridden(config: ConfigValues, overrides: Overrides, request: ResumeReque
 
 
 @contextmanager
-def _where_it_began(origin: Origin) -> Iterator[None]:
-    """Work in the folder that the run began in, if it still exists, so that relative paths mean what they did."""
+def _working_in(folder: str) -> Iterator[None]:
+    """Work in the folder that the run began in, so that relative paths mean what they did."""
     make_importable(os.getcwd())
-    with chdir(origin.working_dir if origin.working_dir and os.path.isdir(origin.working_dir) else os.getcwd()):
+    with chdir(folder):
         yield
 
 
@@ -127,9 +130,8 @@ def _find_script(origin: Origin, path: Path) -> Path:
         raise UsageError(f"{path} was not started by a script or by `rlpipe train`. {advice}")
     if origin.earlier_runs:
         raise UsageError(f"{origin.script} made other runs before {path}, and would repeat them. {advice}")
-    moved_along = path / os.path.relpath(origin.script, origin.run_dir)
-    for script in (moved_along, Path(origin.script), Path(Path(origin.script).name)):
-        with suppress(OSError):
-            if script.is_file():
-                return script.resolve()
+    relocation = origin.relocation(path)
+    for script in (relocation.moved_along(origin.script), relocation.find_file(origin.script)):
+        if script is not None and os.path.isfile(script):
+            return script.resolve()
     raise UsageError(f"{path} was started by {origin.script}, which is gone. Resume it from the folder that has it.")

@@ -2,11 +2,12 @@
 
 import shutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypedDict
 
 from pipeline.kernel.context import LearningContext
-from pipeline.kernel.errors import ConfigError, log
+from pipeline.kernel.errors import ConfigError, TrainingError, UsageError, log
 from pipeline.kernel.invocation import current_invocation
 from pipeline.kernel.task import current_task
 from pipeline.runs.checkpoints.numbered import Checkpoint, newest_whole, save_checkpoint, set_aside_after
@@ -14,7 +15,8 @@ from pipeline.runs.checkpoints.task_state import TaskState
 from pipeline.runs.directory import RunDirectory
 from pipeline.runs.json_files import as_stored, read_json
 from pipeline.runs.origin import Origin
-from pipeline.runs.resume.config_changes import changed_keys, flattened
+from pipeline.runs.resume.code_changes import CodeChanges
+from pipeline.runs.resume.config_changes import changed_keys, flattened, is_same_value
 from pipeline.runs.versions import package_versions
 
 
@@ -60,6 +62,7 @@ class Restorer:
         `check` is given the checkpoint's components and the changed config keys first, and may refuse them.
         """
         run, position, changed = self._run, current_task().position, self._changed_keys()
+        code_changes = CodeChanges(run)
         checkpoint, self._for_a_later_call = self._for_a_later_call or newest_whole(run.checkpoints), None
         if checkpoint is None:
             self._start_anew()
@@ -70,22 +73,26 @@ class Restorer:
         if saved.get("run", 0) > position.run:  # The script calls task.run several times, and this call was complete.
             if position.run == 0:
                 log.warning("Calls of task.run that were complete are skipped. The code between them runs again.")
-                self._state.restore_policy_and_context(ctx, components)
+                with _explaining_misfits(code_changes):
+                    self._state.restore_policy_and_context(ctx, components)
             position.is_skipped, self._for_a_later_call = True, checkpoint
             return None
         check(components, changed)
-        self._state.restore(ctx, components)
+        with _explaining_misfits(code_changes):
+            self._state.restore(ctx, components)
         position.iterations = saved.get("iterations", ctx.total_step + 1)
         only_logging_changed = all(key.partition(".")[0] in ("log", "profile") for key in changed)
         was_stopped_early = not saved.get("by_budget", True) and only_logging_changed
         position.is_over = saved.get("finished", True) and (self._is_budget_spent(ctx) or was_stopped_early)
-        set_aside_after(run.checkpoints, checkpoint.path)
+        with run.writing():
+            set_aside_after(run.checkpoints, checkpoint.path)
         notes = [f"Resuming from {checkpoint.path}, at env step {env_step:,}."]
         notes += ["The save after it was cut off."] * any(run.checkpoints.glob(".*.partial"))
         notes += [f"Changed: {', '.join(changed)}."] * bool(changed)
         notes += ["The run is complete; to go on, raise max_env_step."] * position.is_over
         if position.is_over or not current_invocation().is_agent:
             print(*notes, file=sys.stderr)
+        code_changes.report(changed, env_step)
         self._rewind(saved.get("metrics_bytes"), env_step)
         return saved
 
@@ -111,6 +118,16 @@ class Restorer:
             return list(request.overridden)
         now = dict(flattened(as_stored(cfg)))
         for key, value in request.overridden.items():
-            if now.get(key, value) != value:
+            if not is_same_value(now.get(key, value), value):
                 raise ConfigError(f"{key}: the script sets it to {now[key]!r} after load_config. Change it there.")
         return changed_keys(read_json(self._run.path / "config.json"), cfg)
+
+
+@contextmanager
+def _explaining_misfits(changes: CodeChanges) -> Iterator[None]:
+    try:
+        yield
+    except (UsageError, TrainingError):
+        raise
+    except (RuntimeError, ValueError, LookupError) as error:  # What torch, NumPy and dicts raise for another layout.
+        raise changes.misfit(error) from error

@@ -1,0 +1,58 @@
+"""A JSON file as the config of a new run: one that was written by hand, or an earlier run's config.json."""
+
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pipeline.config.files import read_text
+from pipeline.config.json_tuples import with_tuples_restored
+from pipeline.config.validated import Config, buffers_of
+from pipeline.kernel.errors import ConfigError
+
+
+class StoredConfig:
+    """The file's content. For a run's own, `python_file` and `working_dir` say where its code was."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            content = json.loads(read_text(path))
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise ConfigError(f"{path} is not valid JSON: {error}.") from error
+        if not isinstance(content, dict) or not content.keys() - {"format_version"}:
+            raise ConfigError(f'{path} holds no config, such as {{"env": {{"id": "..."}}, "policy": {{"type": "ppo"}}}}.')
+        self._is_of_a_run = content.pop("format_version", None) is not None
+        self._content = with_tuples_restored(content)
+        origin = {}
+        with suppress(OSError, ValueError):
+            origin = json.loads(path.with_name("origin.json").read_bytes()) if self._is_of_a_run else {}
+        self.working_dir: str | None = origin.get("working_dir")
+        self.python_file = None if origin.get("config_file") is None else Path(origin["config_file"])
+        if self.python_file and not self.python_file.is_file() and os.path.isfile(self.python_file.name):
+            self.python_file = Path(self.python_file.name).resolve()
+
+    def for_a_new_run(self) -> dict[str, Any]:
+        """Return the settings. A run's lose their `run_dir`, and schedules of its whole length follow `max_env_step`."""
+        if not self._is_of_a_run:
+            return self._content
+        _as_fractions(self._content, self._content.get("max_env_step"))
+        return self._content | {"run_dir": None}
+
+    def move_buffers_into(self, cfg: Config) -> None:
+        """Give the new run its own file for each buffer that was mapped inside the old run's directory."""
+        old = Path(self.working_dir or "", self._content.get("run_dir") or os.devnull)
+        for buffer in buffers_of(cfg) if self._is_of_a_run else ():
+            if (file := Path(self.working_dir or "", buffer.storage.get("path") or "")).is_relative_to(old):
+                buffer.storage.path = str(cfg.run_dir / file.relative_to(old))
+
+
+def _as_fractions(section: object, max_env_step: object) -> None:
+    """Let each schedule that lasted the whole run do so again."""
+    if isinstance(section, dict):
+        if section.keys() == {"start", "end", "type", "steps"} and section["steps"] == max_env_step:
+            del section["steps"]
+            section["fraction"] = 1.0
+        section = list(section.values())
+    for child in section if isinstance(section, list) else ():
+        _as_fractions(child, max_env_step)
