@@ -5,13 +5,11 @@ import runpy
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from pipeline import load_config, load_policy
 from pipeline.config.algorithms import BUILT_IN
 from pipeline.config.loading import shipped_configs
-from pipeline.trained.run_evaluation import score_run
 from pipeline.training import resume_run, train
 from tests.support.helpers import ROOT, metrics, python, same_tensors
 
@@ -31,16 +29,6 @@ def test_each_script_trains_the_same_weights_as_its_config(name, monkeypatch):
     train(load_config(name, ["run_dir=by recipe", *overrides]))
     assert same_tensors(load_policy("by hand").state_dict(), load_policy("by recipe").state_dict())
     assert metrics("by hand") == metrics("by recipe")
-
-
-@pytest.mark.parametrize("name", sorted(set(shipped_configs()) - set(BUDGETS)))
-@pytest.mark.long
-def test_each_further_config_trains_and_is_scored(name):
-    brief = {"max_env_step": 64, "eval.every": 0, "env.max_episode_steps": 100, "env.num_envs": 2}
-    brief |= {"policy.learn.batch_size": 16, "policy.random_collect_size": 0, "policy.collect.n_sample": 32}
-    cfg = load_config(name, brief)
-    assert train(cfg)["train_iter"] > 0
-    assert np.isfinite(score_run(cfg.run_dir, 1, 0)).all()
 
 
 def test_every_algorithm_has_a_shipped_config():

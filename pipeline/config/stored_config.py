@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,8 @@ class StoredConfig:
 
     def __init__(self, path: Path) -> None:
         try:
-            content = json.loads(read_text(path))
-        except (json.JSONDecodeError, RecursionError) as error:
+            content = json.loads(read_text(path), object_pairs_hook=_without_repeats)
+        except (json.JSONDecodeError, _RepeatedKey, RecursionError) as error:
             raise ConfigError(f"{path} is not valid JSON: {error}.") from error
         if not isinstance(content, dict) or not content.keys() - {"format_version"}:
             raise ConfigError(f'{path} holds no config, such as {{"env": {{"id": "..."}}, "policy": {{"type": "ppo"}}}}.')
@@ -45,6 +46,17 @@ class StoredConfig:
         for buffer in buffers_of(cfg) if self._is_of_a_run else ():
             if (file := Path(self.working_dir or "", buffer.storage.get("path") or "")).is_relative_to(old):
                 buffer.storage.path = str(cfg.run_dir / file.relative_to(old))
+
+
+class _RepeatedKey(Exception):
+    pass
+
+
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    for key, count in Counter(key for key, _ in pairs).most_common(1):
+        if count > 1:
+            raise _RepeatedKey(f"the key {key!r} is given twice")
+    return dict(pairs)
 
 
 def _as_fractions(section: object, max_env_step: object) -> None:
