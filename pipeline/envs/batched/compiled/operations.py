@@ -1,0 +1,83 @@
+"""The small functions that compiled envs are rewritten to call. Each has no Python form."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import literal_unroll, types
+from numba.core.errors import TypingError
+from numba.extending import intrinsic, overload, register_jitable
+
+Implementation = Callable[..., object]
+
+
+def checked(field: object, value: object) -> None:
+    """Return a number that is assigned to a field, if the field can hold it."""
+
+
+def store(target: object, value: object) -> None:
+    """Copy a number, a sequence or an array of as many elements into a flat array."""
+
+
+def flat(value: object) -> None:
+    """Return the elements of a number, a sequence or an array, in a form that can be looped over."""
+
+
+@register_jitable  # type: ignore[untyped-decorator]
+def clip(value: Any, low: Any, high: Any) -> Any:
+    """`np.clip`, which numba has for arrays only."""
+    return np.minimum(np.maximum(value, low), high)
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def pointer(typing_context: object, address: types.Type) -> tuple[object, Implementation]:
+    def emit(context: Any, builder: ir.IRBuilder, signature: object, arguments: list[ir.Value]) -> ir.Value:
+        return builder.inttoptr(arguments[0], context.get_value_type(types.voidptr))
+
+    return types.voidptr(address), emit
+
+
+@overload(checked)  # type: ignore[untyped-decorator]
+def _checked(field, value):  # type: ignore[no-untyped-def]
+    _refuse_narrowing(field, value)
+    return lambda field, value: value
+
+
+@overload(flat)  # type: ignore[untyped-decorator]
+def _flat(value):  # type: ignore[no-untyped-def]
+    if isinstance(value, types.Array):
+        return lambda value: value.flat
+    return (lambda value: (value,)) if isinstance(value, types.Number | types.Boolean) else (lambda value: value)
+
+
+@overload(store)  # type: ignore[untyped-decorator]
+def _store(target, value):  # type: ignore[no-untyped-def]
+    for each in value if isinstance(value, types.BaseTuple) else [getattr(value, "dtype", value)]:
+        _refuse_narrowing(target.dtype, each)
+
+    def of_mixed_tuple(target, value):  # type: ignore[no-untyped-def]
+        at = 0
+        for each in literal_unroll(value):
+            target[at] = each
+            at += 1
+
+    def of_others(target, value):  # type: ignore[no-untyped-def]
+        at = 0
+        for each in flat(value):  # type: ignore[func-returns-value, attr-defined]
+            if at < len(target):
+                target[at] = each
+            at += 1
+        if at != len(target):
+            raise ValueError
+
+    if isinstance(value, types.Tuple) and len(value) != target.shape[0]:
+        raise TypingError(f"it is given {len(value)} numbers, and began with {target.shape[0]}")
+    return of_mixed_tuple if isinstance(value, types.Tuple) else of_others
+
+
+def _refuse_narrowing(field: types.Type, value: types.Type) -> None:
+    if isinstance(value, types.Float) and not isinstance(field, types.Float):
+        raise TypingError("an attribute that began as a whole number is given a fraction. Start it as a float, such as 0.0")
+    if isinstance(value, types.Integer) and isinstance(field, types.Boolean):
+        raise TypingError("an attribute that began as a bool is given a number. Start it as a number")

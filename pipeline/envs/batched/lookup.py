@@ -1,0 +1,66 @@
+"""Finds the batched form of the env that a config names."""
+
+import copy
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from gymnasium.envs.registration import load_env_creator
+
+from pipeline.envs.batched import classic_control
+from pipeline.envs.batched.base import BatchedEnv
+from pipeline.envs.builder import EnvBuilder
+from pipeline.kernel.errors import ConfigError
+
+# Ours, by the class that Gymnasium's id stands for.
+_OURS: dict[str, Callable[..., object]] = {
+    "gymnasium.envs.classic_control.cartpole:CartPoleEnv": classic_control.CartPole,
+    "gymnasium.envs.classic_control.pendulum:PendulumEnv": classic_control.Pendulum,
+    "gymnasium.envs.classic_control.acrobot:AcrobotEnv": classic_control.Acrobot,
+    "gymnasium.envs.classic_control.mountain_car:MountainCarEnv": classic_control.MountainCar,
+    "gymnasium.envs.classic_control.continuous_mountain_car:Continuous_MountainCarEnv": (
+        classic_control.ContinuousMountainCar
+    ),
+}
+
+
+def make_batched(builder: EnvBuilder, per_env_kwargs: Sequence[Mapping[str, Any]], num_envs: int) -> BatchedEnv:
+    """Build ours for a Gymnasium id, the user's own `BatchedEnv`, or the compiled form of the user's Gymnasium env."""
+    if builder.wrappers or builder.spec.additional_wrappers:
+        raise ConfigError(
+            "env.wrappers: env.type=batched has no single envs to wrap. Use policy.connectors, or env.type=serial."
+        )
+    kwargs = copy.deepcopy(builder.spec.kwargs | builder.kwargs)
+    limit = builder.max_episode_steps or kwargs.pop("max_episode_steps", None) or builder.spec.max_episode_steps
+    kwargs.pop("max_episode_steps", None)
+    creator = _creator_of(builder)
+    if not _makes_batches(creator):
+        from pipeline.envs.batched.compiled.batch import CompiledBatch
+
+        bare = replace(builder.spec, entry_point=creator, kwargs={}, max_episode_steps=None)
+        single = replace(builder, spec=bare, kwargs=kwargs, max_episode_steps=None)
+        return CompiledBatch([partial(single.make, dict(own)) for own in per_env_kwargs or [{}]], num_envs, limit)
+    if per_env_kwargs:
+        raise ConfigError("env.per_env_kwargs: a BatchedEnv is built once for all envs. Pass lists in env.kwargs.")
+    with builder.as_config_errors(kwargs):
+        env = creator(num_envs=num_envs, **kwargs)
+    if not isinstance(env, BatchedEnv):
+        raise ConfigError(f"env.id: it takes num_envs, so it must give a BatchedEnv, and not a {type(env).__name__}.")
+    if limit:
+        env.max_episode_steps = int(limit)
+    return env
+
+
+def _creator_of(builder: EnvBuilder) -> Callable[..., Any]:
+    given: Any = builder.spec.entry_point
+    if isinstance(given, str):
+        return _OURS.get(given) or load_env_creator(given)
+    return getattr(given, "factory", given)  # type: ignore[no-any-return]
+
+
+def _makes_batches(creator: Callable[..., object]) -> bool:
+    if isinstance(creator, type):
+        return issubclass(creator, BatchedEnv)
+    return "num_envs" in inspect.signature(creator).parameters
