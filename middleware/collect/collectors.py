@@ -5,7 +5,8 @@ In place of a policy, each takes a function that builds it on first use, or None
 
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from middleware.collect.rollout import inferencer, rolloutor
 from middleware.collect.transitions import TransitionList
@@ -13,12 +14,17 @@ from pipeline import Batch, OnlineRLContext, Role, UsageError, current_task, dec
 from pipeline.config.validated import Config
 from pipeline.data.batch import with_same_columns
 from pipeline.envs import EnvManager, VectorEnvManager
+from pipeline.envs.managers.batched import BatchedEnvManager
 from pipeline.kernel.chain import Step, direct, run_through, spliced
-from pipeline.kernel.declarations import Middleware
-from pipeline.policies.adapter import PolicyFactory
+from pipeline.kernel.declarations import Middleware, name_of
+from pipeline.policies.adapter import PolicyFactory, resolve_policy
+from pipeline.policies.protocol import ActsNatively
 from pipeline.policies.random_actions import RandomPolicy
 from pipeline.system.memory import available_memory
 from pipeline.system.seeding import derive_seed
+
+if TYPE_CHECKING:
+    from middleware.collect.native_rollout import NativeRollout
 
 
 class _Stepper:
@@ -32,7 +38,7 @@ class _Stepper:
         policy = random_policy if policy is None else policy
         self.router = router = current_task().router
         self._link = router.link if Role.COLLECTOR in router.roles else None
-        self.transitions = TransitionList(env.env_num)
+        self.transitions, self._policy, self._env = TransitionList(env.env_num), policy, env
         self.skips_envs = isinstance(env, VectorEnvManager)  # It has no row for an env that is being reset.
         self.steps: list[Step] = [inferencer(seed, policy, env), *between, rolloutor(policy, env, self.transitions)]
         self._policy_steps = list(map(direct, self.steps))
@@ -47,6 +53,30 @@ class _Stepper:
             self._inferencer_at += slot.start == slot.stop <= self._inferencer_at
         self.steps = list(spliced(self.steps, slot, step))
         self._policy_steps, self._has_second_halves = list(map(direct, self.steps)), True
+        vars(self).pop("native", None)
+
+    @cached_property
+    def native(self) -> "NativeRollout | str | None":
+        """What collects in one native call; or for a compiled env, the reason against it; and else None."""
+        if not (isinstance(env := self._env, BatchedEnvManager) and env.is_compiled):
+            return None
+        from middleware.collect.native_rollout import NativeRollout  # It loads numba.
+
+        infer, *between, record = self.steps
+        if between or type(infer) is not inferencer or type(record) is not rolloutor:
+            return f"{name_of((between or [infer])[0])} runs in each step"
+        if not isinstance(policy := resolve_policy(self._policy), ActsNatively):
+            return "only a subclass of Policy is compiled"
+        if env.info_keys or type(env).step is not EnvManager.step or type(env)._step is not BatchedEnvManager._step:
+            return "the env manager has work of its own in each step"
+        return policy.why_not_native() or NativeRollout(infer, record, policy, env)
+
+    def collects_natively(self, ctx: OnlineRLContext, steps: int) -> bool:
+        """Collect this many steps in one native call, if that is possible, and tell whether it was."""
+        if (native := self.native) is None or isinstance(native, str):
+            return False
+        ctx.clock.start()
+        return native.collect(ctx, -(-steps // self._env.env_num))
 
     def share(self, total: int) -> int:
         """Return this node's part of a batch."""
@@ -92,6 +122,8 @@ class _StepCollector(_Collector):
         warming_up = ctx.env_step < self._random_collect_size
         steps = self._stepper.router.share(self._random_collect_size - ctx.env_step) if warming_up else self._steps
         stepper, transitions = self._stepper, self._stepper.transitions
+        if not warming_up and stepper.collects_natively(ctx, steps):
+            return
         goal = ctx.env_step + steps
         most = goal + -steps % transitions.env_num
         if transitions.carried_over:
@@ -103,6 +135,13 @@ class _StepCollector(_Collector):
         else:
             ctx.trajectories, ctx.trajectory_end_idx = transitions.to_trajectories()
             transitions.clear()
+
+    def describe_path(self) -> str | None:
+        """Say whether a compiled env's rollout is one native call, for `rlpipe check` and the profile."""
+        if (native := self._stepper.native) is None:
+            return None
+        reason = native if isinstance(native, str) else native.reason
+        return "one native call" if reason is None else f"step by step, because {reason}"
 
 
 class StepCollector(_StepCollector):

@@ -52,6 +52,11 @@ class inferencer(Middleware):
         ctx.inference_output = output = runner.act(ready, ctx.collect_kwargs)
         ctx.action = output["action"]
 
+    def begin(self, ctx: OnlineRLContext) -> None:
+        """Do what the first call does before it acts, for a collector that acts natively."""
+        if self._runner is None:
+            self._set_up()
+
     @property
     def holds(self) -> list[object]:
         return [resolve_policy(self.policy)]
@@ -157,6 +162,18 @@ class rolloutor(Middleware):
             self._env.history.load_state_dict(state["history"])
         self._manager.lose_episodes(int(self._episode_ids.max()))
 
+    def number_episodes(self, ctx: OnlineRLContext) -> tuple[np.ndarray, int]:
+        """For a collector that steps natively: return the ids of the episodes under way, to edit, and the next id."""
+        if self._unnumbered or not self._has_episodes:
+            self._begin_episodes(ctx)
+        self._has_episodes, self._steady_ids = True, None
+        return self._episode_ids, self._next_id(ctx)
+
+    def note_episodes(self, ctx: OnlineRLContext, started: int, ended: list[int]) -> None:
+        """Count the ids that native steps have given out, and note the envs whose episodes the last step has ended."""
+        ctx.started_episodes += started
+        self._unnumbered += ended
+
     def _renew_steady(self, ctx: OnlineRLContext, timestep: Timestep) -> Columns:
         self._steady = {
             "terminated": timestep.terminated,
@@ -233,14 +250,15 @@ class rolloutor(Middleware):
         if not self._has_stepped:
             self._set_up()
         ctx.clock.start()
-        router = current_task().router
-        first_id = (
-            (router.incarnation % 2048 << _INCARNATION_SHIFT) + (router.node_id << _NODE_SHIFT) + ctx.started_episodes
-        )
+        first_id = self._next_id(ctx)
         for offset, env_id in enumerate(self._unnumbered):
             self._episode_ids[env_id] = first_id + offset
         ctx.started_episodes += len(self._unnumbered)
         self._unnumbered, self._steady_ids = [], None
+
+    def _next_id(self, ctx: OnlineRLContext) -> int:
+        router = current_task().router
+        return (router.incarnation % 2048 << _INCARNATION_SHIFT) + (router.node_id << _NODE_SHIFT) + ctx.started_episodes
 
 
 def _recorded(ctx: OnlineRLContext) -> Columns:

@@ -102,10 +102,7 @@ class TransitionList:
                 views = trees.map_leaves(lambda leaf: leaf[:steps, 0], self._columns)
                 self._views = self._columns, steps, views
             return Batch(trees.map_leaves(np.ndarray.copy, views)), [steps - 1]
-        rows = self.env_num * steps
-        columns = trees.map_leaves(
-            lambda leaf: leaf[:steps].swapaxes(0, 1).copy().reshape(rows, *leaf.shape[2:]), self._columns
-        )
+        columns = trees.map_leaves(lambda leaf: trees.by_second_axis(leaf[:steps]), self._columns)
         return Batch(columns), [steps * (env + 1) - 1 for env in range(self.env_num)]
 
     def carry_over(self, count: int) -> tuple[Batch, list[int]]:

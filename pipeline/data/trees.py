@@ -78,6 +78,16 @@ def zeros_like_rows(tree: Tree, *leading: int) -> Tree:
     return map_leaves(lambda leaf: np.zeros((*leading, *leaf.shape[1:]), leaf.dtype), tree)
 
 
+def by_second_axis(leaf: np.ndarray) -> np.ndarray:
+    """Copy [time, envs, ...] into rows: env 0's in time order, then env 1's, and so on."""
+    steps, envs, *shape = leaf.shape
+    if not shape or not leaf.size:
+        return leaf.swapaxes(0, 1).copy().reshape(steps * envs, *shape)
+    # As whole rows, since NumPy would start a loop for each short one.
+    rows = leaf.reshape(steps, envs, -1).view(np.dtype((np.void, leaf[0, 0].nbytes)))
+    return rows.swapaxes(0, 1).copy().view(leaf.dtype).reshape(steps * envs, *shape)
+
+
 def equal(left: Tree, right: Tree) -> bool:
     ours, theirs = dict(leaves(left)), dict(leaves(right))
     return ours.keys() == theirs.keys() and all(np.array_equal(leaf, theirs[path]) for path, leaf in ours.items())

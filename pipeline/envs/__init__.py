@@ -1,9 +1,11 @@
 """Env managers: many Gymnasium envs behind one batched `step`. docs/envs.md compares them."""
 
+from pipeline.envs.batched.base import BatchedEnv, Outcome
 from pipeline.envs.factory import make_env_manager
 from pipeline.envs.faults import EnvError
 from pipeline.envs.manager import EnvManager
 from pipeline.envs.managers.asynchronous import AsyncEnvManager
+from pipeline.envs.managers.batched import BatchedEnvManager
 from pipeline.envs.managers.lockstep import LockstepEnvManager
 from pipeline.envs.managers.parallel import ParallelEnvManager
 from pipeline.envs.managers.serial import SerialEnvManager
@@ -12,9 +14,12 @@ from pipeline.envs.timestep import Timestep
 
 __all__ = [
     "AsyncEnvManager",
+    "BatchedEnv",
+    "BatchedEnvManager",
     "EnvError",
     "EnvManager",
     "LockstepEnvManager",
+    "Outcome",
     "ParallelEnvManager",
     "SerialEnvManager",
     "Timestep",

@@ -46,7 +46,7 @@ class EnvBuilder:
         limit = self.max_episode_steps or in_kwargs or self.spec.max_episode_steps
         # The manager keeps the order of calls and checks every step, so Gymnasium's wrappers for that are left out.
         bare = replace(self.spec, max_episode_steps=None, order_enforce=False, disable_env_checker=True)
-        with self._as_config_errors(kwargs):
+        with self.as_config_errors(kwargs):
             env = gym.make(bare, **kwargs)
         if has_coroutines(env.unwrapped):
             env = adapt_coroutines(env.unwrapped)
@@ -84,14 +84,14 @@ class EnvBuilder:
                 kwargs["max_episode_steps"] = self.max_episode_steps
             if self.is_for_evaluation and kwargs.get("episodic_life"):  # ale-py's would score single lives.
                 kwargs["episodic_life"] = False
-            with self._as_config_errors(kwargs):
+            with self.as_config_errors(kwargs):
                 env = gym.make_vec(self.spec, count, mode, **kwargs, **vector_kwargs)
             if self.device is not None:
                 env = VectorEnvOnDevice(env, self.device)
         return _wrapped(env, [wrapper for wrapper in self.wrappers if _is_for_vectors(wrapper)], for_vectors=True)
 
     @contextmanager
-    def _as_config_errors(self, kwargs: dict[str, Any]) -> Iterator[None]:
+    def as_config_errors(self, kwargs: dict[str, Any]) -> Iterator[None]:
         try:
             yield
         except (gym.error.DependencyNotInstalled, ImportError) as error:

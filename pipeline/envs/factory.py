@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from gymnasium.envs.registration import EnvSpec
 
+from pipeline.envs.batched.lookup import make_batched
 from pipeline.envs.builder import EnvBuilder
 from pipeline.envs.lookup import find_gymnasium_spec, find_pettingzoo_spec
 from pipeline.envs.manager import EnvManager
@@ -51,7 +52,9 @@ def make_env_manager(cfg: "Config | Mapping[str, Any]", evaluation: bool = False
         raise ConfigError(
             f"env.per_env_kwargs: got {len(settings.per_env_kwargs)} entries for env.num_envs={count}. Give one each."
         )
-    if manager_kind(settings) == "vector":
+    if manager_kind(settings) == "batched":
+        manager = build_manager(partial(make_batched, builder, settings.per_env_kwargs), count, **options)
+    elif manager_kind(settings) == "vector":
         manager = build_manager(partial(builder.make_vector, count, settings.per_env_kwargs), count, **options)
     else:
         factories = [partial(builder.make, own) for own in settings.per_env_kwargs or [{}] * count]

@@ -4,7 +4,7 @@ import importlib.util
 import re
 import sys
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -13,6 +13,7 @@ from weakref import WeakValueDictionary
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from pipeline.envs.batched.base import BatchedEnv
 from pipeline.envs.multi_agent import HOW_TO_NAME_AN_ENV
 from pipeline.envs.registration import find_registered, registered_spec
 from pipeline.envs.wrappers import AnyEnv
@@ -28,7 +29,7 @@ def find_gymnasium_spec(env_id: str) -> EnvSpec:
     module, colon, name = env_id.rpartition(":")
     if _names_an_object(env_id):
         factory = import_object(env_id, "env.id")
-        return EnvSpec(re.sub(r"\W", "_", name), entry_point=partial(_make_checked, factory, name))
+        return EnvSpec(re.sub(r"\W", "_", name), entry_point=CheckedFactory(factory, name))
     spec = find_registered(name, sys.modules.get(module) if colon else None)
     if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
         creator: Any = load_env_creator(spec.entry_point)  # A worker has another __main__.
@@ -60,7 +61,20 @@ def _package_of(creator: object) -> str:
     return str(getattr(getattr(creator, "func", creator), "__module__", "")).partition(".")[0]
 
 
+@dataclass
+class CheckedFactory:
+    """The entry point for a class or a function that `env.id` names."""
+
+    factory: Callable[..., object]
+    name: str
+
+    def __call__(self, /, **kwargs: object) -> AnyEnv:
+        return _make_checked(self.factory, self.name, **kwargs)
+
+
 def _make_checked(factory: Callable[..., object], name: str, /, **kwargs: object) -> AnyEnv:
+    if isinstance(factory, type) and issubclass(factory, BatchedEnv):
+        raise ConfigError(f"env.id: {name} is a BatchedEnv. Set env.type=batched.")
     env = factory(**kwargs)
     if not isinstance(env, gym.Env):
         advice = "Make it a subclass of gymnasium.Env."

@@ -10,7 +10,7 @@ from torch import Tensor
 from pipeline.fused.bfloat16 import in_bfloat16
 from pipeline.fused.codegen.cpu import Cpu, target_cpu
 from pipeline.fused.codegen.loops import loop_launch
-from pipeline.fused.codegen.native import Launch, native_call
+from pipeline.fused.codegen.native import Launch, NativeCall
 from pipeline.fused.codegen.products import partition_launch, product_launches, transposition_launch
 from pipeline.fused.ir.expressions import Expr
 from pipeline.fused.ir.memory import allocate
@@ -29,6 +29,7 @@ class Executable:
 
     Attributes:
         run: Returns other than 0 if a check has failed. `undo` then restores all that it has changed.
+        native: The one call that does it all, unless some ops are left to torch.
         torch_calls: The names of the ops that are left to torch.
     """
 
@@ -42,14 +43,18 @@ class Executable:
         calls = [each for each in statements if isinstance(each, TorchCall)]
         self.torch_calls, self.is_random = sorted({each.name for each in calls}), any(each.is_random for each in calls)
         self._parts: list[Part] = []
+        self.native: NativeCall | None = None
         for is_call, group in groupby(self.statements, lambda each: isinstance(each, TorchCall)):
-            listed = list(group)
-            self._parts += [_TorchPart(each, bfloat16) for each in listed] if is_call else [_native(listed, cpu)]  # type: ignore[arg-type]
+            if is_call:
+                self._parts += [_TorchPart(cast(TorchCall, each), bfloat16) for each in group]
+            else:
+                self._parts.append((native := _native(list(group), cpu)).run)
+                self.native = None if calls else native
         self.run: Part = self._parts[0] if len(self._parts) == 1 else self._run_parts
         self._restores, self._cpu = restores, cpu
 
     def undo(self) -> None:
-        _native(self._restores, self._cpu)()
+        _native(self._restores, self._cpu).run()
 
     def _run_parts(self) -> int:
         for part in self._parts:
@@ -58,10 +63,10 @@ class Executable:
         return 0
 
 
-def _native(statements: Sequence[Statement], cpu: Cpu) -> Part:
+def _native(statements: Sequence[Statement], cpu: Cpu) -> NativeCall:
     work = sum(view.numel for each in statements for view in each.writes)
     launches = [launch for each in statements for launch in launches_of(each, cpu)]
-    return native_call(launches, cpu, holds_gil=work < _LEAST_WITHOUT_GIL)
+    return NativeCall(launches, cpu, holds_gil=work < _LEAST_WITHOUT_GIL)
 
 
 def launches_of(statement: Statement, cpu: Cpu) -> Iterator[Launch]:

@@ -30,9 +30,12 @@ class Categorical:
         return best
 
     def sample(self, outputs: Sequence[np.ndarray], rng: np.random.Generator) -> np.ndarray:
-        noisy = rng.gumbel(size=outputs[0].shape)
-        noisy += _as_array(outputs[0])
-        return np.asarray(noisy.argmax(1))
+        return self.sample_with([_as_array(outputs[0])], rng.gumbel(size=outputs[0].shape))
+
+    def sample_with(self, outputs: Sequence[TensorOrArray], draws: TensorOrArray) -> TensorOrArray:
+        """Sample by the Gumbel-max trick, from Gumbel `draws` of the logits' shape."""
+        action: TensorOrArray = (draws + outputs[0]).argmax(1)
+        return action
 
     def log_prob_and_entropy(self, outputs: Sequence[Tensor], action: Tensor) -> tuple[Tensor, Tensor]:
         log_probs = outputs[0].log_softmax(dim=1)
@@ -51,7 +54,13 @@ class Gaussian:
 
     def sample(self, outputs: Sequence[np.ndarray], rng: np.random.Generator) -> np.ndarray:
         mean, log_std = map(_as_array, outputs)
-        return np.asarray(mean + np.exp(log_std) * rng.standard_normal(mean.shape, dtype=np.float32))
+        return self.sample_with([mean, log_std], rng.standard_normal(mean.shape, dtype=np.float32))
+
+    def sample_with(self, outputs: Sequence[TensorOrArray], draws: TensorOrArray) -> TensorOrArray:
+        """Sample from standard normal `draws` of the mean's shape."""
+        mean, log_std = outputs
+        action: TensorOrArray = mean + (np.exp(log_std) if isinstance(log_std, np.ndarray) else log_std.exp()) * draws
+        return action
 
     def log_prob_and_entropy(self, outputs: Sequence[Tensor], action: Tensor) -> tuple[Tensor, Tensor]:
         mean, log_std = outputs
@@ -71,10 +80,13 @@ class Mixed:
         self.output_names = Categorical.output_names + (Gaussian.output_names if dimensions else ())
 
     def best(self, outputs: Sequence[TensorOrArray]) -> TensorOrArray:
-        parts = [part.best(own) for part, own, _ in self._parts(outputs)]
-        if isinstance(outputs[0], np.ndarray):
-            return np.column_stack(parts).astype(np.float32)
-        return torch.cat([(part[:, None] if part.ndim == 1 else part).float() for part in parts], dim=1)
+        return _packed([part.best(own) for part, own, _ in self._parts(outputs)])
+
+    def sample_with(self, outputs: Sequence[TensorOrArray], draws: TensorOrArray) -> TensorOrArray:
+        """Sample from `draws` that have a Gumbel column for each logit, and then a normal one for each dimension."""
+        spans = [*self._spans, slice(self._spans[-1].stop, None)]
+        parts = zip(self._parts(outputs), spans, strict=False)
+        return _packed([part.sample_with(own, draws[:, span]) for (part, own, _), span in parts])
 
     def sample(self, outputs: Sequence[np.ndarray], rng: np.random.Generator) -> np.ndarray:
         return np.column_stack([part.sample(own, rng) for part, own, _ in self._parts(outputs)]).astype(np.float32)
@@ -114,6 +126,12 @@ def squashed_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor | None = None
     # log(1 - tanh(raw)^2), in a form that stays exact where tanh saturates.
     log_slope = 2 * (math.log(2) - raw - torch.nn.functional.softplus(-2 * raw))
     return torch.tanh(raw), (_log_density(noise, log_std) - log_slope).sum(dim=1)
+
+
+def _packed(parts: Sequence[TensorOrArray]) -> TensorOrArray:
+    if isinstance(parts[0], np.ndarray):
+        return np.column_stack(parts).astype(np.float32)
+    return torch.cat([(part[:, None] if part.ndim == 1 else part).float() for part in parts], dim=1)
 
 
 def _log_density(noise: Tensor, log_std: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from pipeline.connectors import Connectors
 from pipeline.data.batch import Batch, to_arrays
 from pipeline.data.schedules import make_schedule
 from pipeline.data.spaces import Space
+from pipeline.data.trees import Tree
 from pipeline.kernel.errors import UsageError
 from pipeline.models.distributions import TensorOrArray
 from pipeline.models.encoders import Features, NetworkInput, RecurrentEncoder, encoder_of
@@ -23,7 +24,7 @@ from pipeline.models.exploration import EpsilonGreedy
 from pipeline.models.losses import optional_column
 from pipeline.models.optimizers import Optimizer
 from pipeline.models.scheduled_optimizers import ParameterGroup, Rate
-from pipeline.policies.common import building, checks, policy_state, rollouts
+from pipeline.policies.common import building, checks, native_acting, policy_state, rollouts
 from pipeline.policies.common.action_distribution import ActionDistribution
 from pipeline.policies.common.attributes import Attributes, Saved
 from pipeline.policies.common.checks import ACTION_KINDS
@@ -34,7 +35,7 @@ from pipeline.policies.common.paths import update_path
 from pipeline.policies.common.torch_settings import are_usual, fit_for_autograd, usual_settings, with_usual_settings
 from pipeline.policies.configured import ConfiguredPolicy
 from pipeline.policies.masks import masks_for
-from pipeline.policies.protocol import ActingMethod, ActingState, ArrayActor, Metrics, Observations
+from pipeline.policies.protocol import ActingMethod, ActingState, ArrayActor, BegunRollout, Metrics, Observations
 from pipeline.system.seeding import derive_seed, make_rng, seeded_globals
 
 __all__ = ["Policy", "takes_arrays"]
@@ -145,17 +146,28 @@ class Policy(ConfiguredPolicy):
         return self.distribution.best(outputs if mask is None else self.distribution.shaped(outputs, mask))
 
     @takes_arrays
-    def explore(self, outputs: Sequence[Any], mask: Any, **kwargs: Any) -> Any:
+    def explore(self, outputs: Sequence[Any], mask: Any, draws: Any = None, **kwargs: Any) -> Any:
         """Choose each row's action for collecting, and return those or a dict of `action` and columns to record.
 
         By default it is a sample of `self.distribution`, or with `EpsGreedySettings`, epsilon-greedy. `kwargs` are
-        `ctx.collect_kwargs`.
+        `ctx.collect_kwargs`. An `explore` that has the parameter `draws` is given one step of `exploration_draws`,
+        and is compiled in one piece with the network.
         """
         if self.exploration is not None:
-            return self.exploration(self._inference.best_action(self, outputs, mask), kwargs.get("eps"), mask)
-        return self.distribution.sample(
-            outputs if mask is None else self.distribution.shaped(outputs, mask), self.act_rng
-        )
+            return self.exploration(self._inference.best_action(self, outputs, mask), kwargs.get("eps"), mask, draws)
+        shaped = outputs if mask is None else self.distribution.shaped(outputs, mask)
+        if draws is None:
+            return self.distribution.sample(shaped, self.act_rng)
+        return self.distribution.sample_with(shaped, draws)
+
+    def exploration_draws(self, steps: int, rows: int) -> np.ndarray:
+        """Draw the random numbers [steps, rows, ...] for the coming calls of `explore`.
+
+        By default: Gumbel for each logit and normal for each dimension, or for epsilon-greedy, one uniform number.
+        """
+        if self.exploration is not None:
+            return self.exploration.draws(steps * rows).reshape(steps, rows)
+        return self.distribution.draws(self.act_rng, steps, rows)
 
     def state_value(self, obs: NetworkInput, mask: Tensor | None) -> Tensor:
         """Estimate each row's return. Advantage estimators need this, and `load_policy(...).value` offers it."""
@@ -254,6 +266,14 @@ class Policy(ConfiguredPolicy):
         """Return `collect` or `greedy` as a function on arrays, unless overridden."""
         is_ours = getattr(getattr(self, method), "__func__", None) is getattr(Policy, method)
         return self._inference.actor(self, method, with_masks) if is_ours else None
+
+    def why_not_native(self) -> str | None:
+        """Say what keeps a whole rollout from being one native call, as far as that is known before it."""
+        return native_acting.why_not_native(self, Policy)
+
+    def begin_rollout(self, obs: Tree, steps: int, kwargs: Mapping[str, Any]) -> BegunRollout | str:
+        """Act for the first of this many steps, so that native code can take the others; or say why it can't."""
+        return native_acting.begin_rollout(self, self._inference, obs, steps, kwargs)
 
     def initial_state(self, rows: int) -> np.ndarray | None:
         """Return the RNN state at an episode's start, or None if the network is not recurrent."""

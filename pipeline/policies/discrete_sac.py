@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,7 +24,7 @@ from pipeline.models import (
     row_weights,
     td_target,
 )
-from pipeline.policies.base import takes_arrays
+from pipeline.policies.base import Policy, takes_arrays
 from pipeline.policies.sac import SACPolicy, soft_actor_loss
 
 
@@ -77,8 +78,8 @@ class DiscreteSACPolicy(SACPolicy):
         return Categorical().best([masked(outputs[0], mask)])
 
     @takes_arrays
-    def explore(self, outputs: Sequence[np.ndarray], mask: np.ndarray | None, **kwargs: object) -> np.ndarray:
-        return Categorical().sample([masked(outputs[0], mask)], self.act_rng)
+    def explore(self, outputs: Sequence[Any], mask: Any, draws: Any = None, **kwargs: object) -> Any:
+        return Policy.explore(self, outputs, mask, draws)
 
     def state_value(self, obs: NetworkInput, mask: Tensor | None) -> Tensor:
         """Return the lowest critic's Q value of the greedy action."""

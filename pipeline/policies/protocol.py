@@ -4,8 +4,9 @@ The built-in policies implement it. `adapter.adapt` makes any object with `colle
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, Literal, NotRequired, Protocol, TypedDict, runtime_checkable
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn, NotRequired, Protocol, TypedDict, runtime_checkable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +17,9 @@ from pipeline.data.batch import Batch
 from pipeline.data.trees import Columns, Tree
 from pipeline.envs.timestep import Timestep
 from pipeline.policies.masks import Masks
+
+if TYPE_CHECKING:
+    from pipeline.fused.scan import NativeStep
 
 Observations = Tensor | Batch | Tree  # A row for each env. Dict and Tuple spaces give a `Batch`, or a dict of arrays.
 ActingMethod = Literal["collect", "greedy"]
@@ -164,6 +168,27 @@ class PolicyProtocol(Protocol):
         """Return what another node needs in order to act as this policy does."""
 
     def load_acting_state(self, state: ActingState) -> None: ...
+
+
+class BegunRollout(NamedTuple):
+    """A compiled acting step that has been called for a rollout's first observations.
+
+    The step's inputs are the parts of an observation, and then one step of each array in `drawn`.
+    `raise_failure(obs, step)` repeats a step that has failed, so that torch raises the error.
+    """
+
+    step: "NativeStep"
+    drawn: Sequence[np.ndarray]
+    raise_failure: Callable[[Tree, int], NoReturn]
+
+
+@runtime_checkable
+class ActsNatively(Protocol):
+    """A policy whose acting native code can repeat. `Policy` documents the methods."""
+
+    def why_not_native(self) -> str | None: ...
+
+    def begin_rollout(self, obs: Tree, steps: int, kwargs: Mapping[str, Any]) -> BegunRollout | str: ...
 
 
 @runtime_checkable

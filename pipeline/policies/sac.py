@@ -107,8 +107,10 @@ class SACPolicy(Policy):
         return tanh(outputs[0])
 
     @takes_arrays
-    def explore(self, outputs: Sequence[np.ndarray], mask: np.ndarray | None, **kwargs: object) -> np.ndarray:
-        return tanh(Gaussian().sample(outputs, self.act_rng))
+    def explore(
+        self, outputs: Sequence[TensorOrArray], mask: None, draws: TensorOrArray | None = None, **kwargs: object
+    ) -> TensorOrArray:
+        return tanh(super().explore(outputs, mask, draws))
 
     def state_value(self, obs: NetworkInput, mask: Tensor | None) -> Tensor:
         """Return the lowest critic's Q value of the greedy action, which includes future entropy bonuses."""

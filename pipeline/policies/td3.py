@@ -1,6 +1,7 @@
 """Twin delayed DDPG (Fujimoto et al., 2018), for bounded Box actions."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -89,9 +90,10 @@ class TD3Policy(Policy):
         return action
 
     @takes_arrays
-    def explore(self, outputs: Sequence[np.ndarray], mask: None, **kwargs: object) -> np.ndarray:
-        noise = self.settings.noise * self.act_rng.standard_normal(outputs[0].shape, np.float32)
-        return np.asarray((np.asarray(outputs[0]) + noise).clip(-1, 1))
+    def explore(self, outputs: Sequence[Any], mask: None, draws: Any = None, **kwargs: object) -> Any:
+        if draws is None:
+            return TD3Policy.explore(self, [np.asarray(outputs[0])], mask, self.exploration_draws(1, len(outputs[0]))[0])
+        return (outputs[0] + self.settings.noise * draws).clip(-1, 1)
 
     def state_value(self, obs: NetworkInput, mask: Tensor | None) -> Tensor:
         """Return the lowest critic's Q value of the actor's action."""

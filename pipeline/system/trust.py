@@ -32,7 +32,7 @@ from pipeline.system.portability import is_own_file
 # For each config key and the keys below it: the base classes and rlpipe's functions that it may name, besides the
 # user's own code. A key that is missing here may name only the user's own code.
 _EXPECTED = {
-    "env.id": ("gymnasium:Env", "gymnasium.vector:VectorEnv", "pettingzoo:ParallelEnv", "pettingzoo:AECEnv"),
+    "env.id": ("gymnasium:Env", "gymnasium.vector:VectorEnv", "pettingzoo:ParallelEnv", "pettingzoo:AECEnv", "pipeline.envs:BatchedEnv"),
     "env.type": ("pipeline.envs:EnvManager",),
     "env.wrappers": (
         *("gymnasium:Wrapper", "gymnasium.vector:VectorWrapper"),

@@ -65,7 +65,7 @@ def policy_and_env(
 
 def _opened_envs(cfg: Config, seed: int) -> EnvManager:
     """Open ten envs if they are cheap and the config leaves it open, or else as many as training had."""
-    if cfg.eval.num_envs is not None or cfg.env.type not in ("serial", "vector"):
+    if cfg.eval.num_envs is not None or cfg.env.type not in ("serial", "vector", "batched"):
         return _opened(cfg, seed)
     cfg.eval.num_envs = 10
     try:

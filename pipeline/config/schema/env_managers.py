@@ -24,6 +24,7 @@ ENV_MANAGERS = Registry(
         "parallel": "pipeline.envs.managers.parallel:ParallelEnvManager",
         "async": "pipeline.envs.managers.asynchronous:AsyncEnvManager",
         "vector": "pipeline.envs.managers.vector:VectorEnvManager",
+        "batched": "pipeline.envs.managers.batched:BatchedEnvManager",
     },
 )
 _GIVEN_BY_FACTORY = ("env_num",)  # Besides the first argument, which builds the envs.

@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import spaces
+from torch import Tensor
 
 from pipeline.connectors.array_ops import as_operand, cast
 from pipeline.connectors.base import ColumnStage, ObservationStage
 from pipeline.connectors.stages.observations import map_spaces
 from pipeline.data import trees
-from pipeline.data.batch import Batch, to_arrays, to_dict
+from pipeline.data.batch import Batch, to_arrays, to_device, to_dict
 from pipeline.data.segments import check_end_idx, segment_ends
 from pipeline.data.spaces import Space, allocate
 from pipeline.data.trees import Columns, Tree
@@ -55,6 +57,7 @@ class NormalizeObservations(ObservationStage):
             raise UsageError(f"NormalizeObservations: clip must be above 0, but got {self.clip}.")
         self.parts = [str(self.parts)] if isinstance(self.parts, str | int) else self.parts
         self.moments: dict[str, Moments] = {}
+        self._terms: dict[str, Tensor] = {}  # The mean and 1 / std of each part, stacked.
         self._known: dict[object, Moments] = {}  # Keeps statistics across edits of the pipeline, even refused ones.
 
     def adapt(self, observation_space: Space, action_space: Space) -> tuple[Space, Space]:
@@ -94,16 +97,20 @@ class NormalizeObservations(ObservationStage):
         self._derive()
 
     def _derive(self) -> None:
-        self._terms = {
-            path: [np.array(term, self._dtypes[path]) for term in (each.mean, 1 / np.sqrt(each.variance + 1e-8))]
-            for path, each in self.moments.items()
-        }
+        """Update the terms in place, since compiled code reads them where they lie."""
+        terms = {}
+        for path, each in self.moments.items():
+            new = torch.from_numpy(np.array([each.mean, 1 / np.sqrt(each.variance + 1e-8)], self._dtypes[path]))
+            old = self._terms.get(path)
+            terms[path] = old.copy_(new) if old is not None and (old.shape, old.dtype) == (new.shape, new.dtype) else new
+        if terms.keys() != self._terms.keys() or any(each is not self._terms[path] for path, each in terms.items()):
+            self._terms = terms
 
     def _normalized(self, path: str, leaf: Any) -> Any:
-        if path not in self._terms:
+        if (terms := self._terms.get(path)) is None:
             return leaf
-        mean, scale = self._terms[path]
-        return cast(((leaf - as_operand(mean, leaf)) * as_operand(scale, leaf)).clip(-self.clip, self.clip), np.float32)
+        both = terms.numpy() if type(leaf) is np.ndarray else to_device(terms, leaf.device)
+        return cast(((leaf - both[0]) * both[1]).clip(-self.clip, self.clip), np.float32)
 
 
 @dataclass(eq=False)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -43,6 +43,7 @@ class BatchedEnv:
     observation_space: Space
     action_space: Space
     max_episode_steps: int | None = None
+    is_compiled: ClassVar[bool] = False
 
     def __init__(self, num_envs: int) -> None:
         self.num_envs = num_envs

@@ -12,6 +12,8 @@ from gymnasium.envs.registration import load_env_creator
 from pipeline.envs.batched import classic_control
 from pipeline.envs.batched.base import BatchedEnv
 from pipeline.envs.builder import EnvBuilder
+from pipeline.envs.lookup import CheckedFactory
+from pipeline.envs.wrappers import AnyEnv
 from pipeline.kernel.errors import ConfigError
 
 # Ours, by the class that Gymnasium's id stands for.
@@ -41,7 +43,7 @@ def make_batched(builder: EnvBuilder, per_env_kwargs: Sequence[Mapping[str, Any]
 
         bare = replace(builder.spec, entry_point=creator, kwargs={}, max_episode_steps=None)
         single = replace(builder, spec=bare, kwargs=kwargs, max_episode_steps=None)
-        return CompiledBatch([partial(single.make, dict(own)) for own in per_env_kwargs or [{}]], num_envs, limit)
+        return CompiledBatch([partial(_bare_env, single, dict(own)) for own in per_env_kwargs or [{}]], num_envs, limit)
     if per_env_kwargs:
         raise ConfigError("env.per_env_kwargs: a BatchedEnv is built once for all envs. Pass lists in env.kwargs.")
     with builder.as_config_errors(kwargs):
@@ -53,11 +55,17 @@ def make_batched(builder: EnvBuilder, per_env_kwargs: Sequence[Mapping[str, Any]
     return env
 
 
+def _bare_env(builder: EnvBuilder, kwargs: dict[str, Any]) -> AnyEnv:
+    if (env := builder.make(kwargs)) is not env.unwrapped:
+        raise ConfigError(f"env.id: it gives an env inside {type(env).__name__}, and a wrapper can't be compiled.")
+    return env
+
+
 def _creator_of(builder: EnvBuilder) -> Callable[..., Any]:
     given: Any = builder.spec.entry_point
     if isinstance(given, str):
         return _OURS.get(given) or load_env_creator(given)
-    return getattr(given, "factory", given)  # type: ignore[no-any-return]
+    return given.factory if isinstance(given, CheckedFactory) else given  # type: ignore[no-any-return]
 
 
 def _makes_batches(creator: Callable[..., object]) -> bool:

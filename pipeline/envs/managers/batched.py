@@ -43,6 +43,12 @@ class BatchedEnvManager(EnvManager):
         twin.fallback_limit = fallback_limit
         return twin
 
+    @property
+    def is_compiled(self) -> bool:
+        """Whether native code can step the envs."""
+        self._launch()
+        return self.env.is_compiled
+
     def go_on_from(self, obs: Tree, first: np.ndarray) -> None:
         """Note the observations at which native code has left the envs, having kept `returns` and `lengths` itself."""
         self._ready = Ready(self._ids, obs, first)

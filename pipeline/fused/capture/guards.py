@@ -9,7 +9,7 @@ from typing import NamedTuple, cast
 from pipeline.fused.capture import watches
 from pipeline.fused.codegen.comparisons import Comparison, Match, Watch, comparisons_launch
 from pipeline.fused.codegen.cpu import target_cpu
-from pipeline.fused.codegen.native import native_call
+from pipeline.fused.codegen.native import NativeCall
 
 _BY_VALUE = (int, float, str, bytes)
 _ABSENT = object()
@@ -108,7 +108,7 @@ class Guards:
             groups[(*watches.of_dict(each.table),)].append(row)
         for probe in self._probes:
             groups[probe.watches].append(_comparison_of(probe))
-        return native_call([comparisons_launch(groups.items())], target_cpu(), holds_gil=True)
+        return NativeCall([comparisons_launch(groups.items())], target_cpu(), holds_gil=True).run
 
 
 def _comparison_of(probe: Probe) -> Comparison:

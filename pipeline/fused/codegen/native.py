@@ -32,17 +32,22 @@ class Launch(NamedTuple):
     arguments: Sequence[int]
 
 
-def native_call(launches: Sequence[Launch], cpu: Cpu, *, holds_gil: bool) -> Callable[[], int]:
-    """Return a function that runs these kernels until one returns other than 0, and returns that."""
-    table = []
-    for each in launches:
-        table += [_address_of(each.key, each.emit, cpu), len(each.arguments), *each.arguments]
-    memory, driver = np.array([len(table), *table], np.int64), _address_of("driver", _emit_driver, cpu)
-    if holds_gil:  # As a built-in function, it is called in a tenth of the time that ctypes takes.
-        head = np.array([driver, api_address("PyLong_FromLongLong")], np.int64)
-        call: Callable[[], int] = _new_function(_method(cpu), bytes(head) + bytes(memory), None)
-        return call
-    return partial(ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(driver), memory.ctypes.data_as(ctypes.c_void_p))
+class NativeCall:
+    """Runs kernels until one returns other than 0, and returns that: as `run()`, or natively as `function(argument)`."""
+
+    def __init__(self, launches: Sequence[Launch], cpu: Cpu, *, holds_gil: bool) -> None:
+        table = []
+        for each in launches:
+            table += [_address_of(each.key, each.emit, cpu), len(each.arguments), *each.arguments]
+        self._memory = memory = np.array([len(table), *table], np.int64)
+        self.function, self.argument = _address_of("driver", _emit_driver, cpu), memory.ctypes.data
+        self.run: Callable[[], int]
+        if holds_gil:  # As a built-in function, it is called in a tenth of the time that ctypes takes.
+            head = np.array([self.function, api_address("PyLong_FromLongLong")], np.int64)
+            self.run = _new_function(_method(cpu), bytes(head) + bytes(memory), None)
+        else:
+            driver = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(self.function)
+            self.run = partial(driver, memory.ctypes.data_as(ctypes.c_void_p))
 
 
 @cache

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from pipeline.connectors.stages.action_packing import PackedActions, choices_and_dimensions
@@ -23,6 +24,17 @@ class ActionDistribution:
         self.logits, self.is_packed = sum(choices), isinstance(space, PackedActions)
         kind = Gaussian() if not choices else Mixed(choices, self.dimensions) if self.is_packed else Categorical()
         self._kind, self.output_names, self.best, self.sample = kind, kind.output_names, kind.best, kind.sample
+        self.sample_with = kind.sample_with
+
+    def draws(self, rng: np.random.Generator, steps: int, rows: int) -> np.ndarray:
+        """Draw what `sample_with` takes, in one call, so that many steps at once get the numbers of one at a time."""
+        if not self.dimensions:
+            return rng.gumbel(size=(steps, rows, self.logits))
+        normal = rng.standard_normal((steps, rows, 2 * self.logits + self.dimensions), np.float32)
+        if not self.logits:
+            return normal
+        one, other, rest = np.split(normal, [self.logits, 2 * self.logits], axis=2)
+        return np.concatenate([-np.log((one**2 + other**2) / 2), rest], axis=2)  # That half sum is exponential.
 
     def log_prob_and_entropy(
         self, outputs: Sequence[Tensor], action: Tensor, mask: Tensor | None = None

@@ -10,6 +10,7 @@ from torch import Tensor
 from pipeline.config.validated import Config
 from pipeline.connectors import Connectors
 from pipeline.data.batch import Batch
+from pipeline.data.spaces import Space
 from pipeline.models.encoders import NetworkInput
 from pipeline.policies.common.action_distribution import ActionDistribution
 from pipeline.policies.masks import Masks
@@ -30,6 +31,7 @@ class Hooks(Protocol):
     cfg: Config
     settings: Any
     device: torch.device
+    action_space: Space
     model: Any
     network_was_passed: bool
     has_memory: bool
@@ -55,6 +57,10 @@ class Hooks(Protocol):
     def best_action(self, outputs: Sequence[Any], mask: Any) -> Any: ...
 
     def explore(self, outputs: Sequence[Any], mask: Any, **kwargs: Any) -> Any: ...
+
+    def exploration_draws(self, steps: int, rows: int) -> np.ndarray: ...
+
+    def transition_hook(self) -> object: ...
 
     def state_value(self, obs: NetworkInput, mask: Tensor | None) -> Tensor: ...
 

@@ -1,7 +1,9 @@
 """Acts with a policy's hooks: from the env's observations, through the connectors and the RNN, to the env's actions."""
 
+import inspect
+from collections import deque
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,7 +17,7 @@ from pipeline.data.trees import Columns, Tree, row_count
 from pipeline.models.encoders import NetworkInput
 from pipeline.models.noisy import noise_size
 from pipeline.policies.common import checks
-from pipeline.policies.common.acting_steps import STEPS, actor_outputs, as_outputs, encoded
+from pipeline.policies.common.acting_steps import STEPS, actor_outputs, as_outputs, encoded, recorded
 from pipeline.policies.common.hooks import Hooks
 from pipeline.policies.common.precision import at_precision
 from pipeline.policies.common.torch_settings import are_usual, with_usual_settings
@@ -23,6 +25,7 @@ from pipeline.policies.protocol import ActingMethod, ArrayActor
 
 Method = TypeVar("Method", bound=Callable[..., object])
 RNNState = Tensor | np.ndarray  # [rows, state size]
+Drawn = tuple[np.ndarray | None, np.ndarray | None]  # For `explore`, and for noisy layers.
 _DUMMY_ROWS = 5
 _FEW_ROWS, _MOST_AGENTS = 64, 8
 _OF_ROLLOUTS = ("state_value", "next_state")
@@ -37,6 +40,20 @@ def takes_arrays(method: Method) -> Method:
     return method
 
 
+def takes_draws(explore: Callable[..., object]) -> bool:
+    return _has_draws_parameter(getattr(explore, "__func__", explore))
+
+
+@lru_cache(maxsize=64)
+def _has_draws_parameter(function: Callable[..., object]) -> bool:
+    return "draws" in inspect.signature(function).parameters
+
+
+def step_of(drawn: Drawn, step: int) -> Drawn:
+    draws, weight_noise = drawn
+    return None if draws is None else draws[step], None if weight_noise is None else weight_noise[step]
+
+
 class Inference:
     """The acting half of a policy. It is given the policy at each call, so that copies of that stay apart."""
 
@@ -45,6 +62,9 @@ class Inference:
 
     def __init__(self, cfg: Config, is_in_bfloat16: bool) -> None:
         self._is_in_bfloat16 = is_in_bfloat16
+        # What was prepared for a native rollout that has to be stepped after all. The same collection uses it up.
+        self.acted_ahead: Columns | None = None
+        self.drawn_ahead = deque[Drawn]()
         per_agent = cfg.env.num_envs, cfg.policy.collect.get("n_sample")
         self._usual_rows = {rows * agents for rows in per_agent if rows for agents in range(1, _MOST_AGENTS + 1)}
 
@@ -102,31 +122,45 @@ class Inference:
         greedy: bool = False,
         **kwargs: Any,
     ) -> Columns:
-        explores, draws = method == "collect" and not greedy, None
-        if self._noise_size is None:
-            self._noise_size = noise_size(policy.model)
-        if self._noise_size and explores:
-            draws = policy.act_rng.standard_normal(self._noise_size, np.float32)
-        outputs = self._run(policy, "actor_outputs", obs, state, draws)
-        next_state = outputs.pop() if policy.has_memory else None
-        if not explores:
+        if method == "greedy" or greedy:
+            outputs = self._run(policy, "actor_outputs", obs, state, None)
+            after = {"next_state": outputs.pop()} if policy.has_memory else {}
             chosen = self.best_action(policy, outputs, mask)
-        elif hasattr(explore := policy.explore, "takes_arrays"):
-            chosen = explore(outputs, mask, **kwargs)
+            columns = (recorded(policy, chosen, outputs, mask) if method == "collect" else {"action": chosen}) | after
+        elif self.acted_ahead is not None:
+            columns, self.acted_ahead = self.acted_ahead, None
+            return columns
         else:
-            chosen = self._step(policy, "explore", len(outputs[0]))(outputs, mask, kwargs)
-        columns = chosen if type(chosen) is dict else {"action": chosen}
-        if policy.records_distribution and method == "collect":
-            distribution = policy.distribution
-            if distribution.dimensions:
-                columns["unclipped_action"] = columns["action"]
-            shaped = outputs if mask is None else distribution.shaped(outputs, mask)
-            columns.update(zip(distribution.output_names, shaped, strict=True))
+            columns = self._explored(policy, obs, mask, state, kwargs)
         if (to_env := policy.connectors.model_to_env).active_stages:
             columns["action"] = to_env.array("action", columns["action"])
-        if next_state is not None:
-            columns["next_state"] = next_state
         return columns
+
+    def draw(self, policy: Hooks, steps: int, rows: int) -> Drawn:
+        """Draw the random numbers of this many steps, each with a leading axis of steps."""
+        if self._noise_size is None:
+            self._noise_size = noise_size(policy.model)
+        size = self._noise_size
+        weight_noise = policy.act_rng.standard_normal((steps, size), np.float32) if size else None
+        return policy.exploration_draws(steps, rows) if takes_draws(policy.explore) else None, weight_noise
+
+    def _explored(self, policy: Hooks, obs: Tree, mask: np.ndarray | None, state: Tree, kwargs: dict[str, Any]) -> Columns:
+        if (to_model := policy.connectors.env_to_model).active_stages:
+            obs = to_model.array("obs", obs)
+        rows = row_count(obs) if type(obs) is dict else len(obs)
+        draws, weight_noise = self.drawn_ahead.popleft() if self.drawn_ahead else step_of(self.draw(policy, 1, rows), 0)
+        state = (policy.initial_state(rows) if state is None else state) if policy.has_memory else None
+        if draws is not None and policy.fast_path and self.compiled_outputs is None:
+            columns: Columns = self._step(policy, "act", rows)(obs, draws, weight_noise, state, mask, kwargs)
+            return columns
+        outputs = self._step(policy, "actor_outputs", rows)(obs, state, weight_noise)
+        after = {"next_state": outputs.pop()} if policy.has_memory else {}
+        kwargs = kwargs if draws is None else kwargs | {"draws": draws}
+        if hasattr(explore := policy.explore, "takes_arrays"):
+            chosen = explore(outputs, mask, **kwargs)
+        else:
+            chosen = self._step(policy, "explore", rows)(outputs, mask, kwargs)
+        return recorded(policy, chosen, outputs, mask) | after
 
     def _run(self, policy: Hooks, name: str, obs: Tree, state: Tree, *others: object) -> Any:
         """Run one of the `STEPS` that take the env's observations and the RNN state."""

@@ -21,7 +21,7 @@ UPDATE_METHODS = frozenset(
 )
 # Overriding these leaves the greedy action and the value as they are.
 LEARNING_METHODS = UPDATE_METHODS | {
-    *("collect", "explore", "reset", "set_step", "state_dict", "load_state_dict", "check_model", "learn"),
+    *("collect", "explore", "exploration_draws", "reset", "set_step", "state_dict", "load_state_dict", "check_model", "learn"),
     *("training_rows", "build_learner", "continues_epochs", "importance_ratio", "estimated", "reported"),
 }
 # Private methods that subclasses were known to override, and the public hooks that have taken their place.

@@ -36,6 +36,8 @@ class CompiledBatch(BatchedEnv):
         address: That of the native function, which takes the address of `table`.
     """
 
+    is_compiled = True
+
     def __init__(
         self,
         make: Callable[[], AnyEnv] | Sequence[Callable[[], AnyEnv]],
