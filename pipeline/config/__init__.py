@@ -7,6 +7,7 @@ from pipeline.config.schema.multi_agent import TeamSettings
 from pipeline.config.schema.off_policy import EpsGreedySettings, OffPolicySettings, ScheduledFraction
 from pipeline.config.schema.offline import OfflineSettings
 from pipeline.config.schema.on_policy import OnPolicySettings
+from pipeline.config.sizes import require_memory
 
 __all__ = [
     "ActorModel",
@@ -28,4 +29,5 @@ __all__ = [
     "TeamSettings",
     "Weight",
     "load_config",
+    "require_memory",
 ]

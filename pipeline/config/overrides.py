@@ -1,45 +1,41 @@
 """`dotted.key=value` overrides."""
 
-import ast
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 from pipeline.config.schema.common import EnvSettings
 from pipeline.config.schema.env_managers import ENV_MANAGERS
 from pipeline.config.schema.replay import REPLAY_PARTS
-from pipeline.kernel.errors import ConfigError
+from pipeline.config.sizes import MOST_LEVELS, check_nesting, too_deep
+from pipeline.config.typed_values import parse_value
+from pipeline.kernel.errors import ConfigError, log
 
 Overrides = Iterable[str] | Mapping[str, Any]
 
-_WORDS = {"true": True, "false": False, "none": None, "null": None, "inf": float("inf")}
 _TEXT_KEYS = ("run_dir", "env.id", "replay.load", "replay.storage.path")  # run_dir=1e3 names a folder.
-
-
-class _BareWords(ast.NodeTransformer):
-    def visit_Name(self, node: ast.Name) -> ast.Constant:
-        return ast.Constant(_WORDS.get(node.id.lower(), node.id))
-
-    def visit_Call(self, node: ast.Call) -> ast.AST:
-        """Read `dict(key=value)`, as a config file writes it."""
-        if not (isinstance(node.func, ast.Name) and node.func.id == "dict") or node.args:
-            return self.generic_visit(node)
-        keys: list[ast.expr | None] = [ast.Constant(each.arg) if each.arg else None for each in node.keywords]
-        return ast.Dict(keys, [self.visit(each.value) for each in node.keywords])
-
-
-def parse_value(text: str) -> object:
-    """Parse a Python or JSON literal, in which strings need no quotes. Any other text is returned as a string."""
-    try:
-        return ast.literal_eval(_BareWords().visit(ast.parse(text.strip(), mode="eval")))
-    except (SyntaxError, ValueError, TypeError):
-        return text
+# These are never numbers or lists either, but they may be quoted, or `none`.
+_OPTIONAL_TEXT_KEYS = re.compile(
+    r"dataset|init_from|policy\.action_mask|replay\.members\.\d+\.(load|storage\.path)"
+    r"|log\.wandb\.(project|entity|name|group|job_type|id|notes|dir)"
+)
+_FREE_FORM_KEYS = re.compile(r"^(custom|log\.wandb|cluster\.slurm)\b|kwargs\b")
 
 
 def keys_and_values(overrides: Overrides) -> Iterable[tuple[str, object]]:
     """Return the dotted key and the value of each override, in order."""
     if isinstance(overrides, Mapping):
-        return overrides.items()
-    return map(_split, [overrides] if isinstance(overrides, str) else overrides)
+        pairs = list(overrides.items())
+    else:
+        pairs = list(map(_split, [overrides] if isinstance(overrides, str) else overrides))
+    for key, _ in pairs:
+        if key.count(".") >= MOST_LEVELS:
+            raise too_deep(tuple(key.split(".")))
+    check_nesting(dict(pairs))
+    if not isinstance(overrides, Mapping):
+        _warn_of_superseded(pairs)
+    return pairs
 
 
 def apply_overrides(config: dict[str, Any], overrides: Overrides) -> None:
@@ -95,4 +91,27 @@ def _split(override: str) -> tuple[str, object]:
         raise ConfigError(
             f"{override!r} is not an override. Write dotted.key=value with no spaces, as in policy.learn.lr=3e-4."
         )
-    return key, text if key in _TEXT_KEYS else parse_value(text)
+    if key in _TEXT_KEYS:
+        return key, None if key == "env.id" and text.lower() in ("none", "null") else text
+    if len(text) - len(text.lstrip("[({")) > MOST_LEVELS:
+        raise too_deep((key,))
+    value, surprises = parse_value(text, is_free_form=bool(_FREE_FORM_KEYS.search(key)))
+    if _OPTIONAL_TEXT_KEYS.fullmatch(key) and not isinstance(value, str | None):
+        return key, text
+    for surprise in surprises:
+        _warn_once(f"{override}: {surprise}.")
+    return key, value
+
+
+def _warn_of_superseded(pairs: Sequence[tuple[str, object]]) -> None:
+    given: dict[str, object] = {}
+    for key, value in pairs:
+        for earlier in [each for each in given if f"{each}.".startswith(f"{key}.")]:
+            if (before := given.pop(earlier)) != value:
+                _warn_once(f"{earlier}={before!r} has no effect, because {key}={value!r} comes after it.")
+        given[key] = value
+
+
+@cache  # A command reads its overrides several times.
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)

@@ -16,6 +16,7 @@ from pipeline.config.schema.env_managers import ENV_MANAGERS
 from pipeline.config.schema.fields import ScheduleSettings, Section, named
 from pipeline.config.schema.registry import HERE, STORED
 from pipeline.config.schema.replay import PartSettings
+from pipeline.config.sizes import check_limits, check_nesting
 from pipeline.kernel.errors import ConfigError
 
 # What other libraries call our keys.
@@ -51,6 +52,7 @@ def nearest(word: str, choices: Iterable[str]) -> str:
 
 def validate(raw: Mapping[str, Any], schema: type[ConfigSchema] | None = None) -> dict[str, Any]:
     """Check a config, by default against its algorithm's schema. Fill in every default, and each schedule's steps."""
+    check_nesting(raw)
     raw = {"env": {}, **raw}
     schema = schema or schema_for(raw)
     algorithm = named(raw["policy"]["type"])
@@ -61,7 +63,9 @@ def validate(raw: Mapping[str, Any], schema: type[ConfigSchema] | None = None) -
     except ValidationError as error:
         problems = (_explain(problem, str(algorithm), schema) for problem in error.errors())
         raise ConfigError("\n".join(dict.fromkeys(problems))) from None
-    return dict(_dump(config, config.max_env_step))
+    complete = dict(_dump(config, config.max_env_step))
+    check_limits(complete)
+    return complete
 
 
 def with_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:

@@ -45,9 +45,13 @@ def _not_an_instance(env: object) -> object:
     return env
 
 
+EnvId = Annotated[NameOrObject, BeforeValidator(_not_an_instance)]
+
+
 class EnvSettings(Section):
-    id: Annotated[NameOrObject, BeforeValidator(_not_an_instance)]
-    """as for `gymnasium.make`, such as `"my_module:MyEnv-v0"`; or [a class or a factory](envs.md#naming-an-env)"""
+    id: EnvId
+    """as for `gymnasium.make`, such as `"my_module:MyEnv-v0"`; or [a class or a factory](envs.md#naming-an-env).
+    Offline learning [needs none](offline.md#without-an-env)"""
     kwargs: Kwargs = {}
     """JSON values for all envs"""
     per_env_kwargs: list[Kwargs] = []

@@ -1,6 +1,10 @@
 """The config keys that all algorithms have which learn from a dataset."""
 
-from pipeline.config.schema.common import CollectSettings, ConfigSchema, Family, PolicySettings
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from pipeline.config.schema.common import CollectSettings, ConfigSchema, EnvId, EnvSettings, Family, PolicySettings
 from pipeline.config.schema.fields import ImportPath, PathOrFunction, Size
 from pipeline.config.schema.learning import LearnSettings, ModelSettings
 
@@ -21,9 +25,20 @@ class OfflineSettings(PolicySettings):
         pass
 
 
+class OfflineEnvSettings(EnvSettings):
+    id: EnvId | None = None  # type: ignore[assignment]
+
+
 class OfflineConfig(ConfigSchema):
     family = Family.OFFLINE
 
     recipe: ImportPath = "middleware.recipes:offline"
+    env: OfflineEnvSettings = Field(default_factory=OfflineEnvSettings)
     dataset: PathOrFunction | None = None
     """[what to learn from](offline.md), in place of replay and collection; each update counts as an env step"""
+
+    @model_validator(mode="after")
+    def _evaluation_needs_an_env(self) -> Self:
+        if self.env.id is None:
+            self.eval.every = 0
+        return self
