@@ -1,14 +1,19 @@
 """Minari datasets that are on this machine."""
 
 import importlib.util
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from pipeline.config.sizes import shortage, step_bytes
 from pipeline.data import trees
+from pipeline.data.spaces import Space
 from pipeline.data.trees import Columns, Tree
+from pipeline.datasets.columns import listed
 from pipeline.kernel.errors import UsageError
+from pipeline.system.memory import available_memory
 
 
 def open_minari(source: str) -> Any:
@@ -26,12 +31,23 @@ def open_minari(source: str) -> Any:
         ) from None
 
 
-def read_minari(dataset: Any) -> Columns:
-    """Read all episodes into columns with D4RL's names."""
-    episodes = [_episode(episode) for episode in dataset.iterate_episodes() if len(episode.rewards)]
+def read_minari(dataset: Any, warn: Callable[[str], None]) -> tuple[Columns, Space | None, Space | None]:
+    """Read all episodes into columns with D4RL's names, and return those with the spaces that the dataset states."""
+    spaces = getattr(dataset, "observation_space", None), getattr(dataset, "action_space", None)
+    if spaces[0] is not None and spaces[1] is not None:
+        size = 2 * getattr(dataset, "total_steps", 0) * step_bytes(spaces[0], spaces[1])  # Apart, and then joined.
+        if size > (free := available_memory()):
+            raise UsageError(f"{shortage('its episodes', size, free)} Pass a part of it, from `filter_episodes`.")
+    episodes, infos = [], set()
+    for episode in dataset.iterate_episodes():
+        if len(episode.rewards):
+            episodes.append(_episode(episode))
+            infos.update(episode.infos or {})
     if not episodes:
         raise UsageError("it has no steps.")
-    return dict(trees.joined(episodes))
+    if unused := sorted(infos - {"action_mask"}):
+        warn(f"these columns are not used: {listed(f'infos/{name}' for name in unused)}.")
+    return dict(trees.joined(episodes)), *spaces
 
 
 def _episode(episode: Any) -> Columns:

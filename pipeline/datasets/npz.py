@@ -2,14 +2,18 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.lib.npyio import NpzFile
 
 from pipeline.data.batch import Batch, to_arrays
 from pipeline.data.segments import segment_ends
-from pipeline.data.trees import Columns, Tree
+from pipeline.data.trees import Tree
+from pipeline.datasets.columns import StoredColumn
 from pipeline.kernel.errors import UsageError
 
 FORMAT_VERSION, _VERSION_KEY = 1, "rlpipe_format"
@@ -25,27 +29,22 @@ FILE_NAMES = {
 }
 
 
-def read_npz(path: Path) -> Columns:
-    """Read the columns that `FILE_NAMES` lists, under their names in the file."""
-    columns: Columns = {}
+@contextmanager
+def open_npz(path: Path) -> Iterator[dict[str, StoredColumn]]:
+    with path.open("rb") as file, NpzFile(file) as archive:
+        if _VERSION_KEY in archive and (version := archive[_VERSION_KEY]) > FORMAT_VERSION:
+            raise UsageError(f"it has format version {version}, which takes a newer rlpipe.")
+        sizes = {each.filename.removesuffix(".npy"): each.file_size for each in archive.zip.infolist()}
+        yield {key: StoredColumn(sizes[key], partial(_array, archive, key)) for key in archive if key != _VERSION_KEY}
+
+
+def _array(archive: NpzFile, key: str) -> np.ndarray:
     try:
-        archive = np.load(path)
-        keys = list(archive.files)
-    except Exception as error:
-        raise UsageError(f"it can't be read as a .npz file: {error}") from error
-    with archive:
-        if _VERSION_KEY in keys and archive[_VERSION_KEY] > FORMAT_VERSION:
-            raise UsageError(f"it has format version {archive[_VERSION_KEY]}, which takes a newer rlpipe.")
-        for key in (key for key in keys if key.partition("/")[0] in FILE_NAMES.values()):
-            *parents, name = key.split("/")
-            holder = columns
-            for parent in parents:
-                holder = holder.setdefault(parent, {})
-            try:
-                holder[name] = archive[key]
-            except ValueError:
-                raise UsageError(f"the column {key!r} is ragged, or holds objects. Give its rows one shape.") from None
-    return columns
+        return np.asarray(archive[key])
+    except ValueError as error:
+        if "allow_pickle" not in str(error):
+            raise
+        raise UsageError(f"the column {key!r} is ragged, or holds objects. Give its rows one shape.") from None
 
 
 def save_dataset(path: str | os.PathLike[str], batch: Batch, trajectory_end_idx: Sequence[int] | None = None) -> None:
@@ -55,15 +54,15 @@ def save_dataset(path: str | os.PathLike[str], batch: Batch, trajectory_end_idx:
     flat = dict(pair for name, key in FILE_NAMES.items() if name in columns for pair in _keyed(columns[name], key))
     flat[_VERSION_KEY] = np.array(FORMAT_VERSION)
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
+    unfinished = path.with_name(f".{path.name}.partial")
     try:
-        with partial.open("wb") as file:
+        with unfinished.open("wb") as file:
             np.savez_compressed(file, **flat)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        unfinished.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        unfinished.unlink(missing_ok=True)
 
 
 def checked_path(path: str | os.PathLike[str]) -> Path:
