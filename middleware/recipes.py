@@ -28,8 +28,10 @@ from middleware import (
 from middleware.monitor.evaluation_envs import evaluation_envs
 from pipeline import ConfigError, current_task
 from pipeline.config.validated import Config, is_eps_greedy
+from pipeline.datasets import load_dataset_with_spaces
 from pipeline.envs import make_env_manager
 from pipeline.kernel.chain import Step
+from pipeline.kernel.errors import log
 from pipeline.policies import make_policy
 from pipeline.policies.adapter import adapt
 from pipeline.replay import ReplayBuffer
@@ -76,14 +78,27 @@ def off_policy(cfg: Config) -> None:
 
 
 def offline(cfg: Config) -> None:
-    """Train on batches of `cfg.dataset`. The env gives only the spaces and the evaluations."""
+    """Train on batches of `cfg.dataset`. An env, if there is one, gives only the spaces and the evaluations."""
     if cfg.get("dataset") is None:
-        raise ConfigError(f"dataset: {cfg.policy.type} learns offline. Set it to a .npz file or a Minari id.")
-    task, env = current_task(), make_env_manager(cfg)
-    policy = make_policy(cfg, env.observation_space, env.action_space)
+        raise ConfigError(f"dataset: {cfg.policy.type} learns offline. Set it to a file of steps, or a Minari id.")
+    task = current_task()
+    if cfg.env.id is None:
+        rows, observation_space, action_space = load_dataset_with_spaces(cfg.dataset)
+        log.warning(
+            "There is no env.id, so evaluation is off, and the spaces are the dataset's: observations %s, actions %s.",
+            observation_space,
+            action_space,
+        )
+    else:
+        env = make_env_manager(cfg)
+        rows, observation_space, action_space = None, env.observation_space, env.action_space
+    policy = make_policy(cfg, observation_space, action_space)
     if (connectors := adapt(policy).connectors) is not None and (stages := connectors.at_collection):
         raise ConfigError(f"policy.connectors.env_to_model: {stages[-1].name} works on collected steps, not offline.")
-    task.use(offline_data_fetcher(cfg, cfg.dataset, env.observation_space, env.action_space))
+    if rows is None:
+        task.use(offline_data_fetcher(cfg, cfg.dataset, observation_space, action_space))
+    else:
+        task.use(offline_data_fetcher(cfg, rows, source=cfg.dataset))
     task.use(trainer(cfg, policy))
     bookkeeping(cfg, policy)
 

@@ -1,7 +1,7 @@
 """Learning from a dataset, and making one."""
 
 import os
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 import torch
@@ -9,25 +9,40 @@ import torch
 from middleware.monitor.observer import Observer
 from middleware.transform.collected import collected
 from pipeline import Batch, ConfigError, OfflineRLContext, OnlineRLContext, Role, UsageError, current_task, declare
+from pipeline.config.sizes import require_memory
 from pipeline.config.validated import Config
 from pipeline.data import trees
 from pipeline.data.batch import column_names, to_arrays, with_same_columns
 from pipeline.data.spaces import Space
 from pipeline.datasets import load_dataset, save_dataset
+from pipeline.datasets.fingerprint import Fingerprint, check_unchanged, fingerprint_of
 from pipeline.datasets.npz import FILE_NAMES, checked_path
 from pipeline.kernel.declarations import Middleware
 from pipeline.system.seeding import make_rng
+
+
+class _FetcherState(TypedDict):
+    rows: int
+    taken: int
+    fingerprint: NotRequired[Fingerprint]  # The first release's checkpoints lack it.
 
 
 @declare(role=Role.LEARNER, writes=["train_data", "train_epoch", "trained_env_step", "env_step"])
 class offline_data_fetcher(Middleware):
     """Writes the next batch of a dataset that is shuffled anew for each epoch. It takes what `load_dataset` takes.
 
-    No env is stepped, so each batch counts as one `env_step`, which budgets, schedules and intervals follow.
+    No env is stepped, so each batch counts as one `env_step`, which budgets, schedules and intervals follow. For rows
+    that are loaded already, `source` says where they came from, so that a resume can refuse a file that has changed.
     """
 
     def __init__(
-        self, cfg: Config, dataset: Any, observation_space: Space | None = None, action_space: Space | None = None
+        self,
+        cfg: Config,
+        dataset: object,
+        observation_space: Space | None = None,
+        action_space: Space | None = None,
+        *,
+        source: str | os.PathLike[str] | None = None,
     ) -> None:
         if not current_task().has_role(Role.LEARNER):
             return
@@ -37,6 +52,9 @@ class offline_data_fetcher(Middleware):
         self._batch_size = cfg.policy.learn.batch_size
         if self._rows == 0:
             raise UsageError("The dataset has no rows.")
+        size = self._batch_size * sum(leaf[:1].nbytes for _, leaf in trees.leaves(self._columns))
+        require_memory("policy.learn.batch_size", f"a batch of {self._batch_size:,} rows", size)
+        self._fingerprint = fingerprint_of(source or dataset, self._columns)
         self._taken = 0
         self._order: tuple[int, Any] = -1, None
 
@@ -51,12 +69,14 @@ class offline_data_fetcher(Middleware):
         ctx.train_epoch, ctx.trained_env_step = self._taken // self._rows, self._taken
         ctx.env_step += 1
 
-    def state_dict(self) -> dict[str, int]:
-        return {"rows": self._rows, "taken": self._taken}
+    def state_dict(self) -> _FetcherState:
+        return {"rows": self._rows, "taken": self._taken, "fingerprint": self._fingerprint}
 
-    def load_state_dict(self, state: dict[str, int]) -> None:
+    def load_state_dict(self, state: _FetcherState) -> None:
         if state["rows"] != self._rows:
             raise ConfigError(f"dataset: it has {self._rows:,} rows now, but the run was made with {state['rows']:,}.")
+        if "fingerprint" in state:
+            check_unchanged("dataset", state["fingerprint"], self._fingerprint)
         self._taken = state["taken"]
 
     def _order_of(self, epoch: int) -> np.ndarray:

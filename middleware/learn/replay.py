@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from middleware.learn.demonstrations import DemonstrationRecord
 from middleware.transform.next_obs import with_next_obs
 from pipeline import Batch, ConfigError, OnlineRLContext, Role, UsageError, declare
 from pipeline.cluster.replay_handle import ReplayHandle
@@ -22,10 +23,11 @@ class _BufferUser(Middleware):
     """A step that works on a replay buffer. With `cluster.replay=direct`, the exchange gives it a shared one."""
 
     buffer: ReplayHandle
+    _held_beside_buffer: Sequence[object] = ()
 
     def use_buffer(self, buffer: ReplayHandle) -> None:
         """Work on this buffer from now on, and have checkpoints save it."""
-        self.buffer, self.holds = buffer, [buffer]
+        self.buffer, self.holds = buffer, [buffer, *self._held_beside_buffer]
 
 
 class data_pusher(_BufferUser):
@@ -77,6 +79,9 @@ class offpolicy_data_fetcher(_BufferUser):
     """
 
     def __init__(self, cfg: Config, buffer: Replay) -> None:
+        if datasets := getattr(buffer, "loaded_datasets", None):
+            holds_rows = cfg.get("checkpoint", {}).get("replay", True)
+            self._held_beside_buffer = [DemonstrationRecord(datasets, checkpoints_hold_rows=holds_rows)]
         self.use_buffer(buffer)
         self._warning_interval = Every(10_000)
         self._batch_size = cfg.policy.learn.batch_size

@@ -10,6 +10,8 @@ from pipeline.kernel.chain import Step, direct, run_through, spliced
 from pipeline.kernel.context import LearningContext
 from pipeline.kernel.declarations import Middleware
 from pipeline.policies.adapter import adapt, require_methods
+from pipeline.policies.common.memory_needs import check_update_fits
+from pipeline.policies.configured import ConfiguredPolicy
 from pipeline.replay.base import Replay
 from pipeline.system.profiling import counts_as
 
@@ -24,6 +26,9 @@ from pipeline.system.profiling import counts_as
 class _Trainer(Middleware):
     def __init__(self, policy: object) -> None:
         require_methods(policy, "learn")
+        if isinstance(policy, ConfiguredPolicy) and current_task().has_role(Role.LEARNER):
+            for each in getattr(policy, "members", {"": policy}).values():
+                check_update_fits(policy.cfg, each.model, each.observation_space)
         self.policy, self._policy = policy, adapt(policy)
         self._connectors = self._policy.connectors
         self.holds = self._policy.checkpointed_objects()

@@ -15,6 +15,7 @@ from pipeline.data.segments import segment_ends
 from pipeline.data.trees import Tree
 from pipeline.datasets.columns import StoredColumn
 from pipeline.kernel.errors import UsageError
+from pipeline.system.portability import replace_path, sync_file
 
 FORMAT_VERSION, _VERSION_KEY = 1, "rlpipe_format"
 FILE_NAMES = {
@@ -59,8 +60,8 @@ def save_dataset(path: str | os.PathLike[str], batch: Batch, trajectory_end_idx:
         with unfinished.open("wb") as file:
             np.savez_compressed(file, **flat)
             file.flush()
-            os.fsync(file.fileno())
-        unfinished.replace(path)
+            sync_file(file.fileno())
+        replace_path(unfinished, path)
     finally:
         unfinished.unlink(missing_ok=True)
 

@@ -17,6 +17,7 @@ _LABELS = ("episode", "env", "env_data_id")
 
 def as_collected(given: Columns, warn: Warn) -> Columns:
     """Turn the columns that `read_columns` gives into whole episodes, one after another."""
+    given = _without_namesakes(given, warn)
     _check_present(given)
     given = {name: _cleaned(name, column, warn) for name, column in given.items()}
     _check_rows(given)
@@ -45,6 +46,20 @@ def as_collected(given: Columns, warn: Warn) -> Columns:
     if not kept.any():
         raise UsageError("it has no step whose next observation is known. Add the column 'next_observations'.")
     return columns if kept.all() else dict(trees.take(columns, np.flatnonzero(kept)))
+
+
+def _without_namesakes(given: Columns, warn: Warn) -> Columns:
+    """Leave out what only has the name of a column that marks episodes, such as a count of `episodes`."""
+
+    def is_namesake(name: str, column: Tree) -> bool:
+        if type(column) is dict or column.size != np.size(given.get("rewards", column)):
+            return True
+        return name == "step" and is_text(column)
+
+    unused = [name for name in (*_LABELS, "step", "episode_starts") if name in given and is_namesake(name, given[name])]
+    if unused:
+        warn(f"what it has for {listed(unused)} is not one number for each row, so it is not used.")
+    return {name: column for name, column in given.items() if name not in unused}
 
 
 def _check_present(given: Columns) -> None:

@@ -24,7 +24,7 @@ def grouped(logged: Sequence[LoggedRun]) -> dict[str, dict[str, list[LoggedRun]]
     panels: dict[str, list[tuple[Settings, list[LoggedRun]]]] = defaultdict(list)
     for run in logged:
         settings = _settings(run)
-        groups = panels[str(settings.pop("env.id", "unnamed env"))]
+        groups = panels[str(settings.pop("env.id", None) or settings.get("dataset") or "unnamed env")]
         if (runs := next((runs for other, runs in groups if other == settings), None)) is None:
             groups.append((settings, runs := []))
         _add(run, runs)
@@ -40,7 +40,7 @@ def _add(run: LoggedRun, runs: list[LoggedRun]) -> None:
     """Add a run to its group. Of two with the same seed only the longer stays, as a repeat is no further evidence."""
     for at, other in enumerate(runs):
         if "seed" in run.config and run.config["seed"] == other.config.get("seed"):
-            shorter, runs[at] = sorted([run, other], key=lambda each: len(each.lines))
+            shorter, runs[at] = sorted([run, other], key=lambda each: each.line_count)
             log.warning("%s repeats %s, with the same seed, so it is left out.", shorter.path, runs[at].path)
             return
     runs.append(run)

@@ -1,11 +1,11 @@
 """Finds runs, and reads what they have logged so far."""
 
 import json
-import math
 import os
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,29 +13,39 @@ import numpy as np
 
 from pipeline.config.validation import with_defaults
 from pipeline.kernel.errors import UsageError, log
+from pipeline.plots.series import BoundedSeries
 from pipeline.runs.json_files import read_json
 from pipeline.system.trust import stored_names
+
+_LONGEST_LINE, _MOST_NAMES = 1 << 23, 10_000
 
 
 @dataclass
 class LoggedRun:
-    """A run directory with its config, and the lines of its `metrics.jsonl`."""
+    """A run directory with its config, and the series of some metrics in its `metrics.jsonl`."""
 
     path: Path
     config: dict[str, Any]
-    lines: list[dict[str, Any]]
+    kept: dict[str, BoundedSeries]
+    line_count: int = 0
+    names: set[str] = field(default_factory=set)  # Of the metrics that have a finite value, kept or not.
 
-    def names(self) -> set[str]:
-        return {name for line in self.lines for name, value in line.items() if _is_number(value)}
+    def add(self, line: dict[str, Any]) -> None:
+        self.line_count += 1
+        if len(self.names) < _MOST_NAMES:
+            self.names.update(name for name in line.keys() - self.names if _is_number(line[name]))
+        for metric, series in self.kept.items():
+            if _is_number(value := line.get(metric)):
+                self.names.add(metric)
+                series.add(line["env_step"], value)
 
     def series(self, metric: str) -> np.ndarray:
-        """Return the metric's finite values as [points, 2]: each env step, in order, and the value there."""
-        values = {line["env_step"]: line[metric] for line in self.lines if _is_number(line.get(metric))}
-        return np.array(sorted(values.items()), float).reshape(-1, 2)
+        """Return a kept metric's finite values as [points, 2]: each env step, in order, and the value there."""
+        return self.kept[metric].points()
 
 
-def read_runs(folders: Iterable[str | os.PathLike[str]]) -> list[LoggedRun]:
-    """Read these run directories, and those at any depth in these folders, each once."""
+def read_runs(folders: Iterable[str | os.PathLike[str]], metrics: Collection[str] = ()) -> list[LoggedRun]:
+    """Read these run directories, and those at any depth in these folders, each once. Keep the series of `metrics`."""
     found: dict[Path, Path] = {}
     for folder in (Path(each).expanduser() for each in folders):
         runs = list(_runs_in(folder)) or ([folder] if os.path.isfile(folder / "config.json") else [])
@@ -43,7 +53,11 @@ def read_runs(folders: Iterable[str | os.PathLike[str]]) -> list[LoggedRun]:
             problem = "is not a run directory, and holds none" if os.path.exists(folder) else "does not exist"
             raise UsageError(f"{folder} {problem}. Pass the folder that a run wrote, with its config.json.")
         found |= {run.resolve(): run for run in runs}
-    return [LoggedRun(path, _config(path), _lines(path / "metrics.jsonl")) for path in found.values()]
+    logged = [LoggedRun(path, _config(path), {each: BoundedSeries() for each in metrics}) for path in found.values()]
+    for run in logged:
+        for line in _lines(run.path / "metrics.jsonl"):
+            run.add(line)
+    return logged
 
 
 def _runs_in(folder: Path) -> Iterator[Path]:
@@ -64,25 +78,24 @@ def _config(run: Path) -> dict[str, Any]:
     return stored
 
 
-def _lines(path: Path) -> list[dict[str, Any]]:
+def _lines(path: Path) -> Iterator[dict[str, Any]]:
+    damaged = 0
     try:
-        texts = path.read_bytes().split(b"\n") if path.exists() else []
+        with suppress(FileNotFoundError), path.open("rb") as file:
+            while text := file.readline(_LONGEST_LINE):
+                try:
+                    line = json.loads(text)
+                except (ValueError, RecursionError):
+                    line = None
+                if isinstance(line, dict) and _is_number(line.get("env_step")):
+                    yield line
+                elif text.strip() and text.endswith(b"\n"):  # The last may be in the middle of being written.
+                    damaged += 1
     except OSError as error:
         raise UsageError(f"Can't read {path}: {error.strerror}. Leave that run out.") from error
-    lines, damaged = [], 0
-    for number, text in enumerate(texts, 1):
-        try:
-            line = json.loads(text)
-        except ValueError:
-            line = None
-        if isinstance(line, dict) and _is_number(line.get("env_step")):
-            lines.append(line)
-        elif text.strip() and number < len(texts):  # The last may be in the middle of being written.
-            damaged += 1
     if damaged:
         log.warning("%s: left out %d damaged lines.", path, damaged)
-    return lines
 
 
 def _is_number(value: object) -> bool:
-    return isinstance(value, int | float) and math.isfinite(value)
+    return isinstance(value, int | float) and abs(value) <= sys.float_info.max

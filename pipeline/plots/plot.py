@@ -33,17 +33,17 @@ def plot_runs(folders: Iterable[str | os.PathLike[str]], file: str, metric: str 
     if Path(file).suffix.lower() not in FORMATS:
         raise UsageError(f"{file}: the ending picks the format. Use one of {', '.join(FORMATS)}.")
     matplotlib = import_extra("matplotlib", "viz", "Plotting")
-    logged = read_runs(folders)
+    logged = read_runs(folders, ("episode_return", "eval_value") if metric is None else (metric,))
     metric = _chosen(metric, logged)
     for run in logged:
-        if metric not in run.names():
+        if metric not in run.names:
             log.warning("%s has logged no %s, so it is left out.", run.path, metric)
     panels = {
         env: {
             f"{label} ({len(runs)} run{'s' * (len(runs) > 1)})": curve_of([run.series(metric) for run in runs])
             for label, runs in groups.items()
         }
-        for env, groups in grouped([each for each in logged if metric in each.names()]).items()
+        for env, groups in grouped([each for each in logged if metric in each.names]).items()
     }
     with replacing(file) as partial, matplotlib.rc_context(_STYLE), writing(file):
         _figure(panels, metric).savefig(partial, dpi=150, bbox_inches="tight")
@@ -51,7 +51,7 @@ def plot_runs(folders: Iterable[str | os.PathLike[str]], file: str, metric: str 
 
 
 def _chosen(metric: str | None, logged: Sequence[LoggedRun]) -> str:
-    names = sorted({name for run in logged for name in run.names()} - {"env_step"})
+    names = sorted({name for run in logged for name in run.names} - {"env_step"})
     if not names:
         raise UsageError("These runs have logged nothing yet. online_logger writes a line every log.every env steps.")
     if metric is None:  # Offline runs play no episodes but those of evaluation.

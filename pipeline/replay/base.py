@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from pipeline.data import trees
 from pipeline.data.batch import Batch
 from pipeline.data.trees import Columns
+from pipeline.datasets.fingerprint import Fingerprint
 from pipeline.kernel.declarations import declare
 from pipeline.kernel.errors import UsageError
 from pipeline.replay import saving
@@ -24,6 +25,7 @@ from pipeline.replay.units import Unit
 class Replay(ABC):
     capacity: int
     batch_size: int | None
+    loaded_datasets: Mapping[str, Fingerprint] = {}  # Those that `from_config` has read, by their config keys.
 
     @property
     def is_shared(self) -> bool:

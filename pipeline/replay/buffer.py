@@ -377,6 +377,7 @@ def _from_spec(buffer_class: type[B], spec: BufferSpec) -> B:
     else:  # A subclass need take no more than a size and a seed.
         buffer = buffer_class(spec.size or spec.settings.size, seed=spec.options["seed"])
         ReplayBuffer.__init__(buffer, spec.size, **spec.options)
+    _require_room(buffer, spec)
     # A reopened file already holds the loaded rows, and whatever was written since.
     if spec.settings.load is not None and (spec.size is None or len(buffer) == 0):
         if spec.dataset is None:
@@ -389,6 +390,19 @@ def _from_spec(buffer_class: type[B], spec: BufferSpec) -> B:
             "tensors storage, or a memmap storage whose path holds rows."
         )
     return buffer
+
+
+def _require_room(buffer: ReplayBuffer, spec: BufferSpec) -> None:
+    """Refuse now a size that the first write would refuse, after the envs have started and the warm-up has run."""
+    storage = spec.settings.storage
+    is_allocated_whole = storage["type"] in ("array", "memmap") or storage.get("device") == "cpu"
+    is_first_write_ahead = not buffer.storage.example and current_invocation().replay.owns_content
+    if is_allocated_whole and is_first_write_ahead and not spec.settings.transforms:  # One may shrink what is stored.
+        try:
+            buffer._ring.arena.require(buffer.capacity * spec.row_bytes)
+        except UsageError:
+            buffer.close()
+            raise
 
 
 def _load_dataset(buffer: ReplayBuffer, dataset: Batch) -> None:

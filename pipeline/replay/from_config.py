@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, TypeVar
 
 from pipeline.config.loading import as_config, rechecked
@@ -10,14 +9,17 @@ from pipeline.config.schema.common import Family
 from pipeline.config.schema.fields import Named
 from pipeline.config.schema.replay import REPLAY_PARTS, BufferSettings, PartSettings
 from pipeline.config.validated import Config, family_of
-from pipeline.data.batch import Batch
+from pipeline.data.batch import Batch, to_arrays
 from pipeline.data.spaces import Space
-from pipeline.datasets.loading import is_dataset, load_dataset
+from pipeline.datasets.fingerprint import fingerprint_of
+from pipeline.datasets.loading import load_dataset
+from pipeline.datasets.sources import is_dataset
 from pipeline.kernel.errors import ConfigError, UsageError
 from pipeline.kernel.invocation import current_invocation
 from pipeline.replay.base import EnsembleMember
 from pipeline.replay.ensemble import ReplayEnsemble
 from pipeline.replay.episodes import Episodes
+from pipeline.replay.memory_needs import check_sample_fits, least_row_bytes
 from pipeline.replay.part import BufferPart
 from pipeline.replay.postprocessing import Transform
 from pipeline.replay.storages.tensors import TensorStorage
@@ -36,6 +38,7 @@ class BufferSpec:
     size: int | None  # None for a storage that comes with its rows.
     options: dict[str, Any]  # The constructor's keyword arguments.
     dataset: Batch | None  # The rows of `settings.load`, if that is a dataset and not a saved buffer.
+    row_bytes: int  # The least that a stored row will take.
 
 
 def replay_from_config(
@@ -52,9 +55,22 @@ def replay_from_config(
     unit = _unit(settings.unit, cfg)
     if current_invocation().replay.can_share_memory and cfg.cluster.replay == "direct":
         settings.shared = True
-    read = partial(_dataset, observation_space, action_space, cfg.policy.get("reward_clip"))
+    row_bytes, fingerprints = least_row_bytes(observation_space, action_space), {}
+    check_sample_fits(unit, batch_size, row_bytes, is_recurrent=bool(cfg.policy.model.recurrent))
+
+    def built(key: str, own: BufferSettings, own_batch_size: int | None, seed: int) -> B:
+        dataset = None
+        if own.load and is_dataset(own.load):
+            dataset = load_dataset(own.load, observation_space, action_space)
+            fingerprints[f"{key}.load"] = fingerprint_of(own.load, to_arrays(dataset))
+            if limit := cfg.policy.get("reward_clip"):
+                dataset.reward.clamp_(-limit, limit)
+        buffer = build(_spec(cfg, own, dataset, unit, own_batch_size, seed, row_bytes))
+        buffer.loaded_datasets = fingerprints
+        return buffer
+
     if not settings.members:
-        return build(_spec(cfg, settings, read(settings.load), unit, batch_size, cfg.seed))
+        return built("replay", settings, batch_size, cfg.seed)
     given = [member.share for member in settings.members if member.share is not None]
     if len(given) not in (0, len(settings.members)) or sum(given) > 1 + 1e-9:
         raise ConfigError(
@@ -63,25 +79,25 @@ def replay_from_config(
         )
     if any(each.prefetch for each in (settings, *settings.members)):
         raise ConfigError("replay.prefetch: an ensemble asks its members for batches of varying size. Set it to 0.")
+    sections = {"replay": settings} | {f"replay.members.{number}": each for number, each in enumerate(settings.members)}
     members = [
-        build(_spec(cfg, each, read(each.load), unit, None, derive_seed(cfg.seed, f"replay member {number}")))
-        for number, each in enumerate([settings, *settings.members])
+        built(key, each, None, derive_seed(cfg.seed, f"replay member {number}"))
+        for number, (key, each) in enumerate(sections.items())
     ]
     shares = [max(0, 1 - sum(given)), *given] if given else None
-    return ReplayEnsemble(members, shares, batch_size=batch_size, seed=cfg.seed)
-
-
-def _dataset(
-    observation_space: Space | None, action_space: Space | None, reward_clip: float | None, source: str | None
-) -> Batch | None:
-    dataset = load_dataset(source, observation_space, action_space) if source and is_dataset(source) else None
-    if dataset is not None and reward_clip:
-        dataset.reward.clamp_(-reward_clip, reward_clip)
-    return dataset
+    ensemble = ReplayEnsemble(members, shares, batch_size=batch_size, seed=cfg.seed)
+    ensemble.loaded_datasets = fingerprints
+    return ensemble
 
 
 def _spec(
-    cfg: Config, settings: BufferSettings, dataset: Batch | None, unit: Unit, batch_size: int | None, seed: int
+    cfg: Config,
+    settings: BufferSettings,
+    dataset: Batch | None,
+    unit: Unit,
+    batch_size: int | None,
+    seed: int,
+    row_bytes: int,
 ) -> BufferSpec:
     storage = _part("storage", settings.storage, cfg)
     has_rows = isinstance(storage, TensorStorage)
@@ -99,7 +115,8 @@ def _spec(
         shared=settings.shared,
         seed=seed,
     )
-    return BufferSpec(settings, None if has_rows else max(settings.size, len(dataset or ())), options, dataset)
+    size = None if has_rows else max(settings.size, len(dataset or ()))
+    return BufferSpec(settings, size, options, dataset, row_bytes)
 
 
 def _part(role: str, settings: PartSettings, cfg: Config) -> Any:
