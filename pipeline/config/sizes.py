@@ -5,7 +5,7 @@ Each estimate of memory is a lower bound, so that nothing is refused which would
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 from gymnasium import spaces
@@ -35,6 +35,14 @@ LIMITS = {
 _ENV_BYTES, _WORKER_BYTES = 2_000, 10_000_000  # The least that an env object takes, and a Python process with NumPy.
 _NEVER_REFUSED = 1 << 20
 _ROW_END_BYTES = 6  # A reward, and the two end flags.
+
+
+class HasSpaces(Protocol):
+    @property
+    def observation_space(self) -> Space: ...
+
+    @property
+    def action_space(self) -> Space: ...
 
 
 def require_memory(keys: str, what: str, size: int, fix: str = "Lower it.") -> None:
@@ -110,15 +118,16 @@ def check_env_count(settings: "EnvSettings", count: int, kind: str | None, *, ev
     )
 
 
-def check_rollout(keys: str, steps: int, observation_space: Space, action_space: Space) -> None:
+def check_rollout(keys: str, steps: int, env: HasSpaces) -> None:
     """Refuse a collection of this many steps if it does not fit in memory, where it is held twice."""
-    require_memory(keys, f"collecting {steps:,} steps at once", 2 * steps * step_bytes(observation_space, action_space))
+    size = 2 * steps * step_bytes(env.observation_space, env.action_space)
+    require_memory(keys, f"collecting {steps:,} steps at once", size)
 
 
 def check_space(keys: str, what: str, numbers: int, fix: str = "Lower it.") -> None:
     """Refuse to make a Box of this many numbers if it does not fit in memory beside the least use of it."""
-    # Its two bounds and their flags, and as float32 an observation, its successor and a weight for each number.
-    require_memory(keys, f"{what} of {numbers:,} numbers", numbers * 16, fix)
+    # The bounds of the space, and a handful of observations: those of one step, and of the smallest update.
+    require_memory(keys, f"{what} of {numbers:,} numbers", numbers * 64, fix)
 
 
 def step_bytes(observation_space: Space, action_space: Space) -> int:

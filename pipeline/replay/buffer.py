@@ -394,8 +394,8 @@ def _from_spec(buffer_class: type[B], spec: BufferSpec) -> B:
 
 def _require_room(buffer: ReplayBuffer, spec: BufferSpec) -> None:
     """Refuse now a size that the first write would refuse, after the envs have started and the warm-up has run."""
-    storage = spec.settings.storage
-    is_allocated_whole = storage["type"] in ("array", "memmap") or storage.get("device") == "cpu"
+    device = getattr(buffer.storage, "device", None)  # "auto" has become the config's, unless that is the CPU.
+    is_allocated_whole = spec.settings.storage["type"] in ("array", "memmap") or device in ("cpu", "auto")
     is_first_write_ahead = not buffer.storage.example and current_invocation().replay.owns_content
     if is_allocated_whole and is_first_write_ahead and not spec.settings.transforms:  # One may shrink what is stored.
         try:
