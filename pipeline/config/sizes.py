@@ -21,7 +21,6 @@ MOST_LEVELS, MOST_VALUES, MOST_LAYERS, WIDEST_LAYER = 100, 10_000_000, 10_000, 1
 # Each of these counts Python objects, whose memory shows only after minutes of making them.
 LIMITS = {
     "env.num_envs": 2**20,
-    "eval.num_envs": 2**20,
     "eval.episodes": 10**7,
     "policy.collect.n_episode": 10**7,
     "policy.learn.epochs": 10**7,

@@ -1,4 +1,5 @@
 import json
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -84,3 +85,16 @@ def test_bad_input_is_refused_with_a_hint():
 def test_the_commands_load_without_the_large_libraries():
     code = "import sys, pipeline.cli.outputs; print(sorted({'torch', 'matplotlib', 'numpy'} & set(sys.modules)))"
     assert python("-c", code).stdout == "[]\n"
+
+
+def test_a_long_log_is_read_in_memory_that_does_not_grow_with_it():
+    logged("run", [])
+    with open("run/metrics.jsonl", "w") as file:
+        file.writelines(f'{{"env_step": {step}, "loss": {2 * step}, "note": "{"x" * 200}"}}\n' for step in range(40_000))
+    tracemalloc.start()
+    series = read_runs(["run"], ["loss"])[0].series("loss")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    # The 40,000 points of a 10 MB file have become means of 4 in a row.
+    assert (len(series), series[0].tolist(), series[-1].tolist()) == (10_000, [1.5, 3], [39_997.5, 79_995])
+    assert peak < 5e6
