@@ -6,7 +6,7 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint c
 # On two cores, a third process fills the time in which the tests of timeouts wait.
 PYTEST := $(BIN)/pytest -q -n 3 --dist loadgroup
 
-.PHONY: demo test long-test lint keys bench launched-bench scores soak gpu-check launched-scores further-scores install compile
+.PHONY: demo test long-test lint keys bench launched-bench scores soak gpu-check launched-scores further-scores lowest newest install compile
 
 demo: $(VENV)/.base
 	$(BIN)/rlpipe train cartpole_ppo
@@ -60,6 +60,10 @@ soak: install
 # Without a GPU, to try its steps: make gpu-check DEVICE=cpu
 gpu-check: compile
 	$(BIN)/python -m benchmarks.gpu_check --device $(DEVICE)
+
+# Each trains, resumes and exports in a venv of its own, with the lowest or the newest versions that setup.py allows.
+lowest newest:
+	$(PYTHON) tools/check_versions.py $@
 
 install: $(VENV)/.dev
 

@@ -1,18 +1,19 @@
 """Ways to look at the processes that a test has started."""
 
 import time
-from pathlib import Path
+
+import psutil
 
 
 def is_alive(pid):
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except OSError:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
         return False
 
 
 def children():
-    return {int(pid) for path in Path("/proc/self/task").glob("*/children") for pid in path.read_text().split()}
+    return {each.pid for each in psutil.Process().children()}
 
 
 def wait_until(condition, seconds):

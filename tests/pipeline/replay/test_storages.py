@@ -166,3 +166,12 @@ def test_overwritten_frames_are_freed():
         buffer.extend({"obs": rng.integers(0, 256, (40, 32, 32), np.uint8)})
         sizes.append(buffer.nbytes)
     assert sizes[-1] == sizes[1]
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.uint32, np.uint64])
+def test_unsigned_columns_on_a_device_wrap_around_and_keep_their_highest_bit(dtype):
+    top, buffer = int(np.iinfo(dtype).max), ReplayBuffer(3, storage=DeviceStorage)
+    for pair in ([top, top - 1], [top - 2, 1]):
+        buffer.extend({"depth": np.array(pair, dtype)})
+    stored = buffer[[0, 1, 2]].depth.numpy()
+    assert (stored.dtype, stored.tolist()) == (dtype, [1, top - 1, top - 2])

@@ -9,7 +9,7 @@ import pytest
 
 from pipeline.cluster.backends.slurm import python_command
 from tests.support.helpers import ROOT
-from tests.support.launcher import PROBE, SLURM, Launcher, notes
+from tests.support.launcher import PROBE, SLURM, InProcessLauncher, Launcher, notes
 
 
 def test_a_users_pipeline_py_does_not_hide_ours_from_a_job():
@@ -28,3 +28,20 @@ def test_a_preempted_slurm_job_is_requeued_and_resumed():
 def test_a_job_submitted_from_a_checkout_can_import_it_uninstalled(monkeypatch):
     monkeypatch.chdir(ROOT)
     assert "-P" not in shlex.split(python_command())
+
+
+@pytest.mark.parametrize(
+    ("sbatch", "cause"),
+    [
+        ("echo 'sbatch: error: invalid partition specified: fast' >&2; exit 1", "invalid partition specified: fast"),
+        ("echo 'Ask the admins.'", "Ask the admins."),
+        (None, "It needs sbatch"),
+    ],
+)
+def test_a_job_that_sbatch_refuses_is_an_error_with_the_cause(sbatch, cause, monkeypatch):
+    for name, script in {"srun": "", "sbatch": sbatch}.items():
+        if script is not None:
+            Path(name).write_text(f"#!/bin/sh\n{script}\n")
+            Path(name).chmod(0o755)
+    monkeypatch.setenv("PATH", os.getcwd())
+    assert InProcessLauncher("--backend=slurm")("cartpole_ppo", code=2).stderr.count(cause) == 1
