@@ -41,7 +41,7 @@ setup(
         "atari": ["gymnasium[atari]", "opencv-python-headless"],
         "box2d": ["gymnasium[box2d]"],
         "multiagent": ["mpe2", "pettingzoo>=1.25"],
-        "offline": ["minari[hdf5]>=0.5", "pillow"],
+        "offline": ["h5py>=3.11", "minari[hdf5]>=0.5", "pandas>=2.2", "pillow", "pyarrow>=16"],
         "mujoco": ["gymnasium[mujoco]"],
         "onnx": ["onnx>=1.18", "onnxruntime>=1.22", "onnxscript>=0.6"],
         "ray": ["ray>=2.61"],
@@ -51,7 +51,7 @@ setup(
         "dev": [
             *("ale-py", "gymnasium[box2d,mujoco]", "minari[hdf5]", "mpe2", "opencv-python-headless", "pillow"),
             *("imageio-ffmpeg", "matplotlib", "onnx", "onnxruntime", "onnxscript", "optuna", "tensorboard", "wandb"),
-            *("ipykernel", "jupyter_client", "ray", "submitit"),
+            *("h5py", "ipykernel", "jupyter_client", "pandas", "pyarrow", "ray", "submitit"),
             *("hypothesis", "import-linter", "mypy", "pytest", "pytest-xdist", "ruff"),
         ],
         "bench": [

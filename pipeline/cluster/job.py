@@ -29,6 +29,8 @@ class Job:
 
     def is_script(self) -> bool:
         """Tell a script from a config, which is a file that defines `config` and runs no task."""
+        if Path(self.source).suffix.lower() == ".json":  # A run's config.json, which also parses as Python.
+            return False
         try:
             nodes = list(ast.walk(ast.parse(Path(self.source).read_bytes())))
         except (OSError, SyntaxError, ValueError):

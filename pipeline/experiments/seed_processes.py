@@ -90,7 +90,7 @@ class SeedProcesses:
         self._shows_progress = shows_progress
         self._running: dict[int, _Process] = {}
         self._display, self._has_printed = Display(), threading.Event()
-        self._is_stopping = self._is_impatient = False
+        self._is_stopping = self._is_impatient = self._has_lost_folder = False
         self.failures: dict[int, str] = {}
         self.signal: int | None = None
 
@@ -100,6 +100,8 @@ class SeedProcesses:
                 self._run_until_done()
             finally:
                 self._close()
+        if self._has_lost_folder:
+            raise self._folder.loss()
 
     def _run_until_done(self) -> None:
         due = time.monotonic() + self._display.interval
@@ -107,7 +109,8 @@ class SeedProcesses:
             self._start_or_stop()
             self._has_printed.wait(0.1)
             self._has_printed.clear()
-            self._folder.check()
+            if not self._folder.is_in_place():  # A seed saves only into its own directory, wherever that now is.
+                self._has_lost_folder, self._waiting = True, []
             for seed in list(self._running):
                 self._attend(seed)
             if self._shows_progress and time.monotonic() >= due:
@@ -124,7 +127,7 @@ class SeedProcesses:
         while self.signal is None and self._waiting and len(self._running) < self._jobs:
             seed = self._waiting.pop(0)
             self._running[seed] = _Process(self._folder, seed, self._has_printed)
-        if self.signal is not None and not self._is_stopping:
+        if (self.signal is not None or self._has_lost_folder) and not self._is_stopping:
             self._is_stopping = True
             for process in self._running.values():
                 process.child.ask_to_stop()
@@ -137,6 +140,8 @@ class SeedProcesses:
         if code is None:
             return
         self._running.pop(seed).close()
+        if self._has_lost_folder:
+            return
         if self._experiment.returns_of(seed) is not None:
             if self._shows_progress:
                 self._display.say(

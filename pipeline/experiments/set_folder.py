@@ -18,16 +18,21 @@ class SetFolder(NamedTuple):
         status = os.stat(path)
         return cls(path, f"{status.st_dev}:{status.st_ino}")
 
+    def is_in_place(self) -> bool:
+        try:
+            return self == self.at(self.path)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        except OSError:  # A network drive may fail to answer for a moment.
+            return True
+
     def check(self) -> None:
         """Raise if the folder is gone, or another has taken its name."""
-        try:
-            is_same = self == self.at(self.path)
-        except (FileNotFoundError, NotADirectoryError):
-            is_same = False
-        except OSError:  # A network drive may fail to answer for a moment.
-            return
-        if not is_same:
-            raise TrainingError(
-                f"{self.path} was deleted or moved while its seeds were training, so they have stopped. "
-                "If it was moved, go on with: rlpipe resume NEW_PLACE"
-            )
+        if not self.is_in_place():
+            raise self.loss()
+
+    def loss(self) -> TrainingError:
+        return TrainingError(
+            f"{self.path} was deleted or moved while its seeds were training, so they have stopped. "
+            "If it was moved, they have saved there. Go on with: rlpipe resume NEW_PLACE"
+        )

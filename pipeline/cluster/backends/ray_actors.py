@@ -147,7 +147,7 @@ class _LeaderActor:
         link = current_invocation().router.link
         if not isinstance(link, LeaderLink) or link.stop_signal is not None or not link.can_save:
             return False
-        link.stop_signal = number
+        link.request_stop(number)
         return True
 
 

@@ -65,7 +65,7 @@ class _RankMain:
         def save_first(number: int, frame: FrameType | None) -> None:
             warnings.append(number)
             if isinstance(link := current_invocation().router.link, LeaderLink):
-                link.stop_signal = signal.SIGTERM
+                link.request_stop(signal.SIGTERM)
 
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # submitit ignores it, and the saver should have it.
         requeue: Any = signal.signal(preemption_signal(), save_first)

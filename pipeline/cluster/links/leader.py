@@ -38,6 +38,7 @@ from pipeline.kernel.invocation import current_invocation
 from pipeline.kernel.router import LaunchRecord, Role
 from pipeline.kernel.task import Task
 from pipeline.runs.entry_point import RecipeEntry
+from pipeline.runs.stop_signals import StopRequest
 
 _SECONDS_TO_START = 90.0
 
@@ -74,7 +75,7 @@ class LeaderLink(BaseLink):
     ) -> None:
         super().__init__(plan, add_exchangers)
         self.backend, self._launched_with = backend, launched_with
-        self.stop_signal: int | None = None  # Set by a backend whose signals do not reach the task's own handler.
+        self.stop_signal: int | None = None
         self.can_save = False  # Whether the task has a run directory, and so would save on that signal.
         self.has_run_task = False
         self.ticket_numbers = itertools.count()  # Shared by all tasks, so that none takes another's late data.
@@ -98,6 +99,12 @@ class LeaderLink(BaseLink):
     @property
     def is_alone(self) -> bool:
         return not self._peers
+
+    def request_stop(self, number: int) -> None:
+        """Have the task save and stop. It is for backends whose signals do not reach the task's own handler."""
+        self.stop_signal = number
+        if self._task is not None:
+            self._task.shared(StopRequest).signal = number
 
     def followers(self, role: Role) -> list[int]:
         """List the followers with this role that are running."""

@@ -51,18 +51,19 @@ def test_a_stop_saves_after_the_reader_of_the_output_has_gone(command, number, r
 
 
 @pytest.mark.long
-def test_a_set_whose_folder_is_taken_stops_and_writes_nothing_there():
+def test_a_set_whose_name_is_taken_saves_in_its_own_folder_and_stops():
     def take_folder():
         wait_until(paced_processes, 120)
-        Path("run").rename("deleted")
+        Path("run").rename("moved")
         Path("run").mkdir()
-        shutil.copy("deleted/experiment.json", "run")
+        shutil.copy("moved/experiment.json", "run")
 
     threading.Thread(target=take_folder, daemon=True).start()
     result = CliRunner().invoke(main, ["train", slow_config(), "--seeds=0-1", "--jobs=1"])
     assert (result.exit_code, "was deleted or moved" in result.stderr) == (1, True)
     assert [each.name for each in Path("run").iterdir()] == ["experiment.json"]
     assert list(map(is_alive, paced_processes())) == [False]
+    assert len(list(Path("moved").glob("seed_0/checkpoints/*"))) == 1
 
 
 def test_a_seed_that_starts_late_does_not_train_in_another_sets_folder():
