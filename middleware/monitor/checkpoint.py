@@ -12,7 +12,9 @@ import torch
 
 from middleware.monitor.evaluator import EvaluationListeners
 from middleware.monitor.observer import Observer
+from middleware.monitor.postponed_evaluations import PostponingEvaluators
 from middleware.monitor.termination import is_budget_spent
+from middleware.monitor.training_envs import TrainingEnvs
 from pipeline import ConfigError, Role, TrainingError, UsageError, current_task, declare
 from pipeline.data.schedules import Every
 from pipeline.data.spaces import from_plain, same_layout
@@ -129,7 +131,8 @@ class CkptSaver(Observer):
                 "Look for NaN or huge observations and rewards, or lower the learning rate."
             )
         description = self._policy.checkpoint_description()
-        described = {} if description is None else {"policy_description": description}
+        described: dict[str, Any] = {} if description is None else {"policy_description": description}
+        described |= current_task().shared(TrainingEnvs).components(self._given_policy)
         return {"policy": state, "counters": {"total_step": ctx.total_step, **counters_of(ctx)}, **described}
 
     def _unfinite(self, state: object) -> set[str]:
@@ -183,12 +186,14 @@ class CkptSaver(Observer):
     def _resume(self, ctx: LearningContext) -> None:
         if (saved := self._restorer.restore(ctx, self._check_fits)) is not None:
             self._every.load_state_dict(saved["schedule"])
-            self._saved_iteration = ctx.total_step
+            # A postponed evaluation may yet end the run, which is then saved again.
+            self._saved_iteration = None if current_task().shared(PostponingEvaluators) else ctx.total_step
             with suppress(DamagedError):  # The next evaluation replaces it.
                 if (best := newest_whole(self._run().best)) is not None:
                     self._best = best.components["evaluation"]["eval_value"]
 
     def _check_fits(self, components: dict[str, Any], changed_keys: list[str]) -> None:
+        current_task().shared(TrainingEnvs).assume(components.get("training_envs"))
         env_step = components["counters"]["env_step"]
         if "max_env_step" in changed_keys and self._cfg is not None and self._cfg.max_env_step < env_step:
             raise ConfigError(f"max_env_step: the run has taken {env_step:,} steps already. Give it that many or more.")

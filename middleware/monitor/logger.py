@@ -8,6 +8,7 @@ from numbers import Real
 from typing import Any
 
 from middleware.monitor.observer import Observer
+from middleware.monitor.postponed_evaluations import PostponingEvaluators
 from pipeline import OnlineRLContext, Role, UsageError, current_task, declare
 from pipeline.config.loading import as_config
 from pipeline.config.validated import Config
@@ -45,6 +46,7 @@ class online_logger(Observer):
         self._train_outputs: deque[object] = deque(maxlen=4)  # Several, because TD3's actor does not learn in each.
         self._metrics: dict[str, Any] = {}
         self._loggers: list[Logger] = []
+        self._postponing = PostponingEvaluators()
         if cfg is not None and current_task().router.node_id == 0:  # Other nodes need no extra.
             if cfg.log.get("tensorboard"):
                 self._loggers.append(TensorBoardEvents())
@@ -52,6 +54,7 @@ class online_logger(Observer):
                 self._loggers.append(WandbRun(cfg))
 
     def on_start(self, ctx: OnlineRLContext) -> None:
+        self._postponing = current_task().shared(PostponingEvaluators)
         if self._cfg is not None:
             self._run()
             if self._cfg.get("profile"):
@@ -64,6 +67,8 @@ class online_logger(Observer):
         if ctx.train_output is not None:
             self._train_outputs.append(ctx.train_output)
         self._metrics.update(ctx.metrics)
+        if self._postponing:  # The resumed run evaluates, and then writes this line.
+            return
         if self._every.due(ctx.env_step) or ctx.eval_value != -math.inf or current_task().finish:
             self._write(ctx)
 

@@ -33,6 +33,9 @@ class _Commands(click.Group):
         except (UsageError, TrainingError) as error:
             _complain(error_text(error))
             ctx.exit(2 if isinstance(error, UsageError) else 1)
+        except MemoryError as error:  # What no estimate can see, such as a user's env.
+            _complain(f"Error: out of memory ({error}). Lower env.num_envs, or the size of the replay or the network.")
+            ctx.exit(1)
         except SystemExit as stop:  # After a signal, which may also be a KeyboardInterrupt.
             raise SystemExit(stop.code) from None
         except KeyboardInterrupt:

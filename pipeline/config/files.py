@@ -10,6 +10,7 @@ from typing import Any
 
 from bs4.dammit import UnicodeDammit
 
+from pipeline.config.sizes import check_nesting
 from pipeline.kernel.errors import ConfigError, log
 from pipeline.system.imports import make_importable
 from pipeline.system.object_names import remember_objects_in
@@ -39,6 +40,7 @@ def config_in(path: Path) -> Mapping[str, Any]:
             f"{path} must define `config` as a dict, such as "
             'config = dict(env=dict(id="CartPole-v1"), policy=dict(type="ppo")).'
         )
+    check_nesting(config)
     remember_objects_in(config, path)
     return config
 

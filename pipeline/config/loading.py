@@ -17,6 +17,7 @@ from pipeline.config.files import config_in
 from pipeline.config.middleware_settings import middleware_sources
 from pipeline.config.overrides import Overrides, apply_overrides
 from pipeline.config.schema.common import ClusterSettings, ConfigSchema
+from pipeline.config.sizes import check_nesting
 from pipeline.config.source_run import with_source_architecture
 from pipeline.config.stored_config import StoredConfig
 from pipeline.config.validated import Config, family_of
@@ -41,6 +42,8 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: O
     invocation, path = current_invocation(), None
     number = invocation.config_calls
     invocation.config_calls += 1
+    check_nesting(source)
+    check_nesting(overrides)
     remember_objects_in([source, overrides])
     if number in invocation.fixed_configs:
         with suppress(ConfigError):  # The file may have changed or gone since the run began.
@@ -79,7 +82,10 @@ def checked(raw: Mapping[str, Any], name: str | None = None) -> Config:
 
 def as_config(cfg: Mapping[str, Any]) -> Config:
     """Return a config that came from `load_config` as it is, and validate one that was made by hand."""
-    return cfg if is_loaded(cfg) else checked(_copy(cfg))
+    if is_loaded(cfg):
+        return cfg
+    check_nesting(cfg)
+    return checked(_copy(cfg))
 
 
 def is_loaded(source: object) -> TypeGuard[Config]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from pipeline.config.files import read_text
 from pipeline.config.json_tuples import with_tuples_restored
+from pipeline.config.sizes import check_nesting
 from pipeline.config.validated import Config, buffers_of
 from pipeline.kernel.errors import ConfigError
 
@@ -23,6 +24,7 @@ class StoredConfig:
             raise ConfigError(f"{path} is not valid JSON: {error}.") from error
         if not isinstance(content, dict) or not content.keys() - {"format_version"}:
             raise ConfigError(f'{path} holds no config, such as {{"env": {{"id": "..."}}, "policy": {{"type": "ppo"}}}}.')
+        check_nesting(content)
         self._is_of_a_run = content.pop("format_version", None) is not None
         self._content = with_tuples_restored(content)
         origin = {}

@@ -73,7 +73,7 @@ class Agent:
             raise UsageError(f"{run_dir} has no config, since a script built its policy. Use load_policy_state.")
         objects = script_objects_in(stored)
         if env is not None:
-            if not callable(env) or ":" not in stored["env"]["id"]:
+            if not callable(env) or ":" not in (stored["env"]["id"] or ""):
                 raise UsageError(
                     f"env: it stands in for the class or factory that a run was made with, but got {env!r} for "
                     f"{stored['env']['id']}. Pass such a class or factory, or leave it out."

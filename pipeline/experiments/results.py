@@ -11,7 +11,7 @@ _FEW_SEEDS = 10
 
 
 def results_of(experiment: Experiment, failures: Mapping[int, str]) -> dict[str, Any]:
-    returns = {seed: each for seed in experiment.seeds if (each := experiment.returns_of(seed)) is not None}
+    returns = {seed: each for seed in experiment.seeds if (each := experiment.returns_of(seed))}
     scores = [fmean(each) for each in returns.values()]
     return {
         "scores": dict(zip(map(str, returns), scores, strict=True)),
@@ -24,6 +24,8 @@ def results_of(experiment: Experiment, failures: Mapping[int, str]) -> dict[str,
 
 def in_words(results: Mapping[str, Any]) -> str:
     scores, failed = results["scores"], results["failed"]
+    if not (scores or failed):
+        return "All seeds are trained. There is no env.id, so they are not scored."
     rows = {seed: f"{score:.2f}" for seed, score in scores.items()}
     rows |= {seed: f"failed ({why})" for seed, why in failed.items()}
     lines = [f"Mean greedy return of the final weights, over {results['episodes']} episodes:"]

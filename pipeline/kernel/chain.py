@@ -13,6 +13,10 @@ Step = Callable[[Any], object]  # A middleware. Each takes the kind of context t
 Stack = list[Generator[object, None, object]]
 
 
+class EndIteration(BaseException):
+    """Raised by a middleware to skip the first halves after it. The second halves and the hooks run as usual."""
+
+
 def direct(step: Step) -> Step:
     """Return an object's bound `__call__`, which takes half as long to call as the object does."""
     method = getattr(step, "__call__", None)  # noqa: B004

@@ -15,6 +15,7 @@ from typing import Any, Self, TypeVar
 
 from pipeline.kernel import startup
 from pipeline.kernel.chain import (
+    EndIteration,
     Locked,
     Nested,
     Parallel,
@@ -348,6 +349,8 @@ class Task:
                 advance(self._steps, self.ctx, self._waiting)
             else:
                 advance_together(self._pool, self._steps, self.ctx, self._waiting)
+        except EndIteration:
+            unwind(self._waiting)
         except BaseException as error:
             unwind(self._waiting, error)
         else:

@@ -54,7 +54,7 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         content: dict[str, Any] = json.loads(path.read_bytes())
         version = int(content.pop("format_version"))
-    except (OSError, ValueError, KeyError, AttributeError, TypeError) as error:
+    except (OSError, ValueError, KeyError, AttributeError, TypeError, RecursionError) as error:
         raise DamagedError(f"{path} is missing or damaged ({type(error).__name__}: {error}).") from error
     if version > FORMAT_VERSION:
         raise UsageError(

@@ -150,6 +150,7 @@ _OPTIONAL = (
     "state.interaction_evaluator",
     "state.online_logger",
     "state.ContextExchanger",
+    "state.demonstrations",
 )  # A resume may turn these on and off.
 
 
