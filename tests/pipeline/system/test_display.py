@@ -51,7 +51,7 @@ def test_a_run_whose_reader_has_gone_trains_on_and_saves_at_a_signal(number):
     endless = {"max_env_step": 10**9, "run_dir": "run", "eval.every": 0, "checkpoint.every": 0, "fused": False}
     file = as_file(resumable("ppo", endless | {"log.progress": True}))
     with open(file, "a") as config:
-        config.write("\nfrom tests.support.resumable import *\n")
+        config.write("\nfrom tests.support.resumable import current_task, standard\n")
         config.write("def talk(cfg): standard(cfg); current_task().use(lambda ctx: print(ctx.env_step, flush=True))\n")
         config.write("config['recipe'] = talk")
     command = [sys.executable, "-m", "pipeline", "train", file]
