@@ -23,7 +23,9 @@ def declared_requirements() -> list[str]:
     arguments = {node.arg: node.value for node in nodes if isinstance(node, ast.keyword)}
     extras = arguments["extras_require"]
     assert isinstance(extras, ast.Dict)
-    lists = [each for name, each in zip(extras.keys, extras.values, strict=True) if name and ast.literal_eval(name) in EXTRAS]
+    lists = [
+        each for name, each in zip(extras.keys, extras.values, strict=True) if name and ast.literal_eval(name) in EXTRAS
+    ]
     return [each for listed in (arguments["install_requires"], *lists) for each in ast.literal_eval(listed)]
 
 

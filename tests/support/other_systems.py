@@ -25,8 +25,8 @@ _LINUX_ONLY = {
     fcntl: "F_SETSIG",
 }
 _UNIX_ONLY = {
-    os: """sysconf fork forkpty register_at_fork killpg getpgid getpgrp setpgid setsid getuid geteuid getgid pread pwrite
-        set_blocking get_blocking fchdir fchmod statvfs mkfifo nice getloadavg O_DIRECTORY O_NONBLOCK O_ASYNC""",
+    os: """sysconf fork forkpty register_at_fork killpg getpgid getpgrp setpgid setsid getuid geteuid getgid pread
+        pwrite set_blocking get_blocking fchdir fchmod statvfs mkfifo nice getloadavg O_DIRECTORY O_NONBLOCK O_ASYNC""",
     signal: "SIGHUP SIGALRM SIGUSR1 SIGUSR2 SIGPIPE SIGQUIT pthread_kill pthread_sigmask setitimer alarm",
     socket: "send_fds recv_fds",
     mmap: "MADV_RANDOM",
@@ -45,7 +45,9 @@ def macos():
     _without_linux()
     real_fcntl, fcntl.F_FULLFSYNC = fcntl.fcntl, -51
     fcntl.fcntl = lambda file, command, *more: os.fsync(file) if command == -51 else real_fcntl(file, command, *more)
-    _refuse(socket, "socketpair", errno.EPROTONOSUPPORT, lambda *args, **kw: socket.SOCK_SEQPACKET in [*args, *kw.values()])
+    _refuse(
+        socket, "socketpair", errno.EPROTONOSUPPORT, lambda *args, **kw: socket.SOCK_SEQPACKET in [*args, *kw.values()]
+    )
 
 
 def windows():

@@ -11,7 +11,9 @@ from tools.check_versions import declared_requirements, lowest_pin
 def test_every_requirement_has_a_lower_bound_that_the_tested_version_meets():
     pins = {pin.partition("==")[0] for pin in map(lowest_pin, declared_requirements())}
     assert pins > {"torch", "safetensors", "onnxscript"}
-    assert [each for each in map(Requirement, declared_requirements()) if version(each.name) not in each.specifier] == []
+    assert [
+        each for each in map(Requirement, declared_requirements()) if version(each.name) not in each.specifier
+    ] == []
 
 
 def test_a_lower_bound_becomes_an_exact_pin():

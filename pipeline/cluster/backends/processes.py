@@ -21,7 +21,7 @@ _LENGTH = struct.Struct("<Q")
 
 
 class MemoryConnection:
-    """Sends each message's length, and then the message, or for a large one on Linux, a file in memory that holds it."""
+    """Sends a message's length, and then the message, or for a large one on Linux, a file in memory that holds it."""
 
     def __init__(self, own: socket.socket, child: ChildProcess | None = None) -> None:
         self._socket, self._child = own, child

@@ -22,7 +22,9 @@ from tests.support.processes import is_alive, wait_until
 def slow_config():
     Path("slow").touch()
     keys = {"env.id": "tests.support.paced_env:Paced", "env.num_envs": 1, "policy.collect.n_sample": 16}
-    return as_file(config("ppo", keys | {"max_env_step": 10**6, "log.progress": True, "fused": False, "run_dir": "run"}))
+    return as_file(
+        config("ppo", keys | {"max_env_step": 10**6, "log.progress": True, "fused": False, "run_dir": "run"})
+    )
 
 
 @pytest.mark.long

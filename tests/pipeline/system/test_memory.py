@@ -26,10 +26,16 @@ def headrooms(process):
 
 def test_version_2_counts_the_own_group_and_its_ancestors_and_frees_cached_files():
     files = {
-        **{"sys/job/step/memory.max": "max\n", "sys/job/step/memory.current": 600, "sys/job/step/cpu.max": "max 100"},
-        **{"sys/job/memory.max": 1000, "sys/job/memory.current": 700, "sys/job/cpu.max": "250 100"},
+        "sys/job/step/memory.max": "max\n",
+        "sys/job/step/memory.current": 600,
+        "sys/job/step/cpu.max": "max 100",
+        "sys/job/memory.max": 1000,
+        "sys/job/memory.current": 700,
+        "sys/job/cpu.max": "250 100",
         "sys/job/memory.stat": "anon 400\nfile 300\nshmem 100\nactive_file 50\ninactive_file 150\n",
-        **{"sys/other/memory.max": 5, "sys/other/memory.current": 0, "sys/other/cpu.max": "100 100"},
+        "sys/other/memory.max": 5,
+        "sys/other/memory.current": 0,
+        "sys/other/cpu.max": "100 100",
     }
     process = process_in("0::/job/step\n", ("/", "cgroup2 cgroup2 rw"), files)
     # 1000 - 700 + 50 + 150. Shared memory counts under `file`, but can't be given up.
@@ -39,8 +45,11 @@ def test_version_2_counts_the_own_group_and_its_ancestors_and_frees_cached_files
 @pytest.mark.parametrize(("root", "own"), [("/", "sys/docker/7"), ("/docker/7", "sys"), ("/elsewhere", "sys")])
 def test_version_1_is_found_also_where_a_container_mounts_only_its_own_group(root, own):
     files = {
-        **{"memory.limit_in_bytes": 1000, "memory.usage_in_bytes": 900, "cpu.cfs_quota_us": -1},
-        **{"memory.stat": "inactive_file 1\ntotal_inactive_file 30\n", "cpu.cfs_period_us": 100},
+        "memory.limit_in_bytes": 1000,
+        "memory.usage_in_bytes": 900,
+        "cpu.cfs_quota_us": -1,
+        "memory.stat": "inactive_file 1\ntotal_inactive_file 30\n",
+        "cpu.cfs_period_us": 100,
     }
     groups, kind = "5:pids:/other\n4:cpu,memory:/docker/7\n0::/\n", "cgroup cgroup rw,cpu,memory"
     process = process_in(groups, (root, kind), {f"{own}/{name}": each for name, each in files.items()})

@@ -143,7 +143,9 @@ def test_a_shared_file_lasts_as_long_as_its_owner_and_leaves_nothing_behind(star
 
 @pytest.mark.parametrize("text", ["runs/a", "my runs/a&b (1)", "it's; 100"])
 def test_a_quoted_argument_passes_the_shell_unchanged(text):
-    command = " ".join(map(portability.quote_for_shell, [sys.executable, "-c", "print(__import__('sys').argv[1])", text]))
+    command = " ".join(
+        map(portability.quote_for_shell, [sys.executable, "-c", "print(__import__('sys').argv[1])", text])
+    )
     assert subprocess.run(command, shell=True, capture_output=True, encoding="utf-8").stdout == f"{text}\n"
 
 
