@@ -46,8 +46,9 @@ def rlpipe(*arguments, code=0):
 
 
 def config_file(algorithm):
-    Path("mine.py").write_text(CONFIG.replace("ALGORITHM", algorithm), encoding="utf-8")
-    return "mine.py"
+    name = f"{Path.cwd().name}.py"  # A process tells the classes of its config files apart by the files' names.
+    Path(name).write_text(CONFIG.replace("ALGORITHM", algorithm), encoding="utf-8")
+    return name
 
 
 @contextmanager
@@ -83,7 +84,7 @@ def test_a_stopped_run_resumes_to_the_same_bits_and_is_evaluated_and_exported():
     assert len(list(Path(RUN, "checkpoints").iterdir())) == 2
     rlpipe("eval", RUN, "--best")
 
-    rlpipe("export", RUN, "-o", "policy.onnx")
+    rlpipe("export", RUN, "--onnx", "policy.onnx")
     obs = np.random.default_rng(0).uniform(-1, 1, (8, 4096)).astype(np.float32)
     actions = onnxruntime.InferenceSession("policy.onnx").run(["action"], {"obs": obs})[0]
     assert actions.tolist() == [load_policy(RUN).act(each) for each in obs]
@@ -95,7 +96,7 @@ def test_a_stopped_set_of_seeds_is_saved_and_resumes_to_the_same_bits():
     assert "seed 0: a step of 20,000" in output
     assert len(list(Path(RUN).glob("seed_0/checkpoints/*"))) == 1
     rlpipe("resume", RUN)
-    rlpipe("train", "mine.py", "run_dir=unbroken")
+    rlpipe("train", config_file("ppo"), "run_dir=unbroken")
     assert_are_the_same_run(f"{RUN}/seed_0", "unbroken")
     assert list(json.loads(Path(RUN, "results.json").read_bytes())["scores"]) == ["0"]
 

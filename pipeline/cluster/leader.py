@@ -11,8 +11,9 @@ from pipeline.config.loading import load_config
 from pipeline.kernel.errors import ConfigError, TrainingError, UsageError
 from pipeline.kernel.invocation import current_invocation, invoked
 from pipeline.runs.entry_point import RecipeEntry, ScriptEntry
+from pipeline.runs.env_registration import registration_of
 from pipeline.runs.resume.restart import restarted
-from pipeline.training import run_entry_point, train
+from pipeline.training import run_entry_point, train_and_locate
 
 
 def run_leader(job: Job, backend: Backend) -> Summary | None:
@@ -37,8 +38,8 @@ def _run_program(job: Job, link: LeaderLink) -> Summary | None:
         return summary and summary | {"run_dir": job.source}
     if not job.is_script():
         cfg = load_config(job.source, job.overrides)
-        link.program = Program(RecipeEntry(cfg, current_invocation().config_loads[-1].file))
-        return train(cfg) | {"run_dir": cfg.run_dir}
+        link.program = Program(RecipeEntry(cfg, current_invocation().config_loads[-1].file, registration_of(cfg)))
+        return train_and_locate(cfg)
     link.program = Program(ScriptEntry(str(Path(job.source).resolve()), arguments=job.arguments))
     with invoked(overrides=job.overrides) as invocation:
         run_entry_point(link.program.entry)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, chdir, contextmanager
 from pathlib import Path
 
-from pipeline.config.loading import load_config, run_for_its_effects
+from pipeline.config.loading import load_config
 from pipeline.config.validated import Config, buffers_of
 from pipeline.experiments.experiment import Experiment, parse_seeds
 from pipeline.experiments.parallelism import runs_that_fit
@@ -17,7 +17,8 @@ from pipeline.kernel import startup
 from pipeline.kernel.errors import ConfigError, TrainingError, log
 from pipeline.kernel.invocation import current_invocation
 from pipeline.runs.checkpoints.numbered import list_checkpoints
-from pipeline.runs.json_files import as_stored, write_json
+from pipeline.runs.env_registration import registration_of
+from pipeline.runs.json_files import as_read_back, as_stored, write_json
 from pipeline.runs.resume.config_changes import changed_keys
 from pipeline.runs.stop_signals import Stopped
 from pipeline.system.imports import make_importable
@@ -35,7 +36,9 @@ def train_seeds(source: str, overrides: Sequence[str], seeds: str, jobs: int | N
     cfg = load_config(source, overrides)
     path = Path(cfg.run_dir).resolve()
     config_file = current_invocation().config_loads[-1].file
-    experiment = Experiment(path, chosen, as_stored(cfg), config_file, os.getcwd(), jobs)
+    experiment = Experiment(
+        path, chosen, as_read_back(cfg), config_file, os.getcwd(), jobs, env_registration=registration_of(cfg)
+    )
     _refuse_if_used(path)
     _check(experiment)
     with _claimed(path) as folder:
@@ -52,8 +55,7 @@ def resume_seeds(run_dir: str, overrides: Sequence[str]) -> None:
         make_importable(os.getcwd())
         with chdir(experiment.working_dir if os.path.isdir(experiment.working_dir) else os.getcwd()):
             if any(experiment.returns_of(seed) is None for seed in experiment.seeds):
-                if experiment.config_file is not None:
-                    run_for_its_effects(Path(experiment.config_file))
+                experiment.run_config_file()
                 _check(experiment)
             _run(experiment, folder)
 

@@ -5,7 +5,6 @@ import os
 import sys
 from pathlib import Path
 
-from pipeline.config.loading import run_for_its_effects
 from pipeline.experiments.experiment import Experiment
 from pipeline.experiments.set_folder import SetFolder
 from pipeline.kernel import startup
@@ -32,12 +31,11 @@ def _train_and_score(folder: SetFolder, seed: int) -> None:
             overrides.append(f"log.wandb={cfg.log.wandb!r}")
         resume_run(cfg.run_dir, overrides)
     else:
-        if experiment.config_file is not None:
-            run_for_its_effects(Path(experiment.config_file))
+        experiment.run_config_file()
         # So that it can be resumed alone too.
         current_invocation().config_loads.append(ConfigLoad(0, experiment.config_file, cfg, cfg))
         train(cfg)
-    returns = score_run(cfg.run_dir, cfg.eval.episodes, 0, trust=True)
+    returns = [] if cfg.env.id is None else score_run(cfg.run_dir, cfg.eval.episodes, 0, trust=True)
     folder.check()
     experiment.write_score(seed, returns)
 

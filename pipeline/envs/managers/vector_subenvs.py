@@ -61,6 +61,3 @@ def tie_to_parent() -> None:
     for number in set(STOP_SIGNALS) - {signal.SIGTERM}:  # What the terminal sends is the parent's to handle.
         signal.signal(number, lambda number, frame: None)
     die_with_forking_parent()
-
-
-die_with_parent_on_linux = tie_to_parent
