@@ -96,7 +96,6 @@ def _table(body: bytes, header: _Header, decimal: str) -> "pd.DataFrame":
         skip_blank_lines=False,
         keep_default_na=False,
         na_values=[""],
-        float_precision="round_trip",
         low_memory=False,
     )
     try:

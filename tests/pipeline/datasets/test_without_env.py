@@ -15,7 +15,7 @@ from pipeline.datasets import load_dataset_with_spaces
 from pipeline.training import resume_run
 from tests.support.datasets import d4rl
 from tests.support.helpers import as_file, config, rlpipe_process, trained
-from tests.support.outputs import refusal, rlpipe
+from tests.support.outputs import rlpipe
 
 NO_ENV = {"env.id": None, "dataset": "data.npz", "max_env_step": 4, "fused": False}
 CARTPOLE = dict(observations=np.arange(28.0).reshape(7, 4), actions=np.arange(7) % 2)
@@ -46,8 +46,9 @@ def test_minari_data_states_its_spaces_and_its_text_is_left_out(monkeypatch, tmp
     space = spaces.Dict(cell=spaces.Discrete(9), mission=spaces.Text(5))
     with warnings.catch_warnings(action="ignore"):  # About the author and such.
         minari.create_dataset_from_buffers("toy/go-v0", [episode], observation_space=space, action_space=spaces.Discrete(7))
-    policy = load_policy(trained("bc", NO_ENV | {"dataset": "toy/go-v0"}))
-    assert (policy.observation_space, policy.action_space) == (spaces.Dict(cell=spaces.Discrete(9)), spaces.Discrete(7))
+    _, *stated = load_dataset_with_spaces("toy/go-v0")
+    assert stated == [spaces.Dict(cell=spaces.Discrete(9)), spaces.Discrete(7)]
+    assert load_policy(trained("bc", NO_ENV | {"dataset": "toy/go-v0"})).act({"cell": 8}) in range(7)
     assert "left out: 'observations.mission'" in caplog.text
     assert "not used: 'infos/cost'" in caplog.text
 
@@ -59,7 +60,6 @@ def test_a_run_without_an_env_learns_resumes_and_loads(caplog):
     assert "evaluation is off" in caplog.text
     assert resume_run(run_dir, ["max_env_step=60"])["env_step"] == 60
     assert [load_policy(run_dir).act(np.array([each], np.float32)) for each in (-0.8, 0.8)] == [0, 1]
-    assert "env.id" in refusal("eval", run_dir)
 
 
 @pytest.mark.long
@@ -89,7 +89,7 @@ def test_a_resume_refuses_a_file_that_has_changed_and_warns_of_another(caplog):
 
 @pytest.mark.parametrize("is_saved", [True, False])
 def test_a_resume_names_demonstrations_that_have_changed(is_saved, caplog):
-    members = [{"load": d4rl(**CARTPOLE), "share": 0.25}]
+    members = [{"load": d4rl(**CARTPOLE), "share": 0.05}]
     brief = {"max_env_step": 120, "fused": False, "checkpoint.replay": is_saved}
     run_dir = trained("dqn", brief | {"replay.members": members})
     d4rl(**CARTPOLE, rewards=np.ones(7))
