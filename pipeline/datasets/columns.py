@@ -127,7 +127,12 @@ def _chosen(places: Mapping[str, _Place]) -> dict[str, _Place]:
     """Keep one form of each role. So beside `action` or `action_0`, `action_prob` is no element of the action."""
 
     def form(place: _Place) -> tuple[bool, int, bool, bool]:
-        return isinstance(place.element, str), place.rank, bool(place.path), not place.path and place.element is not None
+        return (
+            isinstance(place.element, str),
+            place.rank,
+            bool(place.path),
+            not place.path and place.element is not None,
+        )
 
     best = {role: min((form(each) for each in places.values() if each.role == role), default=None) for role in NAMES}
     chosen = {name: place for name, place in places.items() if form(place) == best[place.role]}

@@ -75,7 +75,7 @@ class EnvSettings(Section):
     max_restarts: Count = 0
     """how often each env is rebuilt after a fault"""
     journal_mb: Positive = 64
-    """megabytes in which all envs together keep their episodes' actions, for an [exact resume](envs.md#the-resume-journal)"""
+    """megabytes in which all envs keep their episodes' actions, for an [exact resume](envs.md#the-resume-journal)"""
     # None leaves these to the manager, and lets one that has no use for them refuse any other value.
     envs_per_worker: Size | None = None
     """worker processes only. `None` is a worker for each core with `parallel`, and 1 with `async`"""

@@ -16,7 +16,17 @@ def value_of(*overrides):
     "text",
     [
         *("run#3", "attempt #2", "12#3", "true#1", "a, b #2", "#1", "'a'#b", "(draft)", "'a' 'b'", "it's", "a=b=c"),
-        *("007", "5j", "...", "2024-10-12", "", r"C:\new\table", "\N{MICRO SIGN}s", "\N{LATIN SMALL LIGATURE FI}n", "実験"),
+        *(
+            "007",
+            "5j",
+            "...",
+            "2024-10-12",
+            "",
+            r"C:\new\table",
+            "\N{MICRO SIGN}s",
+            "\N{LATIN SMALL LIGATURE FI}n",
+            "実験",
+        ),
     ],
 )
 def test_text_stays_as_typed(text, caplog):

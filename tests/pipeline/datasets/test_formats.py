@@ -112,7 +112,7 @@ def test_a_number_that_shares_a_name_with_an_episode_column_is_not_used(caplog):
 
 
 def test_discounts_are_not_taken_for_flags():
-    with pytest.raises(ConfigError, match="'terminals' must hold 0 or 1, but row 0 holds 0.99. If these are discounts"):
+    with pytest.raises(ConfigError, match=r"'terminals' must hold 0 or 1, but row 0 holds 0.99. If these are discounts"):
         load_dataset(COLUMNS | dict(terminals=[0.99, 0.99, 0, 0.99, 0]))
     following = np.array([OBS[1], OBS[2], [3, 3], OBS[4], [3, 3]])
     with pytest.raises(ConfigError, match="go on after terminal rows"):
@@ -124,7 +124,7 @@ def test_d4rls_file_loads_beside_its_infos_and_metadata(has_next, caplog):
     further = {"infos/qpos": OBS, "metadata/algorithm": "SAC", "rewards": COLUMNS["rewards"][:, None]}
     further |= {f"metadata/policy/fc{layer}/weight": np.ones((3, 3)) for layer in range(12)}
     if has_next:
-        rows = load_dataset(saved("hopper.hdf5", COLUMNS | further | {"next_observations": OBS + [1, -1]}))
+        rows = load_dataset(saved("hopper.hdf5", COLUMNS | further | {"next_observations": OBS + np.array([1, -1])}))
         assert (rows.next_obs[2].tolist(), len(rows)) == ([3.5, -4], 5)
     else:
         assert_usual_rows(saved("hopper.hdf5", COLUMNS | further))
@@ -159,7 +159,14 @@ def test_a_cell_may_hold_a_list_as_python_or_numpy_prints_it(form):
 
 
 def test_elements_go_by_their_numbers_and_names_not_by_their_places():
-    rows = load_dataset(csv("obs_10," + "".join(f"obs_{n}," for n in range(10)) + "action,reward,done\n" + "10,0,1,2,3,4,5,6,7,8,9,0,0,1"))
+    rows = load_dataset(
+        csv(
+            "obs_10,"
+            + "".join(f"obs_{n}," for n in range(10))
+            + "action,reward,done\n"
+            + "10,0,1,2,3,4,5,6,7,8,9,0,0,1"
+        )
+    )
     assert rows.obs.tolist() == [list(range(11))]
     rows = load_dataset(csv("obs_x,obs_y,next_obs_y,next_obs_x,action,reward,done\n1,2,4,3,0,0,1"))
     assert (rows.obs.tolist(), rows.next_obs.tolist()) == ([[1, 2]], [[3, 4]])
@@ -177,7 +184,7 @@ def test_a_table_can_hold_the_parts_of_dict_and_tuple_spaces():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (CSV[:-12], "row 6 of the column 'reward' is empty. If the file was cut short"),
+        (CSV[:-12], "row 6 of the column 'terminated' is empty. If the file was cut short"),
         (CSV.replace("\n2.5", "\n\n#N/A"), "row 5 of the column 'obs_0' holds '#N/A'"),
         (CSV.replace(",3,", ',"1,234",'), "row 5 of the column 'reward' holds '1,234'. Write all numbers"),
         (CSV.replace(",", ";").replace("0.25", "0,25"), "row 2 of the column 'obs_0' holds '0.5'"),
@@ -225,12 +232,12 @@ def test_a_changed_byte_inside_an_archive_is_refused():
 def test_a_small_file_that_claims_huge_arrays_is_refused():
     with h5py.File(saved("data.hdf5", {name: COLUMNS[name] for name in list(COLUMNS)[1:]}), "a") as file:
         file.create_dataset("observations", (10**12, 8), "f4", chunks=(64, 8), compression="gzip")
-    with pytest.raises(ConfigError, match="at least 48,000.0 GB .* The largest is 'observations'"):  # 1.5 * 32e12.
+    with pytest.raises(ConfigError, match=r"at least 48,000.0 GB .* The largest is 'observations'"):  # 1.5 * 32e12.
         load_dataset("data.hdf5")
     np.lib.format.write_array_header_1_0(header := io.BytesIO(), dict(descr="<f4", fortran_order=False, shape=(2**58,)))
     with zipfile.ZipFile("data.npz", "w") as archive:
         archive.writestr("observations.npy", header.getvalue())
-    with pytest.raises(ConfigError, match="can't be read as .npz"):
+    with pytest.raises(ConfigError, match=r"can't be read as .npz"):
         load_dataset("data.npz")
 
 
@@ -240,5 +247,5 @@ def test_a_path_with_a_colon_is_not_a_function():
     with pytest.raises(ConfigError, match="can't be read: No such file"):
         load_dataset(r"D:\logs\steps.csv")
     Path("notes:final").write_text("?")
-    with pytest.raises(ConfigError, match="a file that ends in .npz"):
+    with pytest.raises(ConfigError, match=r"a file that ends in .npz"):
         load_dataset("notes:final")

@@ -45,7 +45,9 @@ def test_minari_data_states_its_spaces_and_its_text_is_left_out(monkeypatch, tmp
     )
     space = spaces.Dict(cell=spaces.Discrete(9), mission=spaces.Text(5))
     with warnings.catch_warnings(action="ignore"):  # About the author and such.
-        minari.create_dataset_from_buffers("toy/go-v0", [episode], observation_space=space, action_space=spaces.Discrete(7))
+        minari.create_dataset_from_buffers(
+            "toy/go-v0", [episode], observation_space=space, action_space=spaces.Discrete(7)
+        )
     _, *stated = load_dataset_with_spaces("toy/go-v0")
     assert stated == [spaces.Dict(cell=spaces.Discrete(9)), spaces.Discrete(7)]
     assert load_policy(trained("bc", NO_ENV | {"dataset": "toy/go-v0"})).act({"cell": 8}) in range(7)
@@ -80,7 +82,7 @@ def test_a_resume_refuses_a_file_that_has_changed_and_warns_of_another(caplog):
     d4rl(note=np.zeros(3))
     assert resume_run(run_dir, ["max_env_step=5"])["env_step"] == 5
     d4rl(rewards=np.ones(7))
-    with pytest.raises(ConfigError, match="dataset: data.npz has changed since the run read it, in 'rewards'\\."):
+    with pytest.raises(ConfigError, match=r"dataset: data.npz has changed since the run read it, in 'rewards'\."):
         resume_run(run_dir, ["max_env_step=6"])
     Path("data.npz").rename("new.npz")
     assert resume_run(run_dir, ["max_env_step=6", "dataset=new.npz"])["env_step"] == 6
@@ -97,5 +99,5 @@ def test_a_resume_names_demonstrations_that_have_changed(is_saved, caplog):
         resume_run(run_dir, ["max_env_step=124"])
         assert "replay.members.0.load: the dataset has changed in 'rewards'" in caplog.text
     else:
-        with pytest.raises(ConfigError, match="replay.members.0.load: data.npz has changed"):
+        with pytest.raises(ConfigError, match=r"replay.members.0.load: data.npz has changed"):
             resume_run(run_dir, ["max_env_step=124"])

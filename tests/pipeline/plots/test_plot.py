@@ -90,7 +90,9 @@ def test_the_commands_load_without_the_large_libraries():
 def test_a_long_log_is_read_in_memory_that_does_not_grow_with_it():
     logged("run", [])
     with open("run/metrics.jsonl", "w") as file:
-        file.writelines(f'{{"env_step": {step}, "loss": {2 * step}, "note": "{"x" * 200}"}}\n' for step in range(40_000))
+        file.writelines(
+            f'{{"env_step": {step}, "loss": {2 * step}, "note": "{"x" * 200}"}}\n' for step in range(40_000)
+        )
     tracemalloc.start()
     series = read_runs(["run"], ["loss"])[0].series("loss")
     peak = tracemalloc.get_traced_memory()[1]
