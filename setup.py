@@ -19,7 +19,7 @@ setup(
     package_data={"pipeline": ["py.typed"], "middleware": ["py.typed"], "pipeline.shipped_docs": ["keys.md"]},
     entry_points={"console_scripts": ["rlpipe = pipeline.cli.main:main"]},
     install_requires=[
-        "beautifulsoup4>=4.13",  # For its UnicodeDammit, which decodes config files.
+        "beautifulsoup4>=4.13.3",  # For its UnicodeDammit, which decodes config files.
         "click>=8.1",
         "cloudpickle>=3",
         "easydict>=1.13",

@@ -13,7 +13,8 @@ from pipeline.policies.adapter import adapt
 from pipeline.runs.checkpoints.encoding import decode, encode
 
 # Self-play stores these in its checkpoints, so they must stay plain tuples, lists and dicts.
-PackedState = tuple[Any, dict[str, np.ndarray | torch.Tensor]]  # A state's structure, and its arrays by name.
+PackedTensor = np.ndarray | dict[str, np.ndarray]  # For a dtype that NumPy lacks: its name, and the bits as integers.
+PackedState = tuple[Any, dict[str, PackedTensor]]  # A state's structure, and its arrays by name.
 Weights = list[dict[Hashable, PackedState]]  # For each policy, the entries of its acting state.
 
 
@@ -21,21 +22,29 @@ def packed(state: Any) -> PackedState:
     """Copy a state, with its tensors as arrays, which pickle many times faster than tensors."""
     found: dict[str, Any] = {}
     plain = encode(state, found)
-    return plain, {name: _copy_on_host(each) for name, each in found.items()}
+    return plain, {name: _packed_tensor(each) for name, each in found.items()}
 
 
-def _copy_on_host(value: np.ndarray | torch.Tensor) -> np.ndarray | torch.Tensor:
+def _packed_tensor(value: np.ndarray | torch.Tensor) -> PackedTensor:
     if isinstance(value, np.ndarray):
         return np.array(value)
     try:
         return np.array(value.numpy(force=True))
-    except TypeError:  # NumPy has no bfloat16 or float8.
-        return value.detach().to("cpu", copy=True)
+    except TypeError:  # It is in bfloat16 or float8.
+        bits = value.detach().view(getattr(torch, f"int{8 * value.itemsize}"))
+        return {str(value.dtype).removeprefix("torch."): np.array(bits.numpy(force=True))}
+
+
+def _unpacked_tensor(value: PackedTensor) -> torch.Tensor:
+    if isinstance(value, np.ndarray):
+        return torch.tensor(value)
+    ((dtype, bits),) = value.items()
+    return torch.tensor(bits).view(getattr(torch, dtype))
 
 
 def unpacked(state: PackedState) -> Any:
     structure, arrays = state
-    return decode(copy.deepcopy(structure), {name: torch.asarray(each, copy=True) for name, each in arrays.items()})
+    return decode(copy.deepcopy(structure), {name: _unpacked_tensor(each) for name, each in arrays.items()})
 
 
 def weights_of(policies: Sequence[object]) -> Weights:
@@ -64,8 +73,4 @@ def load_weights(policies: Sequence[object], weights: Weights, before: Weights |
 
 
 def _is_same(one: PackedState, other: PackedState | None) -> bool:
-    return other is not None and one[0] == other[0] and trees.equal(_as_arrays(one), _as_arrays(other))
-
-
-def _as_arrays(state: PackedState) -> dict[str, np.ndarray]:
-    return {name: each if isinstance(each, np.ndarray) else each.float().numpy() for name, each in state[1].items()}
+    return other is not None and one[0] == other[0] and trees.equal(one[1], other[1])
