@@ -22,6 +22,7 @@ from middleware.exchange.messages import (
 from middleware.exchange.traffic_plan import Traffic, read_fields
 from middleware.exchange.weights import Weights, load_weights
 from middleware.learn.replay import data_pusher
+from middleware.monitor.training_envs import TrainingEnvs
 from middleware.transform.next_obs import with_next_obs
 from pipeline import OnlineRLContext, Role, current_task
 from pipeline.cluster.links.follower import FollowerLink
@@ -78,6 +79,7 @@ class FollowerExchange:
             seconds=time.perf_counter() - began,
             finish=_take_finish(),
             fields=read_fields(ctx, self._traffic.collector_fields),
+            training_envs=current_task().shared(TrainingEnvs).record(),
         )
         for pusher in self._direct_pushers:
             pusher(ctx)
@@ -99,6 +101,7 @@ class FollowerExchange:
     def _evaluate(self, ctx: OnlineRLContext, order: Evaluate) -> Iterator[None]:
         _write_fields(ctx, order.fields)
         self._load(order.weights)
+        current_task().shared(TrainingEnvs).assume(order.training_envs)
         current_task().finish |= order.is_last
         yield
         fields = read_fields(ctx, ["eval_value", *self._traffic.evaluator_fields])
@@ -106,6 +109,8 @@ class FollowerExchange:
 
     def _set_up_collector(self, order: SetUpCollector) -> None:
         self._sends_rows = order.sends_rows
+        if order.training_envs is not None:
+            current_task().shared(TrainingEnvs).start_collecting_from(order.training_envs)
         self._direct_pushers = [] if order.buffers is None else self._traffic.pushers
         for pusher, buffer in zip(self._direct_pushers, order.buffers or (), strict=True):
             pusher.use_buffer(buffer)

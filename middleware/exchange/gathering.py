@@ -8,6 +8,7 @@ from middleware.exchange.merging import merge
 from middleware.exchange.messages import Collect, CollectedData, Learn
 from middleware.exchange.traffic_plan import Traffic, read_fields
 from middleware.exchange.weights import Weights, weights_of
+from middleware.monitor.training_envs import TrainingEnvs
 from pipeline import Context, OnlineRLContext, Role, current_task
 from pipeline.cluster.links.leader import LeaderLink
 from pipeline.config.schema.common import ClusterSettings
@@ -43,6 +44,9 @@ class Gatherer:
         for node in self._link.followers(Role.LEARNER):
             self._link.send(node, Learn(read_fields(ctx, ["env_step", "env_episode"]), collected, self._env_counts))
         merge(ctx, collected, self._env_counts)
+        for each in collected:
+            if each.training_envs is not None:
+                current_task().shared(TrainingEnvs).note_report(each.collector, each.training_envs)
         ctx.metrics["policy_lag"] = lag
         if not ctx.clock.has_started:
             ctx.clock.seconds += max(each.seconds for each in collected)

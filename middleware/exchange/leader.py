@@ -9,6 +9,7 @@ from middleware.exchange.learners import invite_learners
 from middleware.exchange.messages import CollectedData, EvaluationResult, FinishRequest, Learn, SetUpCollector
 from middleware.exchange.remote_evaluation import RemoteEvaluation
 from middleware.exchange.traffic_plan import Traffic
+from middleware.monitor.training_envs import TrainingEnvs
 from pipeline import OnlineRLContext, Role, TrainingError, current_task
 from pipeline.cluster.links.leader import LeaderLink
 from pipeline.cluster.links.messages import Lost, Report, ScriptEnded
@@ -66,7 +67,8 @@ class LeaderExchange:
 
     def _set_up_collector(self, node: int) -> None:
         sends_rows = self._direct_buffers is None or leader_needs_rows(self._traffic)
-        self._link.send(node, SetUpCollector(self._direct_buffers, sends_rows))
+        training_envs = current_task().shared(TrainingEnvs).record()
+        self._link.send(node, SetUpCollector(self._direct_buffers, sends_rows, training_envs))
 
     def _handle_next(self) -> Report:
         node, report = self._link.receive()

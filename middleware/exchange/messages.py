@@ -8,6 +8,7 @@ from middleware.exchange.weights import PackedState, Weights
 from pipeline.cluster.links.messages import Order, Report
 from pipeline.cluster.replay_handle import ReplayHandle
 from pipeline.data.trees import Columns
+from pipeline.runs.env_record import EnvRecord
 
 ContextFields = dict[str, Any]  # Values of the context, by name.
 
@@ -21,6 +22,7 @@ class SetUpCollector(Order):
 
     buffers: list[ReplayHandle] | None  # With `cluster.replay=direct`, one for each `data_pusher`.
     sends_rows: bool  # False if the leader needs none, because they go straight to replay.
+    training_envs: EnvRecord | None = None  # Its wrappers go on from these statistics.
 
 
 @dataclass
@@ -45,6 +47,7 @@ class CollectedData(Report):
     trajectories: Columns | None = None
     end_idx: Sequence[int] = ()
     episodes: list[Columns] | None = None
+    training_envs: EnvRecord | None = None
     fields: ContextFields = field(default_factory=dict)
 
 
@@ -87,6 +90,7 @@ class Evaluate(Order):
     fields: ContextFields
     weights: Weights
     is_last: bool  # The leader's task is finishing, so these weights are scored even if no evaluation is due.
+    training_envs: EnvRecord | None = None
 
 
 @dataclass

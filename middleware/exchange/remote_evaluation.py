@@ -8,15 +8,18 @@ from middleware.exchange.messages import Evaluate, EvaluationResult
 from middleware.exchange.traffic_plan import Traffic, read_fields
 from middleware.exchange.weights import Weights, load_weights, weights_of
 from middleware.monitor.evaluator import EvaluationListeners, interaction_evaluator
+from middleware.monitor.training_envs import TrainingEnvs
 from pipeline import Role, current_task
 from pipeline.cluster.links.leader import LeaderLink
 from pipeline.kernel.context import LearningContext
+from pipeline.runs.env_record import EnvRecord
 
 
 class _PolicyVersion(NamedTuple):
     env_step: int
     train_iter: int
     weights: Weights
+    training_envs: EnvRecord
 
 
 class RemoteEvaluation:
@@ -58,8 +61,9 @@ class RemoteEvaluation:
         if idle and is_due and self._last_sent != now:
             for each in stock:
                 each.note_evaluation(ctx)
-            version = self._under_way[idle[0]] = _PolicyVersion(*now, weights_of(self._traffic.sent_policies))
-            self._link.send(idle[0], Evaluate(read_fields(ctx, self._traffic.learner_fields), version.weights, finish))
+            weights, envs = weights_of(self._traffic.sent_policies), current_task().shared(TrainingEnvs).record()
+            self._under_way[idle[0]] = _PolicyVersion(*now, weights, envs)
+            self._link.send(idle[0], Evaluate(read_fields(ctx, self._traffic.learner_fields), weights, finish, envs))
             self._last_sent = now
 
     def _write_result(self, ctx: LearningContext, version: _PolicyVersion, result: EvaluationResult) -> None:
@@ -70,7 +74,8 @@ class RemoteEvaluation:
             ctx.metrics |= metrics | {"eval_train_iter": version.train_iter, "eval_env_step": version.env_step}
         if score != -math.inf:
             ctx.eval_value = ctx.last_eval_value = score
-            self._call_listeners(ctx, version.weights)
+            with current_task().shared(TrainingEnvs).fixed_at(version.training_envs):
+                self._call_listeners(ctx, version.weights)
 
     def _call_listeners(self, ctx: LearningContext, weights: Weights) -> None:
         """Put the scored weights in place during the calls, so that the best checkpoint holds those."""
