@@ -10,6 +10,7 @@ from typing import Any
 from middleware.collect.rollout import inferencer, rolloutor
 from middleware.collect.transitions import TransitionList
 from pipeline import Batch, OnlineRLContext, Role, UsageError, current_task, declare
+from pipeline.config.sizes import check_rollout
 from pipeline.config.validated import Config
 from pipeline.data.batch import with_same_columns
 from pipeline.envs import EnvManager, VectorEnvManager
@@ -123,6 +124,9 @@ class StepCollector(_StepCollector):
     ) -> None:
         steps = cfg.policy.collect.n_sample * cfg.policy.collect.get("unroll_len", 1)
         super().__init__(_Stepper(cfg.get("seed", 0), policy, env, between), steps, random_collect_size)
+        check_rollout("env.num_envs", env.env_num, env)
+        check_rollout("policy.collect.n_sample, policy.collect.unroll_len", self._steps, env)
+        check_rollout("policy.random_collect_size", self._stepper.router.share(random_collect_size), env)
 
 
 class PPOFStepCollector(_StepCollector):
@@ -139,6 +143,7 @@ class PPOFStepCollector(_StepCollector):
         between: Sequence[Step] = (),
     ) -> None:
         super().__init__(_Stepper(seed, policy, env, between), n_sample * unroll_len, 0)
+        check_rollout("n_sample, unroll_len", self._steps, env)
 
 
 @declare(role=Role.COLLECTOR, writes=["episodes"])

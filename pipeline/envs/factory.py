@@ -34,6 +34,7 @@ _MANAGERS_KEYS = (
 def make_env_manager(cfg: "Config | Mapping[str, Any]", evaluation: bool = False) -> EnvManager:
     """Build the training envs that `cfg.env` describes, or separate ones for evaluation."""
     from pipeline.config.loading import as_config
+    from pipeline.config.sizes import check_env_count
     from pipeline.config.validation import own_manager_options
 
     cfg = as_config(cfg)
@@ -46,6 +47,7 @@ def make_env_manager(cfg: "Config | Mapping[str, Any]", evaluation: bool = False
         options.pop("min_get", None)
         if not settings.per_env_kwargs:
             count = min(cfg.eval.num_envs or count, cfg.eval.episodes)
+    check_env_count(settings, count, manager_kind(settings), evaluation=evaluation)
     builder = env_builder(cfg, evaluation)
     if settings.per_env_kwargs and len(settings.per_env_kwargs) != count:
         raise ConfigError(

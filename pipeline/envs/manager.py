@@ -10,6 +10,7 @@ import numpy as np
 
 from pipeline.data.spaces import Space
 from pipeline.data.trees import Tree
+from pipeline.envs.box_bounds import BoundsWatch
 from pipeline.envs.descriptions import LayerDescription, describe
 from pipeline.envs.episode_limit import EpisodeLimit, time_limits
 from pipeline.envs.faults import EnvError, Fault
@@ -78,6 +79,7 @@ class EnvManager(ABC):
         self._seeds: list[int] | None = None
         self._seeds_are_new = False
         self._launches = 0
+        self._bounds, self._steps_to_bounds_check = BoundsWatch(), 1
         self._cut_listeners: list[Callable[[Sequence[int]], None]] = []
         self._attributes: dict[tuple[str, int], Any] = {}  # By name and env id, what `set_attr` has set.
         # These two are handed out in many steps, so they are read-only.
@@ -185,6 +187,9 @@ class EnvManager(ABC):
         """Send one row of `actions` to each ready env. The result has a row for each env that answered."""
         timestep, self._ready = self._step(self._ready or self.ready, actions)
         self.latest_infos = timestep.info
+        self._steps_to_bounds_check -= 1
+        if not self._steps_to_bounds_check and self.is_collected_from:  # Evaluation's envs would only say it again.
+            self._steps_to_bounds_check = self._bounds.look(self.observation_space, timestep)
         return timestep if self._episode_limit is None else self._within_limit(timestep, self._episode_limit)
 
     def _within_limit(self, timestep: Timestep, limit: EpisodeLimit) -> Timestep:

@@ -105,7 +105,9 @@ def _as_step(layer: Any) -> ObservationStep:
 
 
 def _space(layer: Any) -> Space:
-    space: Space = layer.single_observation_space if isinstance(layer, gym.vector.VectorEnv) else layer.observation_space
+    space: Space = (
+        layer.single_observation_space if isinstance(layer, gym.vector.VectorEnv) else layer.observation_space
+    )
     return space
 
 
@@ -152,7 +154,7 @@ def _state_of(layer: Any) -> dict[str, Any]:
 def _fits(layer: object, saved: WrapperStatistics) -> bool:
     own, state = _moments_of(layer), saved["state"]
     return saved["wrapper"] == type(layer).__name__ and all(
-        path in own and (np.ndim(own[path].mean) == 0 or np.shape(own[path].mean) == np.shape(state[path]["mean"]))
+        path in own and (np.size(own[path].mean) == 1 or np.shape(own[path].mean) == np.shape(state[path]["mean"]))
         for path in state.keys() - {_STATE_DICT}
     )
 

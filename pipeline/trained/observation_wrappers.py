@@ -79,7 +79,9 @@ class ObservationWrappers:
             self._envs = [*(env.unwrapped.envs if isinstance(env.unwrapped, gym.vector.SyncVectorEnv) else ()), env]
         steps: list[ObservationStep] = [step for each in self._envs for step in observation_steps(each)]
         first = next((at for at, step in enumerate(steps) if step["has_statistics"]), len(steps))
-        self._layers = [layer for each in self._envs for layer in layers_of(each) if changes_observations(layer)][first:]
+        self._layers = [layer for each in self._envs for layer in layers_of(each) if changes_observations(layer)][
+            first:
+        ]
         if first == len(steps) or steps[first]["wrapper"] != self._steps[0]["wrapper"] or self._load():
             self.obstacle = "the config's env does not have them"
             return

@@ -15,7 +15,7 @@ HERE = "tests.support.evaluation_envs"
 class Levels(gym.Env):
     """Shows `offset` + a level of 0 to 3 at each of 20 steps, and pays `pay` for naming the level."""
 
-    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
+    metadata = {"render_modes": ["rgb_array"]}
 
     def __init__(self, offset=100, pay=1.0, render_mode=None):
         self.observation_space, self.action_space = spaces.Box(-1e4, 1e4, (1,), np.float64), spaces.Discrete(4)
@@ -145,7 +145,7 @@ class EndlessVector(gym.vector.VectorEnv):
 class Strict(gym.Env):
     """Has `action_masks()` as for sb3-contrib, in an array that it reuses, and raises on an illegal action."""
 
-    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
+    metadata = {"render_modes": ["rgb_array"]}
 
     def __init__(self, sizes=None, render_mode=None):
         self.observation_space, self.sizes, self.render_mode = spaces.Box(0, 9, (1,)), sizes or [4], render_mode

@@ -16,7 +16,7 @@ from pipeline.envs.manager import EnvManager
 from pipeline.envs.preparation import prepared
 from pipeline.envs.statistics import WrapperStatistics, load_statistics
 from pipeline.envs.timestep import Episode, Ready, Timestep
-from pipeline.envs.validation import LARGEST_FLOAT32, make_obs_copier, reward_as_float
+from pipeline.envs.validation import LARGEST_FLOAT32, make_obs_copier, reward_as_float, with_step_numbers
 from pipeline.envs.workers.messages import EnvFactory, EnvSpaces
 from pipeline.kernel.errors import UsageError
 
@@ -96,6 +96,7 @@ class LockstepEnvManager(EnvManager):
             check_supported(space)
         self._copy_obs = make_obs_copier(self.observation_space)
         self._totals, self._lengths = [0.0] * self.env_num, [0] * self.env_num
+        self._steps_taken = 0
         self._infos: list[dict[str, Any]] = [{}] * self.env_num
 
     def _reset(self, seeds: list[int] | None) -> Ready:
@@ -116,6 +117,7 @@ class LockstepEnvManager(EnvManager):
                 f"its {self.env_num} envs."
             )
         observations, rewards, terminals, truncations, infos = zip(*results, strict=True)
+        self._steps_taken += 1
         obs = [self._checked(self._copy_obs, each, env_id, STEP) for env_id, each in enumerate(observations)]
         reward = [self._checked(_finite_reward, each, env_id, STEP) for env_id, each in enumerate(rewards)]
         terminated, truncated = np.array(terminals, bool), np.array(truncations, bool)
@@ -136,7 +138,8 @@ class LockstepEnvManager(EnvManager):
             return check(value)
         except BadData as error:
             self.close()
-            raise Fault.of(error, phase).error(env_id) from None
+            problem = with_step_numbers(error, self._lengths[env_id] + (phase == STEP), self._steps_taken)
+            raise Fault(phase, problem).error(env_id) from None
 
     def _apply(self, function: Callable[[Any], Any], env_ids: list[int]) -> list[Any]:
         return [function(self.get_env(env_id)) for env_id in env_ids]

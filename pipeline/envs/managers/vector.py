@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from pipeline.data import trees
-from pipeline.data.spaces import allocate, check_supported, conform, example_rows, from_tree, write_row
+from pipeline.data.spaces import allocate, check_supported, conform, example_rows, from_tree
 from pipeline.data.trees import Tree
 from pipeline.envs.copies import copy_of, separate_env
 from pipeline.envs.faults import CALL, CLOSE, CONSTRUCTOR, ENV_ERRORS, RESET, STEP, BadData, Fault, Phase
@@ -25,7 +25,15 @@ from pipeline.envs.spare_envs import keep_spare
 from pipeline.envs.statistics import WrapperStatistics
 from pipeline.envs.timeouts import Alarm, Timeouts
 from pipeline.envs.timestep import Episode, Ready, Timestep
-from pipeline.envs.validation import BadRow, check_finite_batch, checked_reward_batch, copy_obs_batch, with_step_numbers
+from pipeline.envs.validation import (
+    BadRow,
+    checked_reward_batch,
+    checked_row,
+    copy_obs_batch,
+    make_batch_check,
+    make_obs_copier,
+    with_step_numbers,
+)
 from pipeline.envs.workers import attributes
 from pipeline.envs.workers.messages import EnvSpaces
 from pipeline.envs.wrappers import AnyVectorEnv
@@ -84,6 +92,8 @@ class VectorEnvManager(EnvManager):
         self._known_spaces = EnvSpaces(env.single_observation_space, env.single_action_space)
         for space in self._known_spaces:
             check_supported(space)
+        self._check_batch = make_batch_check(env.single_observation_space)
+        self._copy_one = make_obs_copier(env.single_observation_space)
         if isinstance(inner := env.unwrapped, SyncVectorEnv):
             subenvs = [each if isinstance(each, SubEnv) else SubEnv(prepared(each)) for each in inner.envs]
             inner.envs = list(subenvs)
@@ -189,11 +199,11 @@ class VectorEnvManager(EnvManager):
             raise BadData("it resets in the same step, but its info has no 'final_obs'")
         final, obs = info["final_obs"], trees.map_leaves(np.copy, obs)
         if isinstance(final, list) or (isinstance(final, np.ndarray) and final.dtype.kind == "O"):
-            for env_id in ended:
-                write_row(self.observation_space, obs, env_id, final[env_id])
+            for env_id in ended.tolist():
+                trees.assign(obs, env_id, checked_row(self._copy_one, env_id, final[env_id]))
         else:
             trees.assign(obs, ended, trees.take(copy_obs_batch(self.observation_space, final, self.env_num), ended))
-        check_finite_batch(obs)
+        self._check_batch(obs)
         return obs
 
     def _with_resets(self, obs: Tree, done: np.ndarray, ended: np.ndarray) -> Tree:
@@ -204,7 +214,7 @@ class VectorEnvManager(EnvManager):
 
     def _checked(self, raw_obs: object) -> Tree:
         obs = copy_obs_batch(self.observation_space, raw_obs, self.env_num)
-        check_finite_batch(obs)
+        self._check_batch(obs)
         return obs
 
     def _attempt(self, phase: Phase, work: Callable[[], T]) -> T | None:
@@ -217,6 +227,9 @@ class VectorEnvManager(EnvManager):
             self._spend_restart(error.env_id, Fault(phase, problem))
         except ENV_ERRORS as error:
             env_id, phase = find_failed_subenv(error, phase)
+            if isinstance(error, BadData) and env_id is not None:  # A single env's step, which is not counted yet.
+                in_episode = self._lengths[env_id] + 1 if phase == STEP else 0
+                error = BadData(with_step_numbers(error, in_episode, self._steps[env_id] + (phase == STEP)))
             self._spend_restart(env_id, Fault.of(error, phase))
         return None
 

@@ -142,7 +142,9 @@ class Journal:
 
     def _snapshot_slots(self) -> list[_StateSlot]:
         counters = {gym.wrappers.TimeLimit: "_elapsed_steps", UnscaledReturn: "_return"}
-        within_episode = [_StateSlot(each, counters[type(each)]) for each in layers_of(self._env) if type(each) in counters]
+        within_episode = [
+            _StateSlot(each, counters[type(each)]) for each in layers_of(self._env) if type(each) in counters
+        ]
         return [*(self._slots or ()), *within_episode]
 
     def find_state(self) -> None:

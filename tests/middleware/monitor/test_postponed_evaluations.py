@@ -1,6 +1,5 @@
 """A signal stops an evaluation, and the resumed run makes up for it."""
 
-import json
 from pathlib import Path
 
 import pytest
@@ -46,10 +45,9 @@ def test_the_cut_evaluation_does_not_count_and_the_run_ends_as_an_unbroken_one(n
 def test_a_postponed_evaluation_that_reaches_the_stop_value_ends_the_run_with_its_weights(overrides, monkeypatch):
     # `Signals` pays more in each evaluation, so this value is first reached in the third.
     train(whole := signalling(overrides))
-    overrides = overrides | {"eval.stop_value": [line for line in metrics(whole.run_dir) if "eval_value" in line][2]["eval_value"]}
+    scores = [line["eval_value"] for line in metrics(whole.run_dir) if "eval_value" in line]
+    overrides = overrides | {"eval.stop_value": scores[2]}
     summary = train(unbroken := signalling(overrides))
     run_dir = stopped_in_evaluation(3, overrides, monkeypatch)
-    resume_run(run_dir)
-    resumed = json.loads((run_dir / "summary.json").read_text())
-    assert resumed | {"train_seconds": 0} == summary | {"train_seconds": 0}
+    assert resume_run(run_dir) | {"train_seconds": 0} == summary | {"train_seconds": 0}
     assert outcome(run_dir)[:2] == outcome(unbroken.run_dir)[:2]

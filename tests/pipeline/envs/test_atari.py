@@ -38,7 +38,9 @@ def breakout(wrapper, **overrides):
     return config("ppo", {"env": env, "policy.collect.n_sample": 400} | overrides)
 
 
-@pytest.mark.parametrize("wrapper", ["pipeline.envs.atari:preprocess", long_case("gymnasium.wrappers:AtariPreprocessing")])
+@pytest.mark.parametrize(
+    "wrapper", ["pipeline.envs.atari:preprocess", long_case("gymnasium.wrappers:AtariPreprocessing")]
+)
 def test_a_lost_life_ends_the_learners_episode_and_scores_are_for_whole_games(wrapper):
     cfg = breakout(wrapper)
     [ctx] = run(StepCollector(cfg, None, make_env_manager(cfg)))
@@ -61,7 +63,7 @@ def test_record_counts_whole_games():
 def test_a_game_resumes_in_a_later_life(caplog):
     cfg = breakout("pipeline.envs.atari:preprocess")
     with closing(make_env_manager(cfg)) as env, closing(make_env_manager(cfg)) as resumed:
-        assert any([env.step([1]).done[0] for _ in range(40)])
+        assert sum(env.step([1]).done[0] for _ in range(40))
         resumed.load_state_dict(env.state_dict())
         for _ in range(120):
             one, other = env.step([1]), resumed.step([1])

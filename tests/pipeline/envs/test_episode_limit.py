@@ -13,7 +13,7 @@ from pipeline.policies.random_actions import RandomPolicy
 from pipeline.trained.demonstrations import record_demonstrations
 from pipeline.trained.evaluation import evaluate
 from tests.support.evaluation_envs import HERE, EndlessVector
-from tests.support.helpers import Scripted, config, long_case, run, untrained_run
+from tests.support.helpers import config, long_case, run, untrained_run
 from tests.support.toy_envs import Counter
 
 pytestmark = pytest.mark.filterwarnings("ignore:An evaluation episode was cut")
@@ -50,7 +50,7 @@ def test_every_manager_cuts_only_the_endless_episodes(kind):
 )
 def test_a_manager_that_is_handed_to_the_evaluator_gets_the_limit(manager):
     cfg = config("ppo", {"eval": dict(every=1, episodes=3, max_episode_steps=10)})
-    assert run(interaction_evaluator(cfg, Scripted(), manager()))[0].eval_value == 10
+    assert run(interaction_evaluator(cfg, RandomPolicy(env := manager(), 0, None), env))[0].eval_value == 10
 
 
 def test_an_envs_own_longer_limit_holds():

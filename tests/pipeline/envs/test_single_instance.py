@@ -7,7 +7,7 @@ from pipeline.envs import EnvError
 from tests.support.evaluation_envs import HERE, OneAtATime
 from tests.support.helpers import metrics, trained
 
-ONE = {"env.id": f"{HERE}:OneAtATime", "max_env_step": 128}
+ONE = {"env.id": f"{HERE}:OneAtATime", "env.num_envs": 1, "max_env_step": 128}
 
 
 @pytest.mark.parametrize("kind", ["serial", "vector"])

@@ -84,7 +84,10 @@ def test_an_env_that_is_passed_to_load_policy_gets_them(run_dir):
 
 
 def test_leaving_the_wrapper_out_of_eval_is_named(run_dir, caplog):
-    evaluate(run_dir, ["env.wrappers=[]"], episodes=1)
+    with pytest.raises(UsageError, match=r"space is now .*float64"):
+        evaluate(run_dir, ["env.wrappers=[]"])
+    cast = dict(name="gymnasium.wrappers:DtypeObservation", kwargs=dict(dtype="float32"))
+    evaluate(run_dir, {"env.wrappers": [cast]}, episodes=1)
     assert "statistics of NormalizeObservation, but these envs have no such wrapper" in caplog.text
 
 
@@ -137,7 +140,7 @@ def test_a_factorys_own_wrappers_count_and_scores_are_in_the_envs_units():
     assert train(cfg)["eval_value"] == evaluate(cfg.run_dir, episodes=2).mean_return == 20 * 50
     assert metrics(cfg.run_dir)[-1]["episode_return"] > 15 * 50
     assert score(load_policy(cfg.run_dir), Levels()) == 20
-    with pytest.raises(UsageError, match="NormalizeObservation and TransformObservation.*normalize_observations"):
+    with pytest.raises(UsageError, match=r"NormalizeObservation and TransformObservation.*normalize_observations"):
         export_onnx(cfg.run_dir, "policy.onnx")
 
 
@@ -210,14 +213,8 @@ def test_a_manager_takes_anothers_statistics_and_keeps_them_frozen(kind, wrapper
 
 @pytest.mark.parametrize("wrappers", [[NORMALIZE, "gymnasium.wrappers:NormalizeReward"], [f"{HERE}:Centered"]])
 def test_a_resume_is_exact_also_in_the_first_episode(wrappers, caplog):
-    env = {"env.id": f"{HERE}:Levels", "env.kwargs": {}, "env.wrappers": wrappers}
-    assert_resumes_exactly(lambda: with_env(resumable("ppo"), env), steps=(20, 115))
+    assert_resumes_exactly(lambda: resumable("ppo", {"env.wrappers": wrappers, "policy.collect.n_sample": 4}), (6, 115))
     assert "start new episodes" not in caplog.text
-
-
-def with_env(cfg, env):
-    cfg.env.update({key.removeprefix("env."): value for key, value in env.items()})
-    return cfg
 
 
 def test_envs_that_start_new_episodes_in_a_resume_keep_their_statistics():
