@@ -13,7 +13,7 @@ launch = InProcessLauncher()
 @pytest.mark.parametrize(
     ("algorithm", "overrides"),
     [
-        ("ppo", {"policy.model.network": "tests.support.networks:OwnActorCritic"}),
+        long_case("ppo", {"policy.model.network": "tests.support.networks:OwnActorCritic"}),
         long_case("sac", {"replay.sampler": "prioritized", "policy.collect.n_sample": 2}),
     ],
 )

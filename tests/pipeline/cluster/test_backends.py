@@ -64,7 +64,7 @@ def on(*backends, long=()):
     return pytest.mark.parametrize("launch", cases, indirect=True)
 
 
-@on("process_led_here", "torch", long=["process", "ray", "slurm"])
+@on("process_led_here", long=["process", "torch", "ray", "slurm"])
 def test_a_script_runs_split_by_role(launch):
     launch(PROBE)
     assert_a_sound_run()

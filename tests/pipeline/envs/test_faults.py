@@ -116,7 +116,7 @@ def until_env_2_is_back(collector, env):
 @pytest.mark.parametrize(
     ("name", "how", "phase", "at"),
     [
-        long_unless(name == "parallel" or (phase == "step" and how != "hang"), name, how, phase, at)
+        long_unless(phase == "step" and (name == "parallel" or how != "hang"), name, how, phase, at)
         for (name, how), (phase, at) in product(RESTARTS, [("step", 8), ("reset", 2)])
     ],
 )

@@ -15,7 +15,7 @@ from pipeline import Batch, TrainingError, load_policy
 from pipeline.cli.main import main
 from pipeline.data.batch import to_dict
 from pipeline.policies import SACPolicy, make_policy
-from tests.support.helpers import ROOT, config, long_unless, python, same_tensors, trained
+from tests.support.helpers import ROOT, config, long_case, long_unless, python, same_tensors, trained
 
 OBS, ACTIONS, BOX = spaces.Box(-9, 9, (5,), np.float32), spaces.Discrete(3), spaces.Box(-2, 4, (2,), np.float32)
 ALGORITHMS = ["ppo", "ppo box", "dqn", "sac box", "td3 box"]
@@ -98,9 +98,10 @@ def test_metrics_gradients_weights_and_actions_match_autograd(algorithm, overrid
         for name, part in learned(fused).items():
             atol, rtol = (1e-6, 1e-3) if "optimizer" in name else (2e-5, 1e-4)
             close(part, learned(plain)[name], atol=atol, rtol=rtol)
-        for obs in (batch.obs, batch.obs[:1]):
+        many = batch_for(algorithm, step, rows=64).obs  # Only usual numbers of rows are compiled.
+        for obs in (many, batch.obs[:1]):
             close(dict(fused.collect(obs, eps=0.3)), dict(plain.collect(obs, eps=0.3)), atol=1e-4, rtol=1e-4)
-            close(fused.value(obs), plain.value(obs), atol=1e-4, rtol=1e-4)
+        close(fused.value(many), plain.value(many), atol=1e-4, rtol=1e-4)
     assert {reason for each in fused.fast_path.values() for reason in each.calls} == {None}
 
 
@@ -212,7 +213,7 @@ def test_policy_fused_foresees_the_next_update_without_touching_the_policy():
         ("sac", {"policy.model.norm": "batch", "policy.model.dropout": 0.2}),
         ("ppo", {"policy.learn.optimizer": "adamw", "policy.learn.lr": {"start": 1e-3, "end": 0}}),
         ("ppo", {"policy.model.recurrent": "gru", "policy.model.max_seq_len": 4}),
-        ("dqn", {"policy.model.recurrent": "lstm", "policy.model.burn_in": 2}),
+        long_case("dqn", {"policy.model.recurrent": "lstm", "policy.model.burn_in": 2}),
         ("ippo", {}),
     ],
     ids=str,

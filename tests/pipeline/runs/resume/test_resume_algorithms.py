@@ -29,7 +29,7 @@ CASES = {
 }
 
 
-QUICK = ("rainbow", "r2d2", "td3", "hindsight", "ippo", "self-play")  # One for each kind of state.
+QUICK = ("rainbow", "td3", "hindsight", "off-policy self-play")  # Those with an RNN take long to compile.
 
 
 @pytest.mark.parametrize("case", [each if each in QUICK else long_case(each) for each in CASES])
