@@ -152,7 +152,7 @@ def _find(source: str) -> Path:
         return path
     if (path / "config.json").is_file():
         raise ConfigError(
-            f"{source} is a run. Go on with it by `rlpipe resume`, or pass {path / 'config.json'} for a new one like it."
+            f"{source} is a run. Go on with `rlpipe resume`, or pass {path / 'config.json'} for a new one like it."
         )
     if path.exists():
         raise ConfigError(f"{source} is not a config. A config is a .py file that defines `config`, or a .json file.")

@@ -23,11 +23,13 @@ class StoredConfig:
         except (json.JSONDecodeError, _RepeatedKey, RecursionError) as error:
             raise ConfigError(f"{path} is not valid JSON: {error}.") from error
         if not isinstance(content, dict) or not content.keys() - {"format_version"}:
-            raise ConfigError(f'{path} holds no config, such as {{"env": {{"id": "..."}}, "policy": {{"type": "ppo"}}}}.')
+            raise ConfigError(
+                f'{path} holds no config, such as {{"env": {{"id": "..."}}, "policy": {{"type": "ppo"}}}}.'
+            )
         check_nesting(content)
         self._is_of_a_run = content.pop("format_version", None) is not None
         self._content = with_tuples_restored(content)
-        origin = {}
+        origin: dict[str, Any] = {}
         with suppress(OSError, ValueError):
             origin = json.loads(path.with_name("origin.json").read_bytes()) if self._is_of_a_run else {}
         self.working_dir: str | None = origin.get("working_dir")
@@ -36,7 +38,7 @@ class StoredConfig:
             self.python_file = Path(self.python_file.name).resolve()
 
     def for_a_new_run(self) -> dict[str, Any]:
-        """Return the settings. A run's lose their `run_dir`, and schedules of its whole length follow `max_env_step`."""
+        """Return the settings: a run's without its `run_dir`, and with its full-length schedules as fractions."""
         if not self._is_of_a_run:
             return self._content
         _as_fractions(self._content, self._content.get("max_env_step"))

@@ -52,21 +52,23 @@ class Experiment:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        stored = {"env_registration": None} | read_json(path / "experiment.json")
+        stored: dict[str, Any] = {"env_registration": None} | read_json(path / "experiment.json")
         try:
             experiment = cls(path, **{each.name: stored[each.name] for each in fields(cls)[1:]})
         except KeyError as error:
             raise DamagedError(f"{path / 'experiment.json'} is damaged: it lacks {error}.") from None
         began_in = os.path.join(experiment.working_dir, experiment.config["run_dir"])
         relocation = Relocation(os.path.normpath(began_in), experiment.working_dir, path)
-        experiment.config_file = str(found) if (found := relocation.find_file(stored["config_file"])) else stored["config_file"]
+        experiment.config_file = (
+            str(found) if (found := relocation.find_file(stored["config_file"])) else stored["config_file"]
+        )
         experiment.working_dir = relocation.find_working_dir()
         return experiment
 
     def run_config_file(self) -> None:
-        """Run the set's config file for what it registers, and refuse to start a seed on another env than the others."""
+        """Run the set's config file for what it registers, and refuse a seed that would get another env."""
         rerun_config_file(self.config_file, self.config, self.env_registration)
-        if (then := self.env_registration) and (change := difference(self.config["env"]["id"], then, registration_of(self.config))):
+        if (then := self.env_registration) and (change := difference(then, registration_of(self.config))):
             raise ConfigError(f"{change}. Register it as it was when the set began, or start a new set.")
 
     def write(self) -> None:

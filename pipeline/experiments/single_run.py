@@ -102,7 +102,9 @@ def _run_dir_of(run: ConfigSource) -> Path:
     if isinstance(run, Mapping):
         if run.get("run_dir"):
             return Path(run["run_dir"]).expanduser()
-    elif (path := Path(run).expanduser()).is_dir() or (path.suffix.lower() not in CONFIG_SUFFIXES and run not in shipped_configs()):
+    elif (path := Path(run).expanduser()).is_dir() or (
+        path.suffix.lower() not in CONFIG_SUFFIXES and run not in shipped_configs()
+    ):
         return path
     cfg = load_config(run)
     path = Path(cfg.run_dir)

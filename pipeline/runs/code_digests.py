@@ -100,7 +100,7 @@ def _users_statements(file: Path) -> list[ast.stmt]:
 
 
 def _file_of(module: str) -> str | None:
-    return getattr(sys.modules.get(module), "__dict__", {}).get("__file__")  # type: ignore[no-any-return]
+    return getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
 
 
 def _strings(value: object, key: str) -> Iterator[tuple[str, str]]:

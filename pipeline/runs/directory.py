@@ -183,9 +183,10 @@ def _refuse_if_used(path: Path) -> None:
     marks = "config.json", "summary.json", "best", "experiment.json"
     if has_content or any((path / name).exists() for name in marks):
         can_go_on = (path / "config.json").exists() or (path / "experiment.json").exists()
+        advice = f"leave it out for a new one, or go on with that run: {_resume_command(path)}"
         raise ConfigError(
-            f"run_dir: {path} already holds a run. Choose another run_dir, "
-            + (f"leave it out for a new one, or go on with that run: {_resume_command(path)}" if can_go_on else "or leave it out.")
+            f"run_dir: {path} already holds a run. "
+            f"Choose another run_dir, {advice if can_go_on else 'or leave it out.'}"
         )
 
 

@@ -15,6 +15,7 @@ from pipeline.kernel.errors import ConfigError, log
 
 
 class Registration(TypedDict):
+    id: str
     entry_point: str
     kwargs: dict[str, object]
     max_episode_steps: int | None
@@ -38,6 +39,7 @@ def registration_of(cfg: Mapping[str, Any] | None) -> Registration | None:
     is_exact = all(_is_json(each) for each in given.values()) and len(given) == len(spec.kwargs)
     is_importable = not entry_point.startswith("__main__") and "<" not in entry_point and spec.entry_point is not None
     return Registration(
+        id=str(env_id),
         entry_point=entry_point,
         kwargs=kwargs,
         max_episode_steps=spec.max_episode_steps,
@@ -46,8 +48,9 @@ def registration_of(cfg: Mapping[str, Any] | None) -> Registration | None:
     )
 
 
-def difference(env_id: str, then: Registration, now: Registration | None) -> str | None:
+def difference(then: Registration, now: Registration | None) -> str | None:
     """Say how the id's registration has changed, if it has."""
+    env_id = then["id"]
     if now is None:
         return f"env.id: {env_id!r} stood for {_shown(then['entry_point'])} in training, and is not registered now"
     old, new = _values(then), _values(now)
@@ -65,7 +68,7 @@ def rerun_config_file(file: str | None, cfg: Mapping[str, Any], then: Registrati
     """Run a config file again for what it registers. If that fails, go on only with the env that was trained on."""
     if file is None or (problem := run_for_its_effects(Path(file))) is None:
         return
-    if then is not None and (change := difference(cfg["env"]["id"], then, registration_of(cfg))):
+    if then is not None and (change := difference(then, registration_of(cfg))):
         raise ConfigError(f"{change}. That takes the run's config file, but {problem}")
     log.warning("The stored config is used without what its file would do, because %s", problem)
 

@@ -73,12 +73,19 @@ class Origin:
     def relocation(self, run_dir: Path) -> Relocation:
         return Relocation(self.run_dir, self.working_dir, run_dir)
 
+    def registration_for(self, cfg: Mapping[str, Any] | None) -> Registration | None:
+        """Return what this config's `env.id` stood for in training, if it is the id that was trained on."""
+        known = self.env_registration
+        return known if known is not None and known["id"] == (cfg or {}).get("env", {}).get("id") else None
+
     def with_present_code(self, run_dir: Path, cfg: Mapping[str, Any] | None) -> Self:
         """Return a copy that records the env and the user's code as this process has them."""
         registration = registration_of(cfg)
         return replace(self, env_registration=registration, code=self.present_digests(run_dir, cfg, registration))
 
-    def present_digests(self, run_dir: Path, cfg: Mapping[str, Any] | None, registration: Registration | None) -> Digests:
+    def present_digests(
+        self, run_dir: Path, cfg: Mapping[str, Any] | None, registration: Registration | None
+    ) -> Digests:
         named = dict(cfg or {})
         if registration is not None:
             named["env"] = {**named["env"], "id": registration["entry_point"].removesuffix("<partial>")}

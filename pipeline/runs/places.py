@@ -35,7 +35,7 @@ class Relocation:
 
     def moved_along(self, place: str | Path) -> Path:
         """Return where a place would be if it had been moved together with the run."""
-        if self.began_in is None or Path(place).anchor != Path(self.began_in).anchor:
+        if self.began_in is None or Path(place).anchor != Path(self.began_in).anchor or ".." in Path(place).parts:
             return Path(place)
         return Path(os.path.normpath(self.now_in.resolve() / os.path.relpath(place, self.began_in)))
 

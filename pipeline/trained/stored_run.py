@@ -53,16 +53,18 @@ class StoredRun:
 
     def register_env(self, cfg: Config) -> None:
         """Make `cfg.env` mean the env that was trained on: by running the config file, or by editing `cfg.env`."""
-        env_id, then = cfg.env.id, self._origin.env_registration
+        env_id, then = cfg.env.id, self._origin.registration_for(cfg)
         if env_id is None:
             return
-        if then is None or env_id != self.config["env"]["id"] or (self._is_typed and self._is_typed("env.id", env_id)):
+        if then is None or (self._is_typed and self._is_typed("env.id", env_id)):
             self._register_unrecorded_env(cfg)
-        elif difference(env_id, then, registration_of(cfg)):
+        elif difference(then, registration_of(cfg)):
             problem = self._try_config_file(env_id)
-            if change := difference(env_id, then, now := registration_of(cfg)):
+            if change := difference(then, now := registration_of(cfg)):
                 if then["is_whole"]:
-                    log.warning("%s. The env is built as in training; for the present one, pass env.id=%s.", change, env_id)
+                    log.warning(
+                        "%s. The env is built as in training; for the present one, pass env.id=%s.", change, env_id
+                    )
                     _build_from(then, cfg)
                 elif problem is None and is_same_class(then, now):
                     log.warning("%s.", change)
@@ -73,7 +75,7 @@ class StoredRun:
 
     def warn_of_changed_code(self) -> None:
         """Name the user's code that has been imported for this run and has changed since it was trained."""
-        now = self._origin.present_digests(self.path, self.config, self._origin.env_registration)
+        now = self._origin.present_digests(self.path, self.config, self._origin.registration_for(self.config))
         if changed := changed_code(self._origin.code, now):
             log.warning("This code has changed since %s was trained: %s.", self.path, describe_changes(changed))
 
@@ -116,7 +118,7 @@ class StoredRun:
         config_in(file)
 
     def _code_folders(self) -> list[Path]:
-        origin, folders = self._origin, []
+        origin, folders = self._origin, list[Path]()
         if origin.script:  # Python searches the script's folder, or with `-m`, that of its topmost package.
             folders += Path(str(origin.script)).parents[str(origin.module or "").count(".") :][:1]
         if origin.working_dir:

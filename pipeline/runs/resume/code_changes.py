@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pipeline.kernel.errors import ConfigError, log
 from pipeline.runs.code_digests import changed_code, describe_changes
 from pipeline.runs.directory import RunDirectory
-from pipeline.runs.env_registration import difference, is_same_class, registration_of
+from pipeline.runs.env_registration import difference, is_same_class
 from pipeline.runs.origin import Origin
 from pipeline.system.portability import replace_path
 
@@ -24,9 +24,9 @@ class CodeChanges:
         self._run, then = run, Origin.read(run.path)
         now = then.with_present_code(run.path, run.cfg)
         self._code, self._registration = changed_code(then.code, now.code), None
-        if then.env_registration is not None and run.cfg is not None:
-            self._registration = difference(run.cfg["env"]["id"], then.env_registration, registration_of(run.cfg))
-            if not is_same_class(then.env_registration, now.env_registration):
+        if (trained_on := then.registration_for(run.cfg)) is not None:
+            self._registration = difference(trained_on, now.env_registration)
+            if not is_same_class(trained_on, now.env_registration):
                 raise ConfigError(
                     f"{self._registration}. Register it as it was, or start a new run with init_from={run.path}."
                 )

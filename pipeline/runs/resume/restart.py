@@ -46,7 +46,7 @@ def restarted(run_dir: str | os.PathLike[str], overrides: Overrides) -> Iterator
         find_stored_classes(stored, config_file, working_dir)
         cfg = _overridden(with_defaults(stored), overrides, request, origin)
         with _working_in(working_dir), invoked(resume=request):
-            yield RecipeEntry(cfg, config_file, origin.env_registration)
+            yield RecipeEntry(cfg, config_file, origin.registration_for(cfg))
         return
     script, fixed_configs = _find_script(origin, path), {}
     if origin.config is not None and origin.config_call is not None:

@@ -69,7 +69,9 @@ def test_a_directory_that_is_moved_is_followed(undisturbed, caplog):
     result = pipeline.train(with_event(rename))
     assert (result["run_dir"], "has been moved to" in caplog.text) == (str(Path("renamed").resolve()), True)
     assert outcome("renamed") == outcome(undisturbed)
-    assert list(files_in("run").values()) == [Path(undisturbed, *path.parts[1:]).read_bytes() for path in files_in("run")]
+    assert list(files_in("run").values()) == [
+        Path(undisturbed, *path.parts[1:]).read_bytes() for path in files_in("run")
+    ]
 
 
 @pytest.mark.parametrize("replacement", [None, "saved by an editor\n"])
@@ -81,7 +83,9 @@ def test_a_run_survives_the_loss_of_its_metrics_file(replacement, undisturbed):
 
     train(with_event(replace))
     assert outcome("run") == outcome(undisturbed)
-    assert [path.read_text() for path in Path("run").glob("metrics.replaced.jsonl")] == [replacement] * bool(replacement)
+    assert [path.read_text() for path in Path("run").glob("metrics.replaced.jsonl")] == [replacement] * bool(
+        replacement
+    )
 
 
 def test_a_link_that_is_pointed_elsewhere_does_not_move_the_run(undisturbed):

@@ -91,7 +91,9 @@ def test_a_config_file_that_is_needed_and_fails_is_named(env_id, harm, said, mon
 
 def test_an_id_that_now_stands_for_another_class_is_refused(monkeypatch):
     run, file = project(monkeypatch)
-    file.write_text(file.read_text().replace("gym.register(", "dict(") .replace("dict('CartPole-v1', Generous,", "dict("))
+    file.write_text(
+        file.read_text().replace("gym.register(", "dict(").replace("dict('CartPole-v1', Generous,", "dict(")
+    )
     for use in (score, resumed_score):
         with pytest.raises(ConfigError, match=r"entry_point was the config file's Generous and is gymnasium\.envs"):
             use(run)

@@ -12,7 +12,7 @@ from tests.support.helpers import config
 
 FILES = {
     "prices.py": "PRIZE = 10.0\nUNUSED = 1\n",
-    "shop.py": '''
+    "shop.py": """
 import gymnasium as gym
 import numpy as np
 from torch import nn
@@ -42,7 +42,7 @@ class Network(nn.Module):
     def forward(self, obs):
         outputs = self.head(self.body(obs).tanh())
         return outputs[:, :2], outputs[:, 2]
-''',
+""",
 }
 
 
@@ -87,7 +87,9 @@ def test_an_override_of_the_env_starts_the_best_policy_anew(edit, caplog):
     assert ("the change of env.kwargs.scale" in caplog.text, best(), best("best_until_step_16")) == (True, 5, 10)
 
 
-@pytest.mark.parametrize(("file", "old", "new"), [("prices.py", "= 1\n", "= 2\n"), ("shop.py", "def pay", "# Why.\ndef pay")])
+@pytest.mark.parametrize(
+    ("file", "old", "new"), [("prices.py", "= 1\n", "= 2\n"), ("shop.py", "def pay", "# Why.\ndef pay")]
+)
 def test_comments_and_unrelated_code_are_no_change(edit, file, old, new, caplog):
     edit(file, old, new)
     resume_run("run", ["max_env_step=32"])
@@ -100,7 +102,9 @@ def test_a_changed_forward_pass_is_named_and_leaves_the_best_policy(edit, caplog
     assert ("policy.model.network (shop.py: Network)" in caplog.text, list(Path("run").glob("best_*"))) == (True, [])
 
 
-@pytest.mark.parametrize(("old", "new", "said"), [("4", "5", "size mismatch for .*body"), ("head", "top", "Missing key")])
+@pytest.mark.parametrize(
+    ("old", "new", "said"), [("4", "5", "size mismatch for .*body"), ("head", "top", "Missing key")]
+)
 def test_changed_layers_are_refused_and_the_run_is_left_as_it_was(edit, old, new, said):
     edit("shop.py", old, new)
     before = {path: path.read_bytes() for path in Path("run").rglob("*.json*")}
