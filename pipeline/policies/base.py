@@ -30,6 +30,7 @@ from pipeline.policies.common.checks import ACTION_KINDS
 from pipeline.policies.common.fast_path import fused_functions
 from pipeline.policies.common.inference import Inference, RNNState, takes_arrays
 from pipeline.policies.common.learner import Learner
+from pipeline.policies.common.memory_needs import network_within_memory
 from pipeline.policies.common.paths import update_path
 from pipeline.policies.common.torch_settings import are_usual, fit_for_autograd, usual_settings, with_usual_settings
 from pipeline.policies.configured import ConfiguredPolicy
@@ -102,10 +103,11 @@ class Policy(ConfiguredPolicy):
         self._inference = Inference(cfg, self._learner.is_in_bfloat16)
         self.fast_path = fused_functions(self, self._learner)
         with building.on_one_thread(cfg.threads), seeded_globals(derive_seed(cfg.seed, "weights")):
-            self.setup()
-            network = building.network_for(
-                cfg, model, self.connectors, self.build_model, observation_space, action_space
-            )
+            with network_within_memory(cfg, self.connectors.observation_space, action_space):
+                self.setup()
+                network = building.network_for(
+                    cfg, model, self.connectors, self.build_model, observation_space, action_space
+                )
             self.model = network.to(self.device).eval()
             self.has_memory = isinstance(encoder_of(network), RecurrentEncoder)
             self._inference.check(self)

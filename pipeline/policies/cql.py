@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline.config import CriticModel, OfflineSettings, Size, Weight
+from pipeline.config import CriticModel, OfflineSettings, Size, Weight, require_memory
 from pipeline.data.batch import Batch
 from pipeline.models import concat_inputs, row_weights, squashed_gaussian, stacked, weighted_mean
 from pipeline.policies.sac import SACPolicy, SoftLearn
@@ -35,6 +35,14 @@ class CQLPolicy(SACPolicy):
             """actions drawn for it, each from the actor and from a uniform"""
 
     algorithm = "cql"
+
+    def setup(self) -> None:
+        super().setup()
+        drawn, model = 2 * self.settings.learn.penalty_samples * self.settings.learn.batch_size, self.settings.model
+        is_in_ram = self.device.type == "cpu" and not (model.network or self.network_was_passed)
+        floats = self.action_size + is_in_ram * model.critics * sum(model.critic_sizes or model.hidden_sizes)
+        keys = "policy.learn.penalty_samples, policy.learn.batch_size"
+        require_memory(keys, f"valuing {drawn:,} drawn actions", 4 * drawn * floats)
 
     def update_arguments(self, rows: int) -> dict[str, np.ndarray]:
         rng, shape, draws = self.learn_rng, (rows, self.action_size), self.settings.learn.penalty_samples

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pipeline.config import Size
+from pipeline.config import Size, require_memory
 from pipeline.data.batch import Batch
 from pipeline.models import td_target
 from pipeline.policies.dqn import DQNPolicy
@@ -29,6 +29,11 @@ class QRDQNPolicy(DQNPolicy):
     algorithm = "qrdqn"
     fixed_keys = ("policy.atoms",)
     network_signature = "forward(obs) -> quantiles [rows, actions, atoms]"
+
+    def setup(self) -> None:
+        if self.device.type == "cpu":  # The loss holds several floats for each pair of quantiles.
+            pairs = self.settings.learn.batch_size * self.settings.atoms**2
+            require_memory("policy.atoms, policy.learn.batch_size", f"a loss over {pairs:,} pairs", 8 * pairs)
 
     def q_values(self, output: Tensor) -> Tensor:
         return output.mean(dim=-1)

@@ -14,6 +14,7 @@ from pipeline.data.spaces import Space
 from pipeline.kernel.errors import ConfigError
 from pipeline.policies.adapter import note_built_from
 from pipeline.policies.common.building import on_one_thread
+from pipeline.policies.common.memory_needs import network_within_memory
 from pipeline.policies.configured import ConfiguredPolicy
 from pipeline.system.seeding import derive_seed, seeded_globals
 
@@ -57,7 +58,7 @@ def build_policy(
             return algorithm(cfg, observation_space, action_space, **options)
         own_space = copy.deepcopy(action_space)  # It may draw from it, as the env may from its own.
         own_space.seed(derive_seed(cfg.seed, "act"))
-        with on_one_thread(cfg.threads):
+        with on_one_thread(cfg.threads), network_within_memory(cfg, observation_space, action_space):
             policy = algorithm(cfg, observation_space, own_space, **options)
     note_built_from(policy, cfg, observation_space, action_space)
     return policy

@@ -9,6 +9,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from pipeline.config.sizes import check_space
 from pipeline.connectors.array_ops import cast
 from pipeline.connectors.base import ObservationStage
 from pipeline.connectors.stages.images import channels_first, channels_first_space, is_image
@@ -35,7 +36,10 @@ class Flatten(ObservationStage):
         parts: dict[str, Any] = dict(zip(dict(trees.leaves(allocate(space, 0))), leaf_spaces(space), strict=True))
         self._images = {path: part for path, part in parts.items() if self.keep_images and is_image(part)}
         self._others = {path: part for path, part in parts.items() if path not in self._images}
-        vector = unbounded((sum(map(spaces.flatdim, self._others.values())),))
+        width = sum(map(spaces.flatdim, self._others.values()))
+        fix = "Discrete values are one-hot. Make the space smaller, or embed it with policy.model.encoder."
+        check_space("env.id", "a flattened observation", width, fix)
+        vector = unbounded((width,))
         if not self._images:
             return space if self.is_idle else vector, action_space
         images = {f"image{number}": channels_first_space(part) for number, part in enumerate(self._images.values())}

@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
+from pipeline.config.sizes import check_space, flat_size
 from pipeline.connectors.base import ColumnStage
 from pipeline.connectors.stages.observations import map_spaces, unbounded
 from pipeline.data import trees
@@ -42,6 +43,8 @@ class FrameStack(HistoryStage):
             raise UsageError(f"FrameStack: frames is a whole number above 0, but got {self.frames!r}.")
 
     def adapt(self, observation_space: Space, action_space: Space) -> tuple[Space, Space]:
+        numbers = self.frames * flat_size(observation_space)
+        check_space("policy.connectors.env_to_model", f"frames={self.frames:,}, a stack", numbers)
         return map_spaces(observation_space, self._stacked), action_space
 
     def first(self, obs: Tree) -> Tree:
@@ -77,6 +80,8 @@ class PreviousActionReward(HistoryStage):
     def adapt(self, observation_space: Space, action_space: Any) -> tuple[Space, Space]:
         if self.actions and not isinstance(action_space, spaces.Discrete | spaces.Box):
             raise UsageError(f"PreviousActionReward takes Discrete or Box actions, not {action_space}.")
+        numbers = self.actions * spaces.flatdim(action_space) + self.rewards
+        check_space("policy.connectors.env_to_model", "the previous actions and rewards, a history", numbers)
         self._choices = None
         if isinstance(action_space, spaces.Discrete):
             self._choices = action_space.start + np.arange(action_space.n)
