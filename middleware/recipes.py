@@ -27,6 +27,7 @@ from middleware import (
 )
 from middleware.monitor.evaluation_envs import evaluation_envs
 from pipeline import ConfigError, current_task
+from pipeline.config.algorithms import algorithm_class
 from pipeline.config.validated import Config, is_eps_greedy
 from pipeline.datasets import load_dataset_with_spaces
 from pipeline.envs import make_env_manager
@@ -83,7 +84,8 @@ def offline(cfg: Config) -> None:
         raise ConfigError(f"dataset: {cfg.policy.type} learns offline. Set it to a file of steps, or a Minari id.")
     task = current_task()
     if cfg.env.id is None:
-        rows, observation_space, action_space = load_dataset_with_spaces(cfg.dataset)
+        continuous = "discrete" not in getattr(algorithm_class(cfg.policy.type), "action_kinds", ["discrete"])
+        rows, observation_space, action_space = load_dataset_with_spaces(cfg.dataset, continuous=continuous)
         log.warning(
             "There is no env.id, so evaluation is off, and the spaces are the dataset's: observations %s, actions %s.",
             observation_space,

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -27,7 +27,10 @@ if TYPE_CHECKING:
 
 _DELIMITERS = ",;\t| "
 _MOST_TITLE_ROWS = 50
-_DECIMAL_COMMA = r"\s*\D?(?:0,\d+|\d+,(?:\d{1,2}|\d{4,})|\d{4,},\d+|\d+,\d+[eE][-+]?\d+)\s*"  # But not 1,234.
+_NUMBER_WITH_COMMA = r"\s*[-+\u2212]?\d[\d.'\s]*,\d+(?:[eE][-+]?\d+)?\s*"
+_COMMA_OR_THOUSANDS = r"\s*\D?[1-9]\d{0,2},\d{3}\s*"
+_CELL_WITH_POINT = re.compile(rb'(?:^|;)"?(-?\d+\.\d+)"?(?=[;\r\n]|\Z)', re.MULTILINE)
+_POINT_OR_THOUSANDS = re.compile(rb"-?[1-9]\d{0,2}\.\d{3}")
 
 
 class _Header(NamedTuple):
@@ -48,8 +51,10 @@ def open_csv(path: Path) -> Iterator[dict[str, StoredColumn]]:
     del text
     table, decimal = _table(body, header, "."), "."
     used = [table[number] for number, name in enumerate(header.names) if role_of(name)]
-    if any(each.dtype.kind == "O" and each.astype(str).str.fullmatch(_DECIMAL_COMMA).any() for each in used):
+    if any(_has_decimal_commas(each, header.delimiter) for each in used):
         table, decimal = _table(body, header, ","), ","
+    elif header.delimiter == ";" and any(each.dtype.kind == "f" for each in used):
+        _check_points(body)
     columns = {}
     for number, name in enumerate(header.names):
         if name in columns and role_of(name):
@@ -58,6 +63,25 @@ def open_csv(path: Path) -> Iterator[dict[str, StoredColumn]]:
             read = partial(_column, name, table[number], decimal)
             columns[name or f"unnamed column {number + 1}"] = StoredColumn(0, read)
     yield columns
+
+
+def _has_decimal_commas(cells: "pd.Series", delimiter: str) -> bool:
+    """Look for a number such as 0,5. One such as 1,234 counts only between semicolons, which go with those commas."""
+    if cells.dtype.kind in "biuf":
+        return False
+    texts = cells.dropna().astype(str)
+    numbers = texts[texts.map(re.compile(_NUMBER_WITH_COMMA).fullmatch).notna()]
+    return len(numbers) > 0 and (delimiter == ";" or not numbers.str.fullmatch(_COMMA_OR_THOUSANDS).all())
+
+
+def _check_points(body: bytes) -> None:
+    """Refuse a file with semicolons in which every point might stand between thousands."""
+    numbers = (cell[1] for cell in _CELL_WITH_POINT.finditer(body))
+    if (first := next(numbers, None)) and all(map(_POINT_OR_THOUSANDS.fullmatch, chain([first], numbers))):
+        raise UsageError(
+            f"in a file with semicolons, the point in {first.decode()} may be a decimal mark or stand between "
+            "thousands. Save it with no mark between thousands, or with commas between its cells."
+        )
 
 
 def _header_of(text: str) -> _Header:

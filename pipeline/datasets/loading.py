@@ -31,15 +31,18 @@ def load_dataset(source: object, observation_space: Space | None = None, action_
     return Batch(columns)
 
 
-def load_dataset_with_spaces(source: object) -> DatasetWithSpaces:
-    """Load a dataset for learning without an env, with the spaces that it states or else those that its rows show."""
+def load_dataset_with_spaces(source: object, *, continuous: bool = False) -> DatasetWithSpaces:
+    """Load a dataset for learning without an env, with the spaces that it states or else those that its rows show.
+
+    With `continuous`, actions that are floats get a Box even if all are whole numbers.
+    """
     with _reporting(source) as warn:
         given, observation_space, action_space = read_source(source, warn)
         columns = as_collected(given, warn)
         if observation_space is None or (observation_space := without_text(observation_space)) is None:
             observation_space = observation_space_of(columns["obs"])
         if action_space is None:  # From all rows, since the last step of a cut episode may have been left out.
-            action_space = action_space_of(given["actions"], columns.get("action_mask"))
+            action_space = action_space_of(given["actions"], columns.get("action_mask"), continuous=continuous)
         fit_to_spaces(columns, observation_space, action_space, warn)
     return DatasetWithSpaces(Batch(columns), observation_space, action_space)
 

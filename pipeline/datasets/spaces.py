@@ -33,11 +33,15 @@ def observation_space_of(column: Tree) -> Space:
     return spaces.Box(-np.inf, np.inf, column.shape[1:] or (1,), np.float32)
 
 
-def action_space_of(column: Tree, mask: Tree | None = None) -> Space:
-    """Return choices for whole-number dtypes, and for floats, a Box that spans the data."""
+def action_space_of(column: Tree, mask: Tree | None = None, *, continuous: bool = False) -> Space:
+    """Return choices for integers, and for floats a Box that spans the data.
+
+    Tables often turn choices into floats, so a single column of 0.0, 1.0 and so on is a choice, unless `continuous`.
+    """
     if type(column) is dict:
-        return _composite({name: action_space_of(part) for name, part in column.items()})
-    if column.dtype.kind == "f":
+        return _composite({name: action_space_of(part, continuous=continuous) for name, part in column.items()})
+    is_choice = not continuous and column.size == len(column) and ((column >= 0) & (column % 1 == 0)).all()
+    if column.dtype.kind == "f" and not is_choice:
         rows = column.reshape(len(column), *column.shape[1:] or (1,)).astype(np.float32)
         low, high = rows.min(axis=0), rows.max(axis=0)
         margin = (low == high) * np.maximum(np.abs(low), 1) * np.float32(1e-3)  # Scaling divides by the width.

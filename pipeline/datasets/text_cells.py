@@ -15,6 +15,11 @@ _FLAGS |= dict.fromkeys(("false", "no", "falsch", "faux", "falso", "onwaar"), Fa
 _LABELS = ("episode", "env")
 _WHOLE = re.compile(r"[-+]?\d{1,18}")
 _AROUND_VALUES = re.compile(r",?\s*(dtype|device)=[^,)]+|\b(np\.|numpy\.|torch\.)?(array|tensor|u?int\d+|float\d+)\b")
+# By the decimal mark: numbers with marks between thousands that can't be taken for a decimal mark.
+_GROUPED = {
+    decimal: re.compile(rf"[-+]?[1-9]\d{{0,2}}(([{other}]\d{{3}})+[{decimal}]\d+|(['\s]\d{{3}})+([{decimal}]\d+)?)")
+    for decimal, other in (".,", ",.")
+}
 _VALUE = re.compile(r"[^\s,;\[\]()]+")
 _LIST_STARTS = ("[", "(", "array(", "tensor(", "np.")
 
@@ -29,7 +34,7 @@ def numbers_in(name: str, cells: np.ndarray, rows: Sequence[int] | np.ndarray, d
     values, failure = [], None
     for row, text in zip(rows, texts, strict=True):
         try:
-            values.append(np.array(_list(text) if text.startswith(_LIST_STARTS) else _number(text, decimal)))
+            values.append(np.array(_cell(text, decimal)))
         except (ValueError, SyntaxError, RecursionError, MemoryError):
             failure = failure or UsageError(f"row {row:,} of the column {name!r} holds {text[:60]!r}. {_fix(text)}")
             if values or re.match(r"[^A-Za-z]*\d", text):
@@ -48,6 +53,14 @@ def numbers_in(name: str, cells: np.ndarray, rows: Sequence[int] | np.ndarray, d
 def empty_cell(name: str, row: int, *, is_last: bool) -> UsageError:
     fix = "If the file was cut short there, remove that row." if is_last else "Fill it in."
     return UsageError(f"row {row:,} of the column {name!r} is empty. {fix}")
+
+
+def _cell(text: str, decimal: str) -> object:
+    if re.fullmatch(rf"\(\d+([{decimal}]\d+)?\)", text):  # A spreadsheet's negative number. A tuple has a comma.
+        return -_number(text[1:-1], decimal)
+    if _GROUPED[decimal].fullmatch(text):
+        return _number(re.sub(rf"[^-+\d{decimal}]", "", text), decimal)
+    return _list(text) if text.startswith(_LIST_STARTS) else _number(text, decimal)
 
 
 def _number(text: str, decimal: str = ".") -> float:

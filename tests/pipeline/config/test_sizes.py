@@ -34,7 +34,7 @@ TOO_LARGE = [
     (["cartpole_dqn", "replay.size=1e7", "policy.learn.batch_size=1e7"], "policy.learn.batch_size"),
     (["cartpole_dqn", "policy.random_collect_size=1e11", "max_env_step=1e12"], "policy.random_collect_size"),
     (["cartpole_dqn", "policy.model.recurrent=lstm", "policy.model.burn_in=1e9"], "policy.model.burn_in"),
-    (["cartpole_dqn", "replay.unit={type: sequence, length: 2, dilation: 1000000000}"], "replay.unit"),
+    (["cartpole_dqn", "policy.nstep=1", "replay.unit={type: sequence, length: 2, dilation: 1000000000}"], "replay.unit"),
     (["cartpole_dqn", "policy.type=c51", "policy.atoms=1e9"], "policy.atoms"),
     (["cartpole_dqn", "policy.type=qrdqn", "policy.atoms=20000"], "policy.atoms"),
     (["pendulum_sac", "policy.model.critics=1e9"], "policy.model.critics"),
@@ -57,7 +57,7 @@ def test_under_a_cap_on_memory_train_and_check_refuse_what_would_not_fit_and_acc
     assert len(results) == len(refused) + len(fitting), child.stderr
     for (command, key), (code, output, grown) in zip(refused, results, strict=False):
         assert (code, key in output, grown < 1e9) == (2, True, True), (command, output, grown)
-        assert any(word in output for word in ("limit", "available", "can't be had")), output
+        assert any(word in output for word in ("limit", "available", "can't be had", "at most")), output
     assert [code for code, _, _ in results[len(refused) :]] == [0] * len(fitting), results[len(refused) :]
     assert not Path("runs").exists()
 

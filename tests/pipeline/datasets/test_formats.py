@@ -158,6 +158,13 @@ def test_a_cell_may_hold_a_list_as_python_or_numpy_prints_it(form):
     assert_usual_rows(csv("\n".join(map(",".join, zip(cells, rests, strict=True)))))
 
 
+@pytest.mark.parametrize(
+    ("cell", "reward"), [("(1.25)", -1.25), ("1,250.5", 1250.5), ("1.250,5", 1250.5), ("1 250", 1250), ("1,125", 1.125)]
+)
+def test_a_number_may_be_formatted_as_in_a_spreadsheet(cell, reward):
+    assert load_dataset(csv(f"obs;action;reward;done\n1;0;{cell};1")).reward.tolist() == [reward]
+
+
 def test_elements_go_by_their_numbers_and_names_not_by_their_places():
     rows = load_dataset(
         csv(
@@ -196,6 +203,7 @@ def test_a_table_can_hold_the_parts_of_dict_and_tuple_spaces():
         (CSV.partition("\n")[2], "no header row"),
         (CSV.partition("\n")[0], "no rows"),
         ("", "empty"),
+        ("obs;action;reward;done\n1;0;2.500;1", "the point in 2.500 may be a decimal mark or stand between thousands"),
         ('obs,action,reward,done\n"[1 2 ... 9]",0,0,1', "shortened when it was printed"),
         ('obs,action,reward,done\n"[1 2]",0,0,0\n"[1]",0,0,1', "ragged: row 3"),
         ("obs,action,reward,done\n1,left,0,1", "'actions' holds text, such as 'left'"),

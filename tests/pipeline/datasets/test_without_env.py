@@ -29,6 +29,8 @@ CARTPOLE = dict(observations=np.arange(28.0).reshape(7, 4), actions=np.arange(7)
         (dict(actions=np.arange(7)[:, None] % 3 - 1), spaces.Discrete(3, start=-1)),
         (dict(actions=np.tile([2, 4], (7, 1))), spaces.MultiDiscrete([3, 5])),
         (dict(actions=np.arange(7.0) - 2), spaces.Box(-2, 4, (1,))),
+        (dict(actions=np.arange(7.0)), spaces.Discrete(7)),
+        (dict(actions=np.arange(7.0) / 2), spaces.Box(0, 3, (1,))),
     ],
 )
 def test_the_action_space_spans_the_data(changes, expected):
