@@ -30,6 +30,8 @@ def numbers_in(name: str, cells: np.ndarray, rows: Sequence[int] | np.ndarray, d
     if "" in texts:
         raise empty_cell(name, rows[texts.index("")], is_last=texts.index("") == len(texts) - 1)
     if role_of(name) in _LABELS:
+        if len(texts) > 2 and texts[-1].isalpha() and all(map(str.isdigit, texts[:-1])):
+            raise UsageError(f"row {rows[-1]:,} of the column {name!r} holds {texts[-1]!r}. Remove a row of totals.")
         return np.array(texts, object)
     values, failure = [], None
     for row, text in zip(rows, texts, strict=True):

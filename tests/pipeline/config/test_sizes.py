@@ -34,7 +34,10 @@ TOO_LARGE = [
     (["cartpole_dqn", "replay.size=1e7", "policy.learn.batch_size=1e7"], "policy.learn.batch_size"),
     (["cartpole_dqn", "policy.random_collect_size=1e11", "max_env_step=1e12"], "policy.random_collect_size"),
     (["cartpole_dqn", "policy.model.recurrent=lstm", "policy.model.burn_in=1e9"], "policy.model.burn_in"),
-    (["cartpole_dqn", "policy.nstep=1", "replay.unit={type: sequence, length: 2, dilation: 1000000000}"], "replay.unit"),
+    (
+        ["cartpole_dqn", "policy.nstep=1", "replay.unit={type: sequence, length: 2, dilation: 1000000000}"],
+        "replay.unit",
+    ),
     (["cartpole_dqn", "policy.type=c51", "policy.atoms=1e9"], "policy.atoms"),
     (["cartpole_dqn", "policy.type=qrdqn", "policy.atoms=20000"], "policy.atoms"),
     (["pendulum_sac", "policy.model.critics=1e9"], "policy.model.critics"),
@@ -48,7 +51,7 @@ TOO_LARGE = [
 def test_under_a_cap_on_memory_train_and_check_refuse_what_would_not_fit_and_accept_the_rest():
     fitting = [
         ["check", "cartpole_dqn", "fused=false", "policy.model.hidden_sizes=[2000,2000]", "policy.nstep=1000"],
-        ["check", "cartpole_dqn", "fused=false", "replay.size=1e9", "replay.storage=list"],
+        ["check", "cartpole_dqn", "fused=false", "replay.size=1e9", "replay.storage=list", "policy.nstep=1"],
         ["check", "cartpole_ppo", "fused=false", "policy.learn.batch_size=1e12", "eval.num_envs=1e7"],
     ]
     refused = [([command, *arguments], key) for arguments, key in TOO_LARGE for command in ("check", "train")]

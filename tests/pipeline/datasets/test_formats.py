@@ -112,7 +112,9 @@ def test_a_number_that_shares_a_name_with_an_episode_column_is_not_used(caplog):
 
 
 def test_discounts_are_not_taken_for_flags():
-    with pytest.raises(ConfigError, match=r"'terminals' must hold 0 or 1, but row 0 holds 0.99. If these are discounts"):
+    with pytest.raises(
+        ConfigError, match=r"'terminals' must hold 0 or 1, but row 0 holds 0.99. If these are discounts"
+    ):
         load_dataset(COLUMNS | dict(terminals=[0.99, 0.99, 0, 0.99, 0]))
     following = np.array([OBS[1], OBS[2], [3, 3], OBS[4], [3, 3]])
     with pytest.raises(ConfigError, match="go on after terminal rows"):
@@ -203,6 +205,7 @@ def test_a_table_can_hold_the_parts_of_dict_and_tuple_spaces():
         (CSV.partition("\n")[2], "no header row"),
         (CSV.partition("\n")[0], "no rows"),
         ("", "empty"),
+        ("episode,obs,action,reward,done\n1,1,0,1,0\n1,2,1,1,1\nTotal,3,1,2,1", "row 4 .* Remove a row of totals"),
         ("obs;action;reward;done\n1;0;2.500;1", "the point in 2.500 may be a decimal mark or stand between thousands"),
         ('obs,action,reward,done\n"[1 2 ... 9]",0,0,1', "shortened when it was printed"),
         ('obs,action,reward,done\n"[1 2]",0,0,0\n"[1]",0,0,1', "ragged: row 3"),

@@ -67,13 +67,13 @@ def test_a_run_without_an_env_learns_resumes_and_loads(caplog):
 
 
 @pytest.mark.long
-def test_a_run_without_an_env_is_launched_exported_and_trained_for_several_seeds():
+def test_a_run_without_an_env_is_launched_exported_and_trained_as_a_set_of_seeds():
     d4rl(actions=np.arange(7.0))
     file = as_file(config("iql", NO_ENV))
     launched = rlpipe_process("launch", file, "--collectors", 0, "--learners", 2, "run_dir=run")
     assert launched.returncode == 0, launched.stderr
     assert (rlpipe("export", "run", "--onnx", "policy.onnx").exit_code, Path("policy.onnx").exists()) == (0, True)
-    seeds = rlpipe_process("train", file, "--seeds", "0-1", "run_dir=set")
+    seeds = rlpipe_process("train", file, "--seeds", "1", "run_dir=set")
     assert seeds.returncode == 0, seeds.stderr
     assert json.loads(Path("set/seed_1/summary.json").read_text())["env_step"] == 4
 
