@@ -67,7 +67,7 @@ class _Reader:
                 return self._string(string, self.text_of(node))
             case ast.Constant(value=int() | float()):
                 if self._is_free_form and not _PLAIN_NUMBER.fullmatch(typed := self.text_of(node)):
-                    self.surprises.append(f"{typed} is read as the number {node.value}. For text, put it in quotes")
+                    self.surprises.append(f"{typed} is read as the number {node.value!r}. For text, put it in quotes")
                 return node.value
             case ast.UnaryOp(op=ast.USub() | ast.UAdd(), operand=ast.Constant() | ast.Name()):
                 if isinstance(number := self.value(node.operand), int | float) and not isinstance(number, bool):

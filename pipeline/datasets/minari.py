@@ -38,7 +38,7 @@ def read_minari(dataset: Any, warn: Callable[[str], None]) -> tuple[Columns, Spa
         size = 2 * getattr(dataset, "total_steps", 0) * step_bytes(spaces[0], spaces[1])  # Apart, and then joined.
         if size > (free := available_memory()):
             raise UsageError(f"{shortage('its episodes', size, free)} Pass a part of it, from `filter_episodes`.")
-    episodes, infos = [], set()
+    episodes, infos = [], set[str]()
     for episode in dataset.iterate_episodes():
         if len(episode.rewards):
             episodes.append(_episode(episode))

@@ -33,6 +33,7 @@ FILE_NAMES = {
 @contextmanager
 def open_npz(path: Path) -> Iterator[dict[str, StoredColumn]]:
     with path.open("rb") as file, NpzFile(file) as archive:
+        assert archive.zip is not None
         if _VERSION_KEY in archive and (version := archive[_VERSION_KEY]) > FORMAT_VERSION:
             raise UsageError(f"it has format version {version}, which takes a newer rlpipe.")
         sizes = {each.filename.removesuffix(".npy"): each.file_size for each in archive.zip.infolist()}

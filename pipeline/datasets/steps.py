@@ -52,7 +52,7 @@ def _without_namesakes(given: Columns, warn: Warn) -> Columns:
     """Leave out what only has the name of a column that marks episodes, such as a count of `episodes`."""
 
     def is_namesake(name: str, column: Tree) -> bool:
-        if type(column) is dict or column.size != np.size(given.get("rewards", column)):
+        if type(column) is dict or ("rewards" in given and column.size != np.size(given["rewards"])):
             return True
         return name == "step" and is_text(column)
 
@@ -89,7 +89,7 @@ def _cleaned(name: str, column: Tree, warn: Warn) -> Tree:
 
 def _without_text(parts: Columns) -> Columns:
     kept = {name: _without_text(part) if type(part) is dict else part for name, part in parts.items()}
-    return {name: part for name, part in kept.items() if (part if type(part) is dict else not is_text(part))}
+    return {name: part for name, part in kept.items() if (part if isinstance(part, dict) else not is_text(part))}
 
 
 def _check_rows(columns: Columns) -> None:

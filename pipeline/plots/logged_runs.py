@@ -35,9 +35,9 @@ class LoggedRun:
         if len(self.names) < _MOST_NAMES:
             self.names.update(name for name in line.keys() - self.names if _is_number(line[name]))
         for metric, series in self.kept.items():
-            if _is_number(value := line.get(metric)):
+            if _is_number(line.get(metric)):
                 self.names.add(metric)
-                series.add(line["env_step"], value)
+                series.add(line["env_step"], line[metric])
 
     def series(self, metric: str) -> np.ndarray:
         """Return a kept metric's finite values as [points, 2]: each env step, in order, and the value there."""
