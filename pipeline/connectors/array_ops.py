@@ -9,6 +9,9 @@ from numpy.typing import DTypeLike
 from pipeline.data.batch import to_device
 from pipeline.data.devices import dtype_on
 
+# Not by getattr, with which the compiler would have to guard every attribute in reach.
+_TORCH_DTYPES = {str(each).removeprefix("torch."): each for each in vars(torch).values() if type(each) is torch.dtype}
+
 
 def as_operand(constant: np.ndarray, values: Any) -> Any:
     """Return the constant as an array if `values` is one, and otherwise as a tensor on the device of `values`."""
@@ -18,4 +21,4 @@ def as_operand(constant: np.ndarray, values: Any) -> Any:
 def cast(values: Any, dtype: DTypeLike) -> Any:
     if type(values) is np.ndarray:
         return values.astype(dtype, copy=False)
-    return values.to(dtype_on(values.device, getattr(torch, np.dtype(dtype).name)))
+    return values.to(dtype_on(values.device, _TORCH_DTYPES[np.dtype(dtype).name]))

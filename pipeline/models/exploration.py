@@ -40,13 +40,7 @@ class EpsilonGreedy(UniformStream):
 
         `draws` are the rows' uniform numbers, if they have been drawn. With tensors for those, it can be compiled.
         """
-        if eps is None:
-            eps = self._final_eps
-            if self._should_warn:
-                self._should_warn = False
-                log.warning(
-                    "The policy explores at its final epsilon, %g, throughout. Add eps_greedy_handler(cfg).", eps
-                )
+        eps = self._eps_without_handler() if eps is None else eps
         # Below eps, draw / eps is uniform, and picks the action.
         if isinstance(draws, Tensor) and isinstance(best, Tensor):
             share = (draws / min(eps, 1.0)).clamp(max=1)
@@ -60,3 +54,15 @@ class EpsilonGreedy(UniformStream):
                 allowed = range(self._actions) if mask is None else np.flatnonzero(to_arrays(mask[row]))
                 action[row] = allowed[int(draw / min(eps, 1.0) * len(allowed))]
         return action
+
+    def _eps_without_handler(self) -> float:
+        if self._should_warn:
+            self._warn()
+        return self._final_eps
+
+    def _warn(self) -> None:
+        """Warn once. This is apart from its caller, because code that can reach the log is not compiled."""
+        self._should_warn = False
+        log.warning(
+            "The policy explores at its final epsilon, %g, throughout. Add eps_greedy_handler(cfg).", self._final_eps
+        )

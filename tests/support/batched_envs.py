@@ -56,7 +56,7 @@ class Walker(gym.Env):
 class StrictWalker(Walker):
     def step(self, action):
         obs, reward, terminated, truncated, info = super().step(action)
-        return obs, reward - self.np_random.exponential(), terminated, truncated, info
+        return obs, reward - self.np_random.choice([1, 2, 4], p=[0.5, 0.3, 0.2]) * self.np_random.choice(3), terminated, truncated, info
 
 
 class Targets(BatchedEnv):

@@ -1,5 +1,6 @@
 """`BatchedEnv`, the interface of envs that step as whole arrays."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple
@@ -74,7 +75,7 @@ class BatchedEnv:
         truncated = self.elapsed >= (self.max_episode_steps or np.inf)
         if not (done := np.logical_or(terminated, truncated)).any():
             return Outcome(obs, reward, terminated, truncated, obs)
-        final_obs, reward, terminated = trees.map_leaves(np.copy, obs), np.copy(reward), np.copy(terminated)
+        final_obs, reward, terminated = copy.deepcopy(obs), np.copy(reward), np.copy(terminated)
         self.elapsed[done] = 0
         return Outcome(self.reset(done), reward, terminated, truncated, final_obs)
 

@@ -59,6 +59,7 @@ _PARTS: dict[type, tuple[str, ...]] = {
 _PLAIN_BASES = ("object", "dict", "OrderedDict", "defaultdict", "list", "tuple", "set", "frozenset", "deque")
 _DESCRIPTIONS = frozenset(  # No result depends on these attributes.
     {"__annotations__", "__module__", "__doc__", "__dict__", "__weakref__", "__init__", "_non_persistent_buffers_set"}
+    | {"_abc_impl"}
 )
 _MOST_GUARDS, _MOST_ARRAY_BYTES = 50_000, 1 << 16
 _HEAP_TYPE = 1 << 9

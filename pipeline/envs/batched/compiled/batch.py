@@ -3,12 +3,13 @@
 import copy
 import ctypes
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
 
 from pipeline.data import trees
-from pipeline.data.spaces import allocate, check_supported, split_rows
+from pipeline.data.spaces import allocate, check_supported, from_tree, split_rows
 from pipeline.data.trees import Tree
 from pipeline.envs.batched.base import BatchedEnv, Outcome
 from pipeline.envs.batched.compiled import kernel
@@ -75,12 +76,12 @@ class CompiledBatch(BatchedEnv):
             self._call()
         finally:
             self.table[kernel.RESTARTS] = 0
-        return self.outcome.obs
+        return self._as_given.obs
 
     def advance(self, action: Tree) -> Outcome:
         self.action[...] = action
         self._call()
-        return self.outcome
+        return self._as_given
 
     def raise_failure(self) -> NoReturn:
         """Repeat the call that has failed on the Python env, whose error names the line."""
@@ -127,6 +128,8 @@ class CompiledBatch(BatchedEnv):
         self._records, self.action = np.zeros(count + 1, self._record_type), allocate(self.action_space, count)
         obs, final_obs = (allocate(self.observation_space, count) for _ in range(2))
         self.outcome = Outcome(obs, np.zeros(count), np.zeros(count, bool), np.zeros(count, bool), final_obs)
+        as_given = partial(from_tree, self.observation_space)
+        self._as_given = self.outcome._replace(obs=as_given(obs), final_obs=as_given(final_obs))
         arrays = [self._records, self.action, *self.outcome[1:4]]
         parts = [leaf for each in (obs, final_obs) for _, leaf in trees.leaves(each)]
         addresses = [[each.ctypes.data for each in group] for group in (arrays, parts)]
@@ -189,9 +192,11 @@ class CompiledBatch(BatchedEnv):
         for action in self._trial_actions():
             if is_over:
                 write_record(self._records, 0, env)
-                self._compare("reset", env, {"obs": (self._copy_obs(env.reset()[0]), self.restart(None))})
+                self.restart(None)
+                self._compare("reset", env, {"obs": (self._copy_obs(env.reset()[0]), self.outcome.obs)})
             write_record(self._records, 0, env)
-            outcome = self.advance(action)
+            self.advance(action)
+            outcome = self.outcome
             obs, reward, terminated, truncated, _ = env.step(action)
             is_over = bool(terminated or truncated)
             results = {"obs": (self._copy_obs(obs), outcome.final_obs), "reward": (reward, outcome.reward)}

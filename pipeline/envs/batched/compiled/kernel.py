@@ -6,7 +6,7 @@ It takes a table of int64: the slots below, and then the address of each part of
 import hashlib
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from pathlib import Path
 from types import FunctionType
@@ -28,6 +28,7 @@ from pipeline.kernel import startup
 # The last two say where it has failed. The record after the envs' is that env's, from before the failed call.
 COUNT, LIMIT, RESTARTS, RECORDS, ACTION, REWARD, TERMINATED, TRUNCATED, ENV, IN_RESET, OBSERVATIONS = range(11)
 
+_NOISE = "Failed in|Resolution failure"
 _SOURCE = """
 def write(table, first, at, obs):
 {writes}
@@ -90,7 +91,10 @@ def native_kernel(rewriter: Rewriter) -> CFunc:
     if (name := f"env_{digest.hexdigest()[:32]}") not in _kernels:
         exec(source, namespace)
         namespace |= {each: compiled(namespace[each]) for each in ("write", "write_part", "run")}
-        _kernels[name] = _with_cache(name, namespace, type(env).__name__)
+        # Cached code is linked by its functions' names, and another env's `step` must not stand in for this one's.
+        for each in (*rewriter.functions, *(namespace[each] for each in ("write", "write_part", "run"))):
+            each.py_func.__qualname__ += f"_{name}"
+        _kernels[name] = _with_cache(name, namespace, rewriter)
     return _kernels[name]
 
 
@@ -107,7 +111,7 @@ def _entry(address: Any) -> int:
     return 0
 
 
-def _with_cache(name: str, namespace: dict[str, Any], env_name: str) -> CFunc:
+def _with_cache(name: str, namespace: dict[str, Any], rewriter: Rewriter) -> CFunc:
     """numba names its cache files after the function, so a name that covers all the source keeps the cache sound."""
     entry = FunctionType(_entry.__code__, namespace, name)
     entry.__qualname__, signature = name, types.int64(types.CPointer(types.int64))
@@ -121,10 +125,10 @@ def _with_cache(name: str, namespace: dict[str, Any], env_name: str) -> CFunc:
             except Exception:  # There is no writable folder, or a file in it is damaged.
                 return numba.cfunc(signature)(entry)
         except (NumbaError, numba.core.errors.UnsupportedBytecodeError) as error:
-            refuse(*_place_and_problem(str(error), env_name))
+            refuse(*_place_and_problem(str(error), type(rewriter.env).__name__, rewriter.spellings))
 
 
-def _place_and_problem(message: str, env_name: str) -> tuple[str, str]:
+def _place_and_problem(message: str, env_name: str, names: Mapping[str, str]) -> tuple[str, str]:
     """Pick the innermost line of the user's, and the reason, out of numba's long message."""
     message = re.sub(r"\x1b\[[\d;]*m", "", message)
     files = re.findall(r'File "(.+?)", line (\d+)|at (.+?) \((\d+)\)', message)
@@ -132,8 +136,9 @@ def _place_and_problem(message: str, env_name: str) -> tuple[str, str]:
     own = [each for each in places if "numba" not in Path(each[0]).parts and each[0] != "<string>"]
     own = [each for each in own if Path(each[0]).resolve().parent != Path(__file__).resolve().parent]
     ours = re.findall(r"TypingError: ((?:an attribute|it is given) .*)", message)
-    lines = [line.strip() for line in message.splitlines() if line.strip() and "Failed in" not in line]
+    lines = [line.strip() for line in message.splitlines() if line.strip() and not re.search(_NOISE, line)]
     problem = " ".join(lines[:2]) if lines[0].endswith(":") else lines[0]
+    problem = re.sub(r"Untyped global name '(.+?)'.*", lambda found: f"numba has no {names.get(found[1])}", problem)
     problem = re.sub(r"Record\(.*?;\d+;(True|False)\)", "self", ours[0] if ours else problem)
     if not own:
         return env_name, f"step or reset returns what does not fit Gymnasium's form or the spaces ({problem[:300]})"

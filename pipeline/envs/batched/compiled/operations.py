@@ -10,6 +10,7 @@ from numba.core.errors import TypingError
 from numba.extending import intrinsic, overload, register_jitable
 
 Implementation = Callable[..., object]
+INNER: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}  # Those take time to compile.
 
 
 def checked(field: object, value: object) -> None:
@@ -22,6 +23,10 @@ def store(target: object, value: object) -> None:
 
 def flat(value: object) -> None:
     """Return the elements of a number, a sequence or an array, in a form that can be looped over."""
+
+
+def choice(generator: object, a: object, p: object = None) -> None:
+    """Draw one element as `Generator.choice` does, which numba lacks."""
 
 
 @register_jitable  # type: ignore[untyped-decorator]
@@ -38,20 +43,20 @@ def pointer(typing_context: object, address: types.Type) -> tuple[object, Implem
     return types.voidptr(address), emit
 
 
-@overload(checked)  # type: ignore[untyped-decorator]
+@overload(checked, jit_options=INNER)  # type: ignore[untyped-decorator]
 def _checked(field, value):  # type: ignore[no-untyped-def]
     _refuse_narrowing(field, value)
     return lambda field, value: value
 
 
-@overload(flat)  # type: ignore[untyped-decorator]
+@overload(flat, jit_options=INNER)  # type: ignore[untyped-decorator]
 def _flat(value):  # type: ignore[no-untyped-def]
     if isinstance(value, types.Array):
-        return lambda value: value.flat
+        return (lambda value: value) if value.ndim == 1 else (lambda value: value.ravel())
     return (lambda value: (value,)) if isinstance(value, types.Number | types.Boolean) else (lambda value: value)
 
 
-@overload(store)  # type: ignore[untyped-decorator]
+@overload(store, jit_options=INNER)  # type: ignore[untyped-decorator]
 def _store(target, value):  # type: ignore[no-untyped-def]
     for each in value if isinstance(value, types.BaseTuple) else [getattr(value, "dtype", value)]:
         _refuse_narrowing(target.dtype, each)
@@ -74,6 +79,20 @@ def _store(target, value):  # type: ignore[no-untyped-def]
     if isinstance(value, types.Tuple) and len(value) != target.shape[0]:
         raise TypingError(f"it is given {len(value)} numbers, and began with {target.shape[0]}")
     return of_mixed_tuple if isinstance(value, types.Tuple) else of_others
+
+
+@overload(choice, jit_options=INNER)  # type: ignore[untyped-decorator]
+def _choice(generator, a, p=None):  # type: ignore[no-untyped-def]
+    if not isinstance(a, types.Integer):
+        return lambda generator, a, p=None: a[choice(generator, len(a), p)]  # type: ignore[func-returns-value]
+    if p is None or isinstance(p, types.NoneType | types.Omitted):
+        return lambda generator, a, p=None: generator.integers(0, a)
+
+    def weighted(generator, a, p=None):  # type: ignore[no-untyped-def]
+        sums = np.cumsum(np.asarray(p))
+        return np.searchsorted(sums / sums[-1], generator.random(), side="right")
+
+    return weighted
 
 
 def _refuse_narrowing(field: types.Type, value: types.Type) -> None:

@@ -65,12 +65,19 @@ class Rewriter:
 
     Attributes:
         ingredients: All the source and the constants that have gone into those, by which compiled code is cached.
+        spellings: For the name of each constant, how the source has it.
     """
 
     def __init__(self, env: AnyEnv, record: np.dtype[Any]) -> None:
         self.env, self.record = env, record
         self.ingredients: list[bytes] = [str(record).encode()]
+        self.spellings: dict[str, str] = {}
         self._done: dict[FunctionType, Callable[..., Any] | None] = {}
+
+    @property
+    def functions(self) -> list[Any]:
+        """All that have been rewritten, as numba's dispatchers."""
+        return list(self._done.values())
 
     def method(self, name: str) -> Callable[..., Any]:
         return self.function(inspect.getattr_static(type(self.env), name), is_method=True)
@@ -111,6 +118,7 @@ class _OneFunction(ast.NodeTransformer):
         namespace = dict(self._constants)
         exec(compile(module, self._function.__code__.co_filename, "exec"), namespace)
         namespace["__name__"] = __name__
+        namespace[tree.name].__qualname__ += str(len(self._rewriter.ingredients))  # A parent's may have the same name.
         return compiled(namespace[tree.name])  # type: ignore[arg-type]
 
     def visit_Expr(self, node: ast.Expr) -> ast.AST:
@@ -176,6 +184,11 @@ class _OneFunction(ast.NodeTransformer):
             arguments = [own, *map(self.visit, () if is_reset else node.args)]
             keywords = [self.visit(each) for each in (() if is_reset else node.keywords)]
             return ast.copy_location(ast.Call(self._named(self._rewriter.function(method, is_method=True)), arguments, keywords), node)
+        elif isinstance(node.func, ast.Attribute) and ast.unparse(node.func.value) == f"{self._self}.{GENERATOR}":
+            if node.func.attr == "integers" and len(node.args) < 2 and "high" not in (each.arg for each in node.keywords):
+                node.args.insert(0, ast.Constant(0))  # numba needs both ends.
+            elif node.func.attr == "choice":
+                node.func, node.args = self._named(operations.choice), [node.func.value, *node.args]
         elif self._value_of(node.func) is dict and not node.args:
             keys: list[ast.expr | None] = [ast.Constant(each.arg) for each in node.keywords]
             return self.visit_Dict(ast.copy_location(ast.Dict(keys, [each.value for each in node.keywords]), node))
@@ -309,10 +322,11 @@ class _OneFunction(ast.NodeTransformer):
         name = getattr(value, "__qualname__", None)
         self._rewriter.ingredients.append(repr((type(value), name or value, np.shape(value) if exact else 0)).encode() + exact)
         is_literal = value is None or type(value) in (bool, int, float, str)
-        return ast.copy_location(ast.Constant(value) if is_literal else self._named(value), node)
+        return ast.copy_location(ast.Constant(value) if is_literal else self._named(value, ast.unparse(node)), node)
 
-    def _named(self, value: object) -> ast.Name:
-        self._constants[name := f"constant_{len(self._constants)}"] = value
+    def _named(self, value: object, spelling: str = "") -> ast.Name:
+        name = f"constant_{len(self._rewriter.spellings)}"
+        self._constants[name], self._rewriter.spellings[name] = value, spelling
         self._locals.add(name)
         return ast.Name(name, ast.Load())
 
