@@ -108,8 +108,8 @@ class Inference:
         return found
 
     def best_action(self, policy: Hooks, outputs: Sequence[Any], mask: Any) -> Any:
-        if hasattr(choose := policy.best_action, "takes_arrays") or isinstance(outputs[0], Tensor):
-            return choose(outputs, mask)
+        if hasattr(policy.best_action, "takes_arrays") or isinstance(outputs[0], Tensor):
+            return policy.best_action(outputs, mask)
         return self._step(policy, "best_action", len(outputs[0]))(list(outputs), mask)
 
     def _choose(
