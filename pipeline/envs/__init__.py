@@ -1,6 +1,8 @@
 """Env managers: many Gymnasium envs behind one batched `step`. docs/envs.md compares them."""
 
 from pipeline.envs.batched.base import BatchedEnv, Outcome
+from pipeline.envs.batched.mujoco_task import MujocoTask
+from pipeline.envs.batched.single_env import SingleEnv
 from pipeline.envs.factory import make_env_manager
 from pipeline.envs.faults import EnvError
 from pipeline.envs.manager import EnvManager
@@ -19,9 +21,11 @@ __all__ = [
     "EnvError",
     "EnvManager",
     "LockstepEnvManager",
+    "MujocoTask",
     "Outcome",
     "ParallelEnvManager",
     "SerialEnvManager",
+    "SingleEnv",
     "Timestep",
     "VectorEnvManager",
     "make_env_manager",

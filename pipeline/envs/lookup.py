@@ -7,13 +7,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 from weakref import WeakValueDictionary
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from pipeline.envs.batched.base import BatchedEnv
+from pipeline.envs.batched.single_env import SingleEnv
 from pipeline.envs.multi_agent import HOW_TO_NAME_AN_ENV
 from pipeline.envs.registration import find_registered, registered_spec
 from pipeline.envs.wrappers import AnyEnv
@@ -74,7 +75,8 @@ class CheckedFactory:
 
 def _make_checked(factory: Callable[..., object], name: str, /, **kwargs: object) -> AnyEnv:
     if isinstance(factory, type) and issubclass(factory, BatchedEnv):
-        raise ConfigError(f"env.id: {name} is a BatchedEnv. Set env.type=batched.")
+        render_mode = cast(str | None, kwargs.pop("render_mode", None))
+        return SingleEnv(factory(num_envs=1, **kwargs), render_mode)
     env = factory(**kwargs)
     if not isinstance(env, gym.Env):
         advice = "Make it a subclass of gymnasium.Env."

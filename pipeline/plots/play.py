@@ -87,6 +87,9 @@ def _launched(cfg: Config, video: Video, kwargs: dict[str, Any], refusal: str = 
     kind = manager_kind(settings)
     if kind == "vector":  # It stays a vector env, because its wrappers need one.
         settings.kwargs.update(vectorization_mode="sync", vector_kwargs={})
+    elif kind == "batched":  # Each has a single env as its twin: Gymnasium's own, its source, or a `SingleEnv`.
+        settings.type = "serial"
+        settings.kwargs.pop("threads", None)
     elif settings.backend == "asyncio":
         settings.update(min_get=None, max_get=None)
     elif kind in ("parallel", "async"):  # Frames can't be captured in a worker.

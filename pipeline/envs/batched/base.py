@@ -1,7 +1,8 @@
 """`BatchedEnv`, the interface of envs that step as whole arrays."""
 
 import copy
-from collections.abc import Mapping, Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple
 
@@ -44,6 +45,7 @@ class BatchedEnv:
     observation_space: Space
     action_space: Space
     max_episode_steps: int | None = None
+    render_fps: float = 30
     is_compiled: ClassVar[bool] = False
 
     def __init__(self, num_envs: int) -> None:
@@ -67,17 +69,25 @@ class BatchedEnv:
 
     def advance(self, action: Tree) -> Outcome:
         """Step all envs, apply the time limit, and reset those whose episodes have ended."""
+        outcome = self.step_and_count(action)
+        if not (done := np.logical_or(outcome.terminated, outcome.truncated)).any():
+            return outcome
+        kept = copy.deepcopy(outcome[1:5])  # The reset may overwrite them.
+        return Outcome(self.reset_ended(done), *kept)
+
+    def step_and_count(self, action: Tree) -> Outcome:
+        """Do the first half of `advance`, which resets nothing."""
         self.random.next_step()
         if len(result := self.step(action)) != 3:
             raise UsageError(f"{type(self).__name__}.step must return obs, reward, terminated, not {len(result)} values.")
         obs, reward, terminated = result
         self.elapsed += 1
-        truncated = self.elapsed >= (self.max_episode_steps or np.inf)
-        if not (done := np.logical_or(terminated, truncated)).any():
-            return Outcome(obs, reward, terminated, truncated, obs)
-        final_obs, reward, terminated = copy.deepcopy(obs), np.copy(reward), np.copy(terminated)
-        self.elapsed[done] = 0
-        return Outcome(self.reset(done), reward, terminated, truncated, final_obs)
+        return Outcome(obs, reward, terminated, self.elapsed >= (self.max_episode_steps or np.inf), obs)
+
+    def reset_ended(self, mask: Tree) -> Tree:
+        """Do the second half of `advance`, and return all observations."""
+        self.elapsed[mask] = 0
+        return self.reset(mask)
 
     def state_dict(self) -> dict[str, Any]:
         """Return all that the coming steps depend on. By default: `random`, and the attributes that are numeric."""
@@ -121,6 +131,13 @@ class BatchedEnv:
 
 
 _SETTINGS = ("num_envs", "max_episode_steps")
+
+
+def makes_batches(creator: Callable[..., object]) -> bool:
+    """Tell a `BatchedEnv` class, or a function that takes `num_envs`, from what builds a single env."""
+    if isinstance(creator, type):
+        return issubclass(creator, BatchedEnv)
+    return "num_envs" in inspect.signature(creator).parameters
 
 
 def _is_numeric(value: object) -> bool:

@@ -1,7 +1,6 @@
 """Finds the batched form of the env that a config names."""
 
 import copy
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -9,8 +8,8 @@ from typing import Any
 
 from gymnasium.envs.registration import load_env_creator
 
-from pipeline.envs.batched import classic_control
-from pipeline.envs.batched.base import BatchedEnv
+from pipeline.envs.batched import classic_control, locomotion
+from pipeline.envs.batched.base import BatchedEnv, makes_batches
 from pipeline.envs.builder import EnvBuilder
 from pipeline.envs.lookup import CheckedFactory
 from pipeline.envs.wrappers import AnyEnv
@@ -25,6 +24,9 @@ _OURS: dict[str, Callable[..., object]] = {
     "gymnasium.envs.classic_control.continuous_mountain_car:Continuous_MountainCarEnv": (
         classic_control.ContinuousMountainCar
     ),
+    "gymnasium.envs.mujoco.half_cheetah_v5:HalfCheetahEnv": locomotion.HalfCheetah,
+    "gymnasium.envs.mujoco.hopper_v5:HopperEnv": locomotion.Hopper,
+    "gymnasium.envs.mujoco.walker2d_v5:Walker2dEnv": locomotion.Walker2d,
 }
 
 
@@ -38,7 +40,7 @@ def make_batched(builder: EnvBuilder, per_env_kwargs: Sequence[Mapping[str, Any]
     limit = builder.max_episode_steps or kwargs.pop("max_episode_steps", None) or builder.spec.max_episode_steps
     kwargs.pop("max_episode_steps", None)
     creator = _creator_of(builder)
-    if not _makes_batches(creator):
+    if not makes_batches(creator):
         from pipeline.envs.batched.compiled.batch import CompiledBatch
 
         bare = replace(builder.spec, entry_point=creator, kwargs={}, max_episode_steps=None)
@@ -66,9 +68,3 @@ def _creator_of(builder: EnvBuilder) -> Callable[..., Any]:
     if isinstance(given, str):
         return _OURS.get(given) or load_env_creator(given)
     return given.factory if isinstance(given, CheckedFactory) else given  # type: ignore[no-any-return]
-
-
-def _makes_batches(creator: Callable[..., object]) -> bool:
-    if isinstance(creator, type):
-        return issubclass(creator, BatchedEnv)
-    return "num_envs" in inspect.signature(creator).parameters

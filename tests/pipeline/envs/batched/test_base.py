@@ -59,6 +59,13 @@ def test_it_is_learned_and_resumes_to_the_same_bits():
     assert evaluate(result).mean_return > 4
 
 
+def test_it_has_the_same_episodes_as_single_envs():
+    ours, theirs = (make_env_manager(config("ppo", OWN | {"env.type": each})) for each in ("batched", "serial"))
+    for action in np.random.default_rng(0).integers(2, size=(20, ours.env_num)):
+        assert np.array_equal(ours.ready_obs, theirs.ready_obs)
+        assert ours.step(action).finished == theirs.step(action).finished
+
+
 def test_bad_data_names_the_env():
     env = BatchedEnvManager(Targets, 3)
     env.set_attr("pay", np.array([1, np.nan, 1]))
@@ -69,7 +76,6 @@ def test_bad_data_names_the_env():
 @pytest.mark.parametrize(
     ("overrides", "said"),
     [
-        ({"env.type": "serial"}, "Set env.type=batched"),
         ({"env.wrappers": ["gymnasium.wrappers:ClipReward"]}, "no single envs to wrap"),
         ({"env.kwargs": {"play": 1}}, "env.kwargs: .*play"),
         ({"env.max_restarts": 1}, "batched would ignore it"),
