@@ -5,20 +5,21 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from middleware.transform.goal_functions import GoalFunction, Goals
 from middleware.transform.next_obs import with_next_obs
 from pipeline import Batch, ConfigError, OnlineRLContext, Role, UsageError, declare
 from pipeline.config.validated import Config
 from pipeline.data import trees
 from pipeline.data.batch import to_arrays
 from pipeline.data.spaces import allocate
-from pipeline.data.trees import Columns, Tree
-from pipeline.envs import EnvManager, VectorEnvManager
-from pipeline.envs.faults import EnvError
+from pipeline.data.trees import Columns
+from pipeline.envs import EnvManager
 from pipeline.kernel.declarations import Middleware
+from pipeline.kernel.errors import log
 from pipeline.system.seeding import make_rng
 
-_GoalArguments = tuple[Tree, Tree, list[dict[str, Any]]]  # The achieved goals, the desired ones, and the infos.
 _GOALS = ("achieved_goal", "desired_goal")
+_FUNCTIONS = _REWARD, _TERMINATED, _TRUNCATED = "compute_reward", "compute_terminated", "compute_truncated"
 
 
 @declare(role=Role.COLLECTOR, reads=["episodes"], writes=["episodes"], hint="Add an EpisodeCollector before it.")
@@ -26,8 +27,9 @@ class hindsight_relabeler(Middleware):
     """Adds to `ctx.episodes` segments of each, relabelled with the goal that the segment's last step achieved.
 
     Observations are Dicts with `achieved_goal` and `desired_goal`. The env has `compute_reward(achieved_goal,
-    desired_goal, info)` for whole batches, and may have `compute_terminated` likewise. Without that, a goal is taken to
-    end its episode for as long as all real steps that did not terminate have paid one and the same other reward.
+    desired_goal, info)`, and may have `compute_terminated` and `compute_truncated` likewise. Without
+    `compute_terminated`, a goal is taken to end its episode for as long as all real steps that did not terminate have
+    paid one and the same other reward.
     """
 
     def __init__(self, cfg: Config, env: EnvManager) -> None:
@@ -38,7 +40,8 @@ class hindsight_relabeler(Middleware):
         settings = cfg.get("hindsight") or {}
         self._env, self._rng = env, make_rng(cfg.get("seed", 0), "hindsight")
         self._goals, self._longest = settings.get("goals", 8), settings.get("max_len")
-        self._can_end: bool | None = None
+        self._functions = {name: GoalFunction(env, name) for name in _FUNCTIONS}
+        self._has_function: dict[str, bool] = {}
         self._usual_rewards: list[float] = []  # Two at most.
 
     def __call__(self, ctx: OnlineRLContext) -> None:
@@ -47,39 +50,56 @@ class hindsight_relabeler(Middleware):
         if not segments:
             return
         rows = trees.joined(segments)
-        arguments = rows["next_obs"]["achieved_goal"], rows["obs"]["desired_goal"], _infos(rows)
-        rows["reward"] = self._call_env("compute_reward", arguments).astype(np.float32)
-        if self._can_end is None:
-            self._can_end = self._env.call("has_wrapper_attr", "compute_terminated")[0]
-        if self._can_end:
-            rows["terminated"] = self._call_env("compute_terminated", arguments).astype(bool)
+        goals = Goals(rows["next_obs"]["achieved_goal"], rows["obs"]["desired_goal"], _infos(rows))
+        rows["reward"] = self._functions[_REWARD](goals).astype(np.float32)
+        if self._env_has(_TERMINATED):
+            rows["terminated"] = self._functions[_TERMINATED](goals).astype(bool)
         else:
-            rows["terminated"] |= self._inferred_terminations(episodes, rows, arguments)
+            rows["terminated"] |= self._inferred_terminations(episodes, rows, goals)
+        is_end = rows["terminated"] | self._truncations(goals)
         start, batch = 0, Batch(rows)
         for segment in segments:
             stop = start + len(segment["reward"])
-            ends = np.flatnonzero(rows["terminated"][start:stop])
+            ends = np.flatnonzero(is_end[start:stop])
             last = start + ends[0] if len(ends) else stop - 1
-            rows["truncated"][last], rows["done"][last] = not len(ends), True
+            rows["truncated"][last], rows["done"][last] = not rows["terminated"][last], True
             episodes.append(batch[start : last + 1])
             start = stop
         ctx.episodes = episodes
 
     def state_dict(self) -> dict[str, Any]:
-        return {"random": self._rng.bit_generator.state, "usual_rewards": self._usual_rewards}
+        return {
+            "random": self._rng.bit_generator.state,
+            "usual_rewards": self._usual_rewards,
+            "functions": {name: function.state_dict() for name, function in self._functions.items()},
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._rng.bit_generator.state, self._usual_rewards = state["random"], state["usual_rewards"]
+        for name, own in state.get("functions", {}).items():
+            self._functions[name].load_state_dict(own)
 
-    def _inferred_terminations(
-        self, episodes: list[Batch], rows: Columns, arguments: _GoalArguments
-    ) -> np.ndarray | bool:
+    def _env_has(self, name: str) -> bool:
+        if name not in self._has_function:
+            self._has_function[name] = self._env.call("has_wrapper_attr", name)[0]
+        return self._has_function[name]
+
+    def _truncations(self, goals: Goals) -> np.ndarray | bool:
+        try:
+            return self._env_has(_TRUNCATED) and self._functions[_TRUNCATED](goals).astype(bool)
+        except Exception as error:  # Many envs inherit it as a stub. Without it, segments only run on to their end.
+            if self._env.closed:
+                raise
+            log.warning("hindsight: the env's compute_truncated is left out. %s", str(error).partition("\n")[0])
+            self._has_function[_TRUNCATED] = False
+            return False
+
+    def _inferred_terminations(self, episodes: list[Batch], rows: Columns, goals: Goals) -> np.ndarray | bool:
         paid = [reward for each in episodes for reward in each.reward[~each.terminated].tolist()]
         self._usual_rewards = sorted({*self._usual_rewards, *paid})[:2]
         if len(self._usual_rewards) > 1:
             return False
-        achieved, _, infos = arguments
-        at_goal = self._call_env("compute_reward", (achieved, achieved, infos)).astype(np.float32)
+        at_goal = self._functions[_REWARD](goals._replace(desired=goals.achieved)).astype(np.float32)
         return np.asarray((rows["reward"] == at_goal) & ~np.isin(at_goal, self._usual_rewards))
 
     def _relabeled_segments(self, episode: Columns) -> list[Columns]:
@@ -96,22 +116,6 @@ class hindsight_relabeler(Middleware):
             segment["obs"]["desired_goal"] = segment["next_obs"]["desired_goal"] = goal
             segments.append(segment)
         return segments
-
-    def _call_env(self, method: str, arguments: _GoalArguments) -> np.ndarray:
-        env_ids = None if isinstance(self._env, VectorEnvManager) else self._env.ready.env_id[:1].tolist()
-        try:
-            answer, rows = np.asarray(self._env.call(method, *arguments, env_ids=env_ids)[0]), len(arguments[2])
-        except EnvError as error:
-            error.add_note(f"hindsight gives {method} goals with a row axis, and infos with the keys in env.info_keys.")
-            raise
-        if answer.shape == () and method == "compute_terminated":  # An env that never ends may just say False.
-            return np.full(rows, answer)
-        if answer.shape != (rows,):
-            raise UsageError(
-                f"hindsight: the env's {method} gave the shape {answer.shape} for {rows} rows. "
-                "It must take goals with a row axis, and give one number for each row."
-            )
-        return answer
 
 
 def _infos(rows: Columns) -> list[dict[str, Any]]:

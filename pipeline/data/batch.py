@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from pipeline.data.devices import dtype_on
 from pipeline.data.trees import Tree, leaves
 from pipeline.kernel import startup
 
@@ -107,7 +108,7 @@ def to_device(data: torch.Tensor | np.ndarray, device: torch.device) -> torch.Te
     tensor = _from_numpy(data) if isinstance(data, np.ndarray) else data
     if device.type == "cuda" and tensor.is_cpu and not tensor.requires_grad:
         return tensor.contiguous().pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
+    return tensor.to(dtype_on(device, tensor.dtype)).to(device) if tensor.dtype is torch.float64 else tensor.to(device)
 
 
 def to_tensors(tree: Tree) -> Any:

@@ -29,18 +29,45 @@ def leaf_spaces(space: Space) -> list[Space]:
     return [leaf for _, child in children(space) for leaf in leaf_spaces(child)] if is_composite(space) else [space]
 
 
+def leaves_by_path(space: Space, path: str = "") -> Iterator[tuple[str, Space]]:
+    """Yield each space that is neither a Dict nor a Tuple, with the dotted path that its column has."""
+    if is_composite(space):
+        for key, child in children(space):
+            yield from leaves_by_path(child, f"{path}.{key}" if path else str(key))
+    else:
+        yield path, space
+
+
+def discrete_range(space: Space) -> tuple[np.ndarray, np.ndarray] | None:
+    """Return the lowest and the highest value of a discrete space's elements, and None for any other space."""
+    if isinstance(space, spaces.MultiBinary):
+        return np.array(0, space.dtype), np.array(1, space.dtype)
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        size = space.n if isinstance(space, spaces.Discrete) else space.nvec
+        return np.asarray(space.start), np.asarray(space.start + (size - 1))
+    return None
+
+
 def is_supported(space: Space) -> bool:
     if is_composite(space):
         return all(is_supported(child) for _, child in children(space))
     return isinstance(space, _ARRAY_SPACES)
 
 
-def check_supported(space: Space) -> None:
-    if not is_supported(space):
-        raise UsageError(
-            f"The space {space} has no fixed shape. Wrap the env so that it uses Box, Discrete, "
-            "MultiDiscrete or MultiBinary spaces, or Dicts and Tuples of them."
-        )
+def check_supported(space: Space, name: str = "the space") -> None:
+    """Refuse a space whose members do not fit arrays, and name the parts that are the cause."""
+    if is_supported(space):
+        return
+    unfit = {path: type(leaf).__name__ for path, leaf in leaves_by_path(space) if not is_supported(leaf)}
+    parts = " and ".join(f"{path!r} ({kind})" for path, kind in unfit.items())
+    cause = f"In {name}, {parts}" if is_composite(space) else f"{name[0].upper()}{name[1:]} {space}"
+    fix = (
+        "Wrap the env so that it uses Box, Discrete, MultiDiscrete or MultiBinary spaces, or Dicts and Tuples of them."
+    )
+    if name == "the space" and is_composite(space) and (kept := [k for k, v in children(space) if is_supported(v)]):
+        wrapper = {"name": "gymnasium.wrappers:FilterObservation", "kwargs": {"filter_keys": kept}}
+        fix += f" Or, to observe only the rest, add a wrapper: env.wrappers={[wrapper]}"
+    raise UsageError(f"{cause} {'has' if len(unfit) == 1 else 'have'} no fixed shape. {fix}")
 
 
 def same_layout(space: Space, other: Space) -> bool:

@@ -1,8 +1,8 @@
 """Finds the env that `env.id` names: an id of Gymnasium or of PettingZoo, or a class or a factory."""
 
-import difflib
 import importlib.util
 import re
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -14,6 +14,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from pipeline.envs.multi_agent import HOW_TO_NAME_AN_ENV
+from pipeline.envs.registration import find_registered, registered_spec
 from pipeline.envs.wrappers import AnyEnv
 from pipeline.kernel.errors import ConfigError
 from pipeline.system.imports import check_may_call, import_module, import_object
@@ -28,29 +29,11 @@ def find_gymnasium_spec(env_id: str) -> EnvSpec:
     if _names_an_object(env_id):
         factory = import_object(env_id, "env.id")
         return EnvSpec(re.sub(r"\W", "_", name), entry_point=partial(_make_checked, factory, name))
-    if not colon and (name.startswith("ALE/") or "NoFrameskip" in name):
-        if importlib.util.find_spec("ale_py") is None:
-            raise ConfigError(f"env.id: {name} needs an extra: pip install 'rlpipe[atari]'")
-        import_module("ale_py", "env.id")
-    spec = _registered(name)
-    if spec is None:
-        by_lowercase = {known.lower(): known for known in gym.registry}
-        near = difflib.get_close_matches(name.lower(), by_lowercase, n=1, cutoff=0)[0]
-        raise ConfigError(
-            f"env.id: Gymnasium has no env {name!r}. Did you mean {module + colon + by_lowercase[near]!r}? "
-            'For an env of your own, write "my_module:MyEnv-v0", where my_module registers it, '
-            'or name its class or a function that builds it: "my_module:MyEnv". '
-            "A PettingZoo env takes policy.type=ippo or mappo, or self_play={}."
-        )
+    spec = find_registered(name, sys.modules.get(module) if colon else None)
     if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
         creator: Any = load_env_creator(spec.entry_point)  # A worker has another __main__.
         return replace(spec, entry_point=creator)
     return spec
-
-
-def _registered(name: str) -> EnvSpec | None:
-    versions = [spec for spec in gym.registry.values() if spec.id.rpartition("-v")[0] == name]
-    return gym.registry.get(name) or max(versions, key=lambda each: each.version or 0, default=None)
 
 
 def _names_an_object(env_id: str) -> bool:
@@ -65,7 +48,7 @@ def _names_an_object(env_id: str) -> bool:
         if not callable(found := attribute_at(import_module(module, "env.id", env_id), name)):
             return False
         packages.append(_package_of(found))
-    if (spec := _registered(name)) is None:
+    if (spec := registered_spec(name)) is None:
         return True
     # "mine:Maze" is also short for the newest Maze-vN that mine registers, but a user's CartPole is not Gymnasium's.
     creator = spec.entry_point or spec.vector_entry_point

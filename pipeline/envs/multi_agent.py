@@ -7,8 +7,10 @@ import numpy as np
 from gymnasium import spaces
 
 from pipeline.data.masks import MaskPlace, check_allows_some, choice_sizes, flat_mask, sample_allowed
-from pipeline.data.spaces import Space, example_rows, split_rows
+from pipeline.data.spaces import Space, check_supported, example_rows, split_rows
+from pipeline.envs.faults import BadData
 from pipeline.envs.infos import entry_of
+from pipeline.envs.turn_based import TurnBasedEnv
 from pipeline.envs.wrappers import AnyEnv, StepResult
 from pipeline.kernel.errors import ConfigError, UsageError
 
@@ -28,16 +30,19 @@ class JointEnv(gym.Env[Any, Any]):
     """
 
     def __init__(self, env: Any, mask_key: str | None) -> None:
-        from pettingzoo.utils.conversions import turn_based_aec_to_parallel_wrapper as TurnBased
+        from pettingzoo.utils.conversions import turn_based_aec_to_parallel_wrapper
 
         if not hasattr(env, "possible_agents"):
             raise ConfigError(f"env.id: {type(env).__name__} is not a PettingZoo env. {HOW_TO_NAME_AN_ENV}")
-        env = TurnBased(env) if hasattr(env, "agent_iter") else env
-        self._turn_based_env = env.aec_env if isinstance(env, TurnBased) else None
-        self.agents_env, self._mask_key = env, mask_key
+        self.agents_env = env = env.aec_env if isinstance(env, turn_based_aec_to_parallel_wrapper) else env
+        self._is_turn_based, self._mask_key = hasattr(env, "agent_iter"), mask_key
+        self._parallel_env = TurnBasedEnv(env) if self._is_turn_based else env
         self._agents = {str(agent): agent for agent in env.possible_agents}
         self._action_spaces = {name: env.action_space(agent) for name, agent in self._agents.items()}
         obs_spaces = {name: env.observation_space(agent) for name, agent in self._agents.items()}
+        for name in self._agents:
+            check_supported(obs_spaces[name], f"{name}'s observation space")
+            check_supported(self._action_spaces[name], f"{name}'s action space")
         self._obs_when_absent = {
             name: split_rows(space, example_rows(space, 1))[0] for name, space in obs_spaces.items()
         }
@@ -52,11 +57,11 @@ class JointEnv(gym.Env[Any, Any]):
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         # Every episode is seeded, so that this env's generator is all that a resumed run must restore.
-        obs, infos = self.agents_env.reset(seed=int(self.np_random.integers(2**31)), options=options)
+        obs, infos = self._parallel_env.reset(seed=int(self.np_random.integers(2**31)), options=options)
         return self._joint_obs_and_info(obs, {}, {}, {}, infos)
 
     def step(self, action: Any) -> StepResult:
-        results = self.agents_env.step({agent: action[str(agent)] for agent in self._active})
+        results = self._parallel_env.step({agent: action[str(agent)] for agent in self._active})
         _, rewards, terminations, _, _ = results
         acted, (obs, info) = self._active, self._joint_obs_and_info(*results)
         is_terminal = not self._active and all(terminations.get(agent) for agent in acted)
@@ -64,7 +69,7 @@ class JointEnv(gym.Env[Any, Any]):
         return obs, reward, is_terminal, not (self._active or is_terminal), info
 
     def is_waiting(self, name: str) -> bool:
-        return self._turn_based_env is not None and self._turn_based_env.agent_selection != self._agents[name]
+        return self._is_turn_based and self.agents_env.agent_selection != self._agents[name]
 
     def close(self) -> None:
         self.agents_env.close()
@@ -77,6 +82,8 @@ class JointEnv(gym.Env[Any, Any]):
         ]
         joint = {}
         for name, agent in self._agents.items():
+            if self._is_turn_based and agent in self._active and agent not in obs and not self.is_waiting(name):
+                raise BadData(f"it is {name}'s turn, but observe() gives it None")
             joint[name] = own = {
                 "obs": obs.get(agent, self._obs_when_absent[name]),
                 "active": agent in self._active,

@@ -1,5 +1,6 @@
 """Adam on one flat buffer."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -41,6 +42,7 @@ class FlatAdam:
         if not self.parameters or any(parameter.dtype != torch.float32 for parameter in self.parameters):
             raise UsageError("The network needs parameters to train, all of them float32. Call .float() on it.")
         self.weights = gather_parameters(self.parameters)
+        self.has_kernel = not self.weights.is_mps  # The kernel there neither clips nor skips, and gives no error.
         self.gradient, self.mean, self.variance = (torch.zeros_like(self.weights) for _ in range(3))
         self._count = self.weights.new_zeros((), dtype=torch.int64)
         self._weight_views = _views_of(self.weights, self.parameters)
@@ -86,23 +88,35 @@ class FlatAdam:
         return handle
 
     def clip_and_step(self, norm: Tensor, max_norm: float | None, is_skipped: Tensor) -> None:
-        """Clip `gradient`, which has this `norm`, and step along it, in one kernel; unless `is_skipped` is 1."""
+        """Clip `gradient`, which has this `norm`, and step along it; unless `is_skipped` is 1."""
         # Momentum must not move a frozen parameter.
         idle = [
             (view, view.clone())
             for view, each in zip(self._weight_views, self.parameters, strict=True)
             if each.grad is None
         ]
+        self._count.add_(is_skipped == 0)
+        divisor = None if max_norm is None else (norm + 1e-6).div_(max_norm).clamp_(min=1.0)
+        (self._step_in_one_kernel if self.has_kernel else self._step_in_plain_ops)(divisor, is_skipped)
+        for view, before in idle:
+            view.copy_(before)
+
+    def _step_in_one_kernel(self, divisor: Tensor | None, is_skipped: Tensor) -> None:
         # As a tensor, the rate can change without a new capture.
         rate = torch.full((), self.lr, dtype=torch.float64) if self.weights.is_cpu else self.lr
-        self._count.add_(is_skipped == 0)
         torch._fused_adam_(
             [self.weights], [self.gradient], [self.mean], [self.variance], [], [self._count.float()],
             lr=rate, beta1=BETAS[0], beta2=BETAS[1], weight_decay=0.0, eps=self.eps, amsgrad=False, maximize=False,
-            grad_scale=None if max_norm is None else (norm + 1e-6).div_(max_norm).clamp_(min=1.0), found_inf=is_skipped,
+            grad_scale=divisor, found_inf=is_skipped,
         )  # fmt: skip
-        for view, before in idle:
-            view.copy_(before)
+
+    def _step_in_plain_ops(self, divisor: Tensor | None, is_skipped: Tensor) -> None:
+        gradient, count = self.gradient if divisor is None else self.gradient / divisor, self._count.float()
+        mean, variance = self.mean.lerp(gradient, 1 - BETAS[0]), self.variance.lerp(gradient.square(), 1 - BETAS[1])
+        mean_share, variance_share = (-(count * math.log(beta)).expm1() for beta in BETAS)  # 1 - beta ** count
+        weights = self.weights - self.lr * (mean / mean_share) / ((variance / variance_share).sqrt() + self.eps)
+        for old, new in ((self.mean, mean), (self.variance, variance), (self.weights, weights)):
+            old.copy_(torch.where(is_skipped != 0, old, new))
 
     def state_dict(self) -> dict[str, Any]:
         return {"steps": self.steps, "lr": self.lr, "mean": self.mean, "variance": self.variance}

@@ -10,10 +10,12 @@ from typing import Any
 from pipeline.config.overrides import Overrides
 from pipeline.config.validated import Config
 from pipeline.envs.factory import make_env_manager, manager_kind
+from pipeline.envs.faults import EnvError
 from pipeline.envs.manager import EnvManager
 from pipeline.kernel import startup
 from pipeline.kernel.errors import ConfigError, UsageError
 from pipeline.plots.frame_capture import FrameCapture
+from pipeline.plots.headless import is_from_opengl, opengl_advice, prepare_rendering
 from pipeline.plots.video import FORMATS, Video
 from pipeline.runs.output_files import replacing
 from pipeline.system.imports import import_object
@@ -23,7 +25,6 @@ from pipeline.trained.loading import policy_of
 from pipeline.trained.run_evaluation import first_env_seed
 from pipeline.trained.stored_run import opened_run
 
-_HEADLESS = {"SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy", "PYGAME_HIDE_SUPPORT_PROMPT": "1"}
 _OF_WORKERS = ("envs_per_worker", "worker_affinity", "backend", "exchange", "stack", "min_get", "max_get")
 _OF_MANY_ENVS = (
     *("env.num_envs", "eval.num_envs", "env.step_timeout", "env.start_timeout", "env.max_restarts"),
@@ -44,8 +45,7 @@ def record_video(
     """Record a video of the greedy policy, and return the episodes' returns and the video's length in seconds."""
     if Path(file).suffix.lower() not in FORMATS:
         raise UsageError(f"{file}: the ending picks the format. Use {' or '.join(FORMATS)}.")
-    for name, value in _HEADLESS.items():
-        os.environ.setdefault(name, value)
+    prepare_rendering()
     changes = EnvOverrides(overrides)
     changes.refuse(_OF_MANY_ENVS, "play runs one env, in this process")
     with (
@@ -69,13 +69,15 @@ def _capturing_env(cfg: Config, video: Video) -> EnvManager:
         import_object(cfg.env.init_fn, "env.init_fn")()
     try:
         return _launched(cfg, video, {"render_mode": "rgb_array"})
-    except ConfigError as error:
-        if "render_mode" not in str(error):
-            raise
-    return _launched(cfg, video, {})  # It takes no such argument, but may render all the same.
+    except (ConfigError, EnvError) as error:
+        problem = str(error).partition("\n")[0].rstrip(". :")
+        advice = opengl_advice() if is_from_opengl(str(error)) else ""
+    # If it starts without the argument, that was the cause. It may render all the same.
+    refusal = f'With render_mode="rgb_array", it does not start ({problem}). {advice}'
+    return _launched(cfg, video, {}, refusal)
 
 
-def _launched(cfg: Config, video: Video, kwargs: dict[str, Any]) -> EnvManager:
+def _launched(cfg: Config, video: Video, kwargs: dict[str, Any], refusal: str = "") -> EnvManager:
     """Launch one of the run's envs in this process, with these further arguments and inside `FrameCapture`."""
     cfg = copy.deepcopy(cfg)
     settings: Any = cfg.env  # It is edited as the dict that it is.
@@ -89,9 +91,8 @@ def _launched(cfg: Config, video: Video, kwargs: dict[str, Any]) -> EnvManager:
         settings.update(min_get=None, max_get=None)
     elif kind in ("parallel", "async"):  # Frames can't be captured in a worker.
         settings.update(dict.fromkeys(_OF_WORKERS), type="serial", init_fn=None)
-    settings.wrappers.append(
-        {"name": f"{FrameCapture.__module__}:FrameCapture", "kwargs": {"video": video, "env_id": settings.id}}
-    )
+    options = {"video": video, "env_id": settings.id, "refusal": refusal}
+    settings.wrappers.append({"name": f"{FrameCapture.__module__}:FrameCapture", "kwargs": options})
     env = make_env_manager(cfg, evaluation=True)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*render_mode")  # `FrameCapture` gives a clearer message.

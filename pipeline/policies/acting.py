@@ -1,6 +1,7 @@
 """Calls a policy on the envs that are ready, and holds each env's recurrent state."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 
 from pipeline.connectors.history import with_history
 from pipeline.data import trees
-from pipeline.data.batch import map_tensors, to_arrays, to_tensors
+from pipeline.data.batch import map_tensors, to_arrays, to_device, to_tensors
 from pipeline.data.masks import flat_mask
 from pipeline.data.trees import Columns, Tree
 from pipeline.envs.infos import some_has
@@ -33,7 +34,7 @@ class PolicyRunner:
         self._policy, self._method, self._env = policy, method, env
         self._mask_key = None if env is None else info_mask_key(policy)
         self._has_masks, self._should_look = False, bool(self._mask_key)
-        self._device = policy.device
+        self._to_device = partial(to_device, device=torch.device(policy.device))
         initial = policy.initial_state(env_num)
         self._initial = None if initial is None else trees.map_leaves(np.copy, to_arrays(initial))
         self._state = None if initial is None else trees.map_leaves(np.copy, self._initial)
@@ -99,7 +100,7 @@ class PolicyRunner:
 
     def _on_device(self, tree: Tree) -> Any:
         """Copy arrays into tensors, so that a network that works in place can't change what is recorded."""
-        return map_tensors(lambda leaf: leaf.to(self._device), to_tensors(trees.map_leaves(np.copy, tree)))
+        return map_tensors(self._to_device, to_tensors(trees.map_leaves(np.copy, tree)))
 
 
 def info_mask_key(policy: PolicyProtocol) -> str | None:

@@ -31,6 +31,7 @@ from pipeline.policies.common.fast_path import fused_functions
 from pipeline.policies.common.inference import Inference, RNNState, takes_arrays
 from pipeline.policies.common.learner import Learner
 from pipeline.policies.common.paths import update_path
+from pipeline.policies.common.torch_settings import are_usual, fit_for_autograd, usual_settings, with_usual_settings
 from pipeline.policies.configured import ConfiguredPolicy
 from pipeline.policies.masks import masks_for
 from pipeline.policies.protocol import ActingMethod, ActingState, ArrayActor, Metrics, Observations
@@ -222,6 +223,7 @@ class Policy(ConfiguredPolicy):
         encoder = encoder_of(self.model)
         return obs if encoder is None or isinstance(obs, Features) else Features(encoder(obs))
 
+    @with_usual_settings
     @torch.no_grad()
     def action_log_probs(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Return the log-probability of each collected action now, and that when it was collected."""
@@ -270,9 +272,11 @@ class Policy(ConfiguredPolicy):
 
     def learn(self, batch: Batch) -> Metrics | Sequence[Metrics]:
         """Update once on a sample and return its metrics; or for `epochs` on a rollout, and return a list of them."""
-        if self._is_on_policy:
-            return self._learner.learn_from_rollout(self, batch)
-        return self._learner.learn_from_sample(self, batch)
+        learn = self._learner.learn_from_rollout if self._is_on_policy else self._learner.learn_from_sample
+        if are_usual():
+            return learn(self, batch)
+        with usual_settings():
+            return learn(self, fit_for_autograd(batch))
 
     def reset(self, env_ids: Sequence[int] | None = None) -> None:
         """Do nothing, because the caller holds each env's RNN state and passes it as `state`."""
@@ -294,6 +298,7 @@ class Policy(ConfiguredPolicy):
     def state_dict(self) -> dict[str, Any]:
         return policy_state.state_of(self, self._learner, self._attributes)
 
+    @with_usual_settings
     def load_state_dict(self, state: dict[str, Any]) -> None:
         policy_state.load_into(self, self._learner, self._attributes, state)
 

@@ -24,6 +24,7 @@ from pipeline.policies.common.subclassing import (
     overridden_methods,
     record_methods,
 )
+from pipeline.policies.common.torch_settings import with_usual_settings
 from pipeline.policies.protocol import (
     ActingState,
     LearnerGroup,
@@ -169,6 +170,7 @@ class ConfiguredPolicy(ABC):
 
 
 def _finishing(constructor: Callable[..., None]) -> Callable[..., None]:
+    @with_usual_settings
     @functools.wraps(constructor)
     def construct(self: ConfiguredPolicy, *args: object, **kwargs: object) -> None:
         is_outermost = "_is_being_built" not in vars(self)

@@ -15,6 +15,7 @@ from pipeline.connectors.stages.images import channels_first, channels_first_spa
 from pipeline.data import trees
 from pipeline.data.spaces import Space, allocate, children, is_composite, leaf_spaces
 from pipeline.data.trees import Tree
+from pipeline.kernel.errors import UsageError
 
 
 @dataclass(eq=False)
@@ -101,5 +102,10 @@ def _flattened(space: Any, obs: Any) -> Tensor:
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
         codes = flat.long() - torch.as_tensor(np.ravel(space.start), device=flat.device)
-        flat = torch.cat([torch.nn.functional.one_hot(codes[:, i], size) for i, size in enumerate(sizes)], dim=1)
+        try:
+            flat = torch.cat([torch.nn.functional.one_hot(codes[:, i], size) for i, size in enumerate(sizes)], dim=1)
+        except RuntimeError:  # Env managers check this, but datasets, stages and callers of a policy give rows too.
+            if not len(outside := flat[(codes < 0) | (codes >= codes.new_tensor(sizes))]):
+                raise
+            raise UsageError(f"An observation has the value {outside[0].item()}, which is not in {space}.") from None
     return flat.float()

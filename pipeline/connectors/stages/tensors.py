@@ -9,6 +9,7 @@ import torch
 
 from pipeline.connectors.base import ColumnStage
 from pipeline.data.batch import Batch, to_device, to_dict
+from pipeline.data.devices import why_missing
 from pipeline.data.trees import Columns
 from pipeline.kernel.errors import UsageError
 
@@ -32,11 +33,11 @@ class NumpyToTensor(ColumnStage):
         try:
             self.target = torch.device(self.device or "cpu")
         except RuntimeError:
-            raise UsageError(f"NumpyToTensor: device is 'cpu', 'cuda' or 'cuda:N', not {self.device!r}.") from None
-        if self.target.type == "cuda" and (self.target.index or 0) >= torch.cuda.device_count():
             raise UsageError(
-                f"NumpyToTensor: device is {self.device!r}, but torch sees {torch.cuda.device_count()} GPUs."
-            )
+                f"NumpyToTensor: device is 'cpu', 'mps', 'cuda' or 'cuda:N', not {self.device!r}."
+            ) from None
+        if reason := why_missing(self.target):
+            raise UsageError(f"NumpyToTensor: device is {self.device!r}, but {reason}.")
 
     def __call__(self, batch: Any) -> Any:
         return Batch(self.apply(to_dict(batch))) if isinstance(batch, Batch) else self.apply(batch)
@@ -63,7 +64,8 @@ class NumpyToTensor(ColumnStage):
             )
             value = torch.from_numpy(array if is_usable else array.copy())
         if isinstance(value, torch.Tensor):
-            return to_device(value, self.target) if self.pin_memory or self.device is None else value.to(self.target)
+            is_unpinned = self.target.type == "cuda" and self.device is not None and not self.pin_memory
+            return value.to(self.target) if is_unpinned else to_device(value, self.target)
         if isinstance(value, Batch):
             return Batch(self._converted(to_dict(value)))
         if isinstance(value, Mapping):

@@ -79,6 +79,7 @@ def network_for(
         return _instance("network", settings, *own_spaces)
     if not isinstance(given, nn.Module):
         raise ConfigError(f"model= takes an instance of nn.Module, but got {given!r}.")
+    checks.check_weights(given)
     return given
 
 

@@ -15,9 +15,11 @@ from pipeline.connectors import Connectors
 from pipeline.connectors.stages.action_packing import choices_and_dimensions
 from pipeline.connectors.stages.actions import bounded_dimensions
 from pipeline.data.batch import Batch, to_dict
+from pipeline.data.devices import why_missing
 from pipeline.data.spaces import Space, allocate
 from pipeline.data.trees import leaves
 from pipeline.kernel.errors import ConfigError
+from pipeline.policies.common.hooks import Hooks
 
 _NOT_USERS = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), str(Path(__file__).parents[2]))
 ACTION_KINDS = {
@@ -90,15 +92,29 @@ def check_no_history_stages(connectors: Connectors, user: str) -> None:
 
 
 def check_device(name: str) -> torch.device:
-    device = torch.device(name)
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise ConfigError(f"device: got {name!r}, but torch sees {torch.cuda.device_count()} GPUs. Use device=cpu.")
+    if reason := why_missing(device := torch.device(name)):
+        raise ConfigError(f"device: got {name!r}, but {reason}. Use device=cpu.")
     return device
+
+
+def check_weights(network: torch.nn.Module) -> None:
+    """Refuse a network that was built under one of torch's settings which leave it unable to learn."""
+    for weight in filter(lambda each: not torch.nn.parameter.is_lazy(each), network.parameters()):
+        if weight.is_meta or weight.is_inference():
+            setting = "with the default device 'meta'" if weight.is_meta else "under torch.inference_mode()"
+            raise ConfigError(f"model=: it was built {setting}, so it can't be trained. Build it without that.")
+
+
+def signature_to_keep(policy: Hooks) -> str:
+    """Return what the network must compute, if the user has written it. A built-in one can't have that wrong."""
+    is_users = policy.network_was_passed or policy.settings.model.network is not None
+    is_built_in = not is_users and getattr(policy.build_model, "__module__", "").startswith("pipeline.")
+    return "" if is_built_in else policy.network_signature
 
 
 @contextmanager
 def trying_network(network: torch.nn.Module, signature: str) -> Iterator[None]:
-    """Turn whatever goes wrong on a dummy batch into an error that gives the signature."""
+    """Turn whatever goes wrong on a dummy batch into an error that gives the place, and the `signature` if any."""
     try:
         with torch.no_grad():
             yield
@@ -107,7 +123,13 @@ def trying_network(network: torch.nn.Module, signature: str) -> Iterator[None]:
             each for each in traceback.extract_tb(error.__traceback__) if not each.filename.startswith(_NOT_USERS)
         ]
         place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+        advice = f"\nIt must have {signature}." if signature else ""
+        if other_dtypes := {each.dtype for each in network.parameters()} - {torch.float32}:
+            dtype = other_dtypes.pop()
+            advice = (
+                f"\nIt has weights in {dtype}, as after torch.set_default_dtype({dtype}), but it is given float32. "
+                "Call .float() on it."
+            )
         raise ConfigError(
-            f"policy.model: {type(network).__name__} failed on a dummy batch: {error}{place}"
-            + (f"\nIt must have {signature}." if signature else "")
+            f"policy.model: {type(network).__name__} failed on a dummy batch: {error}{place}{advice}"
         ) from error

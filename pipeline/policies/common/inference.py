@@ -18,6 +18,7 @@ from pipeline.policies.common import checks
 from pipeline.policies.common.acting_steps import STEPS, actor_outputs, as_outputs, encoded
 from pipeline.policies.common.hooks import Hooks
 from pipeline.policies.common.precision import at_precision
+from pipeline.policies.common.torch_settings import are_usual, with_usual_settings
 from pipeline.policies.protocol import ActingMethod, ArrayActor
 
 Method = TypeVar("Method", bound=Callable[..., object])
@@ -53,7 +54,7 @@ class Inference:
         connected = _on_device(connectors.env_to_model.column("obs", obs), policy.device)
         checks.check_connected(connected, connectors.observation_space, _DUMMY_ROWS)
         checks.check_explore(policy.explore, is_eps_greedy(policy.cfg))
-        with checks.trying_network(policy.model, policy.network_signature):
+        with checks.trying_network(policy.model, checks.signature_to_keep(policy)):
             state = _on_device(policy.initial_state(_DUMMY_ROWS) if policy.has_memory else None, policy.device)
             policy.check_model(inputs := encoded(policy, connected, state)[0], _DUMMY_ROWS)
             action = policy.best_action(as_outputs(policy.actor_outputs(inputs)), None)
@@ -62,8 +63,10 @@ class Inference:
 
     def actor(self, policy: Hooks, method: ActingMethod, with_masks: bool) -> ArrayActor:
         """Return the quickest form of `act`."""
-        return partial(self.act if policy.masks.is_in_obs or with_masks else self._choose, policy, method)
+        is_plain = are_usual() and not (policy.masks.is_in_obs or with_masks)
+        return partial(self._choose if is_plain else self.act, policy, method)
 
+    @with_usual_settings
     def act(
         self, policy: Hooks, method: ActingMethod, obs: Tree, mask: np.ndarray | None = None, **kwargs: Any
     ) -> Columns:
@@ -74,10 +77,12 @@ class Inference:
         found: list[np.ndarray] = self._run(policy, "actor_outputs", obs, state, None)
         return found[:-1] if policy.has_memory else found
 
+    @with_usual_settings
     def next_state(self, policy: Hooks, obs: Tree, state: RNNState) -> np.ndarray:
         found: np.ndarray = self._run(policy, "next_state", obs, state)[0]
         return found
 
+    @with_usual_settings
     def value(self, policy: Hooks, obs: Tree, state: RNNState | None, mask: np.ndarray | None) -> np.ndarray:
         found: np.ndarray = self._run(policy, "state_value", obs, state, mask)[0]
         return found

@@ -31,6 +31,8 @@ class Learner:
         self.torch_rng_state = torch.Generator().manual_seed(derive_seed(cfg.seed, "dropout")).get_state()
         if device.type == "cuda":  # Updates there draw on the device's generator, which checkpoints hold.
             torch.cuda.manual_seed_all(derive_seed(cfg.seed, "dropout"))
+        elif device.type == "mps":
+            torch.mps.manual_seed(derive_seed(cfg.seed, "dropout"))
         self._trained: list[nn.Parameter] = []
         self._steps: GradientSteps | None = None
         self._built: list[Optimizer] = []

@@ -13,7 +13,7 @@ def uses_bfloat16(cfg: Config, device: torch.device) -> bool:
         return False
     from pipeline.fused.bfloat16 import has_bfloat16
 
-    if not (is_possible := has_bfloat16(device)):
+    if not (is_possible := device.type != "mps" and has_bfloat16(device)):
         log.warning("precision: this %s has no bfloat16 arithmetic, so products stay in float32.", device.type.upper())
     return is_possible
 

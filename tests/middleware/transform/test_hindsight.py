@@ -9,6 +9,7 @@ from pipeline.envs import SerialEnvManager, make_env_manager
 from pipeline.envs.bitflip import BitFlip
 from tests.support.helpers import config, run, trained
 from tests.support.learning import learned, returns
+from tests.support.suite_envs import Walk
 
 BITFLIP = "pipeline.envs.bitflip:BitFlip-v0"
 
@@ -67,3 +68,37 @@ def test_without_compute_terminated_a_goal_ends_a_piece_if_it_ends_real_episodes
 def test_stacked_goals_are_refused():
     with pytest.raises(UsageError, match="Leave out frame_stack"):
         trained("dqn", {"env.id": BITFLIP, "hindsight": {}, "policy.connectors.env_to_model": ["frame_stack"]})
+
+
+def walks(manager="serial", steps=1, **kwargs):
+    """The relabelled pieces of one episode an iteration, and the calls of goal functions up to each."""
+    env = {"env.id": Walk, "env.kwargs": kwargs, "env.type": manager, "env.num_envs": 1}
+    cfg = config("dqn", env | {"policy.collect.n_episode": 1, "hindsight.goals": 30})
+    env, calls = make_env_manager(cfg), []
+    seen = run(
+        *(EpisodeCollector(cfg, None, env), hindsight_relabeler(cfg, env)),
+        lambda ctx: calls.extend(env.get_attr("calls")),
+        steps=steps,
+    )
+    return [piece for ctx in seen for piece in ctx.episodes[1:]], calls
+
+
+@pytest.mark.parametrize("manager", ["serial", "vector"])
+@pytest.mark.parametrize("for_batches", ["rows", "only", "scalar", "broadcast", "columns", "raises"])
+def test_goal_functions_that_get_batches_wrong_are_asked_row_by_row(for_batches, manager):
+    pieces, _ = walks(manager, for_batches=for_batches)
+    assert {len(piece) for piece in pieces} == {1, 2, 3, 4, 5}
+    for piece in pieces:  # The reward is minus the distance that is left.
+        assert piece.reward.tolist() == list(range(1 - len(piece), 1))
+        assert (piece.terminated.tolist(), piece.truncated.any()) == ([False] * (len(piece) - 1) + [True], False)
+
+
+def test_goal_functions_that_get_batches_right_are_soon_asked_for_few_single_rows():
+    _, calls = walks(steps=6)
+    assert calls[-1] - calls[-2] <= 2 * (1 + 4)  # Two functions, each for the batch and for four rows.
+
+
+def test_a_piece_is_cut_where_compute_truncated_says():
+    pieces, _ = walks(for_batches="scalar", gives_up_within=1.5)
+    ends = {(piece.reward[-1].item(), piece.terminated[-1].item(), piece.truncated[-1].item()) for piece in pieces}
+    assert ends == {(-1, False, True), (0, True, False)}  # The latter have one step, which is at the goal.

@@ -15,11 +15,13 @@ def descend(optimizer, loss, max_norm):
 
 
 @pytest.mark.parametrize("max_norm", [None, 0.1])
-def test_flat_adam_follows_torch_adam(max_norm):
+@pytest.mark.parametrize("has_kernel", [True, False])
+def test_flat_adam_follows_torch_adam(max_norm, has_kernel):
     torch.manual_seed(0)
     ours = nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 1))
     theirs = copy.deepcopy(ours)
     flat, adam = FlatAdam(ours.parameters(), 0.01), torch.optim.Adam(theirs.parameters(), 0.01)
+    flat.has_kernel = has_kernel
     for step in range(100):
         if step == 30:  # Gives every parameter new memory.
             nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(ours.parameters()), ours.parameters())
@@ -34,7 +36,13 @@ def test_flat_adam_follows_torch_adam(max_norm):
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("make", [FlatAdam, torch.optim.SGD])
+def adam_as_on_mps(parameters, lr):
+    adam = FlatAdam(parameters, lr)
+    adam.has_kernel = False
+    return adam
+
+
+@pytest.mark.parametrize("make", [FlatAdam, adam_as_on_mps, torch.optim.SGD])
 def test_a_nan_gradient_never_reaches_the_weights(make):
     weight = nn.Parameter(torch.ones(2))
     with pytest.raises(TrainingError, match="not finite"):
@@ -42,7 +50,7 @@ def test_a_nan_gradient_never_reaches_the_weights(make):
     assert weight.tolist() == [1, 1]
 
 
-@pytest.mark.parametrize("make", [FlatAdam, torch.optim.SGD])
+@pytest.mark.parametrize("make", [FlatAdam, adam_as_on_mps, torch.optim.SGD])
 def test_steps_after_a_failed_one_are_skipped_and_not_counted(make):
     weight, other = nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(1))
     optimizer, later, descent = make([weight], 0.5), make([other], 0.5), GradientSteps()
@@ -57,4 +65,4 @@ def test_steps_after_a_failed_one_are_skipped_and_not_counted(make):
     with pytest.raises(TrainingError, match="loss is not finite"):
         update()
     assert (weight.item(), other.item()) == (pytest.approx(0.5), 1)
-    assert make is not FlatAdam or (optimizer.steps, later.steps, later.mean.item()) == (1, 0, 0)
+    assert make is torch.optim.SGD or (optimizer.steps, later.steps, later.mean.item()) == (1, 0, 0)

@@ -1,4 +1,9 @@
+import os
+import re
 import subprocess
+import sys
+from ctypes.util import find_library
+from functools import partial
 from pathlib import Path
 
 import imageio_ffmpeg
@@ -7,10 +12,12 @@ import pytest
 from PIL import Image, ImageSequence
 
 from middleware import CkptSaver
+from pipeline import UsageError
 from pipeline.plots.play import record_video
 from pipeline.trained.run_evaluation import score_run
 from tests.support.helpers import config, policy_for, run
 from tests.support.outputs import refusal, rlpipe
+from tests.support.suite_envs import Painter
 
 LAMP = {"env.id": "tests.support.outputs:Lamp-v0"}
 
@@ -78,3 +85,49 @@ def test_a_refusal_keeps_the_older_file(overrides, file, said):
     run_dir = saved("dqn", overrides)
     Path(file).write_text("older")
     assert said in refusal("play", run_dir, "--video", file)
+
+
+def painted(frame, modes=None):
+    return saved("dqn", {"env.id": partial(Painter, frame, modes), "fused": False})
+
+
+@pytest.mark.parametrize(
+    ("frame", "brightness"),
+    [
+        (np.full((10, 10, 3), 0.4), 102),
+        (np.full((4, 4), 102.0), 102),
+        ([[[102] * 4]], 102),
+        (np.ones((4, 4), bool), 255),
+    ],
+)
+def test_frames_of_other_types_than_uint8_are_converted(frame, brightness):
+    record_video(painted(frame), "frames.gif", 1, 0)
+    assert {each for each, _ in gif("frames.gif")} == {brightness}
+
+
+@pytest.mark.parametrize(
+    ("frame", "modes", "said"),
+    [
+        (None, ["ansi"], "returned None. Its metadata lists only the render modes ['ansi']"),
+        (np.full((4, 4, 3), -2.0), None, "returned float64[4, 4, 3] from -2 to -2"),
+        (RuntimeError("gladLoadGL error"), None, "Without a display, MuJoCo needs EGL or OSMesa"),
+        (ModuleNotFoundError("No module named 'seaborn'"), None, "Install what it names."),
+    ],
+)
+def test_an_env_that_gives_no_image_is_refused_with_the_cause(frame, modes, said, monkeypatch):
+    monkeypatch.setattr(os, "environ", {name: each for name, each in os.environ.items() if "DISPLAY" not in name})
+    with pytest.raises(UsageError, match=re.escape(said)):
+        record_video(painted(frame, modes), "none.gif", 1, 0)
+
+
+@pytest.mark.skipif(not any(map(find_library, ("EGL", "OSMesa"))), reason="needs OpenGL without a display")
+def test_opengl_is_chosen_before_the_envs_module_is_imported(monkeypatch):
+    Path("physics.py").write_text(
+        "import os\nfrom tests.support.outputs import Lamp\nCHOSEN = os.environ.get('MUJOCO_GL')\nclass Arm(Lamp): pass"
+    )
+    run_dir = saved("dqn", {"env.id": "physics:Arm", "fused": False})
+    del sys.modules["physics"]
+    unset = ("DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL")
+    monkeypatch.setattr(os, "environ", {name: each for name, each in os.environ.items() if name not in unset})
+    record_video(run_dir, "arm.gif", 1, 0)
+    assert sys.modules["physics"].CHOSEN in ("egl", "osmesa")
