@@ -12,7 +12,9 @@ import torch
 
 from middleware.monitor.evaluator import EvaluationListeners
 from middleware.monitor.observer import Observer
+from middleware.monitor.postponed_evaluations import PostponingEvaluators
 from middleware.monitor.termination import is_budget_spent
+from middleware.monitor.training_envs import TrainingEnvs
 from pipeline import ConfigError, Role, TrainingError, UsageError, current_task, declare
 from pipeline.data.schedules import Every
 from pipeline.data.spaces import from_plain, same_layout
@@ -30,6 +32,7 @@ from pipeline.runs.checkpoints.numbered import (
 from pipeline.runs.checkpoints.task_state import TaskState
 from pipeline.runs.directory import RunDirectory, counters_of, open_run
 from pipeline.runs.json_files import DamagedError
+from pipeline.runs.places import settle
 from pipeline.runs.resume.restore import Restorer
 from pipeline.runs.stop_signals import Stopped, StopRequest
 
@@ -61,6 +64,7 @@ class CkptSaver(Observer):
         require_methods(policy, "state_dict")
         self._given_policy, self._policy, self._save_dir = policy, adapt(policy), save_dir
         self._cfg = self._policy.cfg
+        settle(save_dir)
         defaults = {"every": 0, "keep": 3} if self._cfg is None else self._cfg.checkpoint
         self._every = Every(defaults["every"] if every is None else every)
         self._keep = defaults["keep"] if keep is None else keep
@@ -127,7 +131,8 @@ class CkptSaver(Observer):
                 "Look for NaN or huge observations and rewards, or lower the learning rate."
             )
         description = self._policy.checkpoint_description()
-        described = {} if description is None else {"policy_description": description}
+        described: dict[str, Any] = {} if description is None else {"policy_description": description}
+        described |= current_task().shared(TrainingEnvs).components(self._given_policy)
         return {"policy": state, "counters": {"total_step": ctx.total_step, **counters_of(ctx)}, **described}
 
     def _unfinite(self, state: object) -> set[str]:
@@ -153,8 +158,9 @@ class CkptSaver(Observer):
         with run.writing(), self._state.taken(ctx) as state:
             place = self._restorer.position(ctx, self._every.state_dict())
             save_checkpoint(run.checkpoints, ctx.env_step, self._policy_components(ctx) | state | {"place": place})
+        with run.writing():  # Again, since a save can take long.
             prune_checkpoints(run.checkpoints, self._keep)
-        shutil.rmtree(run.start, ignore_errors=True)
+            shutil.rmtree(run.start, ignore_errors=True)
         self._saved_iteration = ctx.total_step
 
     def _keep_if_best(self, ctx: LearningContext, policy: object) -> None:
@@ -163,6 +169,7 @@ class CkptSaver(Observer):
             with (run := self._run()).writing():
                 components = self._policy_components(ctx) | {"evaluation": {"eval_value": ctx.eval_value}}
                 save_checkpoint(run.best, ctx.env_step, components)
+            with run.writing():
                 prune_checkpoints(run.best, 1)
             self._best = ctx.eval_value
 
@@ -179,12 +186,14 @@ class CkptSaver(Observer):
     def _resume(self, ctx: LearningContext) -> None:
         if (saved := self._restorer.restore(ctx, self._check_fits)) is not None:
             self._every.load_state_dict(saved["schedule"])
-            self._saved_iteration = ctx.total_step
+            # A postponed evaluation may yet end the run, which is then saved again.
+            self._saved_iteration = None if current_task().shared(PostponingEvaluators) else ctx.total_step
             with suppress(DamagedError):  # The next evaluation replaces it.
                 if (best := newest_whole(self._run().best)) is not None:
                     self._best = best.components["evaluation"]["eval_value"]
 
     def _check_fits(self, components: dict[str, Any], changed_keys: list[str]) -> None:
+        current_task().shared(TrainingEnvs).assume(components.get("training_envs"))
         env_step = components["counters"]["env_step"]
         if "max_env_step" in changed_keys and self._cfg is not None and self._cfg.max_env_step < env_step:
             raise ConfigError(f"max_env_step: the run has taken {env_step:,} steps already. Give it that many or more.")

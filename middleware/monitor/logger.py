@@ -8,6 +8,7 @@ from numbers import Real
 from typing import Any
 
 from middleware.monitor.observer import Observer
+from middleware.monitor.postponed_evaluations import PostponingEvaluators
 from pipeline import OnlineRLContext, Role, UsageError, current_task, declare
 from pipeline.config.loading import as_config
 from pipeline.config.validated import Config
@@ -17,6 +18,7 @@ from pipeline.runs.directory import Logger, OpenRuns, RunDirectory, counters_of,
 from pipeline.runs.json_files import finite_or_none
 from pipeline.runs.loggers.tensorboard import TensorBoardEvents
 from pipeline.runs.loggers.wandb import WandbRun
+from pipeline.runs.places import settle
 from pipeline.system.profiling import profile
 
 
@@ -36,12 +38,15 @@ class online_logger(Observer):
 
     def __init__(self, cfg: Config | None = None) -> None:
         self._cfg = cfg = None if cfg is None else as_config(cfg)
+        if cfg is not None:
+            settle(cfg.run_dir)
         self._every = Every(1000 if cfg is None else cfg.log.every)
         self._returns: list[float] = []
         self._lengths: list[int] = []
         self._train_outputs: deque[object] = deque(maxlen=4)  # Several, because TD3's actor does not learn in each.
         self._metrics: dict[str, Any] = {}
         self._loggers: list[Logger] = []
+        self._postponing = PostponingEvaluators()
         if cfg is not None and current_task().router.node_id == 0:  # Other nodes need no extra.
             if cfg.log.get("tensorboard"):
                 self._loggers.append(TensorBoardEvents())
@@ -49,6 +54,7 @@ class online_logger(Observer):
                 self._loggers.append(WandbRun(cfg))
 
     def on_start(self, ctx: OnlineRLContext) -> None:
+        self._postponing = current_task().shared(PostponingEvaluators)
         if self._cfg is not None:
             self._run()
             if self._cfg.get("profile"):
@@ -61,6 +67,8 @@ class online_logger(Observer):
         if ctx.train_output is not None:
             self._train_outputs.append(ctx.train_output)
         self._metrics.update(ctx.metrics)
+        if self._postponing:  # The resumed run evaluates, and then writes this line.
+            return
         if self._every.due(ctx.env_step) or ctx.eval_value != -math.inf or current_task().finish:
             self._write(ctx)
 

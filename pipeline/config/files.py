@@ -10,6 +10,7 @@ from typing import Any
 
 from bs4.dammit import UnicodeDammit
 
+from pipeline.config.sizes import check_nesting
 from pipeline.kernel.errors import ConfigError, log
 from pipeline.system.imports import make_importable
 from pipeline.system.object_names import remember_objects_in
@@ -22,7 +23,7 @@ _MODULE_NAME = "<run_path>"  # As under runpy. No one can import it, so its clas
 def config_in(path: Path) -> Mapping[str, Any]:
     """Run a config file, and return the `config` that it defines."""
     make_importable(path.resolve().parent)
-    source = _read_source(path)
+    source = read_text(path)
     try:
         namespace = _run(source, path)
     except Exception as error:
@@ -39,11 +40,13 @@ def config_in(path: Path) -> Mapping[str, Any]:
             f"{path} must define `config` as a dict, such as "
             'config = dict(env=dict(id="CartPole-v1"), policy=dict(type="ppo")).'
         )
+    check_nesting(config)
     remember_objects_in(config, path)
     return config
 
 
-def _read_source(path: Path) -> str:
+def read_text(path: Path) -> str:
+    """Decode a config file, however an editor saved it."""
     try:
         content = path.read_bytes()
     except OSError as error:

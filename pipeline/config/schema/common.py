@@ -45,9 +45,13 @@ def _not_an_instance(env: object) -> object:
     return env
 
 
+EnvId = Annotated[NameOrObject, BeforeValidator(_not_an_instance)]
+
+
 class EnvSettings(Section):
-    id: Annotated[NameOrObject, BeforeValidator(_not_an_instance)]
-    """as for `gymnasium.make`, such as `"my_module:MyEnv-v0"`; or [a class or a factory](envs.md#naming-an-env)"""
+    id: EnvId
+    """as for `gymnasium.make`, such as `"my_module:MyEnv-v0"`; or [a class or a factory](envs.md#naming-an-env).
+    Offline learning [needs none](offline.md#without-an-env)"""
     kwargs: Kwargs = {}
     """JSON values for all envs"""
     per_env_kwargs: list[Kwargs] = []
@@ -70,6 +74,8 @@ class EnvSettings(Section):
     """seconds for a constructor; `None` is `env.step_timeout`, but at least 5"""
     max_restarts: Count = 0
     """how often each env is rebuilt after a fault"""
+    journal_mb: Positive = 64
+    """megabytes in which all envs keep their episodes' actions, for an [exact resume](envs.md#the-resume-journal)"""
     # None leaves these to the manager, and lets one that has no use for them refuse any other value.
     envs_per_worker: Size | None = None
     """worker processes only. `None` is a worker for each core with `parallel`, and 1 with `async`"""
