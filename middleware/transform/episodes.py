@@ -21,7 +21,7 @@ from pipeline.kernel.declarations import Middleware
 def truncate_cuts(ctx: OnlineRLContext) -> None:
     """Mark each env's last row as truncated, unless it ended its episode anyway. The envs go on."""
     batch = ctx.trajectories
-    last = torch.tensor([end for end in set(ctx.trajectory_end_idx) if end >= 0], dtype=torch.long)
+    last = torch.tensor([end for end in set(ctx.trajectory_end_idx) if end >= 0], dtype=torch.long, device="cpu")
     cut = last[~batch.done[last].cpu()]
     batch.truncated[cut] = batch.done[cut] = True
 

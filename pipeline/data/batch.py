@@ -200,7 +200,7 @@ def _child(column: Any) -> Any:
         return _storage(column.detach())
     if isinstance(column, TreeValue | Mapping):
         return _storage(column)
-    return torch.as_tensor(column)
+    return torch.as_tensor(column, device="cpu")
 
 
 def _nested(storage: Any) -> Tree:

@@ -108,19 +108,22 @@ def reward_as_float(reward: object) -> float:
         raise BadData(f"reward is {reward!r}, not one number") from None
 
 
-def check_before_batching(space: Space, obs: Any, field: str = "obs") -> None:
-    """Check one env's observation for what a vector env would hide by broadcasting or casting it."""
+def check_before_batching(space: Space, obs: Any, field: str = "obs") -> Any:
+    """Check one env's observation for what a vector env would hide by broadcasting or casting it.
+
+    Returns it with its integers in their space's dtype, since a vector env refuses some casts that lose nothing.
+    """
     if (shape := space.shape) is not None and (dtype := space.dtype) is not None:
         if np.shape(obs) != shape:
             raise _wrong_shape(field, np.shape(obs), shape)
-        if dtype.kind != "f" and getattr(obs, "dtype", None) is not dtype:
-            _cast_exactly(field, obs, dtype)
-    elif is_composite(space):
-        try:
-            for key, child in children(space):
-                check_before_batching(child, obs[key], f"{field}.{key}")
-        except (LookupError, TypeError):
-            raise _wrong_parts(field, space, obs) from None
+        return obs if dtype.kind == "f" or getattr(obs, "dtype", None) is dtype else _cast_exactly(field, obs, dtype)
+    if not is_composite(space):
+        return obs
+    try:
+        parts = {key: check_before_batching(child, obs[key], f"{field}.{key}") for key, child in children(space)}
+    except (LookupError, TypeError):
+        raise _wrong_parts(field, space, obs) from None
+    return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
 
 
 def copy_obs_batch(space: Space, batch: Any, env_num: int, field: str = "obs") -> Tree:

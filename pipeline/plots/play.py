@@ -19,6 +19,7 @@ from pipeline.plots.headless import is_from_opengl, opengl_advice, prepare_rende
 from pipeline.plots.video import FORMATS, Video
 from pipeline.runs.output_files import replacing
 from pipeline.system.imports import import_object
+from pipeline.trained.env_choice import config_to_play, statistics_of_first_env
 from pipeline.trained.env_overrides import EnvOverrides
 from pipeline.trained.evaluation import evaluate
 from pipeline.trained.loading import policy_of
@@ -53,12 +54,12 @@ def record_video(
         closing(Video(partial)) as video,
         opened_run(run_dir, trust=trust, is_typed=changes.is_typed) as run,
     ):
-        policy = policy_of(run, best=best).adapted
-        cfg = changes.applied_to(policy.cfg)
-        run.register_env(cfg)
+        trained = policy_of(run, best=best)
+        policy, cfg = trained.adapted, config_to_play(run, trained, changes)
         startup.end()
         with closing(_capturing_env(cfg, video)) as env:
             changes.check_fit(policy, env)
+            env.use_statistics(statistics_of_first_env(trained))
             returns = [evaluate(policy, env, 1, first_env_seed(seed) + episode)[0] for episode in range(episodes)]
         video.finish()
     return returns, video.seconds

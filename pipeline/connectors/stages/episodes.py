@@ -88,7 +88,7 @@ class BatchItems(EpisodeStage):
     def gather(self, pieces: PartialBatch) -> Batch:
         parts = [Batch(taken) for taken in pieces.taken]
         for part in parts if pieces.marks_ends else ():
-            part[_END_COLUMN] = torch.arange(len(part)) == len(part) - 1
+            part[_END_COLUMN] = torch.arange(len(part), device="cpu") == len(part) - 1
         return Batch.cat(parts)
 
 
@@ -135,7 +135,7 @@ class StartStates(ColumnStage):
 
 def padded(batch: Batch, lengths: Sequence[int], width: int) -> tuple[Batch, torch.Tensor]:
     """Cut the rows into sequences of these lengths, zero-padded to `width`. Also return the mask of real steps."""
-    mask = torch.arange(width) < torch.tensor(lengths)[:, None]
+    mask = torch.arange(width, device="cpu") < torch.tensor(lengths, device="cpu")[:, None]
 
     def pad(column: torch.Tensor) -> torch.Tensor:
         result = column.new_zeros((*mask.shape, *column.shape[1:]))

@@ -43,8 +43,8 @@ def check_action_space(algorithm: str, kinds: Collection[str], space: Space, env
     if kind not in kinds:
         others = [name for name in BUILT_IN if kind in getattr(algorithm_class(name), "action_kinds", ())]
         raise ConfigError(
-            f"policy.type: {algorithm} needs {' or '.join(ACTION_KINDS[each] for each in kinds)} actions, but this "
-            f"env's are {env_space}. Use policy.type={' or '.join(others)}."
+            f"policy.type: {algorithm} needs {' or '.join(ACTION_KINDS[each] for each in kinds)} actions, but the "
+            f"actions are {env_space}. Use policy.type={' or '.join(others)}."
         )
 
 
