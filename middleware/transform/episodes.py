@@ -7,14 +7,19 @@ from typing import Any
 import numpy as np
 import torch
 
+from middleware.collect.transitions import LONGEST_EPISODE
 from middleware.transform.collected import COLLECTED, NEEDS_COLLECTOR, collected
 from middleware.transform.next_obs import with_next_obs
-from pipeline import Batch, OnlineRLContext, Role, UsageError, declare
+from pipeline import Batch, OnlineRLContext, Role, TrainingError, UsageError, declare
 from pipeline.connectors.stages.episodes import padded
-from pipeline.data.batch import with_same_columns
+from pipeline.data import trees
+from pipeline.data.batch import to_arrays, with_same_columns
 from pipeline.data.segments import segment_ends
 from pipeline.envs import EnvManager
 from pipeline.kernel.declarations import Middleware
+from pipeline.system.memory import available_memory
+
+_BLOCK = 256
 
 
 @declare(role=Role.COLLECTOR, reads=["trajectories"], writes=["trajectories"], hint=NEEDS_COLLECTOR)
@@ -63,6 +68,8 @@ class whole_episodes(Middleware):
             self._unfinished[env].append(piece.clone())
             if piece.done[-1]:
                 ctx.episodes.append(self._deliver(env))
+            else:
+                _compact(self._unfinished[env], len(ctx.trajectory_end_idx))
 
     def state_dict(self) -> dict[str, Any]:
         return {"unfinished": self._unfinished, "last_delivered": self._last_delivered}
@@ -74,6 +81,22 @@ class whole_episodes(Middleware):
         episode = Batch.cat(with_same_columns(self._unfinished.pop(env)))
         self._last_delivered[env] = int(episode.env_data_id[0])
         return episode
+
+
+def _compact(pieces: list[Batch], env_num: int) -> None:
+    """Join an unfinished episode's short pieces, whose objects outweigh their rows, and refuse one that never ends."""
+    if len(pieces) >= _BLOCK and len(pieces[-_BLOCK]) < _BLOCK:
+        pieces[-_BLOCK:] = [Batch.cat(with_same_columns(pieces[-_BLOCK:]))]
+    if len(pieces[-1]) < _BLOCK:
+        return
+    rows, row = sum(map(len, pieces)), to_arrays(pieces[-1][:1])
+    size = rows * sum(leaf.nbytes for _, leaf in trees.leaves(row))
+    if rows > LONGEST_EPISODE or size * env_num > available_memory():  # Delivering the episodes takes a copy.
+        raise TrainingError(
+            f"After {rows:,} steps, an episode that whole_episodes waits for has not ended. It holds "
+            f"{LONGEST_EPISODE:,} steps of one, as far as the memory allows. Give the env a time limit with "
+            "env.max_episode_steps."
+        )
 
 
 @declare(role=Role.LEARNER, reads=[COLLECTED], writes=["train_data"], hint=NEEDS_COLLECTOR)

@@ -1,6 +1,8 @@
 """Finds the env that `env.id` names: an id of Gymnasium or of PettingZoo, or a class or a factory."""
 
+import difflib
 import importlib.util
+import pkgutil
 import re
 import sys
 from collections.abc import Callable
@@ -97,7 +99,14 @@ def _pettingzoo_creator(env_id: str) -> Callable[..., object]:
     for kind in ("parallel", "aec"):
         if name in (registry := getattr(pettingzoo, f"{kind}_registry", {})):
             return partial(pettingzoo.make, kind, registry[name])
-    found: Any = attribute_at(module, name) if is_importable(env_id) else import_object(env_id, "env.id")
+    try:
+        found: Any = attribute_at(module, name) if is_importable(env_id) else import_object(env_id, "env.id")
+    except ImportError as error:  # PettingZoo's families import an env when it is looked up.
+        extra = package.replace(".", "[", 1) + "]"
+        fix = f"pip install '{extra}'" if package.startswith("pettingzoo.") else "Install it."
+        raise ConfigError(f"env.id: {env_id} needs a package that is missing: {error}. {fix}") from error
+    if found is None and module is not None:
+        _check_has_submodule(module, name)
     if found is None and all(map(str.isidentifier, name.split("."))):
         found = import_module(f"{package}.{name}" if colon else name, "env.id", env_id)
     if isinstance(found, ModuleType):  # As PettingZoo's own are. It may be one that the package has only imported.
@@ -108,3 +117,10 @@ def _pettingzoo_creator(env_id: str) -> Callable[..., object]:
         raise ConfigError(f"env.id: got {env_id!r}, but this config is for several agents. {HOW_TO_NAME_AN_ENV}")
     factory: Callable[..., object] = found
     return factory
+
+
+def _check_has_submodule(package: ModuleType, name: str) -> None:
+    """Refuse a name that the package lacks. Most often, the env's version has changed."""
+    submodules = [each.name for each in pkgutil.iter_modules(getattr(package, "__path__", []))]
+    if name.partition(".")[0] not in submodules and (near := difflib.get_close_matches(name, submodules, n=1)):
+        raise ConfigError(f"env.id: {package.__name__} has no {name!r}. Did you mean '{package.__name__}:{near[0]}'?")

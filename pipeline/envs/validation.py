@@ -172,13 +172,6 @@ def make_batch_check(space: Space) -> Callable[[Tree], None]:
     return check_batch
 
 
-def check_finite_batch(obs: Tree) -> None:
-    for field, leaf in trees.leaves(obs, "obs"):
-        if leaf.dtype.kind == "f" and not np.isfinite(leaf).all():
-            env_id = int(np.argwhere(~np.isfinite(leaf))[0, 0])
-            raise BadRow(env_id, str(_unfit_value(field, leaf[env_id], ~np.isfinite(leaf[env_id]), leaf.dtype)))
-
-
 def checked_reward_batch(batch: object, env_num: int) -> np.ndarray:
     """Return a vector env's rewards as float64. Each must fit a float32."""
     reward = np.asarray(batch, np.float64)

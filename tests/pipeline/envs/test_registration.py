@@ -62,3 +62,12 @@ def test_a_module_that_does_not_register_the_id_is_named():
     Path("idle.py").touch()
     assert "Importing idle does not register it" in refusal("idle:Maze-v0")
     assert "Did you mean 'CartPole-v1'?" in refusal("cartpole-v1")
+
+
+def test_a_pettingzoo_env_whose_version_or_dependency_is_missing_is_named():
+    Path("games").mkdir()
+    Path("games/__init__.py").write_text("def __getattr__(name):\n    if name == 'ball_v1':\n        import pymonk\n")
+    Path("games/spread_v4.py").touch()
+    for name, said in [("spread_v3", "Did you mean 'games:spread_v4'"), ("ball_v1", "missing: No module named 'pymonk'")]:
+        with pytest.raises(ConfigError, match=said):
+            make_env_manager(config("ippo", {"env.id": f"games:{name}"}))
