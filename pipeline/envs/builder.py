@@ -2,8 +2,8 @@
 
 import copy
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -72,7 +72,7 @@ class EnvBuilder:
         if mode in ("sync", "async"):
             builder = replace(self, kwargs=kwargs, wrappers=single)
             factories = [partial(builder._make_subenv, own, os.getpid()) for own in per_env_kwargs or [{}] * count]
-            env: AnyVectorEnv = (gym.vector.SyncVectorEnv if mode == "sync" else gym.vector.AsyncVectorEnv)(
+            env: AnyVectorEnv = (_sync_vector_env if mode == "sync" else gym.vector.AsyncVectorEnv)(
                 factories, **vector_kwargs
             )
         elif single or per_env_kwargs:
@@ -105,6 +105,19 @@ class EnvBuilder:
             if "argument" not in str(error):
                 raise
             raise ConfigError(f"env.kwargs: {self.spec.id} can't be built with {kwargs}: {error}") from error
+
+
+def _sync_vector_env(factories: Sequence[Callable[[], AnyEnv]], **options: Any) -> AnyVectorEnv:
+    """Build a `SyncVectorEnv`. If one of its envs fails, close those before it, which may hold a simulator."""
+    with ExitStack() as built:
+        env = gym.vector.SyncVectorEnv([partial(_entered, built, each) for each in factories], **options)
+        built.pop_all()
+    env.env_fns = factories
+    return env
+
+
+def _entered(stack: ExitStack, factory: Callable[[], AnyEnv]) -> AnyEnv:
+    return stack.enter_context(closing(factory()))
 
 
 def _wrapped(env: T, wrappers: list[partial[Any]], *, for_vectors: bool) -> T:

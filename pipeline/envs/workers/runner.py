@@ -121,6 +121,8 @@ class EnvRunner:
                 if outcome.end is not None:
                     return RestoreResult.FAILED
                 obs = outcome.obs
+            if type(obs) is list:  # It has the env's own precision, and the expected one has the space's.
+                obs = np.array(obs, self.env.observation_space.dtype)
         except Exception:  # If the env has taken another course, the saved actions may be illegal.
             return RestoreResult.FAILED
         if not equal(obs, expected_obs) or self._journal.generator_states() != state["journal"]["generators"]:

@@ -32,10 +32,10 @@ def test_clipping_rewards_leaves_the_logged_returns():
     assert (set(ctx.trajectories.reward.tolist()), set(ctx.episode_returns)) == ({0, 2}, {0, 100})
 
 
-def breakout(wrapper, **overrides):
+def breakout(wrapper):
     lives = dict(name=wrapper, kwargs=dict(terminal_on_life_loss=True, screen_size=8))
     env = dict(id="ale_py:ALE/Breakout-v5", kwargs=dict(frameskip=1), wrappers=[lives], info_keys=["lives"])
-    return config("ppo", {"env": env, "policy.collect.n_sample": 400} | overrides)
+    return config("ppo", {"env": env | {"num_envs": 1}, "policy.collect.n_sample": 400})
 
 
 @pytest.mark.parametrize(
