@@ -6,7 +6,7 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint c
 # On two cores, a third process fills the time in which the tests of timeouts wait.
 PYTEST := $(BIN)/pytest -q -n 3 --dist loadgroup
 
-.PHONY: demo test long-test lint keys bench launched-bench scores soak gpu-check launched-scores further-scores lowest newest install compile
+.PHONY: demo test long-test lint keys bench launched-bench scores soak gpu-check launched-scores further-scores suites lowest newest install compile
 
 demo: $(VENV)/.base
 	$(BIN)/rlpipe train cartpole_ppo
@@ -28,6 +28,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32
 	$(BIN)/lint-imports
 
 # For some rows only: .venv/bin/python -m benchmarks.speed ppo-cartpole own-model --peer SB3 --pairs 3
@@ -53,6 +54,10 @@ further-scores: install
 
 launched-scores: install
 	$(BIN)/python -m benchmarks.distributed scores
+
+# For some rows only: make suites CONFIGS=minigrid_ppo
+suites: $(VENV)/.suites
+	$(BIN)/python -m benchmarks.suites $(CONFIGS)
 
 soak: install
 	$(BIN)/python -m benchmarks.soak

@@ -46,6 +46,11 @@ setup(
         "onnx": ["onnx>=1.18", "onnxruntime>=1.22", "onnxscript>=0.6"],
         "ray": ["ray>=2.61"],
         "slurm": ["submitit>=1.5"],
+        "suites": [
+            *("gymnasium[atari]", "imageio-ffmpeg", "mpe2", "opencv-python-headless", "pillow", "pygame-ce"),
+            *("dm-control", "gymnasium-robotics", "highway-env", "minatar", "minigrid", "popgym", "shimmy"),
+            "pettingzoo[atari,butterfly,classic,sisl]",
+        ],
         "viz": ["imageio-ffmpeg", "matplotlib", "pillow", "pygame-ce", "tensorboard"],
         "wandb": ["wandb"],
         "dev": [

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed import Store
 
 from pipeline.cluster.process_groups import gloo_group, nccl_group
-from pipeline.kernel.errors import TrainingError
+from pipeline.kernel.errors import TrainingError, UsageError
 from pipeline.policies.protocol import LearnerGroup
 
 
@@ -18,6 +18,8 @@ class DistributedLearnerGroup(LearnerGroup):
     def __init__(self, store: Store, host: str, rank: int, size: int, device: torch.device) -> None:
         self._rank, self._size, self._device = rank, size, device
         self._store = store  # On the leader it is the server, which must outlive the group.
+        if device.type == "mps":
+            raise UsageError("--learners: several learners can't share an Apple GPU. Use one, or device=cpu.")
         if device.type == "cuda":
             self._group = nccl_group(store, rank, size)
         else:

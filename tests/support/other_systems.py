@@ -57,7 +57,7 @@ def windows():
         sys.modules[name] = None
     sys.modules["msvcrt"] = types.SimpleNamespace(LK_NBLCK=2, locking=_locking)
     shutil._use_fd_functions = False
-    _refuse(os, "open", errno.EACCES, lambda path, *args, **kwargs: os.path.isdir(path))
+    _refuse(os, "open", errno.EACCES, lambda path, flags, *args, **kw: os.path.isdir(path) and not flags & os.O_RDWR)
     _refuse(os, "fsync", errno.EBADF, lambda file: fcntl.fcntl(file, fcntl.F_GETFL) & 3 == os.O_RDONLY)
     _refuse(os, "rename", errno.EEXIST, lambda source, target, **kwargs: os.path.exists(target))
     _refuse(os, "replace", errno.EACCES, lambda source, target, **kwargs: os.path.isdir(target))
@@ -71,7 +71,8 @@ def windows():
 
 
 def _without_linux():
-    import psutil  # noqa: F401  It has code for each system, and must load that for Linux.
+    import platformdirs  # noqa: F401  These have code for each system, and must load that for Linux.
+    import psutil  # noqa: F401
 
     _remove(_LINUX_ONLY)
     _refuse(os, "open", errno.ENOENT, lambda path, *args, **kwargs: str(path).startswith("/proc/"))

@@ -14,6 +14,7 @@ from pipeline.config.schema.options import InConfig
 from pipeline.config.validated import Config
 from pipeline.data import trees
 from pipeline.data.batch import Batch, to_arrays, to_device, to_dict
+from pipeline.data.devices import why_missing
 from pipeline.data.trees import Columns
 from pipeline.kernel.errors import ConfigError, UsageError
 from pipeline.replay.engine.arena import Arena, chunks, gigabytes
@@ -43,11 +44,8 @@ class _TorchStorage(Storage):
                 "free. Lower it, or use replay.storage=array or replay.storage=memmap."
             )
         example = trees.zeros_like_rows(examples, 0)
-        for name, leaf in trees.leaves(example) if self._device.type == "mps" else ():
-            if leaf.dtype == np.float64:
-                raise UsageError(f"replay.storage: {name} is float64, which mps lacks. Use replay.storage=array.")
         self._columns |= trees.map_leaves(
-            lambda leaf: torch.from_numpy(leaf).new_zeros((capacity, *leaf.shape[1:]), device=self._device), example
+            lambda leaf: to_device(leaf, self._device).new_zeros((capacity, *leaf.shape[1:])), example
         )
         super().add_columns(examples)
 
@@ -151,10 +149,8 @@ def checked_device(name: str | torch.device) -> torch.device:
         device = torch.device(name)
     except RuntimeError:
         raise UsageError(f"replay.storage.device: got {name!r}. Use 'cpu', 'cuda', 'cuda:N' or 'mps'.") from None
-    if device.type == "mps" and not torch.backends.mps.is_available():
-        raise UsageError(f"replay.storage.device: got {name!r}, but torch sees no Apple GPU.")
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise UsageError(f"replay.storage.device: got {name!r}, but torch sees {torch.cuda.device_count()} GPUs.")
+    if reason := why_missing(device):
+        raise UsageError(f"replay.storage.device: got {name!r}, but {reason}.")
     return device
 
 

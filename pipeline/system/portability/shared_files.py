@@ -19,6 +19,7 @@ _FOLDER_PREFIX, _FILE_NAME = "rlpipe-shared-", "arrays"
 
 def anonymous_file(size: int = 0, *, on_disk: bool = False) -> int:
     """Open a file without a name, which therefore can't outlive its users, and return its descriptor."""
+    descriptor: int
     if HAS_MEMORY_FILES and not on_disk:
         descriptor = os.memfd_create("rlpipe")
     else:
