@@ -68,6 +68,9 @@ def test_a_pettingzoo_env_whose_version_or_dependency_is_missing_is_named():
     Path("games").mkdir()
     Path("games/__init__.py").write_text("def __getattr__(name):\n    if name == 'ball_v1':\n        import pymonk\n")
     Path("games/spread_v4.py").touch()
-    for name, said in [("spread_v3", "Did you mean 'games:spread_v4'"), ("ball_v1", "missing: No module named 'pymonk'")]:
+    for name, said in [
+        ("spread_v3", "Did you mean 'games:spread_v4'"),
+        ("ball_v1", "missing: No module named 'pymonk'"),
+    ]:
         with pytest.raises(ConfigError, match=said):
             make_env_manager(config("ippo", {"env.id": f"games:{name}"}))

@@ -46,7 +46,7 @@ RUNS = {
 def trained_and_resumed(algorithm):
     run_dir = trained(algorithm, RUNS[algorithm] | {"eval.every": 100, "eval.episodes": 1, "env.max_episode_steps": 20})
     resume_run(run_dir, {"max_env_step": RUNS[algorithm]["max_env_step"] + 4})
-    return load_policy(run_dir).state_dict()
+    return load_policy(run_dir)
 
 
 @pytest.mark.parametrize("algorithm", [long_unless(each == "ppo", each) for each in RUNS])
@@ -54,8 +54,8 @@ def test_no_setting_changes_what_is_learned(algorithm):
     usual = trained_and_resumed(algorithm)
     for name, setting in SETTINGS.items():
         with setting():
-            weights = trained_and_resumed(algorithm)
-        assert same_tensors(weights, usual), name
+            policy = trained_and_resumed(algorithm)
+        assert same_tensors(policy.state_dict(), usual.state_dict()), name
 
 
 @pytest.mark.parametrize("name", SETTINGS)
