@@ -302,7 +302,7 @@ class Policy(ConfiguredPolicy):
 
     @with_usual_settings
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        policy_state.load_into(self, self._learner, self._attributes, state)
+        policy_state.load_into(self, self._learner, self._attributes, fit_for_autograd(state))
 
     def acting_state(self) -> ActingState:
         return super().acting_state() | policy_state.further_acting_state(self, self._attributes)

@@ -51,15 +51,15 @@ def with_usual_settings(function: Callable[P, T]) -> Callable[P, T]:
     return call
 
 
-def fit_for_autograd(batch: Any) -> Any:
-    """Copy the tensors that were made in inference mode, in a batch or in a list of them."""
-    if isinstance(batch, list):
-        return list(map(fit_for_autograd, batch))
-    return Batch(trees.map_leaves(_outside_inference_mode, to_dict(batch)))
-
-
-def _outside_inference_mode(column: object) -> object:
-    return column.clone() if isinstance(column, torch.Tensor) and column.is_inference() else column
+def fit_for_autograd(data: Any) -> Any:
+    """Copy the tensors that were made in inference mode, at any depth of batches, lists and dicts."""
+    if isinstance(data, Batch):
+        return Batch(fit_for_autograd(to_dict(data)))
+    if type(data) is dict:
+        return trees.map_leaves(fit_for_autograd, data)
+    if type(data) is list:
+        return list(map(fit_for_autograd, data))
+    return data.clone() if isinstance(data, torch.Tensor) and data.is_inference() else data
 
 
 @functools.cache
