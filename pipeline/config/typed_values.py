@@ -24,8 +24,8 @@ def parse_value(text: str, *, is_free_form: bool = True) -> TypedValue:
     The schema does not know the type of a free-form key, so there any reading that loses text is a surprise.
     """
     source = _QUOTED_WINDOWS_PATH.sub(lambda path: repr(path[2]), text.strip())
-    reader = _Reader(source, is_free_form)
     try:
+        reader = _Reader(source, is_free_form)
         with warnings.catch_warnings(action="ignore"):  # Of escapes that Python does not know, which it keeps.
             node = ast.parse(source, mode="eval").body
         value = reader.value(node)

@@ -15,7 +15,7 @@ def value_of(*overrides):
 @pytest.mark.parametrize(
     "text",
     [
-        *("run#3", "attempt #2", "12#3", "true#1", "a, b #2", "#1", "'a'#b", "(draft)", "'a' 'b'", "it's", "a=b=c"),
+        *("\udcff", "run#3", "attempt #2", "12#3", "true#1", "a, b #2", "#1", "'a'#b", "(draft)", "'a' 'b'", "it's", "a=b=c"),
         *(
             "007",
             "5j",
