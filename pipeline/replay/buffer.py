@@ -35,6 +35,7 @@ from pipeline.replay.rows import Index, RowData, as_columns, checked_slots, colu
 from pipeline.replay.samplers.base import Draw, Sampler
 from pipeline.replay.storages.arrays import ArrayStorage, MemmapStorage
 from pipeline.replay.storages.base import Storage
+from pipeline.replay.storages.tensors import DeviceStorage
 from pipeline.replay.stored_parts import check_version, parts_for_copying, parts_of, size_of
 from pipeline.replay.units import Unit
 from pipeline.replay.writers import Writer
@@ -394,10 +395,10 @@ def _from_spec(buffer_class: type[B], spec: BufferSpec) -> B:
 
 def _require_room(buffer: ReplayBuffer, spec: BufferSpec) -> None:
     """Refuse now a size that the first write would refuse, after the envs have started and the warm-up has run."""
-    device = getattr(buffer.storage, "device", None)  # "auto" has become the config's, unless that is the CPU.
-    is_allocated_whole = spec.settings.storage["type"] in ("array", "memmap") or device in ("cpu", "auto")
-    is_first_write_ahead = not buffer.storage.example and current_invocation().replay.owns_content
-    if is_allocated_whole and is_first_write_ahead and not spec.settings.transforms:  # One may shrink what is stored.
+    storage = buffer.storage
+    is_on_gpu = isinstance(storage, DeviceStorage) and storage.device not in ("cpu", "auto")
+    is_estimable = storage.is_built_in() and not is_on_gpu and not spec.settings.transforms  # One may shrink the rows.
+    if is_estimable and not storage.example and current_invocation().replay.owns_content:
         try:
             buffer._ring.arena.require(buffer.capacity * spec.row_bytes)
         except UsageError:

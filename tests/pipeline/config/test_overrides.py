@@ -15,8 +15,9 @@ def value_of(*overrides):
 @pytest.mark.parametrize(
     "text",
     [
-        *("\udcff", "run#3", "attempt #2", "12#3", "true#1", "a, b #2", "#1", "'a'#b", "(draft)", "'a' 'b'", "it's", "a=b=c"),
+        *("run#3", "attempt #2", "12#3", "true#1", "a, b #2", "#1", "'a'#b", "(draft)", "'a' 'b'", "it's", "a=b=c"),
         *(
+            "\udcff",
             "007",
             "5j",
             "...",

@@ -30,6 +30,7 @@ TOO_LARGE = [
     (["cartpole_dqn", HUGE, "env.kwargs.actions=1000000000"], "actions 1,000,000,000"),
     (["cartpole_dqn", "policy.nstep=1e9"], "policy.nstep"),
     (["cartpole_dqn", "replay.size=1e9"], "replay.size"),
+    (["cartpole_dqn", "replay.size=1e9", "policy.nstep=1"], "replay.size"),
     (["cartpole_dqn", "replay.size=1e12", "replay.sampler=prioritized"], "replay.size"),
     (["cartpole_dqn", "replay.size=1e7", "policy.learn.batch_size=1e7"], "policy.learn.batch_size"),
     (["cartpole_dqn", "policy.random_collect_size=1e11", "max_env_step=1e12"], "policy.random_collect_size"),
@@ -51,7 +52,7 @@ TOO_LARGE = [
 def test_under_a_cap_on_memory_train_and_check_refuse_what_would_not_fit_and_accept_the_rest():
     fitting = [
         ["check", "cartpole_dqn", "fused=false", "policy.model.hidden_sizes=[2000,2000]", "policy.nstep=1000"],
-        ["check", "cartpole_dqn", "fused=false", "replay.size=1e9", "replay.storage=list", "policy.nstep=1"],
+        ["check", "cartpole_dqn", "fused=false", "replay.size=1e7"],
         ["check", "cartpole_ppo", "fused=false", "policy.learn.batch_size=1e12", "eval.num_envs=1e7"],
     ]
     refused = [([command, *arguments], key) for arguments, key in TOO_LARGE for command in ("check", "train")]

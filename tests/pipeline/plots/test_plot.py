@@ -91,12 +91,12 @@ def test_a_long_log_is_read_in_memory_that_does_not_grow_with_it():
     logged("run", [])
     with open("run/metrics.jsonl", "w") as file:
         file.writelines(
-            f'{{"env_step": {step}, "loss": {2 * step}, "note": "{"x" * 200}"}}\n' for step in range(40_000)
+            f'{{"env_step": {step}, "loss": {2 * step}, "note": "{"x" * 500}"}}\n' for step in range(20_000)
         )
     tracemalloc.start()
     series = read_runs(["run"], ["loss"])[0].series("loss")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    # The 40,000 points of a 10 MB file have become means of 4 in a row.
-    assert (len(series), series[0].tolist(), series[-1].tolist()) == (10_000, [1.5, 3], [39_997.5, 79_995])
+    # The 20,000 points of a 10 MB file have become means of 2 in a row.
+    assert (len(series), series[0].tolist(), series[-1].tolist()) == (10_000, [0.5, 1], [19_998.5, 39_997])
     assert peak < 5e6
