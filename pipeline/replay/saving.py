@@ -7,6 +7,7 @@ from typing import Any
 
 from pipeline.kernel.errors import UsageError
 from pipeline.runs.checkpoints.state_files import read_components, read_manifest, write_components
+from pipeline.system.portability import replace_path
 
 _KIND = "replay buffer"
 
@@ -23,8 +24,8 @@ def write_state(folder: str | os.PathLike[str], state: dict[str, Any]) -> None:
         raise UsageError(f"Can't save the replay buffer to {folder}: {error.strerror}.") from error
     if path.exists():
         shutil.rmtree(old, ignore_errors=True)
-        path.rename(old)
-    new.rename(path)
+        replace_path(path, old)
+    replace_path(new, path)
     shutil.rmtree(old, ignore_errors=True)
 
 
