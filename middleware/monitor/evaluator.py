@@ -4,12 +4,12 @@ import copy
 from collections.abc import Callable, Iterator
 from functools import partial
 from statistics import fmean
-from typing import Any
+from typing import Any, cast
 
 from middleware.monitor.logger import online_logger
 from middleware.monitor.postponed_evaluations import PostponedEvaluation, PostponingEvaluators, StopDeadline
 from middleware.monitor.training_envs import TrainingEnvs
-from pipeline import Role, current_task, declare
+from pipeline import OnlineRLContext, Role, current_task, declare
 from pipeline.config.validated import Config
 from pipeline.data.schedules import Every
 from pipeline.envs import EnvManager
@@ -152,7 +152,7 @@ class interaction_evaluator(Middleware):
         task.shared(PostponingEvaluators).discard(self)
         for part in task.adopted:
             if isinstance(part, online_logger):
-                part.on_iteration_end(ctx)
+                part.on_iteration_end(cast(OnlineRLContext, ctx))
 
 
 class _AfterRestoring:

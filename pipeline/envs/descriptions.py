@@ -7,10 +7,9 @@ import gymnasium as gym
 import numpy as np
 
 from pipeline.envs.layers import AddedLayer, layers_of
-from pipeline.envs.managers.vector_subenvs import SubEnv
 
 _NO_PART_OF_THE_TASK = (
-    *(AddedLayer, SubEnv, gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv),
+    *(AddedLayer, gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv),
     *(gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker),
     *(gym.wrappers.RecordEpisodeStatistics, gym.wrappers.vector.RecordEpisodeStatistics),
 )

@@ -1,5 +1,6 @@
 """Cuts the episodes of evaluation envs that have no time limit, in which a policy could go on for ever."""
 
+import math
 import warnings
 
 import gymnasium as gym
@@ -17,8 +18,8 @@ def time_limits(env: object) -> list[int]:
     layers = layers_of(env)
     limits = [each._max_episode_steps for each in layers if isinstance(each, gym.wrappers.TimeLimit)]
     if isinstance(layers[0], gym.vector.VectorEnv) and (spec := layers[0].spec) is not None:
-        limits.append(spec.kwargs.get("max_episode_steps", spec.max_episode_steps))
-    return [int(each) for each in limits if each]
+        limits.append(spec.kwargs.get("max_episode_steps", spec.max_episode_steps) or 0)
+    return [int(each) for each in limits if 0 < each < math.inf]
 
 
 class EpisodeLimit:

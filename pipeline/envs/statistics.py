@@ -195,4 +195,4 @@ def _pooled_state(states: list[Any]) -> Any:
     var = sum(count * square for count, square in zip(counts, squares, strict=True)) / total
     dtype = np.result_type(seen[0]["mean"], np.float32)
     # The count is one env's share, since each env that goes on from here gets a copy.
-    return first | {"mean": mean.astype(dtype), "var": var.astype(dtype), "count": total / len(seen)}
+    return first | {"mean": np.asarray(mean, dtype)[()], "var": np.asarray(var, dtype)[()], "count": total / len(seen)}

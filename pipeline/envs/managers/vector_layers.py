@@ -38,7 +38,8 @@ def _in_single_envs(env: AnyVectorEnv, functions: Sequence[Callable[[object], T]
     """Apply one function to all single envs, or one to each. A native vector env has none."""
     inner: Any = env.unwrapped
     if isinstance(inner, SyncVectorEnv):
-        return [functions[index % len(functions)](each) for index, each in enumerate(inner.envs)]
+        envs = [each.env if isinstance(each, SubEnv) else each for each in inner.envs]
+        return [functions[index % len(functions)](each) for index, each in enumerate(envs)]
     if not isinstance(inner, AsyncVectorEnv):
         return []
     if all(inner.call("has_wrapper_attr", "apply_own")):
