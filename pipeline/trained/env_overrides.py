@@ -98,8 +98,6 @@ def _fits(trained: Space, given: Space, within_bounds: bool) -> bool:
         return bool(trained == given)
     if trained.shape != given.shape or np.dtype(trained.dtype).kind != np.dtype(given.dtype).kind:
         return False
-    if not within_bounds and trained.dtype == np.float32 != given.dtype:  # The policy has no stage that would cast it.
-        return False
     return not within_bounds or bool(
         (given.low <= trained.low + 1e-6).all() & (trained.high <= given.high + 1e-6).all()
     )

@@ -1,6 +1,7 @@
 """Scores a policy over whole episodes."""
 
 from collections.abc import Callable, Mapping
+from typing import cast
 
 from pipeline.config.validated import Config, is_eps_greedy
 from pipeline.envs.manager import EnvManager
@@ -9,6 +10,8 @@ from pipeline.kernel.errors import UsageError
 from pipeline.policies.acting import PolicyRunner, seen_by
 from pipeline.policies.adapter import adapt
 from pipeline.system.seeding import seeded_globals
+from pipeline.trained.casting import with_floats_of
+from pipeline.trained.env_overrides import HasSpaces
 
 
 class EvaluationCut(Exception):
@@ -51,14 +54,16 @@ def evaluate(
         acting = duplicate
         duplicate.reset(list(range(env.env_num)))
     env.require_dense()
-    env = seen_by(acting, env)
-    runner = PolicyRunner(acting, "collect" if sample else "greedy", env.env_num, env)
     kwargs = final_exploration(acting.cfg) if sample else {}
     shares = episode_shares(episodes, env.env_num)
     returns: list[list[float]] = [[] for _ in shares]
     with seeded_globals(seed):
         env.seed(seed)
         env.reset()
+        if acting.cfg is not None:  # It knows its spaces.
+            env = with_floats_of(cast(HasSpaces, acting).observation_space, env)
+        env = seen_by(acting, env)
+        runner = PolicyRunner(acting, "collect" if sample else "greedy", env.env_num, env)
         while episodes > 0:
             if must_stop is not None and must_stop():
                 raise EvaluationCut

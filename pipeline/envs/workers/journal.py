@@ -10,6 +10,7 @@ import random
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any, TypedDict
 
 import gymnasium as gym
@@ -24,6 +25,7 @@ from pipeline.envs.statistics import moments_in
 
 _BYTES_OF_AN_OBJECT = 150  # What Python adds to each part of an action that has not been packed.
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+_SIMULATOR_DEPTH = 2  # MinAtar draws from `env.game.random`, and dm_control from `env._env._task._random`.
 
 
 @dataclass(slots=True)
@@ -32,6 +34,7 @@ class _StateSlot:
 
     owner: Any
     name: str | None
+    is_in_simulator: bool = False  # Older checkpoints lack these slots, which therefore come last.
 
     @property
     def is_generator(self) -> bool:
@@ -150,7 +153,7 @@ class Journal:
     def find_state(self) -> None:
         """Find the state that the env carries over. Call this after its reset, since a seeded one makes generators."""
         if self._slots is None or self._was_seeded:
-            self._slots = list(_find_slots(self._env))
+            self._slots = [*_find_slots(self._env), *_simulator_slots(self._env)]
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -167,8 +170,10 @@ class Journal:
         """Put the env back to before its last reset. Returns that reset's seed, and the actions that followed."""
         if state["before_reset"]:  # That reset was not the env's first.
             self._env.reset(seed=state["seed"])  # The env may derive other things from its seed.
-            self._seed, self._slots = state["seed"], list(_find_slots(self._env))
-            for slot, saved in zip(self._slots, state["before_reset"], strict=True):
+            own, inner = list(_find_slots(self._env)), _simulator_slots(self._env)
+            self._seed, self._slots = state["seed"], own + inner
+            slots = own if len(state["before_reset"]) == len(own) else self._slots
+            for slot, saved in zip(slots, state["before_reset"], strict=True):
                 slot.write(saved)
         elif before := state.get("before_first_reset"):  # The launch has reset the env once already.
             slots = _slots_without_generators(self._env)
@@ -179,7 +184,7 @@ class Journal:
     def generator_states(self) -> str:
         """Describe the env's random generators, for comparison. Those of spaces are shared, so they are left out."""
         own = [slot for slot in self._slots or () if slot.is_generator and not isinstance(slot.owner, gym.Space)]
-        return repr([slot.read() for slot in own])
+        return repr([slot.read() for slot in own if not slot.is_in_simulator])
 
     def lasting_state(self) -> list[Any]:
         """Return the state that the env carries over and that even a seeded reset leaves as it is."""
@@ -199,6 +204,24 @@ def _has_state_dict(layer: object) -> bool:
 
 def _slots_without_generators(env: Any) -> list[_StateSlot]:
     return [slot for slot in _find_slots(env) if not slot.is_generator]
+
+
+def _simulator_slots(env: object) -> list[_StateSlot]:
+    """Find the generators in the objects that the env holds, as one does that only adapts a simulator to Gymnasium."""
+    slots, owners = [], layers_of(env)[:1]
+    seen = {id(each) for each in (*owners, np.random.mtrand._rand, random.random.__self__)}  # type: ignore[attr-defined]
+    for depth in range(_SIMULATOR_DEPTH + 1):
+        held = [(owner, *item) for owner in owners for item in getattr(owner, "__dict__", {}).items()]
+        owners = []
+        for owner, name, value in held:
+            if id(value) in seen or isinstance(value, type | ModuleType | gym.Space | random.SystemRandom):
+                continue
+            seen.add(id(value))
+            if not isinstance(value, _GENERATORS):
+                owners.append(value)
+            elif depth:
+                slots.append(_StateSlot(owner, name, is_in_simulator=True))
+    return slots
 
 
 def _find_slots(env: Any) -> Iterator[_StateSlot]:

@@ -83,12 +83,8 @@ def test_an_env_that_is_passed_to_load_policy_gets_them(run_dir):
         load_policy(run_dir, env=Levels())
 
 
-@pytest.mark.filterwarnings("ignore:.*precision lowered")
 def test_leaving_the_wrapper_out_of_eval_is_named(run_dir, caplog):
-    with pytest.raises(UsageError, match=r"space is now .*float64"):
-        evaluate(run_dir, ["env.wrappers=[]"])
-    cast = dict(name="gymnasium.wrappers:DtypeObservation", kwargs=dict(dtype="float32"))
-    evaluate(run_dir, {"env.wrappers": [cast]}, episodes=1)
+    evaluate(run_dir, ["env.wrappers=[]"], episodes=1)
     assert "statistics of NormalizeObservation, but these envs have no such wrapper" in caplog.text
 
 

@@ -1,15 +1,17 @@
-"""Which env the commands play a run on, if a script built its training envs."""
+"""Which env the commands play a run on, if its config does not name the one of training."""
 
 from functools import partial
 
 import gymnasium as gym
+import numpy as np
 import pytest
 
 from middleware import CkptSaver, StepCollector
-from pipeline import ConfigError, evaluate
+from pipeline import ConfigError, evaluate, train
 from pipeline.envs import SerialEnvManager, VectorEnvManager
 from pipeline.plots.play import record_video
 from pipeline.trained.demonstrations import record_demonstrations
+from tests.support.evaluation_envs import Levels
 from tests.support.helpers import config, policy_for, run
 
 
@@ -58,3 +60,13 @@ def test_overrides_that_make_it_the_same_env_are_accepted():
 )
 def test_the_configs_env_built_by_hand_is_played(manager):
     assert evaluate(run_on(manager()), ["env.max_episode_steps=3"]).mean_return == 3
+
+
+def test_a_run_without_an_env_is_told_to_name_one_whose_floats_may_be_wider():
+    columns = dict(observations=np.full((8, 1), 100, np.float32), actions=np.arange(8) % 4, rewards=np.ones(8))
+    np.savez("levels.npz", **columns, terminals=np.ones(8, bool))
+    quick = {"max_env_step": 8, "policy.learn.batch_size": 8, "fused": False, "log.progress": False}
+    run_dir = train("bc", {"dataset": "levels.npz"} | quick)["run_dir"]
+    with pytest.raises(ConfigError, match=r"without an env.*pass env\.id="):
+        evaluate(run_dir)
+    assert record_demonstrations(run_dir, "a.npz", 1, 0, overrides={"env.id": Levels})[1] == 20
