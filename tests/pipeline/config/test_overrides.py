@@ -17,6 +17,7 @@ def value_of(*overrides):
     [
         *("run#3", "attempt #2", "12#3", "true#1", "a, b #2", "#1", "'a'#b", "(draft)", "'a' 'b'", "it's", "a=b=c"),
         *(
+            "\udcff",
             "007",
             "5j",
             "...",
