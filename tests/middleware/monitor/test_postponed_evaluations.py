@@ -7,7 +7,7 @@ import pytest
 from pipeline.runs.checkpoints.numbered import list_checkpoints, load_checkpoint
 from pipeline.training import resume_run, train
 from tests.support.evaluation_envs import HERE
-from tests.support.helpers import metrics
+from tests.support.helpers import long_case, metrics
 from tests.support.resumable import outcome, resumable
 
 FIRST = {"recipe": f"{HERE}:evaluator_first"}
@@ -15,7 +15,8 @@ FIRST = {"recipe": f"{HERE}:evaluator_first"}
 
 def signalling(overrides):
     wrappers = [f"{HERE}:Signals", "gymnasium.wrappers:NormalizeObservation"]
-    return resumable("ppo", {"env.wrappers": wrappers, "eval.every": 70, "max_env_step": 180} | overrides)
+    brief = {"eval.every": 28, "max_env_step": 70, "checkpoint.every": 0, "fused": False, "policy.learn.epochs": 1}
+    return resumable("ppo", {"env.wrappers": wrappers} | brief | overrides)
 
 
 def stopped_in_evaluation(number, overrides, monkeypatch):
@@ -31,7 +32,7 @@ def best_of(run_dir):
     return best["evaluation"], best["counters"], best["policy"]["updates"]
 
 
-@pytest.mark.parametrize(("number", "overrides"), [(2, {}), (4, {}), (2, FIRST), (4, FIRST)], ids=str)
+@pytest.mark.parametrize(("number", "overrides"), [(2, {}), long_case(4, {}), (2, FIRST), long_case(4, FIRST)], ids=str)
 def test_the_cut_evaluation_does_not_count_and_the_run_ends_as_an_unbroken_one(number, overrides, monkeypatch):
     summary = train(unbroken := signalling(overrides))
     run_dir = stopped_in_evaluation(number, overrides, monkeypatch)
@@ -41,6 +42,7 @@ def test_the_cut_evaluation_does_not_count_and_the_run_ends_as_an_unbroken_one(n
     assert (outcome(run_dir), best_of(run_dir)) == (outcome(unbroken.run_dir), best_of(unbroken.run_dir))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("overrides", [{}, FIRST], ids=str)
 def test_a_postponed_evaluation_that_reaches_the_stop_value_ends_the_run_with_its_weights(overrides, monkeypatch):
     # `Signals` pays more in each evaluation, so this value is first reached in the third.

@@ -26,6 +26,8 @@ from tests.support.resumable import assert_resumes_exactly, crashed, resumable
 
 NORMALIZE = "gymnasium.wrappers:NormalizeObservation"
 VECTOR_NORMALIZE = "gymnasium.wrappers.vector:NormalizeObservation"
+# With frozen statistics, all these levels look alike, and a policy names about 5. New ones would soon adapt.
+SHIFTED = ["env.kwargs.offset=200"]
 
 
 def levels(overrides=None):
@@ -65,7 +67,7 @@ def test_eval_best_load_policy_and_agent_use_trainings_statistics(run_dir):
 
 
 def test_the_statistics_stay_frozen_on_a_changed_env(run_dir):
-    record_demonstrations(run_dir, "shifted.npz", 2, 0, overrides=["env.kwargs.offset=200"])
+    record_demonstrations(run_dir, "shifted.npz", 2, 0, overrides=SHIFTED)
     # The levels have a mean near 101.5 and a deviation near 1.12, so 200 to 203 lie some 89 deviations off.
     assert np.load("shifted.npz")["observations"] == pytest.approx(89, abs=7)
 
@@ -73,6 +75,7 @@ def test_the_statistics_stay_frozen_on_a_changed_env(run_dir):
 @pytest.mark.long
 def test_play_uses_them(run_dir):
     assert record_video(run_dir, "levels.gif", 2, 0)[0] == [20, 20]
+    assert max(record_video(run_dir, "shifted.gif", 2, 0, overrides=SHIFTED)[0]) < 12
 
 
 def test_an_env_that_is_passed_to_load_policy_gets_them(run_dir):
@@ -117,7 +120,7 @@ def test_the_exported_graph_takes_raw_observations(run_dir):
     "overrides",
     [
         {"env.type": "vector", "env.wrappers": [VECTOR_NORMALIZE, "gymnasium.wrappers.vector:NormalizeReward"]},
-        {"env.wrappers": [f"{HERE}:AboveLowest"]},
+        long_case({"env.wrappers": [f"{HERE}:AboveLowest"]}),
         long_case({"env.wrappers": [f"{HERE}:Centered"]}),
         long_case({"env.type": "vector", "env.wrappers": [NORMALIZE, "gymnasium.wrappers:NormalizeReward"]}),
         long_case({"env.type": "vector", "env.kwargs.vectorization_mode": "async"}),
@@ -129,9 +132,11 @@ def test_the_exported_graph_takes_raw_observations(run_dir):
 def test_every_manager_and_kind_of_wrapper(overrides):
     cfg = levels(overrides)
     assert train(cfg)["eval_value"] == evaluate(cfg.run_dir, episodes=2).mean_return == 20
+    assert evaluate(cfg.run_dir, SHIFTED, episodes=2).mean_return < 12
     assert score(load_policy(cfg.run_dir), Levels()) == 20
 
 
+@pytest.mark.long
 def test_a_factorys_own_wrappers_count_and_scores_are_in_the_envs_units():
     cfg = levels({"env.id": f"{HERE}:normalized_and_clipped", "env.wrappers": [], "env.kwargs.pay": 50})
     assert train(cfg)["eval_value"] == evaluate(cfg.run_dir, episodes=2).mean_return == 20 * 50
@@ -157,6 +162,8 @@ def test_hand_built_envs_share_them_too(manager):
         bookkeeping(cfg, policy)
         task.run()
         assert task.ctx.last_eval_value == 20
+        evaluated = next(each.evaluation_env for each in task.middleware if hasattr(each, "evaluation_env"))
+        np.testing.assert_equal(evaluated.statistics(), env.statistics())
     with pytest.raises(UsageError, match=r"load_policy\(run_dir, env=env\)"):
         load_policy(cfg.run_dir).act(np.array([100.0]))
 
@@ -210,12 +217,14 @@ def test_a_manager_takes_anothers_statistics_and_keeps_them_frozen(kind, wrapper
 
 @pytest.mark.parametrize("wrappers", [[NORMALIZE, "gymnasium.wrappers:NormalizeReward"], [f"{HERE}:Centered"]])
 def test_a_resume_is_exact_also_in_the_first_episode(wrappers, caplog):
-    assert_resumes_exactly(lambda: resumable("ppo", {"env.wrappers": wrappers, "policy.collect.n_sample": 4}), (6, 115))
+    brief = {"env.wrappers": wrappers, "policy.collect.n_sample": 6, "checkpoint.every": 6, "max_env_step": 42}
+    assert_resumes_exactly(lambda: resumable("ppo", brief | {"eval.every": 18, "fused": False}), steps=(7, 35))
     assert "start new episodes" not in caplog.text
 
 
 def test_envs_that_start_new_episodes_in_a_resume_keep_their_statistics():
-    run_dir = crashed(resumable("ppo", {"env.type": "vector", "env.wrappers": [VECTOR_NORMALIZE]}), 150)
+    vector = {"env.type": "vector", "env.wrappers": [VECTOR_NORMALIZE], "checkpoint.every": 100, "eval.every": 0}
+    run_dir = crashed(resumable("ppo", vector), 150)
     resume_run(run_dir)
     assert stored_moments(run_dir)["count"] > 200
 
