@@ -25,7 +25,7 @@ _LINUX_ONLY = {
     fcntl: "F_SETSIG",
 }
 _UNIX_ONLY = {
-    os: """sysconf fork forkpty register_at_fork killpg getpgid getpgrp setpgid setsid getuid geteuid getgid pread
+    os: """sysconf fork forkpty killpg getpgid getpgrp setpgid setsid getuid geteuid getgid pread
         pwrite set_blocking get_blocking fchdir fchmod statvfs mkfifo nice getloadavg O_DIRECTORY O_NONBLOCK O_ASYNC""",
     signal: "SIGHUP SIGALRM SIGUSR1 SIGUSR2 SIGPIPE SIGQUIT pthread_kill pthread_sigmask setitimer alarm",
     socket: "send_fds recv_fds",
