@@ -26,7 +26,7 @@ _LINUX_ONLY = {
 }
 _UNIX_ONLY = {
     os: """sysconf fork forkpty killpg getpgid getpgrp setpgid setsid getuid geteuid getgid pread
-        pwrite set_blocking get_blocking fchdir fchmod statvfs mkfifo nice getloadavg O_DIRECTORY O_NONBLOCK O_ASYNC""",
+        pwrite set_blocking get_blocking fchdir fchmod mkfifo nice getloadavg O_DIRECTORY O_NONBLOCK O_ASYNC""",
     signal: "SIGHUP SIGALRM SIGUSR1 SIGUSR2 SIGPIPE SIGQUIT pthread_kill pthread_sigmask setitimer alarm",
     socket: "send_fds recv_fds",
     mmap: "MADV_RANDOM",
@@ -110,7 +110,8 @@ def _is_in_use(path):
     mapped = [line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text("utf-8").splitlines()]
     opened = [os.path.realpath(each) for each in Path("/proc/self/fd").iterdir()]
     place = os.path.abspath(path) + "/"
-    return any(f"{each}/".startswith(place) for each in [*mapped, *opened, os.getcwd()])
+    is_multiprocessings = place.startswith("/dev/shm/")  # Which has other code for Windows.
+    return not is_multiprocessings and any(f"{each}/".startswith(place) for each in [*mapped, *opened, os.getcwd()])
 
 
 def _is_socket(file):
