@@ -15,7 +15,7 @@ FIRST = {"recipe": f"{HERE}:evaluator_first"}
 
 def signalling(overrides):
     wrappers = [f"{HERE}:Signals", "gymnasium.wrappers:NormalizeObservation"]
-    brief = {"eval.every": 28, "max_env_step": 70, "checkpoint.every": 0, "fused": False, "policy.learn.epochs": 1}
+    brief = {"eval.every": 28, "max_env_step": 80, "checkpoint.every": 0, "fused": False, "policy.learn.epochs": 1}
     return resumable("ppo", {"env.wrappers": wrappers} | brief | overrides)
 
 
