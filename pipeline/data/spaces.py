@@ -66,7 +66,7 @@ def check_supported(space: Space, name: str = "the space") -> None:
     )
     if name == "the space" and is_composite(space) and (kept := [k for k, v in children(space) if is_supported(v)]):
         wrapper = {"name": "gymnasium.wrappers:FilterObservation", "kwargs": {"filter_keys": kept}}
-        fix += f" Or, to observe only the rest, add a wrapper: env.wrappers={[wrapper]}"
+        fix += f' Or, to observe only the rest, add a wrapper: "env.wrappers={[wrapper]}"'
     raise UsageError(f"{cause} {'has' if len(unfit) == 1 else 'have'} no fixed shape. {fix}")
 
 

@@ -28,7 +28,7 @@ class SubEnv(gym.Wrapper[Any, Any, Any, Any]):
         if self.enter_phase is not None:
             self.enter_phase(RESET)
         obs, info = self.env.reset(**kwargs)
-        check_before_batching(self.observation_space, obs)
+        obs = check_before_batching(self.observation_space, obs)
         return obs, {BOXED_INFO_KEY: BoxedInfo(info)}
 
     def step(self, action: Any) -> StepResult:
@@ -37,7 +37,7 @@ class SubEnv(gym.Wrapper[Any, Any, Any, Any]):
         obs, reward, terminated, truncated, info = self.env.step(action)
         if terminated or truncated:
             obs, info = copy.deepcopy(obs), copy_of_info(info)
-        check_before_batching(self.observation_space, obs)
+        obs = check_before_batching(self.observation_space, obs)
         return obs, reward, terminated, truncated, {BOXED_INFO_KEY: BoxedInfo(info)}
 
 
