@@ -61,10 +61,12 @@ def check_supported(space: Space, name: str = "the space") -> None:
     unfit = {path: type(leaf).__name__ for path, leaf in leaves_by_path(space) if not is_supported(leaf)}
     parts = " and ".join(f"{path!r} ({kind})" for path, kind in unfit.items())
     cause = f"In {name}, {parts}" if is_composite(space) else f"{name[0].upper()}{name[1:]} {space}"
-    fix = "Wrap the env so that it uses Box, Discrete, MultiDiscrete or MultiBinary spaces, or Dicts and Tuples of them."
+    fix = (
+        "Wrap the env so that it uses Box, Discrete, MultiDiscrete or MultiBinary spaces, or Dicts and Tuples of them."
+    )
     if name == "the space" and is_composite(space) and (kept := [k for k, v in children(space) if is_supported(v)]):
         wrapper = {"name": "gymnasium.wrappers:FilterObservation", "kwargs": {"filter_keys": kept}}
-        fix += f" Or, to observe only the rest, add a wrapper: env.wrappers={[wrapper]}"
+        fix += f' Or, to observe only the rest, add a wrapper: "env.wrappers={[wrapper]}"'
     raise UsageError(f"{cause} {'has' if len(unfit) == 1 else 'have'} no fixed shape. {fix}")
 
 

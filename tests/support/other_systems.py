@@ -25,8 +25,8 @@ _LINUX_ONLY = {
     fcntl: "F_SETSIG",
 }
 _UNIX_ONLY = {
-    os: """sysconf fork forkpty register_at_fork killpg getpgid getpgrp setpgid setsid getuid geteuid getgid pread
-        pwrite set_blocking get_blocking fchdir fchmod statvfs mkfifo nice getloadavg O_DIRECTORY O_NONBLOCK O_ASYNC""",
+    os: """sysconf fork forkpty killpg getpgid getpgrp setpgid setsid getuid geteuid getgid pread
+        pwrite set_blocking get_blocking fchdir fchmod mkfifo nice getloadavg O_DIRECTORY O_NONBLOCK O_ASYNC""",
     signal: "SIGHUP SIGALRM SIGUSR1 SIGUSR2 SIGPIPE SIGQUIT pthread_kill pthread_sigmask setitimer alarm",
     socket: "send_fds recv_fds",
     mmap: "MADV_RANDOM",
@@ -57,7 +57,7 @@ def windows():
         sys.modules[name] = None
     sys.modules["msvcrt"] = types.SimpleNamespace(LK_NBLCK=2, locking=_locking)
     shutil._use_fd_functions = False
-    _refuse(os, "open", errno.EACCES, lambda path, *args, **kwargs: os.path.isdir(path))
+    _refuse(os, "open", errno.EACCES, lambda path, flags, *args, **kw: os.path.isdir(path) and not flags & os.O_RDWR)
     _refuse(os, "fsync", errno.EBADF, lambda file: fcntl.fcntl(file, fcntl.F_GETFL) & 3 == os.O_RDONLY)
     _refuse(os, "rename", errno.EEXIST, lambda source, target, **kwargs: os.path.exists(target))
     _refuse(os, "replace", errno.EACCES, lambda source, target, **kwargs: os.path.isdir(target))
@@ -71,7 +71,8 @@ def windows():
 
 
 def _without_linux():
-    import psutil  # noqa: F401  It has code for each system, and must load that for Linux.
+    import platformdirs  # noqa: F401  These have code for each system, and must load that for Linux.
+    import psutil  # noqa: F401
 
     _remove(_LINUX_ONLY)
     _refuse(os, "open", errno.ENOENT, lambda path, *args, **kwargs: str(path).startswith("/proc/"))
@@ -109,7 +110,8 @@ def _is_in_use(path):
     mapped = [line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text("utf-8").splitlines()]
     opened = [os.path.realpath(each) for each in Path("/proc/self/fd").iterdir()]
     place = os.path.abspath(path) + "/"
-    return any(f"{each}/".startswith(place) for each in [*mapped, *opened, os.getcwd()])
+    is_multiprocessings = place.startswith("/dev/shm/")  # Which has other code for Windows.
+    return not is_multiprocessings and any(f"{each}/".startswith(place) for each in [*mapped, *opened, os.getcwd()])
 
 
 def _is_socket(file):

@@ -72,7 +72,7 @@ def test_stacked_goals_are_refused():
 
 def walks(manager="serial", steps=1, **kwargs):
     """The relabelled pieces of one episode an iteration, and the calls of goal functions up to each."""
-    env = {"env.id": Walk, "env.kwargs": kwargs, "env.type": manager}
+    env = {"env.id": Walk, "env.kwargs": kwargs, "env.type": manager, "env.num_envs": 1}
     cfg = config("dqn", env | {"policy.collect.n_episode": 1, "hindsight.goals": 30})
     env, calls = make_env_manager(cfg), []
     seen = run(

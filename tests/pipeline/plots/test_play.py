@@ -93,7 +93,12 @@ def painted(frame, modes=None):
 
 @pytest.mark.parametrize(
     ("frame", "brightness"),
-    [(np.full((10, 10, 3), 0.4), 102), (np.full((4, 4), 102.0), 102), ([[[102] * 4]], 102), (np.ones((4, 4), bool), 255)],
+    [
+        (np.full((10, 10, 3), 0.4), 102),
+        (np.full((4, 4), 102.0), 102),
+        ([[[102] * 4]], 102),
+        (np.ones((4, 4), bool), 255),
+    ],
 )
 def test_frames_of_other_types_than_uint8_are_converted(frame, brightness):
     record_video(painted(frame), "frames.gif", 1, 0)
