@@ -53,8 +53,8 @@ class REDQ(Policy):
         mean, _ = outputs
         return mean.tanh()
 
-    def explore(self, outputs, mask):
-        action, _ = squashed_gaussian(*outputs)
+    def explore(self, outputs, mask, draws):
+        action, _ = squashed_gaussian(*outputs, noise=draws)
         return action
 
     def update(self, batch):
