@@ -40,6 +40,7 @@ setup(
     extras_require={
         "atari": ["gymnasium[atari]", "opencv-python-headless"],
         "box2d": ["gymnasium[box2d]"],
+        "envpool": ["envpool>=1.2.5"],
         "multiagent": ["mpe2", "pettingzoo>=1.25"],
         "offline": ["h5py>=3.11", "minari[hdf5]>=0.5", "pandas>=2.2", "pillow", "pyarrow>=16"],
         "mujoco": ["gymnasium[mujoco]"],

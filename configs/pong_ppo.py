@@ -3,7 +3,8 @@
 config = dict(
     max_env_step=10_000_000,
     threads=2,
-    env=dict(id="ALE/Pong-v5", kwargs=dict(frameskip=1), wrappers=["pipeline.envs.atari:preprocess"]),
+    # ale-py's vector env does the wrapper's work. With the wrapper named, any other env.type plays the same game.
+    env=dict(id="ALE/Pong-v5", type="batched", kwargs=dict(frameskip=1), wrappers=["pipeline.envs.atari:preprocess"]),
     policy=dict(
         type="ppo",
         reward_clip=1,

@@ -10,14 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 from gymnasium.envs.registration import EnvSpec
 
+from pipeline.envs.batched import atari_settings
 from pipeline.envs.batched.lookup import make_batched
 from pipeline.envs.builder import EnvBuilder
 from pipeline.envs.lookup import find_gymnasium_spec, find_pettingzoo_spec
 from pipeline.envs.manager import EnvManager
 from pipeline.envs.multi_agent import wrap_pettingzoo
-from pipeline.kernel.errors import ConfigError
+from pipeline.kernel.errors import ConfigError, log
 from pipeline.system.imports import import_object
 from pipeline.system.seeding import derive_seed
+from pipeline.system.threads import usable_cores
 
 if TYPE_CHECKING:
     from pipeline.config.schema.common import EnvSettings
@@ -39,6 +41,9 @@ def make_env_manager(cfg: "Config | Mapping[str, Any]", evaluation: bool = False
     from pipeline.config.validation import own_manager_options
 
     cfg = as_config(cfg)
+    given = cfg.env
+    if manager_kind(given) == "batched":
+        cfg = _resolved_for_atari(cfg, evaluation)
     settings = cfg.env
     build_manager: Callable[..., EnvManager] = manager_class(settings)
     options = _manager_options(settings) | own_manager_options(settings)
@@ -55,17 +60,41 @@ def make_env_manager(cfg: "Config | Mapping[str, Any]", evaluation: bool = False
             f"env.per_env_kwargs: got {len(settings.per_env_kwargs)} entries for env.num_envs={count}. Give one each."
         )
     if manager_kind(settings) == "batched":
-        manager = build_manager(partial(make_batched, builder, settings.per_env_kwargs), count, **options)
+        make = partial(make_batched, builder, settings.per_env_kwargs, threads=cfg.threads or usable_cores())
+        manager = build_manager(make, count, **options)
     elif manager_kind(settings) == "vector":
         manager = build_manager(partial(builder.make_vector, count, settings.per_env_kwargs), count, **options)
     else:
         factories = [partial(builder.make, own) for own in settings.per_env_kwargs or [{}] * count]
         manager = build_manager(factories, **options)
-    manager.settings = copy.deepcopy(dict(settings))
+    manager.settings = copy.deepcopy(dict(given))
     manager.fallback_limit = cfg.eval.max_episode_steps if evaluation else None
     manager.journal_mb = settings.get("journal_mb", manager.journal_mb)
     manager.seed(derive_seed(cfg.seed, "eval_envs" if evaluation else "envs"))
     return manager
+
+
+def use_single_envs(cfg: "Config") -> None:
+    """Change a config with `env.type=batched` into one that steps the same task as single envs."""
+    settings: Any = cfg.env  # It is edited as the dict that it is.
+    settings.update(atari_settings.implied_preprocessing(env_builder(cfg, evaluation=False)), type="serial")
+    settings.kwargs.pop("threads", None)
+
+
+def _resolved_for_atari(cfg: "Config", evaluation: bool) -> "Config":
+    """Spell out a bare Atari id's preprocessing, and leave to single envs what ale-py's vector env can't do."""
+    if not atari_settings.is_atari((builder := env_builder(cfg, evaluation)).spec):
+        return cfg
+    cfg = copy.deepcopy(cfg)
+    settings: Any = cfg.env
+    settings.update(atari_settings.implied_preprocessing(builder))
+    keys = (f"env.{key}" for key in ("per_env_kwargs", "device", *_MANAGERS_KEYS) if key != "info_keys" and settings[key])
+    obstacle = next(keys, None) or atari_settings.obstacle(env_builder(cfg, evaluation))
+    if obstacle and settings.type == "batched":
+        use_single_envs(cfg)
+        if not evaluation:
+            log.warning("ale-py's vector env can't do %s, so the games run as with env.type=serial.", obstacle)
+    return cfg
 
 
 def env_builder(cfg: "Config", evaluation: bool) -> EnvBuilder:

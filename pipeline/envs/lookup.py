@@ -1,4 +1,4 @@
-"""Finds the env that `env.id` names: an id of Gymnasium or of PettingZoo, or a class or a factory."""
+"""Finds the env that `env.id` names: an id of Gymnasium, EnvPool or PettingZoo, or a class or a factory."""
 
 import difflib
 import importlib.util
@@ -15,6 +15,7 @@ from weakref import WeakValueDictionary
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from pipeline.envs.batched import envpool
 from pipeline.envs.batched.base import BatchedEnv
 from pipeline.envs.batched.single_env import SingleEnv
 from pipeline.envs.multi_agent import HOW_TO_NAME_AN_ENV
@@ -30,6 +31,8 @@ _built: WeakValueDictionary[int, AnyEnv] = WeakValueDictionary()  # The envs tha
 def find_gymnasium_spec(env_id: str) -> EnvSpec:
     """Return the spec that is registered under this id, or a new one for the class or factory that it names."""
     module, colon, name = env_id.rpartition(":")
+    if env_id.startswith(envpool.PREFIX):
+        return EnvSpec(re.sub(r"\W", "_", env_id), entry_point=envpool.make_single, kwargs={"task_id": name})
     if _names_an_object(env_id):
         factory = import_object(env_id, "env.id")
         return EnvSpec(re.sub(r"\W", "_", name), entry_point=CheckedFactory(factory, name))

@@ -8,7 +8,8 @@ from typing import Any
 
 from gymnasium.envs.registration import load_env_creator
 
-from pipeline.envs.batched import classic_control, locomotion
+from pipeline.envs.batched import classic_control, envpool, locomotion
+from pipeline.envs.batched.atari_settings import is_atari, make_atari
 from pipeline.envs.batched.base import BatchedEnv, makes_batches
 from pipeline.envs.builder import EnvBuilder
 from pipeline.envs.lookup import CheckedFactory
@@ -30,8 +31,15 @@ _OURS: dict[str, Callable[..., object]] = {
 }
 
 
-def make_batched(builder: EnvBuilder, per_env_kwargs: Sequence[Mapping[str, Any]], num_envs: int) -> BatchedEnv:
-    """Build ours for a Gymnasium id, the user's own `BatchedEnv`, or the compiled form of the user's Gymnasium env."""
+def make_batched(
+    builder: EnvBuilder, per_env_kwargs: Sequence[Mapping[str, Any]], num_envs: int, threads: int = 1
+) -> BatchedEnv:
+    """Build ours for a Gymnasium id, the user's own `BatchedEnv`, or the compiled form of the user's Gymnasium env.
+
+    `threads` is for ale-py and EnvPool, unless `env.kwargs` has it.
+    """
+    if is_atari(builder.spec) and not per_env_kwargs:
+        return make_atari(builder, num_envs, threads)
     if builder.wrappers or builder.spec.additional_wrappers:
         raise ConfigError(
             "env.wrappers: env.type=batched has no single envs to wrap. Use policy.connectors, or env.type=serial."
@@ -39,7 +47,8 @@ def make_batched(builder: EnvBuilder, per_env_kwargs: Sequence[Mapping[str, Any]
     kwargs = copy.deepcopy(builder.spec.kwargs | builder.kwargs)
     limit = builder.max_episode_steps or kwargs.pop("max_episode_steps", None) or builder.spec.max_episode_steps
     kwargs.pop("max_episode_steps", None)
-    creator = _creator_of(builder)
+    if (creator := _creator_of(builder)) is envpool.make_single:
+        creator = partial(envpool.EnvPoolEnvs, threads=threads)
     if not makes_batches(creator):
         from pipeline.envs.batched.compiled.batch import CompiledBatch
 
