@@ -40,7 +40,10 @@ def keys_and_values(overrides: Overrides) -> Iterable[tuple[str, object]]:
 
 def apply_overrides(config: dict[str, Any], overrides: Overrides) -> None:
     """Set these dotted keys in a config of nested dicts, in place. A number leads into a list of dicts."""
-    for key, value in keys_and_values(overrides):
+    pairs = list(keys_and_values(overrides))
+    if _leaves_batched_wrappers(config.get("env"), dict(pairs)):
+        config["env"]["type"] = "serial"
+    for key, value in pairs:
         *parents, name = key.split(".")
         section: Any = config
         for depth, parent in enumerate(parents, 1):
@@ -82,6 +85,12 @@ def _slot(section: object, name: str, key: str) -> Any:
 
 def _leaves_own_manager(before: object, now: object) -> bool:
     return (isinstance(before, type) or ":" in str(before)) and str(now) in ENV_MANAGERS.short_names
+
+
+def _leaves_batched_wrappers(env: object, given: Mapping[str, object]) -> bool:
+    """Tell whether overrides drop the wrappers whose work a config's batched env does, as in the Pong configs."""
+    is_another_env = "env.wrappers" in given and ("env.id" in given or not given["env.wrappers"])
+    return is_another_env and isinstance(env, dict) and env.get("type") == "batched" and bool(env.get("wrappers"))
 
 
 def _split(override: str) -> tuple[str, object]:

@@ -88,7 +88,9 @@ def _resolved_for_atari(cfg: "Config", evaluation: bool) -> "Config":
     cfg = copy.deepcopy(cfg)
     settings: Any = cfg.env
     settings.update(atari_settings.implied_preprocessing(builder))
-    keys = (f"env.{key}" for key in ("per_env_kwargs", "device", *_MANAGERS_KEYS) if key != "info_keys" and settings[key])
+    keys = (
+        f"env.{key}" for key in ("per_env_kwargs", "device", *_MANAGERS_KEYS) if key != "info_keys" and settings[key]
+    )
     obstacle = next(keys, None) or atari_settings.obstacle(env_builder(cfg, evaluation))
     if obstacle and settings.type == "batched":
         use_single_envs(cfg)

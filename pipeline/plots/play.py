@@ -9,7 +9,7 @@ from typing import Any
 
 from pipeline.config.overrides import Overrides
 from pipeline.config.validated import Config
-from pipeline.envs.factory import make_env_manager, manager_kind
+from pipeline.envs.factory import make_env_manager, manager_kind, use_single_envs
 from pipeline.envs.faults import EnvError
 from pipeline.envs.manager import EnvManager
 from pipeline.kernel import startup
@@ -89,8 +89,7 @@ def _launched(cfg: Config, video: Video, kwargs: dict[str, Any], refusal: str = 
     if kind == "vector":  # It stays a vector env, because its wrappers need one.
         settings.kwargs.update(vectorization_mode="sync", vector_kwargs={})
     elif kind == "batched":  # Each has a single env as its twin: Gymnasium's own, its source, or a `SingleEnv`.
-        settings.type = "serial"
-        settings.kwargs.pop("threads", None)
+        use_single_envs(cfg)
     elif settings.backend == "asyncio":
         settings.update(min_get=None, max_get=None)
     elif kind in ("parallel", "async"):  # Frames can't be captured in a worker.

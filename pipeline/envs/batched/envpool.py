@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.data import trees
 from pipeline.data.trees import Tree
 from pipeline.envs.batched.base import BatchedEnv, Outcome
 from pipeline.envs.batched.single_env import SingleEnv
@@ -65,12 +66,13 @@ class EnvPoolEnvs(BatchedEnv):
 
     def advance(self, action: Tree) -> Outcome:
         final_obs, reward, terminated, truncated, info = self._pool.step(action)
+        del info["env_id"], info["players"]
         if self._is_atari:
             info |= self._whole_games(info, terminated, truncated)
         obs = final_obs
         if len(ended := np.flatnonzero(terminated | truncated)):
-            # EnvPool would spend these envs' next step on the reset, and ignore their actions.
-            first_obs, first_info = self._pool.reset(ended)
+            # EnvPool spends an env's next step on its reset, so take that now. Its `reset` would not go on with a game.
+            first_obs, *_, first_info = self._pool.step(trees.take(action, ended), ended)
             obs = _with_rows(final_obs, first_info["env_id"], first_obs)
         return Outcome(obs, reward, terminated, truncated, final_obs, info)
 

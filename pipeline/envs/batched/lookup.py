@@ -38,7 +38,7 @@ def make_batched(
 
     `threads` is for ale-py and EnvPool, unless `env.kwargs` has it.
     """
-    if is_atari(builder.spec) and not per_env_kwargs:
+    if is_atari(builder.spec) and not per_env_kwargs and builder.device is None:
         return make_atari(builder, num_envs, threads)
     if builder.wrappers or builder.spec.additional_wrappers:
         raise ConfigError(
@@ -47,7 +47,12 @@ def make_batched(
     kwargs = copy.deepcopy(builder.spec.kwargs | builder.kwargs)
     limit = builder.max_episode_steps or kwargs.pop("max_episode_steps", None) or builder.spec.max_episode_steps
     kwargs.pop("max_episode_steps", None)
-    if (creator := _creator_of(builder)) is envpool.make_single:
+    creator = _creator_of(builder)
+    if builder.device is not None:
+        if creator in _OURS.values() or not makes_batches(creator):
+            raise ConfigError("env.device: this env works on arrays. Remove the key, or set env.type=serial.")
+        kwargs = {"device": builder.device} | kwargs
+    if creator is envpool.make_single:
         creator = partial(envpool.EnvPoolEnvs, threads=threads)
     if not makes_batches(creator):
         from pipeline.envs.batched.compiled.batch import CompiledBatch

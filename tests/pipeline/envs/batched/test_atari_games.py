@@ -75,13 +75,23 @@ def test_a_bare_id_is_preprocessed_with_unclipped_rewards_and_a_limit_in_frames(
     [
         ("env.step_timeout=5", "env.step_timeout"),
         ("env.kwargs.difficulty=1", "env.kwargs.difficulty=1"),
-        ("env.wrappers=[]", "any env.wrappers but"),
+        ("env.wrappers=['gymnasium.wrappers:AtariPreprocessing']", "any env.wrappers but"),
         ("env.wrappers=[{name: 'pipeline.envs.atari:preprocess', kwargs: {scale_obs: true}}]", "the option scale_obs"),
     ],
 )
 def test_what_the_vector_env_cannot_do_runs_on_single_envs(override, cause, caplog):
     assert type(make_env_manager(load_config("pong_ppo", [override]))) is SerialEnvManager
     assert f"can't do {cause}" in caplog.text
+
+
+def test_a_pong_config_takes_another_env_or_another_manager():
+    other = ["env.id=Taxi-v4", "env.kwargs={}", "env.wrappers=[]"]
+    assert load_config("pong_ppo", other).env.type == "serial"
+    assert load_config("pong_ppo", ["env.wrappers=[]"]).env.type == "serial"
+    assert load_config("pong_ppo", ["env.type=batched", *other]).env.type == "batched"
+    assert load_config("pong_ppo", ["env.id=ALE/Breakout-v5"]).env.type == "batched"
+    with closing(make_env_manager(load_config("pong_dqn", ["env.type=serial"]))) as env:
+        assert env.observation_space.shape == (4, 84, 84)
 
 
 @pytest.mark.parametrize("option", [{"frame_skip": 0}, {"screen_size": -1}, {"noop_max": 1.5}])
