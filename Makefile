@@ -1,12 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 DEVICE ?= cuda
+REJAX := .cache/benchmarks/rejax
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
 # On two cores, a third process fills the time in which the tests of timeouts wait.
 PYTEST := $(BIN)/pytest -q -n 3 --dist loadgroup
 
-.PHONY: demo test long-test lint keys bench launched-bench scores soak gpu-check launched-scores further-scores suites lowest newest install compile
+.PHONY: demo test long-test lint keys bench rejax launched-bench scores soak gpu-check launched-scores further-scores batched-scores suites lowest newest install compile
 
 demo: $(VENV)/.base
 	$(BIN)/rlpipe train cartpole_ppo
@@ -32,13 +33,15 @@ lint: install
 	$(BIN)/lint-imports
 
 # For some rows only: .venv/bin/python -m benchmarks.speed ppo-cartpole own-model --peer SB3 --pairs 3
-bench: $(VENV)/.bench
+bench: $(VENV)/.bench rejax
 	$(BIN)/python -m compileall -q pipeline middleware
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.waiting
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.envs
 	$(BIN)/python -m benchmarks.replay
+
+rejax: $(REJAX)/.installed
 
 launched-bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.distributed speed
@@ -51,6 +54,10 @@ scores: install
 further-scores: install
 	$(BIN)/python -m benchmarks.problems
 	$(BIN)/python -m benchmarks.scores further
+
+# Trains on our batched envs, and scores on Gymnasium's own.
+batched-scores: install
+	$(BIN)/python -m benchmarks.scores batched
 
 launched-scores: install
 	$(BIN)/python -m benchmarks.distributed scores
@@ -75,6 +82,11 @@ install: $(VENV)/.dev
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("rlpipe needs Python 3.11 or newer: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
+
+$(REJAX)/.installed: benchmarks/rejax-requirements.txt | $(BIN)/python
+	$(BIN)/python -m venv $(REJAX)
+	$(REJAX)/bin/pip install --quiet --disable-pip-version-check --requirement $<
+	@touch $@
 
 # One stamp file for rlpipe alone, and one for each extra.
 $(VENV)/.base: setup.py constraints.txt | $(BIN)/python

@@ -1,6 +1,7 @@
 """The floor of a workload: the rate if nothing cost time but bare env steps, and matrix products at BLAS's best."""
 
 import time
+from contextlib import closing
 from itertools import pairwise
 
 import gymnasium as gym
@@ -10,6 +11,8 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks.sides import make_env
 from benchmarks.workloads import Workload
+from pipeline import load_config
+from pipeline.envs import make_env_manager
 
 # The Nature CNN's multiplications for one image: outputs times the inputs of each.
 _NATURE = [20 * 20 * 32 * 256, 9 * 9 * 64 * 512, 7 * 7 * 64 * 576, 512 * 3136]
@@ -18,7 +21,8 @@ _NATURE = [20 * 20 * 32 * 256, 9 * 9 * 64 * 512, 7 * 7 * 64 * 576, 512 * 3136]
 def rate(workload: Workload) -> float:
     """Env steps per CPU second."""
     env = make_env(workload, disable_env_checker=True)
-    stepping = _vector_step_seconds(workload) if workload.overrides.get("env.type") == "vector" else _step_seconds(env)
+    of_many = {"vector": _vector_step_seconds, "batched": _batched_step_seconds}.get(workload.env_type)
+    stepping = of_many(workload) if of_many else _step_seconds(env)
     products = multiplications(workload, flatdim(env.observation_space), flatdim(env.action_space))
     return 1 / (stepping + products * _multiplication_seconds())
 
@@ -63,6 +67,26 @@ def _vector_step_seconds(workload: Workload, steps: int = 3_000) -> float:
     for action in actions:
         envs.step(action)
     return (time.process_time() - began) / (steps * workload.envs)
+
+
+def _batched_step_seconds(workload: Workload) -> float:
+    def opened(count: int) -> closing:
+        settings = workload.config() | {"env.num_envs": count, "max_env_step": workload.steps}
+        (manager := make_env_manager(load_config({}, settings))).launch()
+        return closing(manager)
+
+    with opened(1) as probe:  # A native rollout makes no Python call for a step, so share that call among many envs.
+        count = 4_096 if probe.is_compiled else workload.envs
+    with opened(count) as manager:
+        space = gym.vector.utils.batch_space(manager.action_space, count)
+        actions = [space.sample() for _ in range(25)]
+        manager.env.advance(actions[0])
+        began, steps = time.process_time(), 0
+        while time.process_time() - began < 0.5:
+            for action in actions:
+                manager.env.advance(action)
+            steps += len(actions) * count
+        return (time.process_time() - began) / steps
 
 
 def _multiplication_seconds(size: int = 1_024, repeats: int = 8) -> float:

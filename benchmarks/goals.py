@@ -31,3 +31,11 @@ FURTHER = {
     "spread_mappo": Goal(-19.95, seeds=3),
 }
 GOALS = PUBLISHED | FURTHER
+
+# Trained on our batched envs, and scored on Gymnasium's own. The other configs have wrappers, or no batched env.
+_ON_BATCHED = (
+    *("cartpole_ppo", "acrobot_ppo", "hopper_ppo", "halfcheetah_ppo", "cartpole_dqn", "mountaincar_dqn"),
+    *("pendulum_sac", "pendulum_td3", "pendulum_ddpg"),
+    *(f"cartpole_{name}" for name in ("impala", "a2c", "c51", "qrdqn", "rainbow", "discrete_sac")),
+)
+BATCHED = {f"{name}-batched": GOALS[name]._replace(published=None) for name in _ON_BATCHED}

@@ -1,49 +1,18 @@
-"""SAC in RLtools on a Gymnasium env. RLtools compiles its C++ on the first run, here against OpenBLAS."""
+"""SAC in RLtools on a Gymnasium env."""
 
-import os
-import shlex
-import shutil
-import sys
-import sysconfig
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from benchmarks.workloads import CannotRun, Workload
-
-
-def find_compiler() -> str:
-    """Return the C++ compiler, or raise if something that the build needs is missing."""
-    if sys.platform != "linux":
-        raise CannotRun("this benchmark links it to OpenBLAS only on Linux.")
-    if (compiler := shutil.which("g++") or shutil.which("clang++")) is None:
-        raise CannotRun("it needs a C++ compiler. Install g++ or clang++.")
-    if not Path(sysconfig.get_path("include"), "Python.h").exists():
-        raise CannotRun("it needs Python's C headers. Install them, on Debian as python3-dev.")
-    return compiler
-
-
-def _link_to_openblas() -> None:
-    """RLtools takes no flags but those in the compiler's name, and looks for a BLAS only as `-lblas`."""
-    import scipy_openblas32
-
-    library = Path(scipy_openblas32.get_lib_dir(), scipy_openblas32.get_library(fullname=True))
-    # A fixed place, beside RLtools' own cache, because it compiles again whenever the command changes.
-    (folder := Path(tempfile.gettempdir(), "rltools", "openblas")).mkdir(parents=True, exist_ok=True)
-    (folder / "libblas.so").unlink(missing_ok=True)
-    (folder / "libblas.so").symlink_to(library)
-    renamed = [f"-Dcblas_{name}=scipy_cblas_{name}" for name in ("sgemm", "dgemm")]
-    command = [find_compiler(), *renamed, f"-L{folder}", f"-Wl,-rpath,{library.parent}"]
-    os.environ.update(RL_TOOLS_COMPILER=shlex.join(command), RL_TOOLS_DISABLE_MKL="1", OPENBLAS_NUM_THREADS="1")
+from benchmarks.rltools_build import link_to_openblas
+from benchmarks.workloads import Workload
 
 
 def iterations(workload: Workload, seed: int) -> Iterator[tuple[int, int]]:
     """Yield the env steps and the updates so far, after each step of RLtools' loop."""
-    _link_to_openblas()
+    link_to_openblas()
     from rltools import SAC
 
     env_steps = updates = 0

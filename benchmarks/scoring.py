@@ -48,7 +48,9 @@ def folder_for(root: Path, config: str, overrides: Sequence[str]) -> Path:
     return root / f"{config}_{hashlib.sha256(settings.encode()).hexdigest()[:8]}"
 
 
-def train_and_score(folder: Path, config: str, seed: int, overrides: Sequence[str]) -> Scored:
+def train_and_score(
+    folder: Path, config: str, seed: int, overrides: Sequence[str], scored_with: Sequence[str] = ()
+) -> Scored:
     """The final weights' mean greedy return over 100 episodes. Whatever has been done before is kept."""
     run_dir = folder / f"seed_{seed}"
     summary, score = run_dir / "summary.json", run_dir / "final_score.json"
@@ -58,7 +60,9 @@ def train_and_score(folder: Path, config: str, seed: int, overrides: Sequence[st
         rlpipe("resume", str(run_dir))
     if not (score.exists() and score.read_text().endswith("\n")):
         score.write_text(
-            rlpipe("eval", str(run_dir), "--episodes=100", f"--seed={SCORING_SEED_OFFSET + seed}", "--json")
+            rlpipe(
+                "eval", str(run_dir), *scored_with, "--episodes=100", f"--seed={SCORING_SEED_OFFSET + seed}", "--json"
+            )
         )
     mean_return = json.loads(score.read_text().splitlines()[-1])["mean_return"]
     return Scored(run_dir, mean_return, json.loads(summary.read_text())["train_seconds"])

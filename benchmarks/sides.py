@@ -110,7 +110,14 @@ def run_torchrl(workload: Workload, seed: int) -> Measurement:
 
 
 def run_rltools(workload: Workload, seed: int) -> Measurement:
-    from benchmarks.rltools_sac import iterations
+    from benchmarks import rltools_ppo, rltools_sac
+
+    iterations = {"ppo": rltools_ppo.iterations, "sac": rltools_sac.iterations}[workload.algorithm]
+    return _timed(iterations(workload, seed), workload.warm_up, workload.steps)
+
+
+def run_rejax(workload: Workload, seed: int) -> Measurement:
+    from benchmarks.rejax_training import iterations
 
     return _timed(iterations(workload, seed), workload.warm_up, workload.steps)
 
@@ -121,6 +128,7 @@ SIDES = {
     "SBX": partial(run_baselines, "sbx"),
     "TorchRL": run_torchrl,
     "RLtools": run_rltools,
+    "Rejax": run_rejax,
 }
 
 if __name__ == "__main__":

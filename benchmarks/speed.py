@@ -11,7 +11,7 @@ from statistics import median
 
 import click
 
-from benchmarks import floor, release, rltools_sac
+from benchmarks import floor, release, rltools_build
 from benchmarks.tables import ratio_cells, row, start_table
 from benchmarks.workloads import RELEASE, WORKLOADS, CannotRun, Measurement, Peer
 from pipeline import OnlineRLContext, Task
@@ -22,9 +22,11 @@ NEEDS = {
     "SBX": ["sbx"],
     "TorchRL": ["torchrl"],
     "RLtools": ["rltools", "scipy_openblas32"],
+    "Rejax": [],
     "rlpipe": [],
     RELEASE: [],
 }
+REJAX_VENV = release.CACHE / "rejax"  # The Makefile builds it.
 
 
 def prepare(side: str) -> None:
@@ -32,15 +34,29 @@ def prepare(side: str) -> None:
     if missing := [module for module in NEEDS[side] if find_spec(module) is None]:
         raise CannotRun(f"it needs {' and '.join(missing)}, of the extra `bench`, which `make bench` installs.")
     if side == "RLtools":
-        rltools_sac.find_compiler()
+        rltools_build.find_compiler()
+    elif side == "Rejax" and not (REJAX_VENV / ".installed").exists():
+        raise CannotRun("it needs a venv of its own, which `make rejax` builds.")
     elif side == RELEASE:
         release.checkout()
+
+
+def why_skipped(name: str) -> str | None:
+    """Say why this machine can't do a workload, if it can't."""
+    if WORKLOADS[name].overrides.get("precision") != "bfloat16":
+        return None
+    import torch
+
+    from pipeline.fused.bfloat16 import has_bfloat16
+
+    return None if has_bfloat16(torch.device("cpu")) else "this CPU has no bfloat16"
 
 
 def measure(name: str, side: str, seed: int) -> Measurement:
     """In a process of its own, so that no side inherits another's threads or heap."""
     tree, library = (release.checkout(), "rlpipe") if side == RELEASE else (release.ROOT, side)
-    command = [sys.executable, "-m", "benchmarks.sides", name, library, str(seed)]
+    python = REJAX_VENV / "bin/python" if side == "Rejax" else sys.executable
+    command = [python, "-m", "benchmarks.sides", name, library, str(seed)]
     # The tree comes before an installed rlpipe, which may be another one.
     env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [str(tree), os.environ.get("PYTHONPATH")]))}
     result = subprocess.run(command, cwd=tree, env=env, capture_output=True, text=True, check=False)
@@ -75,9 +91,11 @@ def compare(family: dict[str, list[Peer]], pairs: int) -> None:
     runs: dict[tuple[str, str], list[Measurement]] = {
         (each.workload or name, each.side): [] for name, peers in family.items() for each in (Peer("rlpipe"), *peers)
     }
-    floors = []
+    by_env_type = {WORKLOADS[name].env_type: WORKLOADS[name] for name in reversed(family)}
+    floors: dict[str, list[float]] = {env_type: [] for env_type in by_env_type}
     for seed in range(pairs):
-        floors.append(workload.threads == 1 and floor.rate(workload))
+        for env_type, each in by_env_type.items():
+            floors[env_type].append(workload.threads == 1 and floor.rate(each))
         for (name, side), found in runs.items():
             found.append(measure(name, side, seed))
             check_work(name, side, found[-1])
@@ -87,8 +105,8 @@ def compare(family: dict[str, list[Peer]], pairs: int) -> None:
         key: (f"{median(rates[key]):,.0f}", f"{median(run.peak_megabytes for run in found):,.0f}")
         for key, found in runs.items()
     }
-    best = f"{median(floors):,.0f}" if all(floors) else ""
     for name, peers in family.items():
+        best = f"{median(floors[WORKLOADS[name].env_type]):,.0f}" if workload.threads == 1 else ""
         for peer in peers:
             ours, theirs = (name, "rlpipe"), (peer.workload or name, peer.side)
             label = peer.side if peer.workload is None else f"{peer.side} on {peer.workload}"
@@ -142,8 +160,11 @@ def main(workloads: tuple[str, ...], pairs: int, sides: tuple[str, ...]) -> None
     """Env steps per CPU second; with two threads, per second of wall time. Run it on an idle machine."""
     chosen = chosen_peers(workloads, sides)
     start_table("workload", "floor", "rlpipe", "MB", "peer", "its rate", "its MB", "ratio", "range", "target")
-    for family in families(chosen):
+    skipped = {name: reason for name in chosen if (reason := why_skipped(name))}
+    for family in families({name: peers for name, peers in chosen.items() if name not in skipped}):
         compare(family, pairs)
+    for name, reason in skipped.items():
+        row(name, *[""] * 8, f"skipped: {reason}")
     for middleware in (plain, generator):
         overhead = median(loop_overhead(middleware) for _ in range(5))
         click.echo(f"Loop overhead, {middleware.__name__} middleware: {overhead:.2f} µs a call")

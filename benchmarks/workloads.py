@@ -49,6 +49,10 @@ class Workload:
         return self.env_id.startswith("ALE/")
 
     @property
+    def env_type(self) -> str:
+        return str(self.overrides.get("env.type", "serial"))
+
+    @property
     def updates_per_step(self) -> float:
         return self.epochs / self.batch_size if self.algorithm == "ppo" else 1 / self.collect
 
@@ -88,6 +92,15 @@ _SAC = Workload(
     "sac", "Pendulum-v1", envs=1, collect=1, batch_size=256, hidden_sizes=(256, 256),
     random_steps=256, warm_up=300, steps=1_000, peers=(Peer("SB3", 2), Peer("SBX", 1), Peer(RELEASE, 0.95)),
 )  # fmt: skip
+_HALFCHEETAH = replace(
+    _PPO, env_id="HalfCheetah-v5", collect=8 * 256, epochs=10, batch_size=64,
+    warm_up=2_048, steps=10_240, peers=(Peer("SB3", 3), Peer("SBX"), Peer(RELEASE, 0.95)),
+)  # fmt: skip
+_BATCHED = {"env.type": "batched"}
+_ATARI = replace(
+    _PPO, env_id="ALE/Pong-v5", hidden_sizes=(), warm_up=1_024, steps=2_048, peers=(Peer("SB3", 1.2),),
+    overrides=_BATCHED,
+)  # fmt: skip
 _BUILT_IN_PPO = Peer("rlpipe", 0.8, "ppo-cartpole")
 
 
@@ -98,18 +111,26 @@ def _changed(workload: Workload, peer: Peer, overrides: dict[str, Any]) -> Workl
 WORKLOADS = {
     "ppo-cartpole": _PPO,
     "dqn-cartpole": _DQN,
-    "ppo-halfcheetah": replace(
-        _PPO, env_id="HalfCheetah-v5", collect=8 * 256, epochs=10, batch_size=64,
-        warm_up=2_048, steps=10_240, peers=(Peer("SB3", 3), Peer("SBX"), Peer(RELEASE, 0.95)),
-    ),
+    "ppo-halfcheetah": _HALFCHEETAH,
     "sac-pendulum": _SAC,
     "sac-pendulum-2": replace(_SAC, threads=2, peers=(Peer("SB3"), Peer("SBX"))),
     "sac-small": replace(
         _SAC, batch_size=100, hidden_sizes=(64, 64), random_steps=100, steps=10_000, peers=(Peer("RLtools", 0.8),)
     ),
-    "ppo-atari": replace(
-        _PPO, env_id="ALE/Pong-v5", hidden_sizes=(), warm_up=1_024, steps=2_048, peers=(Peer("SB3", 1.2),)
+    "ppo-atari": _ATARI,
+    "ppo-atari-bfloat16": _changed(_ATARI, Peer("SB3", 1.8, "ppo-atari"), {"precision": "bfloat16"}),
+    "ppo-cartpole-batched": _changed(replace(_PPO, steps=409_600), Peer("Rejax", 1.2), _BATCHED),
+    "ppo-cartpole-256": _changed(
+        replace(_PPO, envs=256, collect=256 * 128, warm_up=32_768, steps=655_360), Peer("Rejax", 1.5), _BATCHED
     ),
+    # Rejax samples in time that grows with its buffer, so the target is set where it is quickest.
+    "dqn-cartpole-batched": _changed(_DQN, Peer("Rejax", 1), _BATCHED | {"replay.size": 2_000}),
+    "dqn-cartpole-100k": _changed(_DQN, Peer("Rejax"), _BATCHED | {"replay.size": 100_000}),
+    "ppo-pendulum-batched": replace(
+        _PPO, env_id="Pendulum-v1", envs=4, collect=4 * 1_024, epochs=2, warm_up=8_192, steps=819_200,
+        peers=(Peer("RLtools", 0.8),), overrides=_BATCHED | {"policy.model.activation": "relu"},
+    ),
+    "ppo-halfcheetah-batched": _changed(_HALFCHEETAH, Peer("rlpipe", 1.3, "ppo-halfcheetah"), _BATCHED),
     "own-model": _changed(
         _PPO, Peer("SB3", 5.5, "ppo-cartpole"), {"policy.model.network": "benchmarks.own_model:Network"}
     ),

@@ -43,6 +43,28 @@ def test_it_writes_a_row_and_a_curve_goes_on_and_skips_what_is_finished(monkeypa
     assert scoring.folder_for(Path("runs"), "cartpole_ppo", ["policy.gamma=0.9"]) != run_dir.parent
 
 
+@pytest.mark.long
+def test_a_batched_row_is_trained_on_our_env_and_scored_on_gymnasiums(monkeypatch, tmp_path):
+    commands, rlpipe = [], scoring.rlpipe
+    monkeypatch.setattr(scoring, "rlpipe", lambda *arguments: commands.append(arguments) or rlpipe(*arguments))
+    monkeypatch.setattr(
+        scoring, "_ALWAYS", (*scoring._ALWAYS, "max_env_step=256", "env.max_episode_steps=5", "fused=false")
+    )
+    monkeypatch.setattr(scores.signal, "signal", lambda *_: None)
+    monkeypatch.setitem(goals.BATCHED, "cartpole_ppo-batched", goals.Goal(5, seeds=1))
+    (page := tmp_path / "results.md").write_text("| cartpole_ppo | kept |\n")
+    arguments = ["cartpole_ppo-batched", "--runs", str(tmp_path), "--page", str(page)]
+    assert ("Add it" in CliRunner().invoke(scores.main, arguments).stderr, commands) == (True, [])
+
+    page.write_text("| cartpole_ppo | kept |\n| cartpole_ppo-batched | |\n")
+    assert CliRunner().invoke(scores.main, arguments).exit_code == 0
+    assert ("env.type=batched" in commands[0], "env.type=serial" in commands[1]) == (True, True)
+    # No pole falls in 5 steps.
+    assert page.read_text().startswith(
+        "| cartpole_ppo | kept |\n| cartpole_ppo-batched | 100,000 | 5.00 | **5.00** | 5 |"
+    )
+
+
 def test_the_page_has_a_row_for_each_goal():
     page = (ROOT / "docs/results.md").read_text()
     assert [name for name in goals.GOALS if page.count(f"\n| {name} |") != 1] == []

@@ -6,14 +6,14 @@ import click
 import pytest
 from click.testing import CliRunner
 
-from benchmarks import release, rltools_sac, speed
+from benchmarks import release, rltools_build, speed
 from benchmarks.sides import run_rlpipe
 from benchmarks.workloads import RELEASE, WORKLOADS, Measurement
 from pipeline import load_config
 
 
 @pytest.fixture
-def measured(monkeypatch):
+def measured(monkeypatch, tmp_path):
     """The runs that were asked for, of which none is made. Every peer counts as installed."""
     runs = []
 
@@ -24,6 +24,8 @@ def measured(monkeypatch):
 
     monkeypatch.setattr(speed, "measure", measure)
     monkeypatch.setattr(speed, "find_spec", lambda module: module)
+    monkeypatch.setattr(speed, "REJAX_VENV", tmp_path)
+    (tmp_path / ".installed").touch()
     monkeypatch.setattr(speed, "loop_overhead", lambda middleware: 1)
     monkeypatch.setattr(speed.floor, "rate", lambda workload: 1)
     return runs
@@ -61,7 +63,7 @@ def test_a_workload_and_its_variants_share_each_round_of_runs(measured):
 
 
 def test_a_peer_that_cannot_run_is_left_out_or_if_asked_for_is_an_error(measured, monkeypatch, tmp_path):
-    monkeypatch.setattr(rltools_sac.shutil, "which", lambda name: None)
+    monkeypatch.setattr(rltools_build.shutil, "which", lambda name: None)
     monkeypatch.setattr(release, "CACHE", tmp_path)
     monkeypatch.setattr(release, "RELEASE", "no-such-commit")
     result = bench()
@@ -74,6 +76,19 @@ def test_a_peer_that_cannot_run_is_left_out_or_if_asked_for_is_an_error(measured
     assert "RLtools can't run" in asked.stderr
 
 
+def test_rejax_without_its_venv_names_the_command_that_builds_it(measured):
+    (speed.REJAX_VENV / ".installed").unlink()
+    assert "`make rejax`" in bench("--peer", "Rejax").stderr
+
+
+@pytest.mark.parametrize("has_it", [True, False])
+def test_bfloat16_is_measured_only_on_a_cpu_that_has_it(measured, monkeypatch, has_it):
+    monkeypatch.setattr("pipeline.fused.bfloat16.has_bfloat16", lambda device: has_it)
+    result = bench("ppo-atari-bfloat16")
+    assert measured == [("ppo-atari-bfloat16", "rlpipe"), ("ppo-atari", "SB3")] * has_it
+    assert ("| skipped: this CPU has no bfloat16 |" in result.stdout) != has_it
+
+
 @pytest.mark.parametrize(("steps", "updates"), [(20_000, 5_000), (40_000, 9_999)])
 def test_other_steps_or_updates_are_refused(steps, updates):
     with pytest.raises(click.ClickException, match="40,000 env steps and 10,000 updates"):
@@ -81,7 +96,9 @@ def test_other_steps_or_updates_are_refused(steps, updates):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", [name for name, each in WORKLOADS.items() if each.peers[0].workload])
+@pytest.mark.parametrize(
+    "name", [name for name, each in WORKLOADS.items() if each.peers[0].workload and not each.is_atari]
+)
 def test_a_changed_workload_trains(name):
     workload = replace(WORKLOADS[name], steps=4 * WORKLOADS[name].collect)
     found = run_rlpipe(workload, seed=0)
