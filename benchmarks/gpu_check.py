@@ -39,6 +39,11 @@ class Run(NamedTuple):
 
 _ROLLOUTS = {"policy.collect.n_sample": 256, "policy.learn.epochs": 2}
 _REPLAY = {"policy.random_collect_size": 128, "policy.collect.n_sample": 8, "policy.learn.update_per_collect": 1}
+_TENSOR_ENV = {"env.type": "batched", "env.id": "benchmarks.torch_pendulum:Pendulum", "env.num_envs": 8}
+_NORMALIZED = {
+    "policy.connectors.env_to_model": ["normalize_observations"],
+    "policy.connectors.learner": ["normalize_rewards"],
+}
 RUNS = {
     "PPO": Run("cartpole_ppo", 1_024, _ROLLOUTS),
     "PPO, GRU": Run("cartpole_recurrent_ppo", 1_024, _ROLLOUTS),
@@ -49,6 +54,8 @@ RUNS = {
     "R2D2": Run("cartpole_r2d2", 384, _REPLAY),
     "discrete SAC": Run("cartpole_discrete_sac", 384, _REPLAY),
     "SAC, replay on the device": Run("pendulum_sac", 768, _REPLAY | {"replay.storage": "device"}),
+    "PPO, env on the device": Run("cartpole_ppo", 1_024, _ROLLOUTS | _TENSOR_ENV | _NORMALIZED),
+    "SAC, env on the device": Run("pendulum_sac", 384, _REPLAY | _TENSOR_ENV | {"replay.storage": "device"}),
     "TD3": Run("pendulum_td3", 768, _REPLAY),
     "IQL": Run("pendulum_iql", 32, {"dataset": "pipeline.datasets.pendulum:demonstrations"}),
     "MAPPO": Run("spread_mappo", 256, _ROLLOUTS | {"env.num_envs": 4, "policy.collect.n_sample": 64}),
@@ -87,6 +94,8 @@ def check(run: Run, device: str, folder: Path) -> tuple[str, str, str]:
     """Train to the end, and again from the middle. Return the cells of the run's row, or raise."""
     settings = {"device": device, "fused": False, "eval.every": 0, "log.progress": False, "run_dir": str(folder)}
     settings |= {"max_env_step": run.steps, "checkpoint.every": run.steps // 2}
+    if run.overrides.items() >= _TENSOR_ENV.items():
+        settings["env.kwargs"] = {"device": device}
     # As a command, or the resume would execute this whole script again.
     with invoked(is_command=True), composed(load_config(run.config, settings | run.overrides)) as task:
         timer = UpdateTimer(task, device)

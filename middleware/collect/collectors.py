@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from middleware.collect.rollout import inferencer, rolloutor
+from middleware.collect.tensor_rollout import TensorRollout, why_not_on_device
 from middleware.collect.transitions import TransitionList
 from pipeline import Batch, OnlineRLContext, Role, UsageError, current_task, declare
 from pipeline.config.sizes import check_rollout
@@ -26,6 +27,8 @@ from pipeline.system.seeding import derive_seed
 
 if TYPE_CHECKING:
     from middleware.collect.native_rollout import NativeRollout
+
+_MANAGERS_WORK = "the env manager has work of its own in each step"
 
 
 class _Stepper:
@@ -55,6 +58,7 @@ class _Stepper:
         self.steps = list(spliced(self.steps, slot, step))
         self._policy_steps, self._has_second_halves = list(map(direct, self.steps)), True
         vars(self).pop("native", None)
+        vars(self).pop("on_device", None)
 
     @cached_property
     def native(self) -> "NativeRollout | str | None":
@@ -68,9 +72,22 @@ class _Stepper:
             return f"{name_of((between or [infer])[0])} runs in each step"
         if not isinstance(policy := resolve_policy(self._policy), ActsNatively):
             return "only a subclass of Policy is compiled"
-        if env.info_keys or type(env).step is not EnvManager.step or type(env)._step is not BatchedEnvManager._step:
-            return "the env manager has work of its own in each step"
+        if env.info_keys or _has_own_step(env):
+            return _MANAGERS_WORK
         return policy.why_not_native() or NativeRollout(infer, record, policy, env)
+
+    @cached_property
+    def on_device(self) -> TensorRollout | str | None:
+        """What collects on the envs' device; or for envs that work on tensors, the reason against it; and else None."""
+        if not isinstance(env := self._env, BatchedEnvManager) or (device := env.device) is None:
+            return None
+        if type(infer := self.steps[self._inferencer_at]) is not inferencer:
+            return f"{name_of(infer)} replaces the inferencer"
+        if _has_own_step(env):
+            return _MANAGERS_WORK
+        record = next(each for each in self.steps if isinstance(each, rolloutor))
+        reason = why_not_on_device(self._policy, device)
+        return reason or TensorRollout(record, self.transitions, self._policy, env, device)
 
     def collects_natively(self, ctx: OnlineRLContext, steps: int) -> bool:
         """Collect this many steps in one native call, if that is possible, and tell whether it was."""
@@ -83,9 +100,12 @@ class _Stepper:
         """Return this node's part of a batch."""
         return total if self.router.has_own_batch_size else self.router.share(total)
 
-    def run(self, ctx: OnlineRLContext, counter: str, goal: int, *, randomly: bool) -> None:
+    def run(
+        self, ctx: OnlineRLContext, counter: str, goal: int, *, randomly: bool, on_device: TensorRollout | None = None
+    ) -> None:
         """Step until the context's `counter` reaches `goal`."""
         steps = self._random_steps if randomly else self._policy_steps
+        steps = steps if on_device is None else on_device.in_place_of(steps)
         infer, step = steps[0], steps[-1]
         has_second_halves = self._has_second_halves
         link = self._link if counter == "env_step" and not randomly else None
@@ -126,6 +146,10 @@ class _StepCollector(_Collector):
         if not warming_up and stepper.collects_natively(ctx, steps):
             return
         goal = ctx.env_step + steps
+        if type(rollout := stepper.on_device) is TensorRollout:
+            stepper.run(ctx, "env_step", goal, randomly=warming_up, on_device=rollout)
+            rollout.deliver(ctx)
+            return
         most = goal + -steps % transitions.env_num
         if transitions.carried_over:
             ctx.env_step, transitions.carried_over = ctx.env_step + transitions.carried_over, 0
@@ -138,7 +162,11 @@ class _StepCollector(_Collector):
             transitions.clear()
 
     def describe_path(self) -> str | None:
-        """Say whether a compiled env's rollout is one native call, for `rlpipe check` and the profile."""
+        """Say whether a rollout is one native call or stays on a device, for `rlpipe check` and the profile."""
+        if isinstance(rollout := self._stepper.on_device, str):
+            return f"through the host, because {rollout}"
+        if rollout is not None:
+            return f"on {rollout.device}" + ", but the policy's reset needs a read in each step" * rollout.reads_ends
         if (native := self._stepper.native) is None:
             return None
         reason = native if isinstance(native, str) else native.reason
@@ -227,6 +255,10 @@ class EpisodeCollector(_Collector):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._finished, self._has_delivered = state["finished"], state["has_delivered"]
+
+
+def _has_own_step(env: BatchedEnvManager) -> bool:
+    return type(env).step is not EnvManager.step or type(env)._step is not BatchedEnvManager._step
 
 
 def _positive(name: str, count: int) -> int:

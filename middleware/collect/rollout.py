@@ -1,7 +1,7 @@
 """The two halves of one step: choosing actions, and carrying them out."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -17,7 +17,7 @@ from pipeline.data.trees import Columns, Tree
 from pipeline.envs import EnvManager, Timestep
 from pipeline.envs.infos import entry_of, info_columns
 from pipeline.envs.scores import scored_episodes
-from pipeline.envs.timestep import Ready
+from pipeline.envs.timestep import Ready, TensorReady
 from pipeline.kernel.declarations import Middleware
 from pipeline.policies.acting import PolicyRunner, info_mask_key, seen_by
 from pipeline.policies.adapter import adapt, require_methods, resolve_policy
@@ -53,9 +53,15 @@ class inferencer(Middleware):
         ctx.action = output["action"]
 
     def begin(self, ctx: OnlineRLContext) -> None:
-        """Do what the first call does before it acts, for a collector that acts natively."""
+        """Do what the first call does before it acts, for a collector that acts natively or on tensors."""
         if self._runner is None:
             self._set_up()
+
+    def infer_on_device(self, ctx: OnlineRLContext, ready: TensorReady) -> None:
+        """Do what a call does, with tensors in place of arrays."""
+        ctx.obs = ready.obs_on_device
+        ctx.inference_output = (self._runner or self._set_up()).act_on_device(ready, ctx.collect_kwargs)
+        ctx.action = ctx.inference_output["action"]
 
     @property
     def holds(self) -> list[object]:
@@ -115,10 +121,7 @@ class rolloutor(Middleware):
             self._begin_episodes(ctx)
         ready, action = self._env.ready, ctx.action
         if ctx.obs is not ready.obs:
-            raise UsageError(
-                "ctx.obs was replaced after the inference, so it would match neither the action nor next_obs. "
-                "To change observations, use a connector stage, or wrap the env (env.wrappers)."
-            )
+            check_obs_kept(ctx, ready.obs)
         timestep = self._env.step(action if type(action) is np.ndarray else to_arrays(action))
         env_ids = timestep.env_id
         columns = {"obs": ready.obs, "action": timestep.action, "reward": timestep.reward, "next_obs": timestep.obs}
@@ -130,7 +133,7 @@ class rolloutor(Middleware):
         if env_ids is not ready.env_id or self._has_extras or not self._has_stepped:
             columns, steady = self._in_full(ctx, ready, timestep, columns | steady), {}
         elif len(ctx.inference_output) > 1:
-            recorded = _recorded(ctx)
+            recorded = recorded_outputs(ctx)
             if "action_mask" in recorded:
                 recorded |= self._next_masks(ctx, timestep)
             for name, column in recorded.items():
@@ -163,16 +166,16 @@ class rolloutor(Middleware):
         self._manager.lose_episodes(int(self._episode_ids.max()))
 
     def number_episodes(self, ctx: OnlineRLContext) -> tuple[np.ndarray, int]:
-        """For a collector that steps natively: return the ids of the episodes under way, to edit, and the next id."""
+        """For a collector that steps the envs itself: return the ids of the episodes, to edit, and the next id."""
         if self._unnumbered or not self._has_episodes:
             self._begin_episodes(ctx)
         self._has_episodes, self._steady_ids = True, None
         return self._episode_ids, self._next_id(ctx)
 
     def note_episodes(self, ctx: OnlineRLContext, started: int, ended: list[int]) -> None:
-        """Count the ids that native steps have given out, and note the envs whose episodes the last step has ended."""
+        """Count the ids that such a collector has given out, and note the envs whose episodes its last step ended."""
         ctx.started_episodes += started
-        self._unnumbered += ended
+        self._unnumbered[:0] = ended  # Before those that a reset has cut since.
 
     def _renew_steady(self, ctx: OnlineRLContext, timestep: Timestep) -> Columns:
         self._steady = {
@@ -192,7 +195,11 @@ class rolloutor(Middleware):
 
     def _in_full(self, ctx: OnlineRLContext, ready: Ready, timestep: Timestep, columns: Columns) -> Columns:
         """Every column, checked. This also serves a step that answers other envs than were just sent actions."""
-        sent = {"obs": ready.obs, "collect_train_iter": np.full(len(ready.env_id), ctx.train_iter), **_recorded(ctx)}
+        sent = {
+            "obs": ready.obs,
+            "collect_train_iter": np.full(len(ready.env_id), ctx.train_iter),
+            **recorded_outputs(ctx),
+        }
         for name, column in sent.items():
             self._transitions.admit(name, column, len(ready.env_id))
         if timestep.env_id is not ready.env_id:
@@ -258,10 +265,20 @@ class rolloutor(Middleware):
 
     def _next_id(self, ctx: OnlineRLContext) -> int:
         router = current_task().router
-        return (router.incarnation % 2048 << _INCARNATION_SHIFT) + (router.node_id << _NODE_SHIFT) + ctx.started_episodes
+        return (
+            (router.incarnation % 2048 << _INCARNATION_SHIFT) + (router.node_id << _NODE_SHIFT) + ctx.started_episodes
+        )
 
 
-def _recorded(ctx: OnlineRLContext) -> Columns:
+def check_obs_kept(ctx: OnlineRLContext, obs: Tree) -> None:
+    if ctx.obs is not obs:
+        raise UsageError(
+            "ctx.obs was replaced after the inference, so it would match neither the action nor next_obs. "
+            "To change observations, use a connector stage, or wrap the env (env.wrappers)."
+        )
+
+
+def recorded_outputs(ctx: OnlineRLContext, convert: Callable[[Any], Tree] | None = None) -> Columns:
     """What the policy and the `between` middleware want stored beside the action."""
     if not _ENV_COLUMNS.isdisjoint(ctx.inference_output):
         raise UsageError(
@@ -271,5 +288,5 @@ def _recorded(ctx: OnlineRLContext) -> Columns:
     recorded = {}
     for name, column in ctx.inference_output.items():
         if name != "action":
-            recorded[name] = column if type(column) is np.ndarray else to_arrays(column)
+            recorded[name] = convert(column) if convert else column if type(column) is np.ndarray else to_arrays(column)
     return recorded

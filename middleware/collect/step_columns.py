@@ -3,8 +3,10 @@
 import numpy as np
 
 from pipeline import OnlineRLContext, Role, declare
-from pipeline.data.trees import row_count
+from pipeline.data.placement import placed
+from pipeline.data.trees import Tree, row_count
 from pipeline.envs import EnvManager
+from pipeline.envs.timestep import TensorReady
 from pipeline.kernel.declarations import Middleware
 
 _IN_BETWEEN = "Pass it to the collector: between=[...]."
@@ -35,15 +37,19 @@ class step_counter(Middleware):
 
     def __init__(self, env: EnvManager) -> None:
         self._env = env
-        self._counts = np.zeros(env.env_num, np.int64)
+        self._counts: Tree = np.zeros(env.env_num, np.int64)
 
     def __call__(self, ctx: OnlineRLContext) -> None:
-        ready = self._env.ready
+        if isinstance(ready := self._env.ready, TensorReady):
+            first = ready.first_on_device
+            ctx.inference_output["step_count"] = counts = placed(self._counts, first.device) * ~first
+            self._counts = counts + 1
+            return
         ctx.inference_output["step_count"] = counts = np.where(ready.first, 0, self._counts[ready.env_id])
         self._counts[ready.env_id] = counts + 1
 
     def state_dict(self) -> np.ndarray:
-        return self._counts
+        return np.asarray(placed(self._counts, None))
 
     def load_state_dict(self, state: np.ndarray) -> None:
-        self._counts[:] = state
+        self._counts = state.copy()

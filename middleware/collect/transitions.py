@@ -62,6 +62,11 @@ class TransitionList:
             raise UsageError(f"A step can't be recorded: {problem}. Return each column with one row per env.")
         self._columns, self._admitted[name] = self._columns | {name: stored}, layout
 
+    def column_examples(self) -> Columns:
+        """Return the columns that have been admitted, without rows."""
+        examples: Columns = trees.map_leaves(lambda leaf: leaf[0, :0].copy(), self._columns)
+        return examples
+
     def write(self, env_ids: np.ndarray, columns: Columns, steady: Columns) -> None:
         """Add one step, as `append` does, with columns like those that were admitted before.
 

@@ -10,9 +10,12 @@ from middleware.transform.collected import COLLECTED, collected
 from middleware.transform.connector_statistics import update_statistics
 from pipeline import Batch, OnlineRLContext, Role, UsageError, declare
 from pipeline.config.validated import Config
-from pipeline.data.batch import to_arrays
+from pipeline.data.array_ops import cast, library_of
+from pipeline.data.batch import raw_column, to_arrays
+from pipeline.data.placement import accelerator_of, placed
 from pipeline.data.returns import gae, vtrace
-from pipeline.data.segments import segment_ends
+from pipeline.data.segments import segment_ends, segment_ends_on
+from pipeline.data.trees import Tree
 from pipeline.kernel.declarations import Middleware
 from pipeline.policies.adapter import adapt, require_methods
 from pipeline.policies.protocol import MultiAgentPolicy, Observations, PolicyProtocol, SupportsImportanceRatio
@@ -22,15 +25,21 @@ _NEEDS_COLLECTOR = "Add a StepCollector or an EpisodeCollector before it."
 _ROUNDING = 1e-4  # By which an importance ratio misses 1 when the weights are the same.
 
 
-def explained_variance(value: np.ndarray, target: np.ndarray) -> float:
-    """1 - Var(target - value) / Var(target), of [rows] arrays. NaN if the targets are all the same."""
-    spread = _squared_deviations(target.astype(np.float64))
-    return 1 - _squared_deviations(np.subtract(target, value, dtype=np.float64)) / spread if spread else math.nan
+def explained_variance(value: Tree, target: Tree) -> float:
+    """1 - Var(target - value) / Var(target), of [rows] arrays or tensors. NaN if the targets are all the same."""
+    exact = cast(target, np.float64)
+    spread, unexplained = _numbers(_squared_deviations(exact), _squared_deviations(exact - value))
+    return 1 - unexplained / spread if spread else math.nan
 
 
-def _squared_deviations(values: np.ndarray) -> float:
+def _squared_deviations(values: Tree) -> Tree:
     centred = values - values.sum() / max(len(values), 1)  # np.var costs several times as much on a small batch.
-    return float(centred @ centred)
+    return centred @ centred
+
+
+def _numbers(*scalars: Tree) -> list[float]:
+    """Convert scalars to floats, with one read if they lie on a device."""
+    return list(map(float, torch.stack(scalars).tolist() if isinstance(scalars[0], torch.Tensor) else scalars))
 
 
 @declare(role=Role.LEARNER, reads=[COLLECTED], writes=["train_data", "updated_connectors"], hint=_NEEDS_COLLECTOR)
@@ -56,31 +65,37 @@ class gae_estimator(Middleware):
         ctx.metrics.update(self.metrics)
 
     def estimated(self, batch: Batch, end_idx: Sequence[int]) -> Batch:
-        terminated, last = to_arrays(batch.terminated).astype(bool), segment_ends(batch, end_idx)
+        device = accelerator_of(raw_column(batch, "terminated"))
+        terminated = cast(placed(batch.terminated, device), bool)
+        last: Tree = segment_ends(batch, end_idx) if device is None else segment_ends_on(device, batch, end_idx)
         state = batch.state if self._policy.has_memory and "state" in batch else None
-        value = self._value(batch.obs, state)
+        value = self._value(batch.obs, state, device)
         # Elsewhere next_obs is the following row's obs, whose value is known.
-        next_value = np.roll(value, -1)
-        open_ends = torch.from_numpy(np.flatnonzero(last & ~terminated))
-        if len(open_ends):
+        next_value = library_of(value).roll(value, -1)
+        if device is not None:  # Picking the rows that need it would make the host wait.
+            state = None if state is None else self._policy.next_state(batch.obs, state)
+            next_value = torch.where(last, self._value(batch.next_obs, state, device), next_value)
+        elif len(open_ends := torch.from_numpy(np.flatnonzero(last & ~terminated))):
             if state is not None:
                 state = self._policy.next_state(batch.obs[open_ends], state[open_ends])
-            next_value[open_ends.numpy()] = self._value(batch.next_obs[open_ends], state)
-        steps = to_arrays(batch.reward), value, next_value, terminated, last
+            next_value[open_ends.numpy()] = self._value(batch.next_obs[open_ends], state, None)
+        steps = placed(batch.reward, device), value, next_value, terminated, last
         adv, target = self._estimate(batch, *steps)
         batch.adv, batch.value_target, batch.value = adv, target, value
         self.metrics["explained_variance"] = explained_variance(value, target)
         return batch
 
-    def _estimate(self, batch: Batch, *steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _estimate(self, batch: Batch, *steps: Tree) -> tuple[Tree, Tree]:
         reward, value, next_value, terminated, last = steps
         adv = gae(reward, value, next_value, terminated, last, self._gamma, self._lambda)
         return adv, adv + value
 
     @counts_as("inference")
-    def _value(self, obs: Observations, state: torch.Tensor | None) -> np.ndarray:
+    def _value(self, obs: Observations, state: torch.Tensor | None, device: torch.device | None) -> Tree:
         with torch.no_grad():
             value = self._policy.value(obs) if state is None else self._policy.value(obs, state)
+        if device is not None:
+            return placed(value, device).float().reshape(-1).clone()
         return np.array(to_arrays(value), np.float32).reshape(-1)
 
 
@@ -126,10 +141,11 @@ class vtrace_estimator(gae_estimator):
         self._corrected_policy = policy
         self._max_rho, self._max_c = cfg.policy.get("max_rho", 1.0), cfg.policy.get("max_c", 1.0)
 
-    def _estimate(self, batch: Batch, *steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _estimate(self, batch: Batch, *steps: Tree) -> tuple[Tree, Tree]:
         reward, value, next_value, terminated, last = steps
-        ratio = to_arrays(self._corrected_policy.importance_ratio(batch))
-        self.metrics["vtrace_kl"] = float((ratio - 1 - np.log(np.clip(ratio, 1e-30, 1e30))).mean())
-        self.metrics["vtrace_clip_fraction"] = np.count_nonzero(ratio > self._max_rho + _ROUNDING) / len(ratio)
-        rho, trace = np.minimum(ratio, self._max_rho), self._lambda * np.minimum(ratio, self._max_c)
+        ratio = placed(self._corrected_policy.importance_ratio(batch), accelerator_of(value))
+        kl = (ratio - 1 - library_of(ratio).log(ratio.clip(1e-30, 1e30))).mean()
+        is_clipped = cast(ratio > self._max_rho + _ROUNDING, np.float64)
+        self.metrics["vtrace_kl"], self.metrics["vtrace_clip_fraction"] = _numbers(kl, is_clipped.mean())
+        rho, trace = ratio.clip(max=self._max_rho), self._lambda * ratio.clip(max=self._max_c)
         return vtrace(reward, value, next_value, terminated, last, self._gamma, rho, trace)

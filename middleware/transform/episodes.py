@@ -14,6 +14,7 @@ from pipeline import Batch, OnlineRLContext, Role, TrainingError, UsageError, de
 from pipeline.connectors.stages.episodes import padded
 from pipeline.data import trees
 from pipeline.data.batch import to_arrays, with_same_columns
+from pipeline.data.placement import accelerator_of
 from pipeline.data.segments import segment_ends
 from pipeline.envs import EnvManager
 from pipeline.kernel.declarations import Middleware
@@ -55,6 +56,8 @@ class whole_episodes(Middleware):
     def __call__(self, ctx: OnlineRLContext) -> None:
         batch = with_next_obs(ctx, ctx.trajectories)
         ctx.episodes, ctx.trajectories = [], None
+        if (device := accelerator_of(batch)) is not None:  # One copy costs less than a read for each piece.
+            batch = batch.to("cpu")
         for start, stop in _segments(batch, ctx.trajectory_end_idx):
             env, piece = int(np.searchsorted(ctx.trajectory_end_idx, start)), batch[start:stop]
             episode_id, held = int(piece.env_data_id[0]), self._unfinished[env]
@@ -70,6 +73,8 @@ class whole_episodes(Middleware):
                 ctx.episodes.append(self._deliver(env))
             else:
                 _compact(self._unfinished[env], len(ctx.trajectory_end_idx))
+        if device is not None:
+            ctx.episodes = [episode.to(device) for episode in ctx.episodes]
 
     def state_dict(self) -> dict[str, Any]:
         return {"unfinished": self._unfinished, "last_delivered": self._last_delivered}

@@ -5,14 +5,17 @@ from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
+import torch
 
 from pipeline.connectors.base import Connector
 from pipeline.connectors.stages.past_steps import HistoryStage
 from pipeline.data import trees
 from pipeline.data.batch import to_arrays
+from pipeline.data.placement import placed
 from pipeline.data.trees import Tree
+from pipeline.envs.batched.base import where_rows
 from pipeline.envs.manager import EnvManager
-from pipeline.envs.timestep import Ready, Timestep
+from pipeline.envs.timestep import Ready, TensorReady, Timestep
 
 
 class History:
@@ -31,8 +34,26 @@ class History:
     def advance(self, env_ids: np.ndarray, obs: Tree, action: Tree, reward: np.ndarray) -> Tree:
         return self._run(env_ids, obs, (action, reward))
 
+    def run_on_device(self, first: torch.Tensor, obs: Tree, step: tuple[Tree, Tree] | None = None) -> Tree:
+        """Advance all envs by a `step` of action and reward; or without one, begin anew in those that are `first`."""
+        for index, stage in enumerate(self._stages):
+            if not isinstance(stage, HistoryStage):
+                obs = placed(stage.apply({"obs": obs})["obs"], first.device)
+                continue
+            before = placed(self._latest[index], first.device) if index in self._latest else None
+            if step is not None:
+                obs = stage.following(before, obs, *step)
+            else:
+                obs = stage.first(obs) if before is None else where_rows(first, stage.first(obs), before)
+            self._latest[index] = trees.map_leaves(torch.clone, obs)
+        return obs
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._latest)
+
     def state_dict(self) -> dict[int, Tree]:
-        return self._latest
+        return {index: to_arrays(tree) for index, tree in self._latest.items()}
 
     def load_state_dict(self, state: dict[int, Tree]) -> None:
         self._latest = {index: trees.map_leaves(np.copy, tree) for index, tree in state.items()}
@@ -70,7 +91,9 @@ class HistoryWrapper:
     def ready(self) -> Ready:
         raw = self._env.ready
         if raw is not self._raw:
-            starting = np.flatnonzero(raw.first) if self.history.state_dict() else np.arange(len(raw.env_id))
+            if type(raw) is TensorReady:  # The history lies on the device too.
+                self.history.load_state_dict(self.history.state_dict())
+            starting = np.flatnonzero(raw.first) if self.history.has_begun else np.arange(len(raw.env_id))
             if len(starting):
                 self.history.begin(raw.env_id[starting], trees.take(raw.obs, starting))
             self._raw, self._ready = raw, Ready(raw.env_id, self.history.latest(raw.env_id), raw.first)

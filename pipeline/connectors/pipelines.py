@@ -12,6 +12,7 @@ from pipeline.connectors.base import Connector, FunctionStage
 from pipeline.connectors.stages.episodes import EpisodeStage, PartialBatch, TimeAxis
 from pipeline.connectors.stages.tensors import NumpyToTensor
 from pipeline.data.batch import Batch, column_names, to_arrays, to_dict
+from pipeline.data.placement import accelerator_of, placed
 from pipeline.data.spaces import Space
 from pipeline.data.trees import Columns, Tree
 from pipeline.kernel.errors import UsageError
@@ -97,8 +98,9 @@ class ConnectorPipeline(Connector):
         return self(Batch({name: value}))[name]
 
     def array(self, name: str, value: Tree) -> Tree:
-        """Send a single column through, and return it as an array or a tree of them."""
-        return to_arrays(self.apply({name: value})[name])
+        """Send a single column through, and return it as arrays; or if it lies on an accelerator, as tensors there."""
+        result = self.apply({name: value})[name]
+        return to_arrays(result) if type(value) is np.ndarray else placed(result, accelerator_of(value))
 
     @contextmanager
     def timed(self) -> Iterator[dict[str, float]]:

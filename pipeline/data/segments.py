@@ -6,8 +6,10 @@ A batch holds its rows env by env, each env's in time order. A segment is a run 
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 
 from pipeline.data.batch import Batch, to_arrays
+from pipeline.data.placement import placed
 from pipeline.kernel.errors import UsageError
 
 
@@ -30,4 +32,16 @@ def segment_ends(batch: Batch, trajectory_end_idx: Sequence[int] | None) -> np.n
     if "env_data_id" in batch:
         episode = to_arrays(batch.env_data_id)
         last[:-1] |= episode[:-1] != episode[1:]
+    return last
+
+
+def segment_ends_on(device: torch.device, batch: Batch, trajectory_end_idx: Sequence[int] | None) -> torch.Tensor:
+    """Compute `segment_ends` on a device, without reading from it."""
+    is_envs_last = np.zeros(len(batch), bool)
+    is_envs_last[list(check_end_idx(trajectory_end_idx, len(batch)))] = True
+    flags = [placed(each, device).bool() for each in (is_envs_last, batch.terminated, batch.truncated)]
+    last: torch.Tensor = flags[0] | flags[1] | flags[2]
+    if "env_data_id" in batch:
+        episode = placed(batch.env_data_id, device)
+        last |= episode != episode.roll(-1)
     return last

@@ -18,6 +18,15 @@ def map_leaves(function: Callable[[Any], Any], tree: Tree) -> Tree:
     return mapped
 
 
+def map_nested(function: Callable[..., Any], value: Any, *others: Any) -> Any:
+    """Map a function over values as an env gives them, in dicts and tuples. `others` have at least the same parts."""
+    if isinstance(value, dict):
+        return {key: map_nested(function, child, *(each[key] for each in others)) for key, child in value.items()}
+    if type(value) is tuple:
+        return tuple(map_nested(function, *parts) for parts in zip(value, *others, strict=True))
+    return function(value, *others)
+
+
 def map_with_paths(function: Callable[[str, Any], Any], tree: Tree, path: str = "") -> Tree:
     """Map `function(path, leaf)` over each leaf, with the paths that `leaves` gives."""
     if type(tree) is not dict:

@@ -1,5 +1,8 @@
 """Env managers: many Gymnasium envs behind one batched `step`. docs/envs.md compares them."""
 
+from pipeline.envs.batched.adapters.isaac_lab import IsaacLab
+from pipeline.envs.batched.adapters.maniskill import ManiSkill
+from pipeline.envs.batched.adapters.mjlab import Mjlab
 from pipeline.envs.batched.base import BatchedEnv, Outcome
 from pipeline.envs.batched.mujoco_task import MujocoTask
 from pipeline.envs.batched.single_env import SingleEnv
@@ -20,7 +23,10 @@ __all__ = [
     "BatchedEnvManager",
     "EnvError",
     "EnvManager",
+    "IsaacLab",
     "LockstepEnvManager",
+    "ManiSkill",
+    "Mjlab",
     "MujocoTask",
     "Outcome",
     "ParallelEnvManager",

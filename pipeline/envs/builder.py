@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
+from pipeline.envs.batched.base import BatchedEnv
+from pipeline.envs.lookup import CheckedFactory
 from pipeline.envs.managers.vector_layers import ReachableSubEnv
 from pipeline.envs.managers.vector_subenvs import tie_to_parent
 from pipeline.envs.preparation import prepared
@@ -47,10 +49,11 @@ class EnvBuilder:
         # The manager keeps the order of calls and checks every step, so Gymnasium's wrappers for that are left out.
         bare = replace(self.spec, max_episode_steps=None, order_enforce=False, disable_env_checker=True)
         with self.as_config_errors(kwargs):
-            env = gym.make(bare, **kwargs)
+            takes_device = self.device is not None and _is_batched_class(self.spec.entry_point)
+            env = gym.make(bare, **({"device": self.device} | kwargs if takes_device else kwargs))
         if has_coroutines(env.unwrapped):
             env = adapt_coroutines(env.unwrapped)
-        if self.device is not None:
+        if self.device is not None and not takes_device:
             env = EnvOnDevice(env, self.device)
         if limit is not None and limit > 0:
             env = gym.wrappers.TimeLimit(env, int(limit))
@@ -105,6 +108,11 @@ class EnvBuilder:
             if "argument" not in str(error):
                 raise
             raise ConfigError(f"env.kwargs: {self.spec.id} can't be built with {kwargs}: {error}") from error
+
+
+def _is_batched_class(entry_point: object) -> bool:
+    creator = entry_point.factory if isinstance(entry_point, CheckedFactory) else None
+    return isinstance(creator, type) and issubclass(creator, BatchedEnv)
 
 
 def _sync_vector_env(factories: Sequence[Callable[[], AnyEnv]], **options: Any) -> AnyVectorEnv:

@@ -105,6 +105,16 @@ def some_has(infos: Sequence[Any], key: str) -> bool:
 def info_columns(infos: Sequence[Any], keys: Sequence[str]) -> Columns:
     """Return a float64 column `info_<key>` for each key that some row has, zero in the rows that don't."""
     columns = {key: infos.column(key) if isinstance(infos, VectorInfos) else _column(infos, key) for key in keys}
+    return _named(columns)
+
+
+def tensor_columns(info: Mapping[str, Any], keys: Sequence[str]) -> Columns:
+    """Return the entries that a batched env's info has under these keys, unconverted, by their columns' names."""
+    found = {key: _parent_and_name(info, key) for key in keys}
+    return _named({key: parent.get(name) for key, (parent, name) in found.items()})
+
+
+def _named(columns: Columns) -> Columns:
     return {f"info_{key.replace('.', '_')}": column for key, column in columns.items() if column is not None}
 
 

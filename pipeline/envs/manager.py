@@ -245,6 +245,9 @@ class EnvManager(ABC):
             "eval.every=0, or in place of bookkeeping, use interaction_evaluator(cfg, policy, env) and the rest."
         )
 
+    def end_evaluation(self) -> None:  # noqa: B027
+        """Called after each evaluation on these envs, so that a manager which has borrowed them can give them back."""
+
     def _options(self) -> ManagerOptions:
         return ManagerOptions(
             step_timeout=self.timeouts.step_timeout,
@@ -281,8 +284,7 @@ class EnvManager(ABC):
         self._launches = 0  # So the launch reports no cuts. Only envs that can't be restored are cut.
         self.use_statistics(state.get("statistics"), frozen=False)  # Those keep their statistics all the same.
         self.launch()
-        for (name, env_id), value in state["attributes"].items():
-            self.set_attr(name, value, [env_id])
+        self._restore_attributes(state["attributes"])
         if lost := self._restore_episodes(episodes):
             log.warning(
                 "Envs %s can't be put back in mid-episode, so they start new episodes, and the old ones are cut. "
@@ -310,6 +312,10 @@ class EnvManager(ABC):
             self.seed(derive_seed(self._seeds[0], f"after {started} episodes"))
 
     _why_not_restored = "Only env.type=serial and env.type=parallel restore their envs."
+
+    def _restore_attributes(self, attributes: Mapping[tuple[str, int], object]) -> None:
+        for (name, env_id), value in attributes.items():
+            self.set_attr(name, value, [env_id])
 
     def _episode_states(self, ready: Ready) -> dict[str, Any]:
         return {}

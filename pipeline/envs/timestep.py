@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeline.data.trees import Tree
+from pipeline.data.trees import Tree, map_leaves
 
 
 class Episode(NamedTuple):
@@ -37,3 +38,18 @@ class Ready:
     env_id: np.ndarray
     obs: Tree
     first: np.ndarray
+
+
+class TensorReady(Ready):
+    """All envs of a `BatchedEnv` that is being stepped on its device. Its arrays are read when first asked for."""
+
+    def __init__(self, env_id: np.ndarray, obs: Tree, first: Tree) -> None:
+        self.env_id, self.obs_on_device, self.first_on_device = env_id, obs, first
+
+    @cached_property
+    def obs(self) -> Tree:
+        return map_leaves(lambda leaf: leaf.numpy(force=True), self.obs_on_device)
+
+    @cached_property
+    def first(self) -> np.ndarray:  # type: ignore[override]
+        return np.asarray(self.first_on_device.numpy(force=True))

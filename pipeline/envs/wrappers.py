@@ -3,12 +3,12 @@
 import asyncio
 import inspect
 import threading
-from collections.abc import Callable
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
 import numpy as np
 
+from pipeline.data.trees import map_nested
 from pipeline.kernel.errors import ConfigError
 
 AnyEnv = gym.Env[Any, Any]
@@ -62,10 +62,10 @@ class _OnDevice:
         self._device = device
 
     def reset(self, *, options: Any = None, **kwargs: Any) -> Any:
-        return _to_numpy(self.env.reset(options=options and _to_torch(options, self._device), **kwargs))
+        return to_numpy(self.env.reset(options=options and to_torch(options, self._device), **kwargs))
 
     def step(self, action: Any) -> Any:
-        return _to_numpy(self.env.step(_to_torch(action, self._device)))
+        return to_numpy(self.env.step(to_torch(action, self._device)))
 
 
 class EnvOnDevice(_OnDevice, gym.Wrapper[Any, Any, Any, Any]):
@@ -76,19 +76,11 @@ class VectorEnvOnDevice(_OnDevice, gym.vector.VectorWrapper):
     pass
 
 
-def _map_nested(function: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _map_nested(function, child) for key, child in value.items()}
-    if type(value) is tuple:
-        return tuple(_map_nested(function, child) for child in value)
-    return function(value)
-
-
-def _to_torch(value: Any, device: str) -> Any:
+def to_torch(value: Any, device: str) -> Any:
     import torch  # Imported here, so that the workers of other envs do not load it.
 
-    return _map_nested(lambda leaf: torch.as_tensor(np.asarray(leaf), device=device), value)
+    return map_nested(lambda leaf: torch.as_tensor(np.asarray(leaf), device=device), value)
 
 
-def _to_numpy(value: Any) -> Any:
-    return _map_nested(lambda leaf: leaf.numpy(force=True) if hasattr(leaf, "requires_grad") else leaf, value)
+def to_numpy(value: Any) -> Any:
+    return map_nested(lambda leaf: leaf.numpy(force=True) if hasattr(leaf, "requires_grad") else leaf, value)

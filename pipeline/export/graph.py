@@ -11,9 +11,9 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 from pipeline.config.algorithms import BUILT_IN
 from pipeline.connectors import Connector, NormalizeObservations
-from pipeline.connectors.array_ops import cast
 from pipeline.connectors.stages.past_steps import HistoryStage
 from pipeline.data import trees
+from pipeline.data.array_ops import cast
 from pipeline.data.batch import Batch
 from pipeline.data.spaces import allocate, example_rows
 from pipeline.data.trees import Tree

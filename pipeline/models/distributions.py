@@ -7,17 +7,18 @@ draws from the caller's generator; learning works on tensors.
 import math
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from pipeline.data.array_ops import TensorOrArray as TensorOrArray
+
 # A masked action's score. It is finite so that it can be saved, and multiplied by a probability of 0.
 RULED_OUT = -1e30
 LOG_STD_RANGE = (-20.0, 2.0)  # The limits for a squashed Gaussian.
 LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
-TensorOrArray = TypeVar("TensorOrArray", Tensor, np.ndarray)
 
 
 class Categorical:
@@ -80,13 +81,15 @@ class Mixed:
         self.output_names = Categorical.output_names + (Gaussian.output_names if dimensions else ())
 
     def best(self, outputs: Sequence[TensorOrArray]) -> TensorOrArray:
-        return _packed([part.best(own) for part, own, _ in self._parts(outputs)])
+        best: TensorOrArray = _packed([part.best(own) for part, own, _ in self._parts(outputs)])
+        return best
 
     def sample_with(self, outputs: Sequence[TensorOrArray], draws: TensorOrArray) -> TensorOrArray:
         """Sample from `draws` that have a Gumbel column for each logit, and then a normal one for each dimension."""
         spans = [*self._spans, slice(self._spans[-1].stop, None)]
         parts = zip(self._parts(outputs), spans, strict=False)
-        return _packed([part.sample_with(own, draws[:, span]) for (part, own, _), span in parts])
+        action: TensorOrArray = _packed([part.sample_with(own, draws[:, span]) for (part, own, _), span in parts])
+        return action
 
     def sample(self, outputs: Sequence[np.ndarray], rng: np.random.Generator) -> np.ndarray:
         return np.column_stack([part.sample(own, rng) for part, own, _ in self._parts(outputs)]).astype(np.float32)

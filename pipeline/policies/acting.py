@@ -9,12 +9,14 @@ import torch
 
 from pipeline.connectors.history import with_history
 from pipeline.data import trees
-from pipeline.data.batch import map_tensors, to_arrays, to_device, to_tensors
+from pipeline.data.batch import Batch, map_tensors, to_arrays, to_device, to_tensors
 from pipeline.data.masks import flat_mask
+from pipeline.data.placement import placed
 from pipeline.data.trees import Columns, Tree
+from pipeline.envs.batched.base import where_rows
 from pipeline.envs.infos import some_has
 from pipeline.envs.manager import EnvManager
-from pipeline.envs.timestep import Ready
+from pipeline.envs.timestep import Ready, TensorReady
 from pipeline.kernel.errors import UsageError
 from pipeline.policies.protocol import ActingMethod, PolicyProtocol
 from pipeline.system.profiling import counts_as
@@ -53,6 +55,19 @@ class PolicyRunner:
                 return self._act(ready, {**kwargs, "mask": mask}) | {"action_mask": mask}
         return self._decide(ready.obs, **kwargs) if self._state is None else self._act(ready, kwargs)
 
+    @counts_as("inference")
+    def act_on_device(self, ready: TensorReady, kwargs: Mapping[str, Any]) -> Columns:
+        """Act for all envs, from tensors to tensors on the same device. The RNN state then lies there too."""
+        device, given = ready.first_on_device.device, dict(kwargs)
+        if self._state is not None:
+            self._initial = placed(self._initial, device)
+            state = where_rows(ready.first_on_device, self._initial, placed(self._state, device))
+            given["state"] = self._copy_for_policy(state)
+        output = _as_columns(placed(self._called(self._copy_for_policy(ready.obs_on_device), given), device))
+        if self._state is not None:
+            self._state, output["state"] = trees.map_leaves(torch.clone, _next_state(output)), state
+        return output
+
     def state_for(self, ready: Ready) -> Tree:
         """Return the state that these envs would act from."""
         if self._state is None:
@@ -75,14 +90,12 @@ class PolicyRunner:
         if (state := self.state_for(ready)) is None:
             return self._decide(ready.obs, **kwargs)
         output = self._decide(ready.obs, state=state, **kwargs)
-        if "next_state" not in output:
-            raise UsageError("A policy that has initial_state must return `next_state` beside `action`.")
-        trees.assign(self._state, ready.env_id, output.pop("next_state"))
+        trees.assign(self._state, ready.env_id, _next_state(output))
         output["state"] = state
         return output
 
     def state_dict(self) -> Tree:
-        return self._state
+        return None if self._state is None else to_arrays(self._state)
 
     def load_state_dict(self, state: Tree) -> None:
         self._state = None if state is None else trees.map_leaves(np.copy, state)
@@ -90,17 +103,33 @@ class PolicyRunner:
     def _through_tensors(self, obs: Tree, **kwargs: Any) -> Columns:
         if self._state is not None:
             kwargs["state"] = self._on_device(kwargs["state"])
+        return _as_columns(to_arrays(self._called(self._on_device(obs), kwargs)))
+
+    def _called(self, obs: Any, kwargs: Mapping[str, Any]) -> object:
         decide = self._policy.collect if self._method == "collect" else self._policy.greedy
         with torch.no_grad():
-            output = to_arrays(decide(self._on_device(obs), **kwargs))
-        columns: Columns = output if type(output) is dict else {"action": output}
-        if "action" not in columns:
-            raise UsageError(f"The policy returned the columns {list(columns)}. One of them must be named 'action'.")
-        return columns
+            return decide(obs, **kwargs)
+
+    def _copy_for_policy(self, tree: Tree) -> Any:
+        copies = trees.map_leaves(torch.clone, tree)
+        return Batch(copies) if type(copies) is dict else copies
 
     def _on_device(self, tree: Tree) -> Any:
         """Copy arrays into tensors, so that a network that works in place can't change what is recorded."""
         return map_tensors(self._to_device, to_tensors(trees.map_leaves(np.copy, tree)))
+
+
+def _as_columns(output: Tree) -> Columns:
+    columns: Columns = output if type(output) is dict else {"action": output}
+    if "action" not in columns:
+        raise UsageError(f"The policy returned the columns {list(columns)}. One of them must be named 'action'.")
+    return columns
+
+
+def _next_state(output: Columns) -> Tree:
+    if "next_state" not in output:
+        raise UsageError("A policy that has initial_state must return `next_state` beside `action`.")
+    return output.pop("next_state")
 
 
 def info_mask_key(policy: PolicyProtocol) -> str | None:

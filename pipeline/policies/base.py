@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from pipeline.config.schema.common import Family
 from pipeline.config.validated import Config, family_of, is_eps_greedy
 from pipeline.connectors import Connectors
-from pipeline.data.batch import Batch, to_arrays
+from pipeline.data.batch import Batch
 from pipeline.data.schedules import make_schedule
 from pipeline.data.spaces import Space
 from pipeline.data.trees import Tree
@@ -29,7 +29,7 @@ from pipeline.policies.common.action_distribution import ActionDistribution
 from pipeline.policies.common.attributes import Attributes, Saved
 from pipeline.policies.common.checks import ACTION_KINDS
 from pipeline.policies.common.fast_path import fused_functions
-from pipeline.policies.common.inference import Inference, RNNState, takes_arrays
+from pipeline.policies.common.inference import Inference, RNNState, as_input, takes_arrays
 from pipeline.policies.common.learner import Learner
 from pipeline.policies.common.memory_needs import network_within_memory
 from pipeline.policies.common.paths import update_path
@@ -254,15 +254,16 @@ class Policy(ConfiguredPolicy):
         self.learners.average([mean := torch.as_tensor(value, device=self.device).detach().float().clone()])
         return float(mean)
 
-    # What middleware call. These take observations and give actions in the env's own units.
+    # What middleware call. These take observations and give actions in the env's own units. For observations on
+    # the policy's accelerator, the results lie there too.
 
     def collect(self, obs: Observations, **kwargs: Any) -> Batch:
         """Return an exploring `action` for each row, or the best with `greedy=True`, and further columns to record."""
-        return Batch(self._inference.act(self, "collect", to_arrays(obs), **kwargs))
+        return Batch(self._inference.act(self, "collect", as_input(self, obs), **kwargs))
 
     def greedy(self, obs: Observations, mask: np.ndarray | None = None, state: RNNState | None = None) -> Batch:
         """Return each row's best `action` among those that `mask` allows, without drawing random numbers."""
-        return Batch(self._inference.act(self, "greedy", to_arrays(obs), mask=mask, state=state))
+        return Batch(self._inference.act(self, "greedy", as_input(self, obs), mask=mask, state=state))
 
     def on_arrays(self, method: ActingMethod, with_masks: bool = False) -> ArrayActor | None:
         """Return `collect` or `greedy` as a function on arrays, unless overridden."""
@@ -284,13 +285,11 @@ class Policy(ConfiguredPolicy):
 
     def next_state(self, obs: Observations, state: RNNState) -> Tensor:
         """Return the RNN state after these observations."""
-        return torch.from_numpy(self._inference.next_state(self, to_arrays(obs), state))
+        return self._inference.next_state(self, as_input(self, obs), state)
 
     def value(self, obs: Observations, state: RNNState | None = None, mask: np.ndarray | None = None) -> Tensor:
         """Return the critic's estimate for each row, in reward units. Only Q values depend on the action `mask`."""
-        value = self._inference.value(self, to_arrays(obs), state, self.masks.for_valuing(obs, mask))
-        scale = self.connectors.reward_scale
-        return torch.from_numpy(value if scale == 1 else value / scale)
+        return self._inference.value(self, as_input(self, obs), state, self.masks.for_valuing(obs, mask))
 
     def learn(self, batch: Batch) -> Metrics | Sequence[Metrics]:
         """Update once on a sample and return its metrics; or for `epochs` on a rollout, and return a list of them."""

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from pipeline.config import Positive
 from pipeline.data.batch import Batch
+from pipeline.data.placement import accelerator_of, placed
 from pipeline.policies.a2c import A2CPolicy
 from pipeline.policies.ppo import PPOPolicy
 
@@ -30,10 +31,11 @@ class IMPALAPolicy(PPOPolicy):
     recipe = "middleware.recipes:impala"
     defaults = {"policy.collect.n_sample": 256, "cluster.mode": "async"}
 
-    def importance_ratio(self, batch: Batch) -> np.ndarray:
-        """Return each action's probability now, divided by that when it was collected."""
+    def importance_ratio(self, batch: Batch) -> Tensor | np.ndarray:
+        """Return each action's probability now, divided by that when it was collected. It lies where the batch does."""
         logp, old_logp = self.action_log_probs(batch)
-        return (logp - old_logp).exp().numpy(force=True)
+        ratio: Tensor | np.ndarray = placed((logp - old_logp).exp(), accelerator_of(batch))
+        return ratio
 
     def policy_loss(
         self, logp: Tensor, old_logp: Tensor, adv: Tensor, clip_ratio: float

@@ -34,7 +34,7 @@ class Masks:
 
     def for_valuing(self, obs: Tensor | Batch | Tree, given: np.ndarray | None) -> np.ndarray | None:
         """Return the given mask, or else the observation's. One that allows nothing is taken to allow everything."""
-        mask = self._in_obs(to_arrays(obs)) if given is None else given
+        mask = self._in_obs(to_arrays(obs)) if given is None and self.is_in_obs else given
         return None if mask is None else self._never_empty(mask)
 
     def for_learning(self, batch: Batch) -> Batch:

@@ -12,7 +12,6 @@ from pipeline.data.batch import Batch
 from pipeline.models import (
     LOG_STD_RANGE,
     Critics,
-    Gaussian,
     GaussianActor,
     NetworkInput,
     Optimizer,
@@ -110,7 +109,8 @@ class SACPolicy(Policy):
     def explore(
         self, outputs: Sequence[TensorOrArray], mask: None, draws: TensorOrArray | None = None, **kwargs: object
     ) -> TensorOrArray:
-        return tanh(super().explore(outputs, mask, draws))
+        raw: TensorOrArray = super().explore(outputs, mask, draws)
+        return tanh(raw)
 
     def state_value(self, obs: NetworkInput, mask: Tensor | None) -> Tensor:
         """Return the lowest critic's Q value of the greedy action, which includes future entropy bonuses."""

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from pipeline.config.validated import Config
 from pipeline.data import trees
-from pipeline.data.batch import Batch, column_names, to_arrays
+from pipeline.data.batch import Batch, column_names, to_arrays, to_dict
 from pipeline.data.segments import check_end_idx
 from pipeline.data.spaces import Space
 from pipeline.kernel.errors import ConfigError, UsageError
@@ -147,9 +147,9 @@ class ReplayBuffer(EnsembleMember):
         """Make room for those columns of `batch` that are new. Rows already stored get zeros."""
         known = self.storage.example
         if known and not known.keys() >= column_names(batch):
-            columns = to_arrays(self._postprocessor.invert(batch) if self._postprocessor.inverses else batch)
+            columns = to_dict(self._postprocessor.invert(batch) if self._postprocessor.inverses else batch)
             with self._lock:
-                if new := {name: each for name, each in columns.items() if name not in self.storage.example}:
+                if new := {name: to_arrays(each) for name, each in columns.items() if name not in self.storage.example}:
                     self.storage.add_columns(new)
 
     def end_episodes(self) -> None:

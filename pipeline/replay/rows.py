@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from pipeline.data import trees
+from pipeline.data.array_ops import as_operand
 from pipeline.data.batch import Batch, raw_column, to_arrays
 from pipeline.data.stacking import stack_dense
 from pipeline.data.trees import Columns
@@ -86,7 +87,9 @@ def checked_slots(index: np.ndarray, capacity: int) -> np.ndarray:
 
 
 def select(rows: Rows, index: np.ndarray) -> Rows:
-    return [rows[each] for each in index] if isinstance(rows, list) else dict(trees.take(rows, index))
+    if isinstance(rows, list):
+        return [rows[each] for each in index]
+    return dict(trees.map_leaves(lambda leaf: leaf[as_operand(index, leaf)], rows))
 
 
 def merged(rows: Rows, other: Rows) -> Rows:

@@ -80,7 +80,7 @@ class NStep(Unit):
 
     def gather(self, draw: Draw, storage: Storage, episodes: Episodes) -> Rows:
         walk = episodes.walk(draw.slots, 0, self.steps - 1)
-        rewards = storage.column("reward", walk.slots.T.ravel())
+        rewards: Any = storage.column_where_it_lies("reward", walk.slots.T.ravel())
         if rewards is None or rewards.ndim != 1:
             raise UsageError("An n-step sample needs a column `reward` with one number for each row.")
         valid = np.arange(self.steps)[:, None] <= walk.forward

@@ -32,6 +32,9 @@ def seeded_globals(seed: int) -> Iterator[None]:
     if torch is not None:
         torch_state = torch.get_rng_state()
         torch.default_generator.manual_seed(seed)
+        # A simulator on a GPU draws from that GPU's generator.
+        if cuda_states := torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []:
+            torch.cuda.manual_seed_all(seed)
     try:
         yield
     finally:
@@ -39,6 +42,7 @@ def seeded_globals(seed: int) -> Iterator[None]:
         np.random.set_state(numpy_state)
         if torch is not None:
             torch.set_rng_state(torch_state)
+            torch.cuda.set_rng_state_all(cuda_states)
 
 
 class UniformStream:

@@ -1,6 +1,7 @@
 """Scores a policy over whole episodes."""
 
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import cast
 
 from pipeline.config.validated import Config, is_eps_greedy
@@ -57,7 +58,9 @@ def evaluate(
     kwargs = final_exploration(acting.cfg) if sample else {}
     shares = episode_shares(episodes, env.env_num)
     returns: list[list[float]] = [[] for _ in shares]
-    with seeded_globals(seed):
+    with ExitStack() as stack:
+        stack.callback(env.end_evaluation)
+        stack.enter_context(seeded_globals(seed))
         env.seed(seed)
         env.reset()
         if acting.cfg is not None:  # It knows its spaces.

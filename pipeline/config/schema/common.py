@@ -61,7 +61,8 @@ class EnvSettings(Section):
     max_episode_steps: Size | None = None
     """the time limit; `None` is the env's own"""
     device: Device | None = None
-    """for an env that takes and returns torch tensors"""
+    """for an env that takes and returns torch tensors. A `BatchedEnv` is given it as `device`, and its steps
+    [stay there](gpu-simulators.md)"""
     info_keys: list[str] = []
     """keys of `info` to record"""
     num_envs: Size = 1

@@ -55,9 +55,12 @@ def _import_path(value: object) -> object:
     return value
 
 
+DEVICE_TYPES = ("cpu", "cuda", "mps")
+
+
 def _device(value: str) -> str:
     kind, colon, index = value.partition(":")
-    if kind not in ("cpu", "cuda", "mps") or (colon and not index.isdigit()):
+    if kind not in DEVICE_TYPES or (colon and not index.isdigit()):
         raise ValueError("expected 'cpu', 'cuda', 'cuda:N' or 'mps'")
     return value
 

@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from pipeline.connectors.array_ops import as_operand, cast
 from pipeline.connectors.stages.actions import ActionStage, RescaleActions
 from pipeline.data import trees
+from pipeline.data.array_ops import as_operand, cast
 from pipeline.data.batch import to_arrays, to_dict
 from pipeline.data.masks import DISCRETE_SPACES, choice_sizes
+from pipeline.data.placement import accelerator_of, placed
 from pipeline.data.spaces import Space, allocate, leaf_spaces
 from pipeline.data.trees import Tree
 
@@ -69,15 +70,18 @@ class UnpackActions(ActionStage):
 
     def revert(self, action: Any) -> Any:
         given = dict(trees.leaves(to_dict({"action": action})["action"]))
-        pieces = []
+        pieces, device = [], accelerator_of(given)
         for path, part in self._parts.items():
-            values = to_arrays(given[path])
+            values = placed(given[path], device)
             if path in self._scalers:
                 pieces.append(self._scalers[path].revert(values))
             else:
-                pieces.append((values - getattr(part, "start", 0)).reshape(len(values), -1))
+                start = as_operand(np.asarray(getattr(part, "start", 0)), values)
+                pieces.append((values - start).reshape(len(values), -1))
+        if device is not None:
+            return torch.cat([piece.float() for piece in pieces], dim=1)
         packed, example = np.concatenate(pieces, axis=1, dtype=np.float32), next(iter(given.values()))
-        return packed if type(example) is np.ndarray else torch.from_numpy(packed).to(example.device)
+        return packed if type(example) is np.ndarray else torch.from_numpy(packed)
 
     def _member(self, path: str, piece: Any) -> Any:
         part = self._parts[path]

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from pipeline.connectors.array_ops import as_operand, cast
 from pipeline.connectors.base import ColumnStage
+from pipeline.data.array_ops import as_operand, cast
 from pipeline.data.spaces import Space
 from pipeline.data.trees import Columns
 

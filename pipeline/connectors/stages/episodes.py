@@ -10,7 +10,7 @@ import torch
 
 from pipeline.connectors.base import ColumnStage, Connector
 from pipeline.data import trees
-from pipeline.data.batch import Batch, column_names, to_arrays, to_dict, with_same_columns
+from pipeline.data.batch import Batch, column_names, to_arrays, to_device, to_dict, with_same_columns
 from pipeline.data.segments import segment_ends
 from pipeline.data.trees import Columns
 from pipeline.kernel.errors import UsageError
@@ -136,11 +136,12 @@ class StartStates(ColumnStage):
 def padded(batch: Batch, lengths: Sequence[int], width: int) -> tuple[Batch, torch.Tensor]:
     """Cut the rows into sequences of these lengths, zero-padded to `width`. Also return the mask of real steps."""
     mask = torch.arange(width, device="cpu") < torch.tensor(lengths, device="cpu")[:, None]
+    places = mask.flatten().nonzero()[:, 0]  # On the host, since a device would have to report how many there are.
 
     def pad(column: torch.Tensor) -> torch.Tensor:
-        result = column.new_zeros((*mask.shape, *column.shape[1:]))
-        result[mask] = column
-        return result
+        result = column.new_zeros((mask.numel(), *column.shape[1:]))
+        result[to_device(places, column.device)] = column
+        return result.unflatten(0, mask.shape)  # type: ignore[no-any-return]
 
     result = batch.map(pad)
-    return result, mask.to(next(trees.leaves(to_dict(result)))[1].device)
+    return result, to_device(mask, next(trees.leaves(to_dict(result)))[1].device)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from pipeline.connectors.array_ops import cast
+from pipeline.data.array_ops import cast
 from pipeline.data.spaces import Space
 
 

@@ -10,12 +10,14 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from pipeline.connectors.array_ops import as_operand, cast
 from pipeline.connectors.base import ColumnStage, ObservationStage
 from pipeline.connectors.stages.observations import map_spaces
 from pipeline.data import trees
-from pipeline.data.batch import Batch, to_arrays, to_device, to_dict
-from pipeline.data.segments import check_end_idx, segment_ends
+from pipeline.data.array_ops import cast
+from pipeline.data.batch import Batch, raw_column, to_arrays, to_device, to_dict
+from pipeline.data.placement import accelerator_of, placed, read_at_once
+from pipeline.data.returns import discounted_sums
+from pipeline.data.segments import check_end_idx, segment_ends, segment_ends_on
 from pipeline.data.spaces import Space, allocate
 from pipeline.data.trees import Columns, Tree
 from pipeline.kernel.errors import TrainingError, UsageError
@@ -27,11 +29,15 @@ class Moments:
     def __init__(self, shape: Sequence[int]) -> None:
         self.count, self.mean, self.variance = 0, np.zeros(shape), np.ones(shape)
 
-    def update(self, rows: np.ndarray) -> None:
+    def update(self, rows: np.ndarray | Tensor) -> None:
+        """Add rows. Tensors are reduced on their device, and only their mean and variance are read."""
         share = len(rows) / (self.count + len(rows))
         with np.errstate(all="ignore"):
-            shift = rows.mean(axis=0, dtype=np.float64) - self.mean
-            within = (1 - share) * self.variance + share * rows.var(axis=0, dtype=np.float64)
+            if isinstance(rows, Tensor):
+                spread, mean = to_arrays(torch.stack(torch.var_mean(cast(rows, np.float64), dim=0, correction=0)))
+            else:
+                spread, mean = rows.var(axis=0, dtype=np.float64), rows.mean(axis=0, dtype=np.float64)
+            shift, within = mean - self.mean, (1 - share) * self.variance + share * spread
             variance = np.asarray(within + share * (1 - share) * shift**2)
         if not np.isfinite(variance).all():
             raise TrainingError("An observation or a reward is not finite, so the running statistics were not updated.")
@@ -80,7 +86,8 @@ class NormalizeObservations(ObservationStage):
         return map_spaces(observation_space, normalized), action_space
 
     def update(self, batch: Batch, end_idx: Sequence[int] | None = None) -> None:
-        parts = dict(trees.leaves(to_arrays(batch)["obs"]))
+        obs = to_dict(batch)["obs"]
+        parts = dict(trees.leaves(placed(obs, accelerator_of(obs))))
         for path, moments in self.moments.items():
             moments.update(parts[path])
         self._derive()
@@ -102,7 +109,9 @@ class NormalizeObservations(ObservationStage):
         for path, each in self.moments.items():
             new = torch.from_numpy(np.array([each.mean, 1 / np.sqrt(each.variance + 1e-8)], self._dtypes[path]))
             old = self._terms.get(path)
-            terms[path] = old.copy_(new) if old is not None and (old.shape, old.dtype) == (new.shape, new.dtype) else new
+            terms[path] = (
+                old.copy_(new) if old is not None and (old.shape, old.dtype) == (new.shape, new.dtype) else new
+            )
         if terms.keys() != self._terms.keys() or any(each is not self._terms[path] for path, each in terms.items()):
             self._terms = terms
 
@@ -138,7 +147,11 @@ class NormalizeRewards(ColumnStage):
 
     def update(self, batch: Batch, end_idx: Sequence[int] | None = None) -> None:
         batch = batch if "truncated" in batch else Batch(to_dict(batch) | {"truncated": batch.terminated})
-        columns, gamma = to_arrays(batch), self.default_gamma if self.gamma is None else self.gamma
+        gamma = self.default_gamma if self.gamma is None else self.gamma
+        if (device := accelerator_of(raw_column(batch, "reward"))) is not None:
+            self.moments.update(self._returns_on(device, batch, end_idx, gamma))
+            return
+        columns = to_arrays(batch)
         returns, start = columns["reward"].tolist(), 0
         env_ends = check_end_idx(end_idx, len(returns))
         ids = columns.get("env_data_id", np.zeros(len(returns), int))
@@ -163,3 +176,20 @@ class NormalizeRewards(ColumnStage):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.moments.load_state_dict(state["returns"])
         self._open = dict(state["open"])
+
+    def _returns_on(self, device: torch.device, batch: Batch, end_idx: Sequence[int] | None, gamma: float) -> Tensor:
+        """Compute each row's discounted return so far on a device, and read only that of each env's last row."""
+        edges = np.array([-1, *check_end_idx(end_idx, len(batch))])
+        envs = np.flatnonzero(np.diff(edges))
+        before = [self._open.pop(env, (-1, 0.0)) for env in envs.tolist()]
+        open_ids, open_returns = (placed(np.array(each), device) for each in zip(*before, strict=True))
+        first, last = placed(edges[envs] + 1, device), placed(edges[envs + 1], device)
+        ids = placed(batch.env_data_id if "env_data_id" in batch else np.zeros(len(batch), int), device)
+        terms = cast(batch.reward, np.float64).index_add(0, first, gamma * open_returns * (open_ids == ids[first]))
+        carries = gamma * cast(~segment_ends_on(device, batch, end_idx).roll(1), np.float64)
+        returns: Tensor = discounted_sums(terms.flip(0), carries.flip(0)).flip(0)
+        has_ended = placed(batch.terminated, device).logical_or(placed(batch.truncated, device))
+        read = read_at_once({"ids": ids[last], "returns": returns[last], "has_ended": has_ended[last]})
+        rows = zip(envs.tolist(), *(each.tolist() for each in read.values()), strict=True)
+        self._open |= {env: (episode, running) for env, episode, running, is_over in rows if not is_over}
+        return returns

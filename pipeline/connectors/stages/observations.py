@@ -10,10 +10,10 @@ from gymnasium import spaces
 from torch import Tensor
 
 from pipeline.config.sizes import check_space
-from pipeline.connectors.array_ops import cast
 from pipeline.connectors.base import ObservationStage
 from pipeline.connectors.stages.images import channels_first, channels_first_space, is_image
 from pipeline.data import trees
+from pipeline.data.array_ops import as_operand, cast
 from pipeline.data.spaces import Space, allocate, children, is_composite, leaf_spaces
 from pipeline.data.trees import Tree
 from pipeline.kernel.errors import UsageError
@@ -105,7 +105,7 @@ def _flattened(space: Any, obs: Any) -> Tensor:
     flat: Tensor = (obs if isinstance(obs, Tensor) else torch.tensor(obs)).reshape(obs.shape[0], -1)
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
-        codes = flat.long() - torch.as_tensor(np.ravel(space.start), device=flat.device)
+        codes = flat.long() - as_operand(np.ravel(space.start), flat)
         try:
             flat = torch.cat([torch.nn.functional.one_hot(codes[:, i], size) for i, size in enumerate(sizes)], dim=1)
         except RuntimeError:  # Env managers check this, but datasets, stages and callers of a policy give rows too.

@@ -1,9 +1,11 @@
 """Stages that add an episode's past to its observations."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
@@ -11,13 +13,17 @@ from pipeline.config.sizes import check_space, flat_size
 from pipeline.connectors.base import ColumnStage
 from pipeline.connectors.stages.observations import map_spaces, unbounded
 from pipeline.data import trees
+from pipeline.data.array_ops import as_operand, library_of
 from pipeline.data.spaces import Space
 from pipeline.data.trees import Columns, Tree
 from pipeline.kernel.errors import UsageError
 
 
 class HistoryStage(ColumnStage):
-    """A stage whose output depends on earlier steps. Its only state is its last output, which a `History` keeps."""
+    """A stage whose output depends on earlier steps. Its only state is its last output, which a `History` keeps.
+
+    It takes arrays, and from an env on a device, tensors.
+    """
 
     def first(self, obs: Tree) -> Tree:
         """Return the output for the first observation of an episode."""
@@ -48,7 +54,7 @@ class FrameStack(HistoryStage):
         return map_spaces(observation_space, self._stacked), action_space
 
     def first(self, obs: Tree) -> Tree:
-        return trees.map_leaves(lambda leaf: leaf[:, None].repeat(self.frames, axis=1), obs)
+        return trees.map_leaves(lambda leaf: library_of(leaf).stack([leaf] * self.frames, 1), obs)
 
     def following(self, before: Tree, obs: Tree, action: Tree, reward: np.ndarray) -> Tree:
         stacks = dict(trees.leaves(before))
@@ -91,16 +97,19 @@ class PreviousActionReward(HistoryStage):
         return spaces.Dict({"obs": observation_space, **added}), action_space
 
     def first(self, obs: Tree) -> Tree:
-        rows = trees.row_count(obs)
-        return {"obs": obs, **{name: np.zeros((rows, *shape), np.float32) for name, shape in self._shapes.items()}}
+        _, leaf = next(trees.leaves(obs))
+        zeros = partial(leaf.new_zeros, dtype=torch.float32) if torch.is_tensor(leaf) else partial(np.zeros, dtype="f4")
+        return {"obs": obs, **{name: zeros((len(leaf), *shape)) for name, shape in self._shapes.items()}}
 
     def following(self, before: Tree, obs: Tree, action: Tree, reward: np.ndarray) -> Tree:
         newest = {"prev_reward": reward}
         if self.actions:
             flat = action.reshape(len(action), -1)
-            newest["prev_action"] = flat if self._choices is None else flat == self._choices
+            newest["prev_action"] = flat if self._choices is None else flat == as_operand(self._choices, flat)
         return {"obs": obs, **{name: _pushed(before[name], newest[name]) for name in self._shapes}}
 
 
-def _pushed(stack: np.ndarray, newest: np.ndarray) -> np.ndarray:
+def _pushed(stack: Tree, newest: Tree) -> Tree:
+    if type(stack) is not np.ndarray:
+        return torch.cat([stack[:, 1:], newest[:, None].to(stack.dtype)], dim=1)
     return np.concatenate([stack[:, 1:], newest[:, None]], axis=1, dtype=stack.dtype)

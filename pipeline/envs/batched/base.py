@@ -2,17 +2,22 @@
 
 import copy
 import inspect
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeGuard
 
 import numpy as np
 
 from pipeline.data import trees
 from pipeline.data.spaces import Space
-from pipeline.data.trees import Tree
+from pipeline.data.trees import Tree, map_nested
 from pipeline.envs.batched.random_streams import RandomStreams
+from pipeline.envs.wrappers import to_numpy, to_torch
 from pipeline.kernel.errors import UsageError
+
+if TYPE_CHECKING:
+    import torch
 
 
 class Outcome(NamedTuple):
@@ -36,7 +41,12 @@ class BatchedEnv:
     arrays each time and change them in place. A simulator that resets its envs itself defines `restart` and
     `advance` instead.
 
+    With a `device`, all of that is torch tensors there, and `reset` is called after every step, mostly with a mask
+    that is false throughout: finding that out would make the host wait for the device.
+
     Attributes:
+        device: Where its tensors lie, or None if it works on arrays.
+        allows_one_instance: Whether a process can hold only one, which evaluation must then borrow from training.
         max_episode_steps: The step at which `advance` truncates an episode, if any.
         elapsed: The steps that each env's episode has had.
         random: A random stream for each env.
@@ -47,11 +57,20 @@ class BatchedEnv:
     max_episode_steps: int | None = None
     render_fps: float = 30
     is_compiled: ClassVar[bool] = False
+    allows_one_instance: ClassVar[bool] = False
+    device: "torch.device | None" = None
+    random: RandomStreams
 
-    def __init__(self, num_envs: int) -> None:
+    def __init__(self, num_envs: int, device: "torch.device | str | None" = None) -> None:
         self.num_envs = num_envs
-        self.elapsed = np.zeros(num_envs, np.int64)
-        self.random = RandomStreams(num_envs)
+        self.elapsed: Tree = np.zeros(num_envs, np.int64)
+        if device is None:
+            self.random = RandomStreams(num_envs)
+        else:
+            from pipeline.envs.batched.tensor_streams import TensorStreams  # It loads torch.
+
+            self.random = streams = TensorStreams(num_envs, device)
+            self.device, self.elapsed = streams.device, streams.converted(self.elapsed)
 
     def reset(self, mask: Tree) -> Tree:
         """Start a new episode in the envs where `mask` is true, and return the observations of all envs."""
@@ -64,12 +83,16 @@ class BatchedEnv:
     def restart(self, seeds: Sequence[int] | None) -> Tree:
         """Start a new episode in every env, from these seeds if there are any, and return the observations."""
         self.random.seed(seeds) if seeds is not None else self.random.next_step()
-        self.elapsed[:] = 0
+        self.elapsed *= 0
         return self.reset(self.elapsed == 0)
 
     def advance(self, action: Tree) -> Outcome:
         """Step all envs, apply the time limit, and reset those whose episodes have ended."""
         outcome = self.step_and_count(action)
+        if self.device is not None:
+            done = outcome.truncated.logical_or(outcome.terminated)
+            copies = cloned(outcome[1:5])
+            return Outcome(self.reset_ended(done), *copies)
         if not (done := np.logical_or(outcome.terminated, outcome.truncated)).any():
             return outcome
         kept = copy.deepcopy(outcome[1:5])  # The reset may overwrite them.
@@ -79,18 +102,23 @@ class BatchedEnv:
         """Do the first half of `advance`, which resets nothing."""
         self.random.next_step()
         if len(result := self.step(action)) != 3:
-            raise UsageError(f"{type(self).__name__}.step must return obs, reward, terminated, not {len(result)} values.")
+            raise UsageError(
+                f"{type(self).__name__}.step must return obs, reward, terminated, not {len(result)} values."
+            )
         obs, reward, terminated = result
         self.elapsed += 1
         return Outcome(obs, reward, terminated, self.elapsed >= (self.max_episode_steps or np.inf), obs)
 
     def reset_ended(self, mask: Tree) -> Tree:
         """Do the second half of `advance`, and return all observations."""
-        self.elapsed[mask] = 0
+        self.elapsed *= ~mask
         return self.reset(mask)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return all that the coming steps depend on. By default: `random`, and the attributes that are numeric."""
+        """Return all that the coming steps depend on. By default: `random`, and the attributes that are numeric.
+
+        A simulator that can't save its state returns an empty dict, and a resumed run then starts new episodes.
+        """
         numeric = {name: each for name, each in vars(self).items() if _is_numeric(each) and name not in _SETTINGS}
         return numeric | {"random": self.random.state_dict()}
 
@@ -102,18 +130,26 @@ class BatchedEnv:
             if isinstance(present, np.ndarray) and present.shape == saved.shape and present.dtype == saved.dtype:
                 if present.flags.writeable:
                     present[...] = saved
+            elif is_tensor(present) and is_tensor(saved) and _can_hold(present, saved):
+                present.detach().copy_(saved)
             else:
-                setattr(self, name, trees.map_leaves(lambda leaf: leaf.copy() if np.ndim(leaf) else leaf, saved))
+                setattr(self, name, trees.map_leaves(self._copy_of_saved, saved))
 
     def get_attr(self, name: str, env_ids: Sequence[int]) -> list[object]:
         """Return an attribute for each of these envs: its row if it has one for each env, and else all of it."""
         value = getattr(self, name)
-        return [value[each].copy() for each in env_ids] if self._has_rows(value) else [value] * len(env_ids)
+        if not self._has_rows(value):
+            return [value] * len(env_ids)
+        rows = to_numpy(value)
+        return [rows[each].copy() for each in env_ids]
 
     def set_attr(self, name: str, value: object, env_ids: Sequence[int]) -> None:
         """Set these envs' rows of an attribute, or for all envs, an attribute that has no rows."""
         if self._has_rows(present := getattr(self, name)):
-            present[list(env_ids)] = value
+            if is_tensor(present):
+                present[to_torch(list(env_ids), str(present.device))] = to_torch(to_numpy(value), "cpu").to(present)
+            else:
+                present[list(env_ids)] = value
         elif len(env_ids) < self.num_envs:
             raise UsageError(f"{name} is one value for all envs. Leave out env_ids, or give it a row for each env.")
         else:
@@ -127,10 +163,45 @@ class BatchedEnv:
         """Release whatever the env holds."""
 
     def _has_rows(self, value: object) -> bool:
-        return isinstance(value, np.ndarray) and value.shape[:1] == (self.num_envs,)
+        return (isinstance(value, np.ndarray) or is_tensor(value)) and np.shape(value)[:1] == (self.num_envs,)
+
+    def _copy_of_saved(self, leaf: Any) -> Any:
+        return leaf.to(self.device or "cpu", copy=True) if is_tensor(leaf) else leaf.copy() if np.ndim(leaf) else leaf
 
 
 _SETTINGS = ("num_envs", "max_episode_steps")
+
+
+def is_tensor(value: object) -> "TypeGuard[torch.Tensor]":
+    """Tell a torch tensor from anything else, without loading torch."""
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def cloned(values: Tree) -> Tree:
+    """Copy the tensors in dicts and tuples, at any depth."""
+    return map_nested(lambda leaf: leaf.clone() if is_tensor(leaf) else leaf, values)
+
+
+def where_rows(mask: Tree, chosen: Tree, others: Tree) -> Tree:
+    """Take each tensor's rows from `chosen` where the mask is true, and from `others` elsewhere."""
+    return map_nested(lambda one, other: one.where(mask.reshape(-1, *[1] * (one.ndim - 1)), other), chosen, others)
+
+
+def on_arrays(env: BatchedEnv, method: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Return a method of the env that takes and returns arrays, through the host if the env works on tensors."""
+    if (device := env.device) is None:
+        return method
+
+    def through_host(given: Any) -> Any:
+        with sys.modules["torch"].no_grad():
+            result = method(given if given is None or type(given) is list else to_torch(given, str(device)))
+        return outcome_as_arrays(result) if isinstance(result, Outcome) else to_numpy(result)
+
+    return through_host
+
+
+def outcome_as_arrays(outcome: Outcome) -> Outcome:
+    return Outcome(*to_numpy((*outcome[:5], dict(outcome.info))))
 
 
 def makes_batches(creator: Callable[..., object]) -> bool:
@@ -143,6 +214,11 @@ def makes_batches(creator: Callable[..., object]) -> bool:
 def _is_numeric(value: object) -> bool:
     if type(value) is dict:
         return bool(value) and all(isinstance(key, str) and _is_numeric(each) for key, each in value.items())
-    return isinstance(value, int | float | np.number | np.bool_) or (
-        isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
-    )
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind in "biuf"
+    return isinstance(value, int | float | np.number | np.bool_) or is_tensor(value)
+
+
+def _can_hold(present: "torch.Tensor", saved: "torch.Tensor") -> bool:
+    """The rows of an expanded tensor share their memory, so they can't be written."""
+    return (present.shape, present.dtype) == (saved.shape, saved.dtype) and 0 not in present.stride()

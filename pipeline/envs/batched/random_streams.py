@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-_GOLDEN, _MIXERS = 0x9E3779B97F4A7C15, (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
+GOLDEN, MIXERS = 0x9E3779B97F4A7C15, (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
+Size = int | Sequence[int]
 
 
 class RandomStreams:
@@ -33,21 +34,19 @@ class RandomStreams:
             self._generators[env_id] = np.random.default_rng(self._seeds[env_id])
         return self._generators[env_id]
 
-    def uniform(self, low: ArrayLike = 0.0, high: ArrayLike = 1.0, size: int | Sequence[int] = ()) -> np.ndarray:
+    def uniform(self, low: ArrayLike = 0.0, high: ArrayLike = 1.0, size: Size = ()) -> np.ndarray:
         """Draw [envs, *size] numbers from low up to high, by SplitMix64 on the seed, the step and a count."""
-        shape = (size,) if isinstance(size, int) else tuple(size)
-        counts = np.arange(self._drawn, self._drawn + math.prod(shape), dtype=np.uint64)
-        self._drawn += len(counts)
-        bits = _mixed(self._keys + _mixed(counts + np.uint64(self._step << 24)))
+        shape, start, stop = self._take_counts(size)
+        bits = _mixed(self._keys + _mixed(np.arange(start, stop, dtype=np.uint64)))
         unit = (bits >> np.uint64(11)).reshape(-1, *shape) * 2.0**-53
         return np.asarray(low + unit * np.subtract(high, low))
 
-    def normal(self, mean: ArrayLike = 0.0, std: ArrayLike = 1.0, size: int | Sequence[int] = ()) -> np.ndarray:
+    def normal(self, mean: ArrayLike = 0.0, std: ArrayLike = 1.0, size: Size = ()) -> np.ndarray:
         """Draw [envs, *size] normal numbers, by the Box-Muller transform."""
         radius = np.sqrt(-2 * np.log1p(-self.uniform(size=size)))
         return np.asarray(mean + std * radius * np.cos(self.uniform(0, 2 * math.pi, size)))
 
-    def integers(self, low: int, high: int, size: int | Sequence[int] = ()) -> np.ndarray:
+    def integers(self, low: int, high: int, size: Size = ()) -> np.ndarray:
         """Draw [envs, *size] whole numbers from low up to high, which is left out."""
         return np.floor(self.uniform(low, high, size)).astype(np.int64)
 
@@ -61,9 +60,15 @@ class RandomStreams:
         for env_id, each in state["generators"].items():
             self[env_id].bit_generator.state = each
 
+    def _take_counts(self, size: Size) -> tuple[tuple[int, ...], int, int]:
+        """Return the shape of a row of this size, and the range of the counts that its numbers are made from."""
+        shape, start = (size,) if isinstance(size, int) else tuple(size), (self._step << 24) + self._drawn
+        self._drawn += math.prod(shape)
+        return shape, start, start + math.prod(shape)
+
 
 def _mixed(values: np.ndarray) -> np.ndarray:
-    values = (values + np.uint64(1)) * np.uint64(_GOLDEN)
-    for shift, factor in zip((30, 27), _MIXERS, strict=True):
+    values = (values + np.uint64(1)) * np.uint64(GOLDEN)
+    for shift, factor in zip((30, 27), MIXERS, strict=True):
         values = (values ^ (values >> np.uint64(shift))) * np.uint64(factor)
     return np.asarray(values ^ (values >> np.uint64(31)))

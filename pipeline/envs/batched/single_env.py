@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 
 from pipeline.data.spaces import allocate, from_tree, split_rows, write_row
-from pipeline.envs.batched.base import BatchedEnv
+from pipeline.envs.batched.base import BatchedEnv, on_arrays
 from pipeline.envs.validation import copy_obs_batch
 from pipeline.envs.wrappers import StepResult
 from pipeline.kernel.errors import UsageError
@@ -29,17 +29,25 @@ class SingleEnv(gym.Env[Any, Any]):
         super().reset(seed=seed)
         has_ended, self._has_ended = self._has_ended, False
         if seed is not None or not has_ended:
-            return self._row(self.batch.restart(None if seed is None else [seed])), {}
-        return self._first_obs if self._resets_itself else self._row(self.batch.reset_ended(np.ones(1, bool))), {}
+            return self._row(on_arrays(self.batch, self.batch.restart)(None if seed is None else [seed])), {}
+        if self._resets_itself:
+            return self._first_obs, {}
+        return self._row(on_arrays(self.batch, self.batch.reset_ended)(np.ones(1, bool))), {}
 
     def step(self, action: Any) -> StepResult:
         write_row(self.action_space, rows := allocate(self.action_space, 1), 0, action)
         take_step = self.batch.advance if self._resets_itself else self.batch.step_and_count
-        outcome = take_step(from_tree(self.action_space, rows))
+        outcome = on_arrays(self.batch, take_step)(from_tree(self.action_space, rows))
         terminated, truncated = bool(outcome.terminated[0]), bool(outcome.truncated[0])
         self._first_obs, self._has_ended = self._row(outcome.obs), terminated or truncated
         obs = self._row(outcome.final_obs) if self._has_ended else self._first_obs
-        return obs, float(outcome.reward[0]), terminated, truncated, {key: each[0] for key, each in outcome.info.items()}
+        return (
+            obs,
+            float(outcome.reward[0]),
+            terminated,
+            truncated,
+            {key: each[0] for key, each in outcome.info.items()},
+        )
 
     def render(self) -> Any:
         return self.batch.render(0)

@@ -217,7 +217,7 @@ class EnvPool(EnvManager):
 
     def load_lasting_state(self, states: list[Any]) -> None:
         for env_id, state in enumerate(states[: self.env_num]):
-            if state:
+            if state and not isinstance(state, dict):  # A dict is a BatchedEnv's, from before env.type was changed.
                 self._apply(RunnerCall("load_lasting_state", (state,)), self._chosen([env_id]))
 
     def _episode_states(self, ready: Ready) -> dict[str, Any]:

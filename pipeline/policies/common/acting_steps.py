@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipeline.connectors.array_ops import cast
+from pipeline.data.array_ops import cast
 from pipeline.data.batch import Batch, to_dict
 from pipeline.data.trees import Columns, map_leaves
 from pipeline.models.encoders import Features, NetworkInput, recurrent_encoder_of

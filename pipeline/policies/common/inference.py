@@ -12,6 +12,7 @@ from torch import Tensor
 
 from pipeline.config.validated import Config, is_eps_greedy
 from pipeline.data.batch import Batch, to_arrays, to_device
+from pipeline.data.placement import accelerator_of, placed
 from pipeline.data.spaces import example_rows
 from pipeline.data.trees import Columns, Tree, row_count
 from pipeline.models.encoders import NetworkInput
@@ -21,7 +22,7 @@ from pipeline.policies.common.acting_steps import STEPS, actor_outputs, as_outpu
 from pipeline.policies.common.hooks import Hooks
 from pipeline.policies.common.precision import at_precision
 from pipeline.policies.common.torch_settings import are_usual, with_usual_settings
-from pipeline.policies.protocol import ActingMethod, ArrayActor
+from pipeline.policies.protocol import ActingMethod, ArrayActor, Observations
 
 Method = TypeVar("Method", bound=Callable[..., object])
 RNNState = Tensor | np.ndarray  # [rows, state size]
@@ -49,13 +50,22 @@ def _has_draws_parameter(function: Callable[..., object]) -> bool:
     return "draws" in inspect.signature(function).parameters
 
 
+def as_input(policy: Hooks, obs: Observations) -> Tree:
+    """Return observations as `Inference` takes them: on the accelerator if they and the policy are, or as arrays."""
+    stays = policy.device.type != "cpu" and not policy.masks.is_in_obs and accelerator_of(obs) is not None
+    return placed(obs, policy.device if stays else None)
+
+
 def step_of(drawn: Drawn, step: int) -> Drawn:
     draws, weight_noise = drawn
     return None if draws is None else draws[step], None if weight_noise is None else weight_noise[step]
 
 
 class Inference:
-    """The acting half of a policy. It is given the policy at each call, so that copies of that stay apart."""
+    """The acting half of a policy. It is given the policy at each call, so that copies of that stay apart.
+
+    It goes from arrays to arrays, or from tensors on an accelerator to tensors there, without reading them.
+    """
 
     compiled_outputs: Callable[[NetworkInput], Tensor | Sequence[Tensor]] | None = None
     _noise_size: int | None = None
@@ -92,20 +102,19 @@ class Inference:
     ) -> Columns:
         return self._choose(policy, method, obs, policy.masks.for_acting(obs, mask), **kwargs)
 
-    def outputs(self, policy: Hooks, obs: Tree, state: RNNState | None) -> Sequence[np.ndarray]:
+    def outputs(self, policy: Hooks, obs: Tree, state: RNNState | None) -> Sequence[Tensor | np.ndarray]:
         """Return the `actor_outputs` for the env's observations."""
         found: list[np.ndarray] = self._run(policy, "actor_outputs", obs, state, None)
         return found[:-1] if policy.has_memory else found
 
     @with_usual_settings
-    def next_state(self, policy: Hooks, obs: Tree, state: RNNState) -> np.ndarray:
-        found: np.ndarray = self._run(policy, "next_state", obs, state)[0]
-        return found
+    def next_state(self, policy: Hooks, obs: Tree, state: RNNState) -> Tensor:
+        return _as_tensor(self._run(policy, "next_state", obs, state)[0])
 
     @with_usual_settings
-    def value(self, policy: Hooks, obs: Tree, state: RNNState | None, mask: np.ndarray | None) -> np.ndarray:
-        found: np.ndarray = self._run(policy, "state_value", obs, state, mask)[0]
-        return found
+    def value(self, policy: Hooks, obs: Tree, state: RNNState | None, mask: np.ndarray | None) -> Tensor:
+        value, scale = self._run(policy, "state_value", obs, state, mask)[0], policy.connectors.reward_scale
+        return _as_tensor(value if scale == 1 else value / scale)
 
     def best_action(self, policy: Hooks, outputs: Sequence[Any], mask: Any) -> Any:
         if hasattr(policy.best_action, "takes_arrays") or isinstance(outputs[0], Tensor):
@@ -144,7 +153,9 @@ class Inference:
         weight_noise = policy.act_rng.standard_normal((steps, size), np.float32) if size else None
         return policy.exploration_draws(steps, rows) if takes_draws(policy.explore) else None, weight_noise
 
-    def _explored(self, policy: Hooks, obs: Tree, mask: np.ndarray | None, state: Tree, kwargs: dict[str, Any]) -> Columns:
+    def _explored(
+        self, policy: Hooks, obs: Tree, mask: np.ndarray | None, state: Tree, kwargs: dict[str, Any]
+    ) -> Columns:
         if (to_model := policy.connectors.env_to_model).active_stages:
             obs = to_model.array("obs", obs)
         rows = row_count(obs) if type(obs) is dict else len(obs)
@@ -156,7 +167,9 @@ class Inference:
         outputs = self._step(policy, "actor_outputs", rows)(obs, state, weight_noise)
         after = {"next_state": outputs.pop()} if policy.has_memory else {}
         kwargs = kwargs if draws is None else kwargs | {"draws": draws}
-        if hasattr(explore := policy.explore, "takes_arrays"):
+        # An `explore` that takes draws must work on tensors, in order to be compiled.
+        if hasattr(explore := policy.explore, "takes_arrays") and (draws is None or type(outputs[0]) is np.ndarray):
+            outputs = outputs if type(outputs[0]) is np.ndarray else list(map(to_arrays, outputs))
             chosen = explore(outputs, mask, **kwargs)
         else:
             chosen = self._step(policy, "explore", rows)(outputs, mask, kwargs)
@@ -186,7 +199,13 @@ class Inference:
         with at_precision(self._is_in_bfloat16):
             found = step(policy, *(_on_device(each, policy.device) for each in args))
         # Copies, because an output such as log_std may be a view of a parameter.
+        if (device := accelerator_of(args[0][0] if type(args[0]) is list else args[0])) is not None:
+            return [each.detach().clone() for each in found] if type(found) is list else placed(found, device)
         return [each.numpy(force=True).copy() for each in found] if type(found) is list else to_arrays(found)
+
+
+def _as_tensor(found: Tensor | np.ndarray) -> Tensor:
+    return found if isinstance(found, Tensor) else torch.from_numpy(found)
 
 
 def _on_device(value: Any, device: torch.device) -> Any:

@@ -9,15 +9,16 @@ import torch
 from torch import Tensor
 
 from pipeline.connectors import ConnectorPipeline, StartStates, TimeAxis
-from pipeline.data.batch import Batch, column_names, to_arrays, to_device, to_dict
+from pipeline.data.array_ops import library_of
+from pipeline.data.batch import Batch, column_names, map_tensors, to_arrays, to_device, to_dict
+from pipeline.data.placement import accelerator_of, placed
 from pipeline.data.segments import segment_ends
 from pipeline.data.trees import Columns, leaves, map_leaves
 from pipeline.kernel.errors import UsageError
 from pipeline.models.losses import optional_column
 from pipeline.policies.common.hooks import Hooks
-from pipeline.policies.common.inference import Inference
+from pipeline.policies.common.inference import Inference, as_input
 from pipeline.policies.common.replay_batch import learner_rows
-from pipeline.policies.common.sequences import real_steps
 from pipeline.policies.common.subclassing import has_built_in_update
 
 _READ_BY_BUILT_IN_LOSSES = ("obs", "action", "adv", "value_target", "action_mask")
@@ -51,9 +52,9 @@ def training_rows(policy: Hooks, inference: Inference, batch: Batch) -> Batch:
 
 def present_outputs(policy: Hooks, inference: Inference, batch: Batch) -> list[Tensor]:
     """Compute the `actor_outputs` of each row with the present weights, from its recorded RNN state."""
-    state = to_arrays(batch.state) if policy.has_memory and "state" in batch else None
-    outputs = inference.outputs(policy, to_arrays(batch.obs), state)
-    return [torch.from_numpy(output).to(policy.device) for output in outputs]
+    obs = as_input(policy, batch.obs)
+    state = placed(batch.state, accelerator_of(obs)) if policy.has_memory and "state" in batch else None
+    return [to_device(output, policy.device) for output in inference.outputs(policy, obs, state)]
 
 
 def minibatch_indices(policy: Hooks, items: int, rows: int) -> Iterator[np.ndarray]:
@@ -74,13 +75,24 @@ def minibatches(policy: Hooks, batch: Batch, rows: Batch) -> Iterator[tuple[Colu
         own = picked if policy.learners is None else picked[policy.learners.own_rows(len(picked))]
         if arrays is not None:
             yield map_leaves(partial(np.ndarray.take, indices=own, axis=0), arrays), len(own)
-            continue
-        minibatch = _taken(items, to_device(own, policy.device))
-        if policy.has_memory:
-            steps = real_steps(minibatch)
-            minibatch = _taken(_only(rows, [name for name in column_names(rows) if name != "obs"]), steps.row)
-            minibatch.obs = steps.obs
-        yield to_dict(minibatch), len(steps.row) if policy.has_memory else len(own)
+        elif policy.has_memory:
+            yield _real_steps(items, own, rows, policy.device)
+        else:
+            yield to_dict(_taken(items, to_device(own, policy.device))), len(own)
+
+
+def _real_steps(sequences: Batch, picked: np.ndarray, rows: Batch, device: torch.device) -> tuple[Columns, int]:
+    """Return the rows of these sequences, and their number. Their `obs` is as `RecurrentEncoder.forward` takes it."""
+    longest, index = int(to_arrays(sequences.seq_lens)[picked].max()), to_device(picked, device)
+    is_real = to_arrays(sequences.loss_mask)[picked, :longest]
+    numbers = to_arrays(sequences.row)[picked, :longest][is_real]
+    minibatch = _taken(_only(rows, [name for name in column_names(rows) if name != "obs"]), to_device(numbers, device))
+    minibatch.obs = dict(
+        steps=map_tensors(lambda leaf: leaf.index_select(0, index)[:, :longest], sequences.obs),
+        state_in=sequences.state_in.index_select(0, index),
+        pick=to_device(np.flatnonzero(is_real), device),
+    )
+    return to_dict(minibatch), len(numbers)
 
 
 def _taken(rows: Batch, index: Tensor) -> Batch:
@@ -92,13 +104,15 @@ def _only(batch: Batch, names: list[str]) -> Batch:
 
 
 def _sequences(policy: Hooks, batch: Batch, rows: Batch) -> Batch:
-    """Cut the observations into padded sequences, each with the RNN state that was recorded at its start."""
+    """Cut the observations into padded sequences, each with the RNN state that was recorded at its start.
+
+    The lengths and the row numbers stay on the host, so that picking a minibatch needs no read from the device.
+    """
     state = batch.state if "state" in batch else policy.initial_state(len(batch))
     ends, numbers = segment_ends(batch, None), torch.arange(len(batch))
-    steps = Batch(dict(obs=to_dict(rows)["obs"], row=numbers, state=state, terminated=ends, truncated=ends))
-    sequences: Batch = ConnectorPipeline([TimeAxis(policy.settings.model.max_seq_len), StartStates()])(
-        steps.to(policy.device)
-    )
+    inputs = placed({"obs": to_dict(rows)["obs"], "state": state}, policy.device)
+    steps = Batch(dict(row=numbers, terminated=ends, truncated=ends, **inputs))
+    sequences: Batch = ConnectorPipeline([TimeAxis(policy.settings.model.max_seq_len), StartStates()])(steps)
     return sequences
 
 
@@ -118,18 +132,20 @@ def _behaviour(policy: Hooks, inference: Inference, batch: Batch) -> list[Tensor
     return [torch.where(missing.to(policy.device), now, then) for now, then in zip(present, recorded, strict=True)]
 
 
-def _agreement(one: Tensor | Batch, other: Tensor | Batch, *, by_dimension: bool) -> Tensor:
+def _agreement(one: Tensor | Batch, other: Tensor | Batch, *, by_dimension: bool) -> Tensor | np.ndarray:
     """Find where two columns of actions are equal, as [rows, dimensions] if `by_dimension`, and else [rows, 1]."""
-    others = dict(leaves(to_arrays(other)))
-    same = np.hstack([(leaf == others[path]).reshape(len(leaf), -1) for path, leaf in leaves(to_arrays(one))])
-    return torch.from_numpy(same if by_dimension else same.all(axis=1, keepdims=True))
+    others = dict(leaves(placed(other, device := accelerator_of(other))))
+    parts = [(leaf == others[path]).reshape(len(leaf), -1) for path, leaf in leaves(placed(one, device))]
+    same = library_of(parts[0]).hstack(parts)
+    agreement: Tensor | np.ndarray = same if by_dimension else same.all(1)[:, None]
+    return agreement
 
 
 def _check_edits(before: Batch, after: Batch, reward_scale: float) -> None:
     """Refuse learner stages that drop rows, or that edit rewards after the advantages have been computed."""
 
     def is_unchanged(name: str) -> bool:
-        return torch.allclose(after[name].cpu().float(), before[name].cpu().float() * reward_scale)
+        return torch.allclose(after[name].float(), to_device(before[name], after[name].device).float() * reward_scale)
 
     if len(after) != len(before):
         raise UsageError("On-policy learner stages must keep every row. Drop rows in a middleware before the trainer.")

@@ -1,4 +1,4 @@
-"""Turns collected or replayed sequences into the batch that a recurrent network learns from.
+"""Turns replayed sequences into the batch that a recurrent network learns from.
 
 That batch has a row for each step that enters the loss. Its `obs` and `next_obs` are instead whole sequences, in the
 form that `RecurrentEncoder.forward` takes.
@@ -14,17 +14,6 @@ from pipeline.kernel.errors import UsageError
 _PRIORITY_OF_MAX = 0.9  # R2D2's mix of a sequence's largest and mean error.
 _OF_THE_LAST_STEP = ("terminated", "truncated", "done", "next_action_mask")
 _NOT_AS_STORED = {"obs", "next_obs", "reward", "discount", "learning_mask", "validity_mask"}
-
-
-def real_steps(sequences: Batch) -> Batch:
-    """Drop the padding from the sequences that `TimeAxis` and `StartStates` have made of a rollout."""
-    longest = int(sequences.seq_lens.max())
-    mask = sequences.loss_mask[:, :longest]
-    timed = [name for name in column_names(sequences) if name not in ("obs", "state_in", "seq_lens", "loss_mask")]
-    rows = {name: sequences[name][:, :longest][mask] for name in timed}
-    return Batch(
-        rows | {"obs": dict(steps=sequences.obs[:, :longest], state_in=sequences.state_in, pick=_positions(mask))}
-    )
 
 
 def as_sequences(rows: Batch) -> Batch:
@@ -78,7 +67,3 @@ def _first_states(sequences: Batch, state_size: int) -> Tensor:
         return recorded
     reward: Tensor = sequences.reward
     return reward.new_zeros((len(reward), state_size)).float()  # Warm-up records no state.
-
-
-def _positions(mask: Tensor) -> Tensor:
-    return mask.flatten().nonzero()[:, 0]

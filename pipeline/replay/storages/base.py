@@ -9,7 +9,7 @@ import numpy as np
 
 from pipeline.data import trees
 from pipeline.data.batch import Batch
-from pipeline.data.trees import Columns
+from pipeline.data.trees import Columns, Tree
 from pipeline.kernel.errors import UsageError
 from pipeline.replay.engine.arena import Arena
 from pipeline.replay.engine.mapped_arena import MappedArena
@@ -77,6 +77,10 @@ class Storage(BufferPart, ABC):
 
     def column(self, name: str, slots: np.ndarray) -> np.ndarray | None:
         return column(self.read(slots, [name]), name)
+
+    def column_where_it_lies(self, name: str, slots: np.ndarray) -> Tree:
+        """Return what `column` does, but as a tensor if the storage is on an accelerator."""
+        return self.column(name, slots)
 
     def collate(self, rows: Any) -> Any:
         return Batch(rows)

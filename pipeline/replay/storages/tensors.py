@@ -15,7 +15,8 @@ from pipeline.config.validated import Config
 from pipeline.data import trees
 from pipeline.data.batch import Batch, to_arrays, to_device, to_dict
 from pipeline.data.devices import why_missing
-from pipeline.data.trees import Columns
+from pipeline.data.placement import accelerator_of, placed, placeholders
+from pipeline.data.trees import Columns, Tree
 from pipeline.kernel.errors import ConfigError, UsageError
 from pipeline.replay.engine.arena import Arena, chunks, gigabytes
 from pipeline.replay.rows import RowData, Rows, Slots, is_record
@@ -32,6 +33,15 @@ class _TorchStorage(Storage):
         super().attach(memory)
         self._columns: Columns = {}
         self._device = torch.device("cpu")
+
+    def accept(self, data: RowData) -> tuple[Rows, int]:
+        """Leave rows on their accelerator, unless their dtypes differ from the stored ones, which needs a check."""
+        if self._device.type != "cpu" and self.is_built_in() and is_record(data) and accelerator_of(data) is not None:
+            shapes = placeholders(columns := to_dict(data))
+            stored = dict(trees.leaves(self.example or shapes))
+            if all(leaf.dtype == stored.get(path, leaf).dtype for path, leaf in trees.leaves(shapes)):
+                return columns, super().accept(shapes)[1]
+        return super().accept(data)
 
     def add_columns(self, examples: Columns) -> None:
         capacity = self._arena.capacity
@@ -54,9 +64,9 @@ class _TorchStorage(Storage):
 
     def write(self, slots: Slots, rows: Columns) -> None:
         index = slots if isinstance(slots, slice) else to_device(slots, self._device)
-        values = dict(trees.leaves(rows))
+        values = dict(trees.leaves(placed(rows, self._device)))
         for path, tensor in trees.leaves(self._columns):
-            given = to_device(values[path], self._device).to(tensor.dtype)
+            given = values[path].to(tensor.dtype)
             if signed := _SIGNED_TWINS.get(tensor.dtype):
                 tensor, given = tensor.view(signed), given.view(signed)
             tensor[index] = given
@@ -70,6 +80,9 @@ class _TorchStorage(Storage):
             return tensor.view(signed)[index].view(tensor.dtype) if signed else tensor[index]
 
         return dict(trees.map_leaves(rows_of, wanted))
+
+    def column_where_it_lies(self, name: str, slots: np.ndarray) -> Tree:
+        return self.column(name, slots) if self._device.type == "cpu" else self.read(slots, [name]).get(name)
 
     def collate(self, rows: Columns) -> Batch:
         return Batch(rows).to(self._device)
