@@ -5,7 +5,6 @@ from torch import Tensor
 
 from pipeline.config import Positive
 from pipeline.data.batch import Batch
-from pipeline.data.placement import accelerator_of, placed
 from pipeline.policies.a2c import A2CPolicy
 from pipeline.policies.ppo import PPOPolicy
 
@@ -32,10 +31,10 @@ class IMPALAPolicy(PPOPolicy):
     defaults = {"policy.collect.n_sample": 256, "cluster.mode": "async"}
 
     def importance_ratio(self, batch: Batch) -> Tensor | np.ndarray:
-        """Return each action's probability now, divided by that when it was collected. It lies where the batch does."""
+        """Return each action's probability now, divided by that when it was collected. On a GPU, it stays there."""
         logp, old_logp = self.action_log_probs(batch)
-        ratio: Tensor | np.ndarray = placed((logp - old_logp).exp(), accelerator_of(batch))
-        return ratio
+        ratio = (logp - old_logp).exp()
+        return ratio.numpy(force=True) if ratio.is_cpu else ratio
 
     def policy_loss(
         self, logp: Tensor, old_logp: Tensor, adv: Tensor, clip_ratio: float
