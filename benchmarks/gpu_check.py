@@ -55,7 +55,7 @@ RUNS = {
     "discrete SAC": Run("cartpole_discrete_sac", 384, _REPLAY),
     "SAC, replay on the device": Run("pendulum_sac", 768, _REPLAY | {"replay.storage": "device"}),
     "PPO, env on the device": Run("cartpole_ppo", 1_024, _ROLLOUTS | _TENSOR_ENV | _NORMALIZED),
-    "SAC, env on the device": Run("pendulum_sac", 384, _REPLAY | _TENSOR_ENV | {"replay.storage": "device"}),
+    "SAC, env on the device": Run("pendulum_sac", 768, _REPLAY | _TENSOR_ENV | {"replay.storage": "device"}),
     "TD3": Run("pendulum_td3", 768, _REPLAY),
     "IQL": Run("pendulum_iql", 32, {"dataset": "pipeline.datasets.pendulum:demonstrations"}),
     "MAPPO": Run("spread_mappo", 256, _ROLLOUTS | {"env.num_envs": 4, "policy.collect.n_sample": 64}),
@@ -95,7 +95,7 @@ def check(run: Run, device: str, folder: Path) -> tuple[str, str, str]:
     settings = {"device": device, "fused": False, "eval.every": 0, "log.progress": False, "run_dir": str(folder)}
     settings |= {"max_env_step": run.steps, "checkpoint.every": run.steps // 2}
     if run.overrides.items() >= _TENSOR_ENV.items():
-        settings["env.kwargs"] = {"device": device}
+        settings["env.device"] = device
     # As a command, or the resume would execute this whole script again.
     with invoked(is_command=True), composed(load_config(run.config, settings | run.overrides)) as task:
         timer = UpdateTimer(task, device)

@@ -120,13 +120,15 @@ class TensorRollout:
         return ids
 
     def _settle(self, ctx: OnlineRLContext) -> None:
-        if self._episode_ids is None:
+        ids, self._episode_ids = self._episode_ids, None
+        if ids is None or not self._steps.has_unread:
             return
-        if self._steps.was_interrupted:
+        rows, self._rows = self._rows, []  # They are dropped if a step was invalid, in case that error is handled.
+        totals = self._steps.read_totals({"ids": ids, "started": self._started})
+        self._rows = rows
+        if rows and self._steps.was_interrupted:
             last = self._rows[-1]
             last["truncated"], last["done"] = last["truncated"] | ~last["done"], torch.ones_like(last["done"])
-        ids, self._episode_ids = self._episode_ids, None
-        totals = self._steps.read_totals({"ids": ids, "started": self._started})
         self._ids_on_host[:] = totals.further["ids"]
         self._recorder.note_episodes(ctx, started=int(totals.further["started"]), ended=totals.just_ended)
         ctx.episode_returns += totals.returns

@@ -55,6 +55,10 @@ class TensorSteps:
         """Whether the manager has been reset or stepped by other means, since the last step here."""
         return self._manager.ready is not self._ready
 
+    @property
+    def has_unread(self) -> bool:
+        return bool(self._unread)
+
     def ready(self) -> TensorReady:
         """Return the observations that await actions. After an interruption, they are taken from the manager."""
         if self._ready is None or self.was_interrupted:

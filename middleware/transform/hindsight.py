@@ -11,6 +11,7 @@ from pipeline import Batch, ConfigError, OnlineRLContext, Role, UsageError, decl
 from pipeline.config.validated import Config
 from pipeline.data import trees
 from pipeline.data.batch import to_arrays
+from pipeline.data.placement import accelerator_of
 from pipeline.data.spaces import allocate
 from pipeline.data.trees import Columns
 from pipeline.envs import EnvManager
@@ -46,6 +47,7 @@ class hindsight_relabeler(Middleware):
 
     def __call__(self, ctx: OnlineRLContext) -> None:
         episodes = [with_next_obs(ctx, each) for each in ctx.episodes]
+        episodes = [each if accelerator_of(each) is None else each.to("cpu") for each in episodes]  # Like the new ones.
         segments = [segment for episode in episodes for segment in self._relabeled_segments(to_arrays(episode))]
         if not segments:
             return

@@ -259,11 +259,11 @@ class Policy(ConfiguredPolicy):
 
     def collect(self, obs: Observations, **kwargs: Any) -> Batch:
         """Return an exploring `action` for each row, or the best with `greedy=True`, and further columns to record."""
-        return Batch(self._inference.act(self, "collect", as_input(self, obs), **kwargs))
+        return Batch(self._inference.act(self, "collect", as_input(self, obs, kwargs.get("mask")), **kwargs))
 
     def greedy(self, obs: Observations, mask: np.ndarray | None = None, state: RNNState | None = None) -> Batch:
         """Return each row's best `action` among those that `mask` allows, without drawing random numbers."""
-        return Batch(self._inference.act(self, "greedy", as_input(self, obs), mask=mask, state=state))
+        return Batch(self._inference.act(self, "greedy", as_input(self, obs, mask), mask=mask, state=state))
 
     def on_arrays(self, method: ActingMethod, with_masks: bool = False) -> ArrayActor | None:
         """Return `collect` or `greedy` as a function on arrays, unless overridden."""

@@ -45,6 +45,19 @@ class Homing(BatchedEnv):
         return self.observe(), self.pay * (1 - distance), distance > 1
 
 
+class GoalHoming(Homing):
+    observation_space = spaces.Dict(
+        dict.fromkeys(["observation", "achieved_goal", "desired_goal"], spaces.Box(-3, 3, (1,)))
+    )
+
+    def observe(self):
+        return {"observation": self.wind, "achieved_goal": self.place, "desired_goal": self.place * 0}
+
+    def compute_reward(self, achieved, desired, info):
+        assert type(achieved) is type(self.place)
+        return 1 - abs(achieved - desired)[..., 0]
+
+
 class SoleHoming(Homing):
     allows_one_instance = True
     alive = 0
@@ -65,4 +78,4 @@ class SoleHoming(Homing):
 def homing(device, overrides=None, **kwargs):
     """The overrides that put `Homing` and the policy on this device; with None, on arrays and the CPU."""
     env = {"env.type": "batched", "env.id": "tests.support.tensor_envs:Homing", "env.num_envs": 4, "fused": False}
-    return env | {"env.kwargs": kwargs | {"device": device}, "device": device or "cpu"} | (overrides or {})
+    return env | {"env.kwargs": kwargs, "env.device": device, "device": device or "cpu"} | (overrides or {})

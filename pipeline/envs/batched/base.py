@@ -155,6 +155,10 @@ class BatchedEnv:
         else:
             setattr(self, name, value)
 
+    def has_wrapper_attr(self, name: str) -> bool:
+        """Tell whether it has this attribute, as a Gymnasium env does. Hindsight asks that."""
+        return hasattr(self, name)
+
     def render(self, env_id: int) -> np.ndarray:
         """Return a picture of one env, as uint8 [height, width, 3]."""
         raise UsageError(f"{type(self).__name__} has no method render(env_id), so it can't be filmed.")

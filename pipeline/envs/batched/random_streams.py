@@ -36,8 +36,8 @@ class RandomStreams:
 
     def uniform(self, low: ArrayLike = 0.0, high: ArrayLike = 1.0, size: Size = ()) -> np.ndarray:
         """Draw [envs, *size] numbers from low up to high, by SplitMix64 on the seed, the step and a count."""
-        shape, start, stop = self._take_counts(size)
-        bits = _mixed(self._keys + _mixed(np.arange(start, stop, dtype=np.uint64)))
+        shape, counts = self._take_counts(size)
+        bits = _mixed(self._keys + counts)
         unit = (bits >> np.uint64(11)).reshape(-1, *shape) * 2.0**-53
         return np.asarray(low + unit * np.subtract(high, low))
 
@@ -60,11 +60,11 @@ class RandomStreams:
         for env_id, each in state["generators"].items():
             self[env_id].bit_generator.state = each
 
-    def _take_counts(self, size: Size) -> tuple[tuple[int, ...], int, int]:
-        """Return the shape of a row of this size, and the range of the counts that its numbers are made from."""
+    def _take_counts(self, size: Size) -> tuple[tuple[int, ...], np.ndarray]:
+        """Return the shape of a row of this size, and the hashed counts that its numbers are made from."""
         shape, start = (size,) if isinstance(size, int) else tuple(size), (self._step << 24) + self._drawn
         self._drawn += math.prod(shape)
-        return shape, start, start + math.prod(shape)
+        return shape, _mixed(np.arange(start, start + math.prod(shape), dtype=np.uint64))
 
 
 def _mixed(values: np.ndarray) -> np.ndarray:

@@ -44,8 +44,8 @@ class TensorStreams(RandomStreams):
         return self._exact_uniform(low, high, size).floor().long().clamp(max=high - 1)
 
     def _exact_uniform(self, low: Any, high: Any, size: Size) -> Tensor:
-        shape, start, stop = self._take_counts(size)
-        bits = _mixed(self._device_keys + _mixed(torch.arange(start, stop, device=self.device)))
+        shape, counts = self._take_counts(size)
+        bits = _mixed(self._device_keys + self.converted(counts.view(np.int64)))
         unit = cast(_shifted(bits, 11), np.float64).reshape(-1, *shape) * 2.0**-53
         low, high = self.converted(low), self.converted(high)
         drawn: Tensor = low + unit * (high - low)

@@ -20,6 +20,7 @@ from pipeline.envs.timestep import Episode, Ready, TensorReady, Timestep
 from pipeline.envs.validation import BadRow, checked_reward_batch, copy_obs_batch, make_batch_check
 from pipeline.envs.workers import attributes
 from pipeline.envs.workers.messages import EnvSpaces
+from pipeline.envs.wrappers import to_numpy, to_torch
 from pipeline.kernel.errors import UsageError
 from pipeline.kernel.task import current_task
 
@@ -203,7 +204,18 @@ class BatchedEnvManager(EnvManager):
             return [self.guarded(CALL, partial(self.env.set_attr, name, arguments[0], env_ids))] * len(env_ids)
         if len(env_ids) < self.env_num:
             raise UsageError("A BatchedEnv's methods are called for all envs at once. Leave out env_ids.")
-        return [self.guarded(CALL, lambda: getattr(self.env, name)(*arguments[0], **arguments[1]))] * len(env_ids)
+        return [self.guarded(CALL, partial(self._call, name, *arguments))] * len(env_ids)
+
+    def _call(self, name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+        """Call a method. An env on tensors is given those in place of arrays, and its result is read as arrays."""
+        if (device := self.env.device) is None:
+            return getattr(self.env, name)(*args, **kwargs)
+
+        def converted(value: object) -> object:
+            return to_torch(value, str(device)) if isinstance(value, np.ndarray) else value
+
+        args, kwargs = trees.map_nested(converted, (tuple(args), kwargs))
+        return to_numpy(getattr(self.env, name)(*args, **kwargs))
 
     def _read_layers(self, read: Callable[[object], list[T]]) -> list[list[T]]:
         return [[]]  # It has no wrappers.

@@ -50,9 +50,10 @@ def _has_draws_parameter(function: Callable[..., object]) -> bool:
     return "draws" in inspect.signature(function).parameters
 
 
-def as_input(policy: Hooks, obs: Observations) -> Tree:
+def as_input(policy: Hooks, obs: Observations, mask: object = None) -> Tree:
     """Return observations as `Inference` takes them: on the accelerator if they and the policy are, or as arrays."""
-    stays = policy.device.type != "cpu" and not policy.masks.is_in_obs and accelerator_of(obs) is not None
+    has_mask = mask is not None or policy.masks.is_in_obs  # Masks are checked on the host.
+    stays = policy.device.type != "cpu" and not has_mask and accelerator_of(obs) is not None
     return placed(obs, policy.device if stays else None)
 
 

@@ -1,7 +1,7 @@
 """A `BatchedEnv` on tensors, against the same task on arrays: on the CPU, on a pretend device and on a GPU."""
 
 from collections import Counter
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import numpy as np
@@ -15,7 +15,7 @@ from pipeline.data.batch import to_arrays, to_dict
 from pipeline.envs import BatchedEnvManager, EnvError, make_env_manager
 from pipeline.policies import PPOPolicy, make_policy, takes_arrays
 from pipeline.training import composed
-from tests.support.helpers import config, long_case, run
+from tests.support.helpers import config, long_case, metrics, policy_for, run, trained
 from tests.support.pretend_device import DEVICE, HostWaited, pretend_device
 from tests.support.resumable import assert_resumes_exactly, resumable
 from tests.support.tensor_envs import Homing, homing
@@ -34,7 +34,7 @@ CASES = [
     long_case("impala", "discrete", HISTORY, id="impala"),
     long_case("sac", "box", REPLAY | NORMALIZED, id="sac"),
     long_case("td3", "box", REPLAY | {"replay.sampler": "prioritized"}, id="td3"),
-    pytest.param("dqn", "discrete", REPLAY | {"policy.nstep": 2}, id="dqn"),
+    long_case("dqn", "discrete", REPLAY | {"policy.nstep": 2}, id="dqn"),
 ]
 # In an iteration of 4 steps and 2 updates or more, by the function that reads.
 _OF_ROLLOUTS = {"_numbers": 1, "as_numbers": 1}  # The explained variance, and the metrics of all minibatches.
@@ -101,20 +101,28 @@ def test_the_host_waits_once_for_a_collection_and_never_for_a_step_or_a_minibatc
     assert Counter(wait.place.partition(":")[0] for wait in waits) == expected, waits
 
 
-@pytest.mark.gpu
-@pytest.mark.filterwarnings("ignore")
-def test_cuda_reports_no_synchronisation_in_a_step():
-    @declare()
-    def forbid(ctx):
-        torch.cuda.set_sync_debug_mode("error" if ctx.total_step else "default")
-        yield
-        torch.cuda.set_sync_debug_mode("default")
-
-    edits = {"middleware": [dict(use=forbid, before="inferencer")]}
+@contextmanager
+def cuda_raising_on_syncs():
+    torch.cuda.set_sync_debug_mode("error")
     try:
-        assert train(config("ppo", homing("cuda", BRIEF | NORMALIZED | edits))).env_step == 48
+        yield
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("device", [long_case(DEVICE), ACCELERATORS[1]])
+def test_a_whole_step_runs_on_a_device_that_raises_at_each_wait(device):
+    @declare()
+    def forbid(ctx):
+        steps.append(ctx.env_step)
+        raising = cuda_raising_on_syncs if pretend is None else pretend.raising_on_reads
+        with raising() if ctx.env_step else nullcontext():  # The first step launches the envs, through the host.
+            yield
+
+    steps, edits = [], {"middleware": [dict(use=forbid, before="inferencer")], "policy.learn.epochs": 1}
+    with on(device) as pretend:
+        train(config("ppo", homing(device, BRIEF | NORMALIZED | edits)))
+    assert steps == list(range(0, 48, 4))
 
 
 def collected(device, policy=None, between=lambda env: (), overrides=None, collector=mw.StepCollector, after=()):
@@ -244,6 +252,16 @@ def test_what_needs_the_host_goes_through_it(caplog):
         assert trees.equal(*episodes)
 
 
+@pytest.mark.long
+def test_hindsight_relabels_the_same_episodes_as_on_arrays():
+    overrides = BRIEF | REPLAY | NORMALIZED | {"env.id": "tests.support.tensor_envs:GoalHoming", "max_env_step": 32}
+    with pretend_device():
+        ours, theirs = (
+            metrics(trained("td3", homing(each, overrides | {"hindsight.goals": 1})))[-1] for each in (DEVICE, None)
+        )
+    assert ours["critic_loss"] == pytest.approx(theirs["critic_loss"], rel=1e-4)
+
+
 def spoiled(step, **changes):
     """`Homing`, of which this step's outcome is edited."""
 
@@ -284,6 +302,27 @@ def test_bad_data_is_named_as_on_arrays_before_anything_can_learn_from_it(change
         run(mw.PPOFStepCollector(0, Opposite("cpu"), spoiled(2, **changes), 12))
 
 
+def test_after_a_handled_error_no_invalid_row_is_delivered():
+    env = spoiled(2, reward=with_row(1, np.nan))
+    collector = mw.PPOFStepCollector(0, Opposite("cpu"), env, 6)
+
+    @declare(writes=["trajectories"])
+    def retry(ctx):
+        with pytest.raises(EnvError):
+            collector(ctx)
+        env.set_attr("steps", 2)  # That builds the env anew.
+        collector(ctx)
+
+    assert run(retry)[0].trajectories.reward.isfinite().tolist() == [True] * 6
+
+
+def test_a_mask_may_come_with_observations_on_the_device():
+    with pretend_device():
+        policy = policy_for(config("ppo", {"device": DEVICE}))
+        obs, mask = torch.zeros(2, 4, device=DEVICE), np.array([[False, True], [True, False]])
+        assert policy.collect(obs, mask=mask).action.tolist() == policy.greedy(obs, mask).action.tolist() == [1, 0]
+
+
 def test_info_keys_are_recorded_and_wrong_actions_are_refused():
     env = spoiled(2, info=lambda _: {"hit": {"wall": torch.tensor([True, False, True])}, "level": 7})
     env.info_keys = ["hit.wall", "level"]
@@ -317,7 +356,7 @@ def test_it_resumes_to_the_same_bits(algorithm, device, overrides):
 
 @pytest.mark.long
 def test_ppo_learns_to_steer_home_on_tensors():
-    # An episode pays at most 6. Standing still pays about 2.5, and the best blind to the wind about 5.8.
+    # An episode pays at most 6. Standing still pays 2.8, and the best actor that is blind to the wind 5.6.
     overrides = {"max_env_step": 12_288, "env.num_envs": 64, "policy.collect.n_sample": 512, "policy.learn.lr": 1e-2}
     overrides |= {"policy.learn.batch_size": 256, "policy.learn.epochs": 4, "policy.gamma": 0.5}
     result = train(config("ppo", homing("cpu", PRIVILEGED | overrides)))

@@ -33,7 +33,7 @@ def test_the_streams_draw_on_a_device_what_they_draw_as_arrays():
     assert ours[2] == pytest.approx(normal, rel=1e-6)
 
 
-@pytest.mark.parametrize("kind", ["batched", "serial"])
+@pytest.mark.parametrize("kind", ["batched", long_case("serial")])
 def test_a_managers_own_step_has_arrays_and_env_device_reaches_the_env(kind):
     with pretend_device():
         settings = homing(None, {"env.type": kind, "env.kwargs": {}})
