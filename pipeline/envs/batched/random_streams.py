@@ -48,7 +48,7 @@ class RandomStreams:
 
     def integers(self, low: int, high: int, size: Size = ()) -> np.ndarray:
         """Draw [envs, *size] whole numbers from low up to high, which is left out."""
-        return np.floor(self.uniform(low, high, size)).astype(np.int64)
+        return np.asarray(np.floor(self.uniform(low, high, size)), np.int64)
 
     def state_dict(self) -> dict[str, Any]:
         generators = {env_id: each.bit_generator.state for env_id, each in self._generators.items()}
