@@ -5,7 +5,8 @@ import importlib.util
 import pkgutil
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from types import ModuleType
@@ -82,11 +83,29 @@ def _make_checked(factory: Callable[..., object], name: str, /, **kwargs: object
 
 def find_pettingzoo_spec(env_id: str, wrap: Callable[[Any], AnyEnv]) -> EnvSpec:
     """Return a Gymnasium spec that builds the PettingZoo env and passes it to `wrap`."""
-    return EnvSpec(re.sub(r"\W", "_", env_id), entry_point=partial(_make_wrapped, _pettingzoo_creator(env_id), wrap))
+    with _explaining_imports(env_id):
+        creator = _pettingzoo_creator(env_id)
+    return EnvSpec(re.sub(r"\W", "_", env_id), entry_point=partial(_make_wrapped, env_id, creator, wrap))
 
 
-def _make_wrapped(creator: Callable[..., object], wrap: Callable[[Any], AnyEnv], /, **kwargs: object) -> AnyEnv:
-    return wrap(creator(**kwargs))
+def _make_wrapped(
+    env_id: str, creator: Callable[..., object], wrap: Callable[[Any], AnyEnv], /, **kwargs: object
+) -> AnyEnv:
+    with _explaining_imports(env_id):
+        return wrap(creator(**kwargs))
+
+
+@contextmanager
+def _explaining_imports(env_id: str) -> Iterator[None]:
+    """PettingZoo imports an env late, and also raises `ImportError` for one that has moved or has a new version."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        family = re.match(r"pettingzoo\.(\w+)", env_id)
+        fix = f"pip install 'pettingzoo[{family[1]}]'" if family else "Install it."
+        raise ConfigError(f"env.id: {env_id} needs a package that is missing: {error}. {fix}") from error
+    except ImportError as error:
+        raise ConfigError(f"env.id: {env_id} can't be loaded: {error}") from error
 
 
 def _pettingzoo_creator(env_id: str) -> Callable[..., object]:
@@ -99,12 +118,7 @@ def _pettingzoo_creator(env_id: str) -> Callable[..., object]:
     for kind in ("parallel", "aec"):
         if name in (registry := getattr(pettingzoo, f"{kind}_registry", {})):
             return partial(pettingzoo.make, kind, registry[name])
-    try:
-        found: Any = attribute_at(module, name) if is_importable(env_id) else import_object(env_id, "env.id")
-    except ImportError as error:  # PettingZoo's families import an env when it is looked up.
-        extra = package.replace(".", "[", 1) + "]"
-        fix = f"pip install '{extra}'" if package.startswith("pettingzoo.") else "Install it."
-        raise ConfigError(f"env.id: {env_id} needs a package that is missing: {error}. {fix}") from error
+    found: Any = attribute_at(module, name) if is_importable(env_id) else import_object(env_id, "env.id")
     if found is None and module is not None:
         _check_has_submodule(module, name)
     if found is None and all(map(str.isidentifier, name.split("."))):
