@@ -48,7 +48,7 @@ class LeaderExchange:
             raise
         if link.plan.evaluators:
             self._handle_arrived()
-            self._evaluation.after_iteration(ctx, self._handle_next)
+            self._evaluation.after_iteration(ctx, self._handle_arrived)
         link.can_save = bool(task.shared(OpenRuns))
         if link.stop_signal is not None:
             task.shared(StopRequest).signal = link.stop_signal

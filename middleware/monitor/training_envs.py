@@ -71,8 +71,8 @@ class TrainingEnvs:
         self._reports[collector] = record
 
     def assume(self, record: EnvRecord | None) -> None:
-        """Go by a checkpoint's record, or by the leader's."""
-        self._earlier = record
+        """Go by this record, such as a checkpoint's or the leader's, until there are envs or new reports."""
+        self._earlier, self._reports = record, {}
 
     def start_collecting_from(self, record: EnvRecord) -> None:
         """Have this node's envs go on from these statistics, unless they run already."""

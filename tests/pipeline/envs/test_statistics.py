@@ -149,7 +149,7 @@ def test_a_factorys_own_wrappers_count_and_scores_are_in_the_envs_units():
 @pytest.mark.parametrize(
     "manager",
     [
-        lambda: SerialEnvManager([normalized_and_clipped, partial(normalized_and_clipped, offset=-500)]),
+        long_case(lambda: SerialEnvManager([normalized_and_clipped, partial(normalized_and_clipped, offset=-500)])),
         long_case(lambda: VectorEnvManager(gym.vector.SyncVectorEnv([normalized_and_clipped] * 2))),
     ],
     ids=["envs that differ", "vector instance"],
