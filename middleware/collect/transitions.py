@@ -9,9 +9,8 @@ import numpy as np
 from pipeline.data import trees
 from pipeline.data.batch import Batch
 from pipeline.data.trees import Columns, Tree
+from pipeline.envs.timestep import LONGEST_EPISODE
 from pipeline.kernel.errors import TrainingError, UsageError
-
-LONGEST_EPISODE = 2**20
 
 
 class TransitionList:

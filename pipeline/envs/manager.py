@@ -13,8 +13,8 @@ from pipeline.data.trees import Tree
 from pipeline.envs.box_bounds import BoundsWatch
 from pipeline.envs.descriptions import LayerDescription, describe
 from pipeline.envs.episode_limit import EpisodeLimit, time_limits
-from pipeline.envs.faults import CONSTRUCTOR, EnvError, Fault
-from pipeline.envs.spare_envs import release_spares
+from pipeline.envs.faults import EnvError, Fault
+from pipeline.envs.single_instance import advice_on_instances, release_spares
 from pipeline.envs.statistics import EnvStatistics, WrapperStatistics, load_statistics
 from pipeline.envs.statistics_exchange import StatisticsExchange
 from pipeline.envs.timeouts import Timeouts
@@ -363,7 +363,8 @@ class EnvManager(ABC):
         if not fault.costs_restart:
             return
         if fault.usage_error is not None or self.restarts[env_id] >= self._max_restarts:
-            on_instances = self._advice_on_instances(env_id, fault) if self.closed and fault.details else ""
+            is_evaluation = self.fallback_limit is not None
+            on_instances = advice_on_instances(fault, env_id, self.env_num, is_evaluation) if self.closed else ""
             self.close()  # Some envs have moved on and others have not. If the error is handled, all start anew.
             advice = "Mend the env; or if this is rare, set env.max_restarts to go on after faults."
             used_up = f"It has used up env.max_restarts={self._max_restarts}."
@@ -372,19 +373,6 @@ class EnvManager(ABC):
         self.restarts[env_id] += 1
         log.warning(
             "%s. Rebuilding it (restart %d of %d).", fault.headline(env_id), self.restarts[env_id], self._max_restarts
-        )
-
-    def _advice_on_instances(self, env_id: int | None, fault: Fault) -> str:
-        """Name the fix for a simulator that allows one instance, if the env that failed to start was a further one."""
-        is_beside_training = self.fallback_limit is not None and current_task().running
-        is_further = bool(env_id) or (env_id is None and self.env_num > 1 and fault.phase == CONSTRUCTOR)
-        if not (is_further or is_beside_training):
-            return ""
-        beside = "Evaluation has envs of its own, beside those of training. " if is_beside_training else ""
-        return (
-            f"\n{beside}If the simulator allows one instance in a process, set env.type=parallel "
-            "env.envs_per_worker=1. If it allows one in all, set env.num_envs=1 eval.every=0, and score the run "
-            "afterwards: rlpipe eval RUN_DIR eval.num_envs=1."
         )
 
     def _announce_cut(self, env_ids: Sequence[int]) -> None:

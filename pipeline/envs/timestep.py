@@ -8,6 +8,8 @@ import numpy as np
 
 from pipeline.data.trees import Tree
 
+LONGEST_EPISODE = 2**20  # In steps, for middleware that hold an episode until it has ended.
+
 
 class Episode(NamedTuple):
     env_id: int

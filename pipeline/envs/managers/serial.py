@@ -7,7 +7,7 @@ from pipeline.data.spaces import conform, split_rows
 from pipeline.data.trees import Tree
 from pipeline.envs.faults import ENV_ERRORS, STEP, Fault
 from pipeline.envs.managers.pool import FLOAT32, EnvPool
-from pipeline.envs.spare_envs import keep_spare
+from pipeline.envs.single_instance import keep_spare
 from pipeline.envs.timestep import Ready, Timestep
 from pipeline.envs.workers.inline import InlineExecutor
 from pipeline.envs.workers.messages import StepOutcome

@@ -21,7 +21,7 @@ from pipeline.envs.managers import vector_layers
 from pipeline.envs.managers.vector_subenvs import SubEnv, find_failed_subenv
 from pipeline.envs.preparation import prepared
 from pipeline.envs.scores import UnscaledRewards
-from pipeline.envs.spare_envs import keep_spare
+from pipeline.envs.single_instance import keep_spare
 from pipeline.envs.statistics import WrapperStatistics
 from pipeline.envs.timeouts import Alarm, Timeouts
 from pipeline.envs.timestep import Episode, Ready, Timestep
