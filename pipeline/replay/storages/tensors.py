@@ -11,11 +11,13 @@ import torch
 
 from pipeline.config.schema.fields import Device, PathOrFunction
 from pipeline.config.schema.options import InConfig
+from pipeline.config.sizes import require_memory
 from pipeline.config.validated import Config
 from pipeline.data import trees
 from pipeline.data.batch import Batch, to_arrays, to_device, to_dict
 from pipeline.data.devices import why_missing
 from pipeline.data.trees import Columns
+from pipeline.datasets.sources import names_function
 from pipeline.kernel.errors import ConfigError, UsageError
 from pipeline.replay.engine.arena import Arena, chunks, gigabytes
 from pipeline.replay.rows import RowData, Rows, Slots, is_record
@@ -160,17 +162,21 @@ def _as_tensors(data: Any) -> Columns:
 
 def _read_source(source: str) -> Any:
     path = Path(source).expanduser()
-    if path.suffix not in (".npz", ".safetensors"):
-        if ":" not in source:
+    if path.suffix.lower() not in (".npz", ".safetensors"):
+        if not names_function(source):
             raise ConfigError(f'replay.storage.source: {source!r} is not a .npz, .safetensors or "module:function".')
         return import_object(source, "replay.storage.source")()
     flat: Any
     try:
-        if path.suffix == ".safetensors":
+        if path.suffix.lower() == ".safetensors":
             flat = safetensors.torch.load_file(path)
         else:
-            with np.load(path) as archive:
+            with path.open("rb") as file, np.load(file) as archive:
+                size = sum(each.file_size for each in archive.zip.infolist())
+                require_memory("replay.storage.source", "its arrays", size, "Use a part of it.")
                 flat = dict(archive)
+    except ConfigError:
+        raise
     except Exception as error:
         raise ConfigError(f"replay.storage.source: can't read {source}: {error}") from error
     columns: dict[str, Any] = {}
