@@ -25,8 +25,14 @@ _SUITES = (
     _Suite("MiniGrid-|BabyAI-", ("minigrid",), "minigrid"),
     _Suite("MinAtar/", ("minatar.gym",), "minatar"),
     _Suite("dm_control/", ("dm_control", "shimmy"), "shimmy dm-control"),
-    _Suite("Fetch|(Point|Ant)Maze_|Hand(Reach|Manip)|AdroitHand|FrankaKitchen", ("gymnasium_robotics",), "gymnasium-robotics"),
-    _Suite("(highway|merge|roundabout|parking|intersection|racetrack|two-way|u-turn)-", ("highway_env",), "highway-env"),
+    _Suite(
+        "Fetch|(Point|Ant)Maze_|Hand(Reach|Manip)|AdroitHand|FrankaKitchen",
+        ("gymnasium_robotics",),
+        "gymnasium-robotics",
+    ),
+    _Suite(
+        "(highway|merge|roundabout|parking|intersection|racetrack|two-way|u-turn)-", ("highway_env",), "highway-env"
+    ),
     _Suite("popgym-", ("popgym",), "popgym"),
 )
 
@@ -63,7 +69,9 @@ def _register(name: str, module: ModuleType) -> None:
 def _is_known(name: str) -> bool:
     """Tell whether the id or its namespace is registered. Registering a namespace again would warn of each id."""
     namespace, slash, _ = name.rpartition("/")
-    return registered_spec(name) is not None or bool(slash and namespace in {s.namespace for s in gym.registry.values()})
+    return registered_spec(name) is not None or bool(
+        slash and namespace in {s.namespace for s in gym.registry.values()}
+    )
 
 
 def _advice(name: str, module: ModuleType | None, suite: _Suite | None) -> str:

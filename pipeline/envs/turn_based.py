@@ -61,7 +61,9 @@ class TurnBasedEnv:
         reported, paid = float(self.aec_env.last(False)[1]), self._since_turn.pop(agent, 0.0)
         self._pays_through_last |= reported != 0
         # Some envs never add their `rewards` up for last(), and some never start that sum anew.
-        if not self._pays_through_last or any(_agree(reported, each) for each in (paid, self._in_episode[agent] or paid)):
+        if not self._pays_through_last or any(
+            _agree(reported, each) for each in (paid, self._in_episode[agent] or paid)
+        ):
             return 0.0
         if paid and not self._has_warned:
             self._has_warned = True

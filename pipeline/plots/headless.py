@@ -10,7 +10,7 @@ _OPENGL_LIBRARIES = {"egl": "EGL", "osmesa": "OSMesa"}  # By their names in MUJO
 
 
 def prepare_rendering() -> None:
-    """Set what the user has not. dm_control reads MUJOCO_GL when it is imported, so call this before finding the env."""
+    """Set what the user has not. dm_control reads MUJOCO_GL when it is imported, so call this before that."""
     for name, value in _FOR_PYGAME.items():
         os.environ.setdefault(name, value)
     if _lacks_display() and not os.environ.get("MUJOCO_GL") and (backends := _installed_backends()):

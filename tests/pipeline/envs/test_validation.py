@@ -22,11 +22,21 @@ BYTES = spaces.Dict(pixels=spaces.Box(0, 255, (2,), np.uint8))
 STRAYS = {
     "above": (spaces.Discrete(5), 4, 5, "obs is 5, but its space Discrete(5) allows only 0 to 4"),
     "negative": (spaces.Discrete(5), 0, np.int64(-1), "obs is -1"),
-    "below start": (spaces.Discrete(3, start=7), 9, 0, "obs is 0, but its space Discrete(3, start=7) allows only 7 to 9"),
+    "below start": (
+        spaces.Discrete(3, start=7),
+        9,
+        0,
+        "obs is 0, but its space Discrete(3, start=7) allows only 7 to 9",
+    ),
     "multi": (spaces.MultiDiscrete([9, 2], start=[0, 1]), [8, 2], [3, 3], "obs[1] is 3, but"),
     "binary": (spaces.MultiBinary([1, 2]), [[0, 1]], [[0, 2]], "obs[0, 1] is 2, but"),
     "nested": (NESTED, {"place": ([0.5], 2)}, {"place": ([0.5], 3)}, "obs.place.1 is 3, but"),
-    "fraction": (NESTED, {"place": ([0.5], 2.0)}, {"place": ([0.5], 1.5)}, "obs.place.1 is 1.5, which its space's int64"),
+    "fraction": (
+        NESTED,
+        {"place": ([0.5], 2.0)},
+        {"place": ([0.5], 1.5)},
+        "obs.place.1 is 1.5, which its space's int64",
+    ),
     "wraps": (BYTES, {"pixels": [0, 255]}, {"pixels": np.array([0, 256])}, "obs.pixels[1] is 256, which"),
     "broadcasts": (BYTES, {"pixels": [0, 255]}, {"pixels": [7]}, "obs.pixels has shape (1,)"),
     "missing": (BYTES, {"pixels": [0, 255]}, {"pixel": [0, 255]}, "obs does not have the parts ['pixels']"),
