@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from middleware.collect.transitions import LONGEST_EPISODE
 from middleware.transform.collected import COLLECTED, NEEDS_COLLECTOR, collected
 from middleware.transform.next_obs import with_next_obs
 from pipeline import Batch, OnlineRLContext, Role, TrainingError, UsageError, declare
@@ -16,6 +15,7 @@ from pipeline.data import trees
 from pipeline.data.batch import to_arrays, with_same_columns
 from pipeline.data.segments import segment_ends
 from pipeline.envs import EnvManager
+from pipeline.envs.timestep import LONGEST_EPISODE
 from pipeline.kernel.declarations import Middleware
 from pipeline.system.memory import available_memory
 
