@@ -4,6 +4,11 @@ import ctypes.util
 import os
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from traceback import format_exception
+
+from pipeline.kernel.errors import UsageError
 
 _FOR_PYGAME = {"SDL_VIDEODRIVER": "offscreen", "SDL_AUDIODRIVER": "dummy", "PYGAME_HIDE_SUPPORT_PROMPT": "1"}
 _OPENGL_LIBRARIES = {"egl": "EGL", "osmesa": "OSMesa"}  # By their names in MUJOCO_GL, the quicker first.
@@ -17,8 +22,22 @@ def prepare_rendering() -> None:
         os.environ["MUJOCO_GL"] = backends[0]
 
 
+@contextmanager
+def explaining_opengl() -> Iterator[None]:
+    """Give the fix if OpenGL fails outside `render`, as it does for dm_control on being imported."""
+    try:
+        yield
+    except Exception as error:
+        if type(error) is UsageError or not is_from_opengl("".join(format_exception(error))):
+            raise
+        problem = str(error).partition("\n")[0].rstrip(". :")
+        raise UsageError(f"OpenGL does not start, so the env can't be filmed: {problem}. {opengl_advice()}") from error
+
+
 def is_from_opengl(traceback: str) -> bool:
-    return re.search(r"OpenGL|glfw|\bEGL|\begl\b|osmesa|gladLoadGL|MUJOCO_GL|mujoco_rendering", traceback) is not None
+    return (
+        re.search(r"OpenGL|GLFW|\bEGL|OSMesa|gladLoadGL|MUJOCO_GL|[/\\](glfw|egl|osmesa)[/\\]", traceback) is not None
+    )
 
 
 def opengl_advice() -> str:

@@ -15,7 +15,7 @@ from pipeline.envs.manager import EnvManager
 from pipeline.kernel import startup
 from pipeline.kernel.errors import ConfigError, UsageError
 from pipeline.plots.frame_capture import FrameCapture
-from pipeline.plots.headless import is_from_opengl, opengl_advice, prepare_rendering
+from pipeline.plots.headless import explaining_opengl, is_from_opengl, opengl_advice, prepare_rendering
 from pipeline.plots.video import FORMATS, Video
 from pipeline.runs.output_files import replacing
 from pipeline.system.imports import import_object
@@ -50,6 +50,7 @@ def record_video(
     changes = EnvOverrides(overrides)
     changes.refuse(_OF_MANY_ENVS, "play runs one env, in this process")
     with (
+        explaining_opengl(),
         replacing(file) as partial,
         closing(Video(partial)) as video,
         opened_run(run_dir, trust=trust, is_typed=changes.is_typed) as run,

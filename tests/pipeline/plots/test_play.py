@@ -131,3 +131,13 @@ def test_opengl_is_chosen_before_the_envs_module_is_imported(monkeypatch):
     monkeypatch.setattr(os, "environ", {name: each for name, each in os.environ.items() if name not in unset})
     record_video(run_dir, "arm.gif", 1, 0)
     assert sys.modules["physics"].CHOSEN in ("egl", "osmesa")
+
+
+def test_opengl_that_fails_when_the_envs_module_is_imported_is_explained(monkeypatch):
+    Path("physics.py").write_text("from tests.support.outputs import Lamp\nclass Arm(Lamp): pass")
+    run_dir = saved("dqn", {"env.id": "physics:Arm", "fused": False})
+    del sys.modules["physics"]
+    Path("physics.py").write_text("raise ImportError('Cannot initialize a headless EGL display.')")
+    monkeypatch.setattr(os, "environ", {name: each for name, each in os.environ.items() if "DISPLAY" not in name})
+    with pytest.raises(UsageError, match=r"OpenGL does not start.*headless EGL display\. .*MUJOCO_GL="):
+        record_video(run_dir, "arm.gif", 1, 0)
