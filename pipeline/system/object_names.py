@@ -12,6 +12,9 @@ from contextlib import contextmanager
 from functools import reduce
 from itertools import count
 from pathlib import Path
+from typing import TypeVar, cast
+
+T = TypeVar("T")
 
 SCRIPT = "__main__"
 CONFIG_FILE = "__config__"
@@ -45,7 +48,28 @@ def remember_objects_in(config: object, file: Path | None = None) -> None:
 
 def remembered(name: str) -> object | None:
     """Return the object that this process knows by this name, if any."""
+    scope, _, qualname = name.partition(":")
+    if scope.startswith(CONFIG_FILE) and scope not in _config_files:  # Another process had several files of this stem.
+        name = f"{'.'.join(scope.split('.')[:2])}:{qualname}"
     return _remembered.get(name)
+
+
+def with_local_names(stored: T, file: Path | None) -> T:
+    """Rename a config file's objects in a stored config, if this process knows another file of that name."""
+    if file is None or (stem := next(_scopes_for(file))) not in _config_files:
+        return stored
+    scope = scope_of(file)
+    if any(isinstance(each, str) and each.startswith(f"{scope}:") for each in _leaves(stored)):
+        return stored
+
+    def renamed(value: object) -> object:
+        if isinstance(value, dict):
+            return {key: renamed(child) for key, child in value.items()}
+        if isinstance(value, list | tuple):
+            return type(value)(map(renamed, value))
+        return re.sub(rf"^{re.escape(stem)}(\.\d+)?:", f"{scope}:", value) if isinstance(value, str) else value
+
+    return cast(T, renamed(stored))
 
 
 def script_objects_in(config: object) -> dict[str, object]:
@@ -78,9 +102,13 @@ def attribute_at(owner: object, dotted: str) -> object | None:
 
 def scope_of(file: Path) -> str:
     """Return what the names of a config file's objects start with in this process. Files may share a stem."""
-    stem, path = re.sub(r"\W", "_", file.stem), file.resolve()
-    scopes = (f"{CONFIG_FILE}.{stem}" + (f".{number}" if number > 1 else "") for number in count(1))
-    return next(each for each in scopes if _config_files.setdefault(each, path) == path)
+    path = file.resolve()
+    return next(each for each in _scopes_for(file) if _config_files.setdefault(each, path) == path)
+
+
+def _scopes_for(file: Path) -> Iterator[str]:
+    stem = re.sub(r"\W", "_", file.stem)
+    return (f"{CONFIG_FILE}.{stem}" + (f".{number}" if number > 1 else "") for number in count(1))
 
 
 def _fresh_scope(file: Path) -> str:

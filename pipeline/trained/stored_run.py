@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import TypeVar
 
 import gymnasium as gym
 
@@ -20,7 +20,7 @@ from pipeline.runs.json_files import read_json
 from pipeline.runs.origin import Origin
 from pipeline.system.code_locations import is_inside
 from pipeline.system.imports import make_importable
-from pipeline.system.object_names import CONFIG_FILE, scope_of
+from pipeline.system.object_names import with_local_names
 from pipeline.system.trust import IsTyped, StoredNames, stored_names
 
 T = TypeVar("T")
@@ -42,14 +42,7 @@ class StoredRun:
 
     def with_local_names(self, stored: T) -> T:
         """Rename the config file's objects as this process knows them, since it may have run a file of that name."""
-        if isinstance(stored, dict):
-            return cast(T, {key: self.with_local_names(child) for key, child in stored.items()})
-        if isinstance(stored, list):
-            return cast(T, [self.with_local_names(child) for child in stored])
-        if isinstance(stored, str) and stored.startswith(CONFIG_FILE) and self._config_file is not None:
-            scope = scope_of(self._config_file)
-            return cast(T, re.sub(rf"^{CONFIG_FILE}\.{scope.split('.')[1]}(\.\d+)?:", f"{scope}:", stored))
-        return stored
+        return with_local_names(stored, self._config_file)
 
     def register_env(self, cfg: Config) -> None:
         """Make `cfg.env` mean the env that was trained on: by running the config file, or by editing `cfg.env`."""

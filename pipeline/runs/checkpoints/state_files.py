@@ -51,7 +51,8 @@ def read_manifest(path: Path) -> dict[str, Any]:
 def read_components(path: Path, names: Collection[str] | None = None) -> dict[str, Any]:
     """Return the state dicts of all components, or of those with these `names`. Large arrays are mapped."""
     entries = {name: entry for name, entry in read_manifest(path)["components"].items() if not names or name in names}
-    return {name: decode(entry["state"], _read_tensors(path, entry)) for name, entry in entries.items()}
+    with torch.device("cpu"):  # safetensors would use the program's default device.
+        return {name: decode(entry["state"], _read_tensors(path, entry)) for name, entry in entries.items()}
 
 
 def _digest_of(manifest: Mapping[str, Any]) -> str:

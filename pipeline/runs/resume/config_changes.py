@@ -26,8 +26,8 @@ _FIXED = (
     "init_from",
     "replay.size",
 )
-# The number in a lambda's name, which rises each time that its code runs, and the address in an object's text.
-_OF_ONE_PROCESS = re.compile(r'("__main__:[^"]*)#\d+| at 0x[0-9a-fA-F]+')
+# The numbers in the names of a lambda and of a config file, which count those before them; and an object's address.
+_OF_ONE_PROCESS = re.compile(r'("__main__:[^"]*)#\d+|("__config__\.\w+)\.\d+(?=:)| at 0x[0-9a-fA-F]+')
 
 
 def changed_keys(stored: Mapping[str, Any], cfg: Mapping[str, Any]) -> list[str]:
@@ -61,7 +61,7 @@ def flattened(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
 
 def is_same_value(left: object, right: object) -> bool:
     """Compare two config values as they are stored, apart from what differs between any two processes."""
-    texts = {_OF_ONE_PROCESS.sub(r"\1", json.dumps(as_stored(each))) for each in (left, right)}
+    texts = {_OF_ONE_PROCESS.sub(r"\1\2", json.dumps(as_stored(each))) for each in (left, right)}
     return len(texts) == 1 or left == right
 
 

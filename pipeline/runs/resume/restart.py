@@ -22,6 +22,7 @@ from pipeline.runs.json_files import as_read_back, read_json
 from pipeline.runs.origin import Origin
 from pipeline.runs.resume.config_changes import changed_keys, flattened
 from pipeline.system.imports import make_importable
+from pipeline.system.object_names import with_local_names
 
 
 @contextmanager
@@ -43,6 +44,7 @@ def restarted(run_dir: str | os.PathLike[str], overrides: Overrides) -> Iterator
                 path,
                 stored["recipe"],
             )
+        stored = with_local_names(stored, found)
         find_stored_classes(stored, config_file, working_dir)
         cfg = _overridden(with_defaults(stored), overrides, request, origin)
         with _working_in(working_dir), invoked(resume=request):

@@ -1,6 +1,7 @@
 """A config takes a class or a function wherever it takes a "module:name"."""
 
 from functools import partial
+from pathlib import Path
 
 import pytest
 from gymnasium.wrappers import RecordEpisodeStatistics
@@ -8,7 +9,8 @@ from gymnasium.wrappers import RecordEpisodeStatistics
 from pipeline import ConfigError, load_config
 from pipeline.config.loading import run_for_its_effects
 from pipeline.system.imports import import_object
-from tests.support.helpers import config, python
+from pipeline.training import resume_run
+from tests.support.helpers import config, python, rlpipe_process
 
 
 def recipe_of(cfg):
@@ -45,3 +47,22 @@ def test_another_process_says_where_a_name_was_defined():
 def test_free_form_values_still_refuse_objects():
     with pytest.raises(ConfigError, match=r"env\.kwargs.*config\.json is complete"):
         config("ppo", {"env.kwargs.wrapper": RecordEpisodeStatistics})
+
+
+@pytest.mark.long
+def test_a_run_keeps_its_own_class_among_config_files_of_one_name():
+    source = """
+from gymnasium.envs.classic_control import CartPoleEnv
+class Paying(CartPoleEnv):
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        return obs, {}, *rest
+config = dict(env=dict(id=Paying, max_episode_steps=1), policy=dict(type="ppo", collect=dict(n_sample=16)), fused=False)
+"""
+    for folder, reward in ("a", 1.0), ("b", 2.0):
+        Path(folder).mkdir()
+        Path(folder, "twin.py").write_text(source.format(reward))
+    assert rlpipe_process("train", "b/twin.py", "run_dir=outside", "max_env_step=16").returncode == 0
+    load_config("a/twin.py")
+    assert resume_run("outside", ["max_env_step=32"])["eval_value"] == 2
+    assert "Evaluation return: 2.0" in rlpipe_process("resume", "outside", "max_env_step=48").stdout
