@@ -1,5 +1,6 @@
 """What can go wrong in an env, and the errors that report it."""
 
+import re
 import traceback
 from dataclasses import dataclass
 from typing import Final, Literal, Self, final, get_args
@@ -16,6 +17,13 @@ RESET: Final = "reset"
 STEP: Final = "step"
 CALL: Final = "call"
 CLOSE: Final = "close"
+
+
+# How unpacking a result of the old Gym API fails, in whichever wrapper, and what was to be returned.
+_CONTRACTS = {
+    STEP: (r"unpack \(expected 5, got 4", "(obs, reward, terminated, truncated, info)"),
+    RESET: (r"unpack \(expected 2\b", "(obs, info)"),
+}
 
 
 class EnvError(TrainingError):
@@ -56,6 +64,8 @@ class Fault:
         if isinstance(error, BadData):
             return cls(phase, str(error))
         problem = str(error) if isinstance(error, Overdue) else f"it raised {type(error).__name__}: {error}"
+        if isinstance(error, ValueError) and (contract := _CONTRACTS.get(phase)) and re.search(contract[0], str(error)):
+            problem += f". If the env is written for the old Gym: in Gymnasium, {phase} returns {contract[1]}"
         return cls(phase, problem, "".join(traceback.format_exception(error)).rstrip())
 
     def headline(self, env_id: int | None) -> str:

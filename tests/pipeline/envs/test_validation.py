@@ -81,7 +81,9 @@ def test_a_value_outside_its_space_is_named_with_env_step_and_field(case, manage
     assert "at step 5 of this env (step 2 of its episode)" in said
 
 
-@pytest.mark.parametrize("name", [long_unless("async" not in each, each) for each in [*MANAGERS, "lockstep"]])
+@pytest.mark.parametrize(
+    "name", [long_unless(not each.startswith(("async", "parallel")), each) for each in [*MANAGERS, "lockstep"]]
+)
 def test_every_manager_checks_first_and_final_observations(name):
     for at, phase in [(0, "reset"), (3, "step")]:
         said = error_of(MANAGERS.get(name, InTurn)(with_straying_env_1(*STRAYS["above"][:3], at)))
@@ -137,3 +139,11 @@ def test_a_text_part_is_named_with_a_wrapper_that_leaves_it_out():
 def test_an_agents_text_part_is_named():
     with pytest.raises(UsageError, match=r"In runner_0's observation space, 'heard' \(Text\) has no fixed shape"):
         trained("ippo", {"env.id": TalkingRelay})
+
+
+@pytest.mark.parametrize(("phase", "result"), [("step", (0, 1.0, False, {})), ("reset", np.zeros(3))])
+def test_an_env_for_the_old_gym_is_told_what_to_return(phase, result):
+    env = Straying(spaces.Discrete(2), 0)
+    setattr(env, phase, lambda *args, **kwargs: result)
+    said = error_of(SerialEnvManager([lambda: gym.wrappers.TimeLimit(env, 9)]))
+    assert f"for the old Gym: in Gymnasium, {phase} returns (obs, " in said

@@ -11,7 +11,7 @@ from torch import nn
 from pipeline import ConfigError, load_policy
 from pipeline.models.networks import QNetwork
 from pipeline.training import resume_run
-from tests.support.helpers import config, long_unless, policy_for, same_tensors, trained
+from tests.support.helpers import config, policy_for, same_tensors, trained
 
 
 @contextmanager
@@ -49,7 +49,8 @@ def trained_and_resumed(algorithm):
     return load_policy(run_dir)
 
 
-@pytest.mark.parametrize("algorithm", [long_unless(each == "ppo", each) for each in RUNS])
+@pytest.mark.long
+@pytest.mark.parametrize("algorithm", RUNS)
 def test_no_setting_changes_what_is_learned(algorithm):
     usual = trained_and_resumed(algorithm)
     for name, setting in SETTINGS.items():
