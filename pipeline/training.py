@@ -14,11 +14,12 @@ from pipeline.config.schema.common import Family
 from pipeline.config.validated import Config, family_of
 from pipeline.kernel.context import LearningContext, OfflineRLContext, OnlineRLContext
 from pipeline.kernel.errors import ConfigError
+from pipeline.kernel.invocation import current_invocation
 from pipeline.kernel.task import Task, task
 from pipeline.runs.directory import OpenRuns, summary_of
 from pipeline.runs.entry_point import EntryPoint, ScriptEntry
-from pipeline.runs.env_registration import rerun_config_file
-from pipeline.runs.origin import StartedByRecipe
+from pipeline.runs.env_registration import require_same_env, rerun_config_file
+from pipeline.runs.origin import Origin, StartedByRecipe
 from pipeline.runs.places import settle
 from pipeline.runs.resume.restart import restarted
 from pipeline.system.imports import import_object, run_script
@@ -35,6 +36,9 @@ def composed(cfg: Config) -> Iterator[Task]:
     from pipeline.policies.paths import describe_paths
     from pipeline.recipe_edits.apply import apply_edits
 
+    for load in current_invocation().config_loads:
+        if load.result is cfg and load.like_run and (then := Origin.read(Path(load.like_run)).registration_for(cfg)):
+            require_same_env(then, cfg)
     recipe = import_object(cfg.recipe, "recipe")
     try:
         inspect.signature(recipe).bind(cfg)

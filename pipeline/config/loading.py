@@ -39,7 +39,7 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: O
     a list of "dotted.key=value" strings, or a dict from dotted keys to values. Wherever a key takes a "module:name"
     string, it takes the class or function itself too.
     """
-    invocation, path = current_invocation(), None
+    invocation, path, like_run = current_invocation(), None, None
     number = invocation.config_calls
     invocation.config_calls += 1
     check_nesting(source)
@@ -57,6 +57,7 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: O
         raw = _copy(stored.for_a_new_run() if stored else source if path is None else config_in(path))
         apply_overrides(raw, _copy(overrides))
         apply_overrides(raw, invocation.overrides)
+        like_run = str(path.parent.resolve()) if path and stored else None
         path = path and _python_file_of(path)
         cfg = checked(raw, None if path is None else path.stem)
         if stored:
@@ -65,7 +66,7 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: O
     # A config that is loaded again still needs its file, which may register envs.
     earlier_file = next((each.file for each in invocation.config_loads if each.result is source), None)
     file_name = earlier_file if path is None else str(path.resolve())
-    invocation.config_loads.append(ConfigLoad(number, file_name, _copy(cfg), cfg))
+    invocation.config_loads.append(ConfigLoad(number, file_name, _copy(cfg), cfg, like_run))
     return cfg
 
 

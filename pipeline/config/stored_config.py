@@ -12,6 +12,9 @@ from pipeline.config.json_tuples import with_tuples_restored
 from pipeline.config.sizes import check_nesting
 from pipeline.config.validated import Config, buffers_of
 from pipeline.kernel.errors import ConfigError
+from pipeline.system.relocation import Relocation
+
+_FILE_KEYS = {"dataset", "init_from", "load", "source"}
 
 
 class StoredConfig:
@@ -32,23 +35,24 @@ class StoredConfig:
         origin: dict[str, Any] = {}
         with suppress(OSError, ValueError):
             origin = json.loads(path.with_name("origin.json").read_bytes()) if self._is_of_a_run else {}
-        self.working_dir: str | None = origin.get("working_dir")
-        self.python_file = None if origin.get("config_file") is None else Path(origin["config_file"])
-        if self.python_file and not self.python_file.is_file() and os.path.isfile(self.python_file.name):
-            self.python_file = Path(self.python_file.name).resolve()
+        relocation = Relocation(origin.get("run_dir"), origin.get("working_dir"), path.parent)
+        self._began_in, file = relocation.working_dir or "", origin.get("config_file")
+        self.working_dir = relocation.find_working_dir()
+        self.python_file = relocation.find_file(file) or (Path(file) if file else None)
 
     def for_a_new_run(self) -> dict[str, Any]:
         """Return the settings: a run's without its `run_dir`, and with its full-length schedules as fractions."""
         if not self._is_of_a_run:
             return self._content
         _as_fractions(self._content, self._content.get("max_env_step"))
+        _point_at_files(self._content, self.working_dir)
         return self._content | {"run_dir": None}
 
     def move_buffers_into(self, cfg: Config) -> None:
         """Give the new run its own file for each buffer that was mapped inside the old run's directory."""
-        old = Path(self.working_dir or "", self._content.get("run_dir") or os.devnull)
+        old = Path(self._began_in, self._content.get("run_dir") or os.devnull)
         for buffer in buffers_of(cfg) if self._is_of_a_run else ():
-            if (file := Path(self.working_dir or "", buffer.storage.get("path") or "")).is_relative_to(old):
+            if (file := Path(self._began_in, buffer.storage.get("path") or "")).is_relative_to(old):
                 buffer.storage.path = str(cfg.run_dir / file.relative_to(old))
 
 
@@ -61,6 +65,18 @@ def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
         if count > 1:
             raise _RepeatedKey(f"the key {key!r} is given twice")
     return dict(pairs)
+
+
+def _point_at_files(section: object, working_dir: str) -> None:
+    """Make the paths of the files that the run has read lead to those, from wherever the new run starts."""
+    if isinstance(section, dict):
+        for key in section.keys() & _FILE_KEYS:
+            is_there = isinstance(section[key], str) and os.path.exists(file := os.path.join(working_dir, section[key]))
+            if is_there and os.path.abspath(section[key]) != os.path.abspath(file):
+                section[key] = file
+        section = [child for key, child in section.items() if key not in ("kwargs", "custom")]
+    for child in section if isinstance(section, list) else ():
+        _point_at_files(child, working_dir)
 
 
 def _as_fractions(section: object, max_env_step: object) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import cast
 
 Schedule = Callable[[int], float]
@@ -13,16 +14,31 @@ def make_schedule(spec: object) -> Schedule:
     "linear" moves in equal steps, "exp" in equal ratios, and "cosine" along half a cosine wave.
     """
     if not isinstance(spec, Mapping):
-        constant = float(cast(float, spec))
-        return lambda step: constant
-    start, end, steps = float(spec["start"]), float(spec["end"]), spec["steps"]
-    curves: dict[str, Callable[[float], float]] = {
-        "linear": lambda progress: start + (end - start) * progress,
-        "exp": lambda progress: start * math.pow(end / start, progress),
-        "cosine": lambda progress: end + (start - end) * (1 + math.cos(math.pi * progress)) / 2,
-    }
-    curve = curves[spec.get("type", "linear")]
-    return lambda step: end if step >= steps else curve(step / steps)
+        return partial(_constant, float(cast(float, spec)))
+    return partial(_decay, _CURVES[spec.get("type", "linear")], float(spec["start"]), float(spec["end"]), spec["steps"])
+
+
+def _constant(value: float, step: int) -> float:
+    return value
+
+
+def _decay(curve: Callable[[float, float, float], float], start: float, end: float, steps: int, step: int) -> float:
+    return end if step >= steps else curve(start, end, step / steps)
+
+
+def _linear(start: float, end: float, progress: float) -> float:
+    return start + (end - start) * progress
+
+
+def _exponential(start: float, end: float, progress: float) -> float:
+    return start * math.pow(end / start, progress)
+
+
+def _cosine(start: float, end: float, progress: float) -> float:
+    return end + (start - end) * (1 + math.cos(math.pi * progress)) / 2
+
+
+_CURVES = {"linear": _linear, "exp": _exponential, "cosine": _cosine}  # No lambdas, so that policies can be pickled.
 
 
 class Every:

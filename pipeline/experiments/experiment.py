@@ -15,7 +15,7 @@ from pipeline.config.validation import with_defaults
 from pipeline.kernel.errors import ConfigError, UsageError
 from pipeline.runs.env_registration import Registration, difference, registration_of, rerun_config_file
 from pipeline.runs.json_files import DamagedError, read_json, write_json
-from pipeline.runs.places import Relocation
+from pipeline.system.relocation import Relocation
 
 _MOST_SEEDS = 1000
 

@@ -85,8 +85,13 @@ class _TorchPart:
 
     def __call__(self) -> int:
         args, kwargs = self._arguments() if self._has_numbers else (self._args, self._kwargs)
-        with torch.set_grad_enabled(self._call.is_grad_enabled):  # An LSTM keeps its workspace only if it is.
-            results = flattened(self._function(*args, **kwargs))
+        try:
+            with torch.set_grad_enabled(self._call.is_grad_enabled):  # An LSTM keeps its workspace only if it is.
+                results = flattened(self._function(*args, **kwargs))
+        except RuntimeError:
+            if self._call.can_fail:  # The step's own code may catch it.
+                return 1
+            raise
         for at, place in self._places:
             place.copy_(cast(Tensor, results[at]))
         return 0

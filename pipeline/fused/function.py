@@ -127,7 +127,7 @@ class FusedFunction:
         """Undo the call, and have torch raise the error."""
         assert self.program is not None
         self.program.executable.undo()
-        return self._eagerly(args, "an index or an assertion was wrong")
+        return self._eagerly(args, "an index or an assertion was wrong, or an op raised")
 
     def _eagerly(self, args: Sequence[object], reason: str | None) -> object:
         self._note(reason)

@@ -37,6 +37,7 @@ class ConfigLoad(NamedTuple):
     file: str | None
     values: ConfigValues  # A copy of the result, as it was returned.
     result: Mapping[str, Any]  # The object itself, which the script may have edited since.
+    like_run: str | None = None  # The folder of the config.json that it was read from.
 
 
 @dataclass

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from pipeline.kernel.chain import Step
 from pipeline.kernel.declarations import policy_of, walk
-from pipeline.policies.adapter import resolve_policy
+from pipeline.policies.adapter import StandIn, resolve_policy
 from pipeline.policies.base import Policy
 from pipeline.policies.common.paths import expected_paths, taken_paths
 from pipeline.policies.ippo import IPPOPolicy
@@ -13,7 +13,7 @@ from pipeline.policies.ippo import IPPOPolicy
 def describe_paths(middleware: Iterable[Step], *, has_run: bool) -> Iterator[str]:
     """Yield a line for each step of each policy. Before a run, they come from a rehearsal on made-up rows."""
     found = (resolve_policy(policy_of(step)) for each in middleware for step in walk(each))
-    for policy in {id(each): each for each in found if each is not None}.values():
+    for policy in {id(each): each for each in found if not isinstance(each, StandIn | None)}.values():
         members = policy.members if isinstance(policy, IPPOPolicy) else {"": policy}
         for name, member in members.items():
             label = f"{type(policy).__name__} {name}".strip()

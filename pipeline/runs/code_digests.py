@@ -9,27 +9,29 @@ import hashlib
 import importlib.util
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import cache, partial
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 from pipeline.system.code_locations import is_installed, is_rlpipes
 from pipeline.system.object_names import CONFIG_FILE
 
 Digests = dict[str, dict[str, str]]  # For each config key, the checksum of each "file.py: name" that it leads to.
-_NAME = re.compile(r"([\w.<>]+):(\w+)[\w.<>#]*")
+_NAME = re.compile(r"([\w.<>]+):(\w+|<lambda>)[\w.<>#]*")
 _DEFINITIONS = (ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
+_IMPORTS, _USES = (ast.Import, ast.ImportFrom), (ast.Name, ast.Attribute)
+_MOST_PARTS = 8
 
 
 def code_digests(config: Mapping[str, object], config_file: str | Path | None) -> Digests:
-    """Return the checksums behind each "module:name" in a config, as far as this process has imported them."""
+    """Return the checksums behind each "module:name" in a config. It imports nothing."""
     digests: Digests = {}
-    files: dict[str, list[ast.stmt]] = {}
+    sources = cache(partial(_Source, config_file))
     for key, text in _strings(config, ""):
         if match := _NAME.fullmatch(text):
-            module = match[1]
-            file = config_file if module.startswith((CONFIG_FILE, "<run_path>")) else _file_of(module)
-            _add(digests.setdefault(key, {}), files, file, module, match[2])
+            _add(digests.setdefault(key, {}), sources, match[1], match[2])
     return {key: each for key, each in digests.items() if each}
 
 
@@ -46,61 +48,86 @@ def describe_changes(changed: Mapping[str, list[str]]) -> str:
     return "; ".join(f"{key} ({', '.join(names)})" for key, names in changed.items())
 
 
-def _add(
-    found: dict[str, str], files: dict[str, list[ast.stmt]], file: str | Path | None, module: str, name: str
-) -> None:
-    if file is None or (label := f"{Path(file).name}: {name}") in found:
-        return
-    if str(file) not in files:
-        files[str(file)] = _users_statements(Path(file))
-    statements = [each for each in files[str(file)] if name in _bound_by(each)]
-    if not statements:
-        return
-    source = "\n".join(ast.unparse(each) for each in statements if not isinstance(each, ast.Import | ast.ImportFrom))
-    found[label] = hashlib.sha256(source.encode()).hexdigest()[:16]
-    for statement in statements:
-        is_import = isinstance(statement, ast.Import | ast.ImportFrom)
-        for node in ast.walk(statement):
-            if isinstance(node, ast.Name):
-                _add(found, files, file, module, node.id)
-            elif isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):  # Perhaps `module.name`.
-                for imported in _imported_as(files[str(file)], module, node.value.id):
-                    _add(found, files, _file_of(imported), imported, node.attr)
-        for imported in _imported_as([statement], module, name) if is_import else ():
-            home, _, original = imported.rpartition(".")
-            _add(found, files, _file_of(home), home, original)
+class _Source:
+    """A module's file, with its statements if it is the user's own."""
+
+    def __init__(self, config_file: str | Path | None, module: str) -> None:
+        file = config_file if module.startswith((CONFIG_FILE, "<run_path>")) else _file_of(module)
+        self.file, self.statements = Path(file or ""), list[ast.stmt]()
+        self._package = module if self.file.stem == "__init__" else module.rpartition(".")[0]
+        with suppress(OSError, SyntaxError, ValueError):
+            if file and not (is_installed(self.file) or is_rlpipes(self.file)):
+                self.statements = ast.parse(self.file.read_bytes()).body
+        self._imports = [node for each in self.statements for node in ast.walk(each) if isinstance(node, _IMPORTS)]
+
+    def definitions(self, name: str) -> list[ast.AST]:
+        """List the statements that give this name its value or change that, or for "<lambda>", the lambdas."""
+        if name == "<lambda>":
+            outside = (each for each in self.statements if not isinstance(each, _DEFINITIONS))
+            return [node for each in outside for node in ast.walk(each) if isinstance(node, ast.Lambda)]
+        return [part for each in self.statements for part in _setting(each, name)]
+
+    def imported_as(self, name: str) -> Iterator[str]:
+        """Yield the dotted names that this name may have been imported from, anywhere in the file."""
+        for statement in self._imports:
+            for each in statement.names:
+                if isinstance(statement, ast.Import):
+                    if (each.asname or each.name.partition(".")[0]) == name:
+                        yield each.name if each.asname else name
+                elif each.name == "*" or (each.asname or each.name) == name:
+                    with suppress(ImportError):
+                        home = importlib.util.resolve_name(
+                            "." * statement.level + (statement.module or ""), self._package
+                        )
+                        yield f"{home}.{name if each.name == '*' else each.name}"
 
 
-def _imported_as(statements: list[ast.stmt], module: str, name: str) -> Iterator[str]:
-    """Yield the dotted name of what these statements of a module import under this name."""
-    for statement in statements:
-        if isinstance(statement, ast.Import):
-            yield from (each.name for each in statement.names if (each.asname or each.name) == name)
-        elif isinstance(statement, ast.ImportFrom):
-            package = getattr(sys.modules.get(module), "__package__", None)
-            with suppress(ImportError):
-                home = importlib.util.resolve_name("." * statement.level + (statement.module or ""), package)
-                yield from (f"{home}.{each.name}" for each in statement.names if (each.asname or each.name) == name)
+def _add(found: dict[str, str], sources: Callable[[str], _Source], module: str, dotted: str) -> None:
+    """Add what a name in a module leads to. Its further parts count if it is a module itself."""
+    pending, seen = [(module, dotted)], set[tuple[str, str]]()
+    while pending:
+        module, dotted = pending.pop()
+        name, _, rest = dotted.partition(".")
+        if (module, dotted) in seen or not (source := sources(module)).statements:
+            continue
+        seen.add((module, dotted))
+        if definitions := source.definitions(name):
+            text = "\n".join(map(ast.unparse, definitions))
+            found[f"{source.file.name}: {name}"] = hashlib.sha256(text.encode()).hexdigest()[:16]
+            used = (ast.unparse(node) for each in definitions for node in ast.walk(each) if isinstance(node, _USES))
+            pending += [(module, each) for each in used if re.fullmatch(r"[\w.]+", each)]
+        for imported in source.imported_as(name):
+            parts = f"{imported}.{rest}".strip(".").split(".")[:_MOST_PARTS]
+            pending += [(".".join(parts[:cut]), ".".join(parts[cut:])) for cut in range(1, len(parts))]
 
 
-def _bound_by(statement: ast.stmt) -> set[str]:
+def _setting(statement: ast.stmt, name: str) -> Iterator[ast.stmt]:
     if isinstance(statement, _DEFINITIONS):
-        return {statement.name}
-    if isinstance(statement, ast.Import | ast.ImportFrom):
-        return {each.asname or each.name for each in statement.names}
-    nodes = ast.walk(statement) if isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign) else ()
-    return {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
-
-
-def _users_statements(file: Path) -> list[ast.stmt]:
-    with suppress(OSError, SyntaxError, ValueError):
-        if not (is_installed(file) or is_rlpipes(file)):
-            return ast.parse(file.read_bytes()).body
-    return []
+        yield from [statement] * (statement.name == name)
+    elif isinstance(statement, ast.If | ast.Try | ast.With | ast.For):
+        if "__name__" not in ast.unparse(getattr(statement, "test", ast.Constant(0))):  # Not the script's own part.
+            inner = [*statement.body, *getattr(statement, "orelse", ())]
+            yield from (part for each in inner for part in _setting(each, name))
+    elif isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign):
+        targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+        yield from [statement] * any(getattr(node, "id", None) == name for each in targets for node in ast.walk(each))
+    elif isinstance(statement, ast.Expr) and re.match(rf"{name}\.(update|append|extend)\(", ast.unparse(statement)):
+        yield statement
 
 
 def _file_of(module: str) -> str | None:
-    return getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
+    """Find a module's file, which this process may never import if only its env workers do."""
+    if module in sys.modules:
+        return getattr(sys.modules[module], "__dict__", {}).get("__file__")
+    folders, spec = None, None
+    for part in module.split("."):
+        if (spec := PathFinder.find_spec(part, folders)) is None:
+            return None
+        folders = [
+            str(each)
+            for each in getattr(spec.submodule_search_locations, "_path", spec.submodule_search_locations) or ()
+        ]
+    return None if spec is None else spec.origin
 
 
 def _strings(value: object, key: str) -> Iterator[tuple[str, str]]:

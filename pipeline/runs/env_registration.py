@@ -64,6 +64,20 @@ def is_same_class(then: Registration, now: Registration | None) -> bool:
     return now is not None and then["entry_point"].rpartition(":")[2] == now["entry_point"].rpartition(":")[2]
 
 
+def require_same_env(then: Registration, cfg: Mapping[str, Any]) -> str | None:
+    """Refuse an id that now stands for another env, unless the config settles what differs. Return any difference."""
+    if (change := difference(then, now := registration_of(cfg))) is None:
+        return None
+    if now is None or not is_same_class(then, now):
+        raise ConfigError(f"{change}. Register it as it was, or start a new run.")
+    old, new, given = _values(then), _values(now), cfg["env"]
+    settled = {"entry_point", "wrappers", *(f"kwargs.{key}" for key in given["kwargs"])}
+    settled |= {"max_episode_steps"} if given["max_episode_steps"] or "kwargs.max_episode_steps" in settled else set()
+    if keys := [f"env.{key}=..." for key in old | new if old.get(key) != new.get(key) and key not in settled]:
+        raise ConfigError(f"{change}. Register it as it was, or say which value is to hold: {' '.join(keys)}")
+    return change
+
+
 def rerun_config_file(file: str | None, cfg: Mapping[str, Any], then: Registration | None) -> None:
     """Run a config file again for what it registers. If that fails, go on only with the env that was trained on."""
     if file is None or (problem := run_for_its_effects(Path(file))) is None:

@@ -12,8 +12,9 @@ from pipeline.kernel.task import current_task
 from pipeline.runs.code_digests import Digests, code_digests
 from pipeline.runs.env_registration import Registration, registration_of
 from pipeline.runs.json_files import read_json, write_json
-from pipeline.runs.places import Relocation, settled_working_dir
+from pipeline.runs.places import settled_working_dir
 from pipeline.runs.versions import package_versions
+from pipeline.system.relocation import Relocation
 
 
 class StartedByRecipe:

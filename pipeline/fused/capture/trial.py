@@ -101,7 +101,12 @@ class Trial(TorchFunctionMode):
     ) -> object:
         with unobserved():
             self._watch(func, args, kwargs)
-        return func(*args, **(kwargs or {}))
+        try:
+            return func(*args, **(kwargs or {}))
+        except (RuntimeError, IndexError):  # If the step goes on, it is down a branch that the values have chosen.
+            with unobserved():
+                self._refuse("it catches an error of torch's")
+            raise
 
     def _watch(self, func: Callable[..., object], args: Sequence[Any], kwargs: Kwargs | None) -> None:
         name = getattr(func, "__name__", "")

@@ -9,6 +9,7 @@ import torch
 from pipeline.fused.ir.expressions import Expr, nodes_of
 from pipeline.fused.ir.views import Shape, View
 
+_RAISING_FOR_SOME_VALUES = ("linalg", "cholesky", "inverse", "solve", "multinomial", "assert", "bincount", "histc")
 SUM_OF_PRODUCTS = Expr("product", torch.float32)  # Stands for the result in a `Product`'s epilogue.
 
 
@@ -116,6 +117,7 @@ class TorchCall(Statement):
         views = [each.view if isinstance(each, Expr) else each for each in given]
         self.reads = [each for each in views if isinstance(each, View)]
         self.writes = [*filter(None, self.results), *self.mutated]
+        self.can_fail = any(word in self.name for word in _RAISING_FOR_SOME_VALUES)
 
 
 def flattened(values: object) -> list[object]:

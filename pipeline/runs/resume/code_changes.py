@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pipeline.kernel.errors import ConfigError, log
 from pipeline.runs.code_digests import changed_code, describe_changes
 from pipeline.runs.directory import RunDirectory
-from pipeline.runs.env_registration import difference, is_same_class
+from pipeline.runs.env_registration import require_same_env
 from pipeline.runs.origin import Origin
 from pipeline.system.portability import replace_path
 
@@ -25,11 +25,8 @@ class CodeChanges:
         now = then.with_present_code(run.path, run.cfg)
         self._code, self._registration = changed_code(then.code, now.code), None
         if (trained_on := then.registration_for(run.cfg)) is not None:
-            self._registration = difference(trained_on, now.env_registration)
-            if not is_same_class(trained_on, now.env_registration):
-                raise ConfigError(
-                    f"{self._registration}. Register it as it was, or start a new run with init_from={run.path}."
-                )
+            assert run.cfg is not None
+            self._registration = require_same_env(trained_on, run.cfg)
 
     def misfit(self, error: Exception) -> ConfigError:
         """Explain an error that a policy or a middleware has raised on being given its saved state."""

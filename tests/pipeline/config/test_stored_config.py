@@ -77,3 +77,16 @@ def test_a_json_file_that_is_no_config_is_named(text, said):
     Path("mine.json").write_text(text)
     with pytest.raises(ConfigError, match=f"mine.json.*{said}"):
         load_config("mine.json")
+
+
+def test_a_new_run_reads_the_dataset_of_a_moved_project_and_not_one_of_that_name_here(monkeypatch):
+    for folder in ("project", "."):
+        Path(folder).mkdir(exist_ok=True)
+        Path(folder, "log.csv").write_text("obs,action,reward,done\n0.5,0,1,1\n1.5,1,1,1\n")
+    with monkeypatch.context() as patch:
+        patch.chdir("project")
+        train(
+            config("bc", {"env.id": None, "dataset": "log.csv", "run_dir": "runs/a", "max_env_step": 1, "fused": False})
+        )
+    Path("project").rename("moved")
+    assert Path(load_config("moved/runs/a/config.json").dataset) == Path("moved/log.csv").resolve()

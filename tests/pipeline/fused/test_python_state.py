@@ -489,3 +489,19 @@ def test_capturing_leaves_a_profiler_running():
     with cProfile.Profile() as profiler:
         FusedFunction(torch.exp)(normal(3))
         assert sys.getprofile() is profiler or sys.version_info >= (3, 12)
+
+
+@pytest.mark.parametrize("diagonals", [(4, 4, -1, 9), (-1, -1, 4, 9)])
+def test_an_error_that_the_step_catches_takes_its_branch(diagonals):
+    total = torch.zeros(())
+
+    def step(matrix):
+        total.add_(1)
+        try:
+            return torch.linalg.cholesky(matrix).sum()
+        except RuntimeError:
+            return matrix.sum() * 100
+
+    function = FusedFunction(step)
+    found = [function(np.float32([[each]])) for each in diagonals]
+    assert (found, total.item()) == ([{4: 2, 9: 3, -1: -100}[each] for each in diagonals], 4)

@@ -107,10 +107,14 @@ def test_an_env_of_an_importable_class_is_built_as_in_training_without_its_file(
     assert score(run, ["env.max_episode_steps=5"]) == 5
 
 
-def test_a_changed_limit_is_named_in_a_resume(monkeypatch, caplog):
+def test_a_changed_registration_is_refused_until_the_config_says_what_is_to_hold(monkeypatch, caplog):
     run, file = project(monkeypatch)
     file.write_text(file.read_text().replace("max_episode_steps=3", "max_episode_steps=2"))
-    assert (resumed_score(run), "max_episode_steps was 3 and is 2" in caplog.text) == (200, True)
+    for use in (resumed_score, lambda run: train(run / "config.json")):
+        with fresh_registry(), pytest.raises(ConfigError, match=r"was 3 and is 2.*env\.max_episode_steps="):
+            use(run)
+    with fresh_registry():
+        assert resume_run(run, ["max_env_step=64", "env.max_episode_steps=3"])["eval_value"] == 300
 
 
 def test_a_run_from_before_the_record_runs_a_config_file_that_registers(monkeypatch):

@@ -1,6 +1,7 @@
 """`load_policy`, and the policy that it returns."""
 
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from tests.support.helpers import (
     run,
     same_tensors,
     trained,
+    untrained_run,
 )
 from tests.support.resumable import resumable
 
@@ -82,3 +84,10 @@ def test_a_stock_policy_loads_without_its_env_its_recipe_or_pickle():
         f"print(pipeline.load_policy({cfg.run_dir!r}).value([0, 0, 0])); assert 'ray' not in sys.modules"
     )
     assert float(python("-c", script).stdout) == pytest.approx(load_policy(cfg.run_dir).value([0, 0, 0]))
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "dqn", "sac"])
+def test_a_loaded_policy_can_be_sent_to_another_process(algorithm):
+    policy = load_policy(untrained_run(algorithm, {"policy.learn.lr": dict(start=1e-3, end=0)}))
+    obs = np.linspace(-1, 1, 60, dtype=np.float32).reshape(-1, 3 if algorithm == "sac" else 4)
+    assert np.array_equal(pickle.loads(pickle.dumps(policy)).act(obs), policy.act(obs))
