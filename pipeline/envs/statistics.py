@@ -1,7 +1,7 @@
 """The running statistics of an env's wrappers: finding them, pooling them over envs, and loading them into others."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from numbers import Number
 from typing import Any, TypedDict
 
@@ -116,12 +116,13 @@ def _are_moments(fields: Mapping[str, object]) -> bool:
 
 
 def _moments_of(layer: object) -> dict[str, Any]:
+    """Find the moments that are statistics. Those of a bare env without the switch may be part of its task."""
+    return moments_in(layer) if isinstance(layer, WRAPPERS) or _has_switch(layer) else {}
+
+
+def moments_in(layer: object) -> dict[str, Any]:
     """Find the objects that have a `mean`, `var` and `count`, as Gymnasium's `RunningMeanStd` has, by their paths."""
     return {path: each for path, each in _candidates(layer) if _are_moments(getattr(each, "__dict__", {}))}
-
-
-def moments_in(layer: object) -> list[object]:
-    return list(_moments_of(layer).values())
 
 
 def _candidates(layer: object) -> Iterator[tuple[str, object]]:
@@ -165,13 +166,23 @@ def _load_into(layer: Any, state: dict[str, Any], frozen: bool) -> None:
     for path, moments in _moments_of(layer).items():
         vars(moments).update(state.get(path, {}))
         if frozen and not _has_switch(layer) and hasattr(moments, "update"):
-            moments.update = _no_update
+            moments.update = _FrozenUpdate(moments)
     if frozen and _has_switch(layer):
         layer.update_running_mean = False
 
 
-def _no_update(*values: object, **options: object) -> None:
-    pass
+class _FrozenUpdate:
+    """Stands in for `update`, and does nothing unless the moments are empty or cleared: those are one episode's."""
+
+    def __init__(self, moments: Any) -> None:
+        self._moments, self._count, present = moments, np.copy(moments.count), moments.update
+        self._update: Callable[..., object] = present._update if isinstance(present, _FrozenUpdate) else present
+
+    def __call__(self, *values: object, **options: object) -> object:
+        if self._count.any() and np.all(self._moments.count >= self._count):
+            return None
+        self._moments.update = self._update
+        return self._update(*values, **options)
 
 
 def _names(statistics: list[WrapperStatistics]) -> list[str]:

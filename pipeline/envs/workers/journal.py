@@ -34,7 +34,8 @@ class _StateSlot:
 
     owner: Any
     name: str | None
-    is_in_simulator: bool = False  # Older checkpoints lack these slots, which therefore come last.
+    is_in_simulator: bool = False
+    is_optional: bool = False  # Older checkpoints lack these slots, which therefore come last.
 
     @property
     def is_generator(self) -> bool:
@@ -126,8 +127,7 @@ class Journal:
 
     def skip_to(self, snapshot: Snapshot) -> tuple[int, float]:
         """Load a snapshot into the env that has just been reset, and return its length and return."""
-        for slot, saved in zip(self._snapshot_slots(), snapshot["states"], strict=True):
-            slot.write(copy.deepcopy(saved))
+        _write_all(self._snapshot_slots(), copy.deepcopy(snapshot["states"]))
         self._snapshot = snapshot
         return snapshot["length"], snapshot["total"]
 
@@ -153,7 +153,7 @@ class Journal:
     def find_state(self) -> None:
         """Find the state that the env carries over. Call this after its reset, since a seeded one makes generators."""
         if self._slots is None or self._was_seeded:
-            self._slots = [*_find_slots(self._env), *_simulator_slots(self._env)]
+            self._slots = _all_slots(self._env)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -170,11 +170,8 @@ class Journal:
         """Put the env back to before its last reset. Returns that reset's seed, and the actions that followed."""
         if state["before_reset"]:  # That reset was not the env's first.
             self._env.reset(seed=state["seed"])  # The env may derive other things from its seed.
-            own, inner = list(_find_slots(self._env)), _simulator_slots(self._env)
-            self._seed, self._slots = state["seed"], own + inner
-            slots = own if len(state["before_reset"]) == len(own) else self._slots
-            for slot, saved in zip(slots, state["before_reset"], strict=True):
-                slot.write(saved)
+            self._seed, self._slots = state["seed"], _all_slots(self._env)
+            _write_all(self._slots, state["before_reset"])
         elif before := state.get("before_first_reset"):  # The launch has reset the env once already.
             slots = _slots_without_generators(self._env)
             for slot, saved in zip(slots, before, strict=True) if len(slots) == len(before) else ():
@@ -191,8 +188,7 @@ class Journal:
         return [slot.read() for slot in self._lasting_slots()]
 
     def load_lasting_state(self, states: list[Any]) -> None:
-        for slot, state in zip(self._lasting_slots(), states, strict=True):
-            slot.write(state)
+        _write_all(self._lasting_slots(), states)
 
     def _lasting_slots(self) -> list[_StateSlot]:
         return [slot for slot in self._slots or () if not slot.is_generator]
@@ -203,7 +199,33 @@ def _has_state_dict(layer: object) -> bool:
 
 
 def _slots_without_generators(env: Any) -> list[_StateSlot]:
-    return [slot for slot in _find_slots(env) if not slot.is_generator]
+    return [slot for slot in (*_find_slots(env), *_moment_slots(env)) if not slot.is_generator]
+
+
+def _all_slots(env: object) -> list[_StateSlot]:
+    return [*_find_slots(env), *_simulator_slots(env), *_moment_slots(env)]
+
+
+def _write_all(slots: list[_StateSlot], states: list[Any]) -> None:
+    """Write nothing unless there is a state for each slot, or for each that is not optional."""
+    if len(states) != len(slots):
+        slots = [slot for slot in slots if not slot.is_optional]
+    if len(states) != len(slots):
+        raise ValueError(f"The checkpoint has {len(states)} pieces of this env's state, but the env has {len(slots)}.")
+    for slot, state in zip(slots, states, strict=True):
+        slot.write(state)
+
+
+def _moment_slots(env: object) -> list[_StateSlot]:
+    """Find the moments that are of another class than Gymnasium's, in layers that have no state dict."""
+    return [
+        _StateSlot(moments, part, is_optional=True)
+        for layer in layers_of(env)
+        if not _has_state_dict(layer)
+        for path, moments in moments_in(layer).items()
+        if not isinstance(vars(layer).get(path), RunningMeanStd)
+        for part in ("mean", "var", "count")
+    ]
 
 
 def _simulator_slots(env: object) -> list[_StateSlot]:
@@ -220,7 +242,7 @@ def _simulator_slots(env: object) -> list[_StateSlot]:
             if not isinstance(value, _GENERATORS):
                 owners.append(value)
             elif depth:
-                slots.append(_StateSlot(owner, name, is_in_simulator=True))
+                slots.append(_StateSlot(owner, name, is_in_simulator=True, is_optional=True))
     return slots
 
 
@@ -240,8 +262,4 @@ def _find_slots(env: Any) -> Iterator[_StateSlot]:
             yield _StateSlot(env, "discounted_reward")
         if _has_state_dict(env):
             yield _StateSlot(env, None)
-        else:
-            found = {id(each) for each in getattr(env, "__dict__", {}).values() if isinstance(each, RunningMeanStd)}
-            others = [each for each in moments_in(env) if id(each) not in found]
-            yield from (_StateSlot(each, part) for each in others for part in ("mean", "var", "count"))
         env = env.env if isinstance(env, gym.Wrapper) else None
