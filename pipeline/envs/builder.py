@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
+from pipeline.envs.action_masks import without_masks
 from pipeline.envs.managers.vector_layers import ReachableSubEnv
 from pipeline.envs.managers.vector_subenvs import tie_to_parent
 from pipeline.envs.preparation import prepared
@@ -37,6 +38,7 @@ class EnvBuilder:
     is_for_evaluation: bool
     device: str | None
     wrappers: list[partial[Any]]
+    uses_masks: bool = True
 
     def make(self, own_kwargs: dict[str, Any]) -> AnyEnv:
         kwargs = copy.deepcopy(self.kwargs | own_kwargs)
@@ -54,7 +56,8 @@ class EnvBuilder:
             env = EnvOnDevice(env, self.device)
         if limit is not None and limit > 0:
             env = gym.wrappers.TimeLimit(env, int(limit))
-        return _wrapped(env, self.wrappers, for_vectors=False)
+        env = _wrapped(env, self.wrappers, for_vectors=False)
+        return env if self.uses_masks else without_masks(env)
 
     def _make_subenv(self, own_kwargs: dict[str, Any], parent_pid: int) -> AnyEnv:
         if os.getpid() != parent_pid:
@@ -88,7 +91,8 @@ class EnvBuilder:
                 env = gym.make_vec(self.spec, count, mode, **kwargs, **vector_kwargs)
             if self.device is not None:
                 env = VectorEnvOnDevice(env, self.device)
-        return _wrapped(env, [wrapper for wrapper in self.wrappers if _is_for_vectors(wrapper)], for_vectors=True)
+        env = _wrapped(env, [wrapper for wrapper in self.wrappers if _is_for_vectors(wrapper)], for_vectors=True)
+        return env if self.uses_masks else without_masks(env)
 
     @contextmanager
     def _as_config_errors(self, kwargs: dict[str, Any]) -> Iterator[None]:

@@ -76,6 +76,7 @@ def env_builder(cfg: "Config", evaluation: bool) -> EnvBuilder:
         is_for_evaluation=evaluation,
         device=settings.device,
         wrappers=[partial(import_object(each["name"], "env.wrappers"), **each["kwargs"]) for each in settings.wrappers],
+        uses_masks=cfg.policy.get("action_mask", "action_mask") is not None,
     )
 
 
