@@ -25,6 +25,7 @@ from middleware import (
     vtrace_estimator,
     whole_episodes,
 )
+from middleware.learn.offline_env import spaces_of_offline_env
 from middleware.monitor.evaluation_envs import evaluation_envs
 from pipeline import ConfigError, current_task
 from pipeline.config.algorithms import algorithm_class
@@ -92,8 +93,7 @@ def offline(cfg: Config) -> None:
             action_space,
         )
     else:
-        env = make_env_manager(cfg)
-        rows, observation_space, action_space = None, env.observation_space, env.action_space
+        rows, (observation_space, action_space) = None, spaces_of_offline_env(cfg)
     policy = make_policy(cfg, observation_space, action_space)
     if (connectors := adapt(policy).connectors) is not None and (stages := connectors.at_collection):
         raise ConfigError(f"policy.connectors.env_to_model: {stages[-1].name} works on collected steps, not offline.")

@@ -1,5 +1,6 @@
 """An env as a list of layers: the env itself, and then its wrappers from the inside out."""
 
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
@@ -10,6 +11,10 @@ WRAPPERS = (gym.Wrapper, gym.vector.VectorWrapper)
 def layers_of(env: object) -> list[Any]:
     """List an env and its wrappers, innermost first. The single envs inside a vector env are left out."""
     return [*layers_of(env.env), env] if isinstance(env, WRAPPERS) else [env]
+
+
+def names_of_layers(test: Callable[[object], bool], env: object) -> list[str]:
+    return [type(layer).__name__ for layer in layers_of(env) if test(layer)]
 
 
 class AddedLayer:

@@ -14,6 +14,7 @@ from pipeline.envs.box_bounds import BoundsWatch
 from pipeline.envs.descriptions import LayerDescription, describe
 from pipeline.envs.episode_limit import EpisodeLimit, time_limits
 from pipeline.envs.faults import EnvError, Fault
+from pipeline.envs.layers import names_of_layers
 from pipeline.envs.single_instance import advice_on_instances, release_spares
 from pipeline.envs.statistics import EnvStatistics, WrapperStatistics, load_statistics
 from pipeline.envs.statistics_exchange import StatisticsExchange
@@ -215,6 +216,11 @@ class EnvManager(ABC):
         self._statistics.use(statistics, frozen)
         if not self.closed and not callable(statistics):
             self._statistics.load()
+
+    def find_wrappers(self, test: Callable[[object], bool]) -> list[str]:
+        """Open the envs, and name the classes of their layers that pass this test."""
+        self.open()
+        return list(dict.fromkeys(name for env in self._read_layers(partial(names_of_layers, test)) for name in env))
 
     def call(self, name: str, /, *args: Any, env_ids: Sequence[int] | None = None, **kwargs: Any) -> list[Any]:
         """Call a method of each running env or of its wrappers, and return the results."""

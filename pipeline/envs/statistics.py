@@ -83,6 +83,15 @@ def scales_observations(layer: object) -> bool:
     return not scales_rewards(layer) or any(np.ndim(each.mean) for each in _moments_of(layer).values())
 
 
+def is_untrained_normalizer(layer: Any) -> bool:
+    """Tell whether this computes what Gymnasium's `NormalizeObservation` does, and has seen no observation yet."""
+    return _formula(layer) in _STOCK_FORMULAS and layer.update_running_mean and bool(layer.obs_rms.count < 1)
+
+
+def lacks_observation_statistics(layer: object) -> bool:
+    return scales_observations(layer) and any(np.all(each.count < 1) for each in _moments_of(layer).values())
+
+
 def changes_observations(layer: object) -> bool:
     if not isinstance(layer, WRAPPERS) or isinstance(layer, AddedLayer):
         return False
@@ -95,13 +104,16 @@ def observation_steps(env: object) -> list[ObservationStep]:
 
 def _as_step(layer: Any) -> ObservationStep:
     is_scaling, given = scales_observations(layer), _space(layer.env)
-    formula = getattr(type(layer), "observation", getattr(type(layer), "observations", None))
     return ObservationStep(
         wrapper=type(layer).__name__,
         has_statistics=is_scaling,
         space=to_plain(given) if is_scaling and is_supported(given) else None,
-        epsilon=float(layer.epsilon) if formula in _STOCK_FORMULAS else None,
+        epsilon=float(layer.epsilon) if _formula(layer) in _STOCK_FORMULAS else None,
     )
+
+
+def _formula(layer: object) -> object:
+    return getattr(type(layer), "observation", getattr(type(layer), "observations", None))
 
 
 def _space(layer: Any) -> Space:

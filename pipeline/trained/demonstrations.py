@@ -14,8 +14,9 @@ from pipeline.datasets.npz import checked_path, save_dataset
 from pipeline.envs.infos import entry_of
 from pipeline.envs.manager import EnvManager
 from pipeline.envs.scores import scored_episodes
+from pipeline.envs.statistics import scales_rewards
 from pipeline.envs.timestep import Timestep
-from pipeline.kernel.errors import UsageError
+from pipeline.kernel.errors import UsageError, log
 from pipeline.policies.acting import info_mask_key
 from pipeline.policies.adapter import adapt
 from pipeline.runs.output_files import replacing, writing
@@ -44,6 +45,12 @@ def record_demonstrations(
     ):
         if isinstance(trained, TrainedTeam):
             raise UsageError(f"{run_dir} holds a team, and a dataset holds one agent's steps. Record a single agent.")
+        if scaling := env.find_wrappers(scales_rewards):
+            log.warning(
+                "The file gets the rewards as %s has scaled them, while the returns shown are unscaled. "
+                "For unscaled rewards, pass env.wrappers without it.",
+                " and ".join(scaling),
+            )
         policy = trained.adapted
         for part in adapt(policy).checkpointed_objects() if sample else ():
             if hasattr(part, "state_dict") and hasattr(part, "load_state_dict"):

@@ -3,8 +3,9 @@
 Only that run's tensors and JSON are read, so none of its code runs.
 """
 
+import re
 import sys
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +41,7 @@ def start_from_run(
 
     Returns the further attributes for the policy to take, or None if the run does not start here.
     """
-    if not _is_due(cfg):
+    if not starts_here(cfg):
         return None
     source_cfg, components = _read_source(cfg)
     state, description = components["policy"], components.get("policy_description")
@@ -81,7 +82,7 @@ def start_from_run(
     result.taken += [f"the setting policy.model.{key}={ours[key]}" for key in followed]
     _take_statistics(state.get("connectors", {}), connectors, result, is_quiet)
     if (of_envs := _env_statistics(cfg, components)) is not None:
-        result.taken += [f"the statistics of the env's {each['wrapper']}" for each in of_envs["envs"][0]]
+        _list_env_statistics(of_envs, source_cfg.get("env", {}), cfg.env, result)
     result.left.append("optimizers, targets, counters and replay (they start anew)")
     if not is_quiet:
         print(
@@ -92,7 +93,7 @@ def start_from_run(
 
 def state_to_start_from(cfg: Config, is_saved_by_attributes: bool) -> object | None:
     """Return the state that an object of a three-method class is to load, if that is due."""
-    if not _is_due(cfg):
+    if not starts_here(cfg):
         return None
     source_cfg, components = _read_source(cfg)
     if not _is_same_algorithm(source_cfg, cfg):
@@ -113,18 +114,38 @@ def state_to_start_from(cfg: Config, is_saved_by_attributes: bool) -> object | N
 
 def env_statistics_to_start_from(cfg: Config) -> EnvStatistics | None:
     """Return the statistics that the envs' wrappers are to go on from, if that is due."""
-    return _env_statistics(cfg, _read_source(cfg)[1]) if cfg.get("init_from") and _is_due(cfg) else None
+    return _env_statistics(cfg, _read_source(cfg)[1]) if cfg.get("init_from") and starts_here(cfg) else None
 
 
 def _env_statistics(cfg: Config, components: dict[str, Any]) -> EnvStatistics | None:
     return env_record_of(Path(source_run(str(cfg.init_from))[0]), components)["statistics"]
 
 
+def _list_env_statistics(
+    statistics: EnvStatistics, theirs: Mapping[str, Any], ours: Mapping[str, Any], result: Transfer
+) -> None:
+    """Go by the two `env` sections, since the envs take their statistics only when they are launched."""
+    is_same_env = theirs.get("id") == ours["id"]
+    before, now = _wrapper_names(theirs), _wrapper_names(ours)
+    for name in (each["wrapper"] for each in statistics["envs"][0]):
+        item = f"the statistics of the env's {name}"
+        if name in now or (is_same_env and before <= now):
+            result.taken.append(item)
+        elif is_same_env and name in before:
+            result.left.append(f"{item} (only that run has this wrapper)")
+        else:
+            result.taken.append(f"{item} (if this env has that wrapper)")
+
+
+def _wrapper_names(env: Mapping[str, Any]) -> set[str]:
+    return {re.split(r"[:.]", str(each["name"]))[-1] for each in env.get("wrappers", ())}
+
+
 def _is_same_algorithm(source_cfg: dict[str, Any], cfg: Config) -> bool:
     return str(source_cfg.get("policy", {}).get("type")).rpartition(":")[2] == cfg.policy.type.rpartition(":")[2]
 
 
-def _is_due(cfg: Config) -> bool:
+def starts_here(cfg: Config) -> bool:
     """Tell whether the weights are needed: not if a checkpoint will replace them, or the leader will send its own."""
     router = current_task().router
     is_follower = router.link is not None and not router.is_leader
