@@ -1,4 +1,4 @@
-"""Cuts the episodes of evaluation envs that have no time limit, in which a policy could go on for ever."""
+"""Cuts the episodes of evaluation envs, in which a policy could go on for ever."""
 
 import math
 import warnings
@@ -11,6 +11,8 @@ from pipeline.envs.infos import entry_of
 from pipeline.envs.layers import layers_of
 from pipeline.envs.scores import GOES_ON_KEY, scored_episodes
 from pipeline.envs.timestep import Episode, Timestep
+
+DEFAULT_LIMIT = 27_000  # That of `eval.max_episode_steps`. Only this value gives way to an env's own longer limit.
 
 
 def time_limits(env: object) -> list[int]:
@@ -29,8 +31,8 @@ class EpisodeLimit:
     end of its episode on, until all have got there and the manager resets them together.
     """
 
-    def __init__(self, env_num: int, limit: int) -> None:
-        self._limit = limit
+    def __init__(self, env_num: int, limit: int, *, is_chosen: bool) -> None:
+        self._limit, self._is_notice_due = limit, not is_chosen and limit > DEFAULT_LIMIT
         self._totals, self._lengths = np.zeros(env_num), np.zeros(env_num, np.int64)
         self._is_waiting, self._has_cut = np.zeros(env_num, bool), False
 
@@ -54,6 +56,13 @@ class EpisodeLimit:
         ended = [episode.env_id for episode in scored_episodes(step)]
         if ended:
             self.forget(ended)
+        if self._is_notice_due and self._lengths.max() > DEFAULT_LIMIT:
+            self._is_notice_due = False
+            warnings.warn(
+                f"An evaluation episode has passed {DEFAULT_LIMIT} steps, and goes on, as the env's own time limit is "
+                f"{self._limit}. To cut it sooner, set eval.max_episode_steps.",
+                stacklevel=1,
+            )
         if (is_overlong := self._lengths[step.env_id] >= self._limit).any():
             step = self._cut(step, is_overlong)
             ended += step.env_id[is_overlong].tolist()
@@ -63,7 +72,7 @@ class EpisodeLimit:
 
     def _cut(self, step: Timestep, rows: np.ndarray) -> Timestep:
         warnings.warn(
-            f"An evaluation episode was cut at {self._limit} steps, as the env has no time limit. "
+            f"An evaluation episode was cut at {self._limit} steps, as the env has no time limit up to there. "
             "Give it one with env.max_episode_steps, or set eval.max_episode_steps.",
             stacklevel=1,
         )

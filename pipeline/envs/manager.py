@@ -12,7 +12,7 @@ from pipeline.data.spaces import Space
 from pipeline.data.trees import Tree
 from pipeline.envs.box_bounds import BoundsWatch
 from pipeline.envs.descriptions import LayerDescription, describe
-from pipeline.envs.episode_limit import EpisodeLimit, time_limits
+from pipeline.envs.episode_limit import DEFAULT_LIMIT, EpisodeLimit, time_limits
 from pipeline.envs.faults import EnvError, Fault
 from pipeline.envs.layers import names_of_layers
 from pipeline.envs.single_instance import advice_on_instances, release_spares
@@ -67,7 +67,7 @@ class EnvManager(ABC):
         self.view: Any = None  # What `connectors.history.with_history` has put over it.
         self.restarts: Counter[int | None] = Counter()  # By env id. None stands for a vector env as a whole.
         self.timeouts = Timeouts(step_timeout, start_timeout)
-        self.fallback_limit: int | None = None  # For evaluation: from the launch on, cuts episodes that have no limit.
+        self.fallback_limit: int | None = None  # For evaluation: from the launch on, cuts overlong episodes.
         self.is_described = False  # Whether the launch sets `descriptions`, as it does for hand-built training envs.
         self.descriptions: list[list[LayerDescription]] | None = None  # One for each kind of env, as it was built.
         self._episode_limit: EpisodeLimit | None = None
@@ -169,9 +169,11 @@ class EnvManager(ABC):
         if self._episode_limit is not None:
             self._episode_limit.restart()
         elif self.fallback_limit is not None:
-            # An env's own limit holds if it is longer. It is also enforced, since a vector env may ignore its spec's.
-            own = [min(limits) for limits in self._read_layers(time_limits) if limits]
-            self._episode_limit = EpisodeLimit(self.env_num, max([self.fallback_limit, *own]))
+            limit, is_chosen = self.fallback_limit, self.fallback_limit != DEFAULT_LIMIT
+            if not is_chosen:  # An env's own longer limit is also enforced, since a vector env may ignore its spec's.
+                limit = max([limit, *(min(limits) for limits in self._read_layers(time_limits) if limits)])
+                is_chosen = bool(self.settings and self.settings.get("max_episode_steps"))
+            self._episode_limit = EpisodeLimit(self.env_num, limit, is_chosen=is_chosen)
 
     @counts_as("env")
     def reset(self) -> None:
@@ -245,7 +247,7 @@ class EnvManager(ABC):
         return bool(self._cut_listeners)
 
     def for_evaluation(self, fallback_limit: int) -> "EnvManager":
-        """Return a manager of further envs like these, whose episodes are cut at this limit if they have none."""
+        """Return a manager of further envs like these, whose episodes are cut at this limit."""
         raise UsageError(
             f"{type(self).__name__} can't build further envs for evaluation. Give it a method for_evaluation, or set "
             "eval.every=0, or in place of bookkeeping, use interaction_evaluator(cfg, policy, env) and the rest."

@@ -7,6 +7,7 @@ single env, and the second for the batches of a vector env.
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -57,9 +58,12 @@ def make_obs_copier(space: Space, field: str = "obs") -> Callable[[Any], Tree]:
 
 def _tree_copier(space: Space, field: str) -> Callable[[Any], Tree]:
     parts = [(key, str(key), make_obs_copier(child, f"{field}.{key}")) for key, child in children(space)]
+    is_tuple = isinstance(space, spaces.Tuple)
 
     def copy_tree(obs: Any) -> Tree:
         try:
+            if is_tuple and len(obs) != len(parts):
+                raise _wrong_parts(field, space, obs)
             return {name: copier(obs[key]) for key, name, copier in parts}
         except (LookupError, TypeError):
             raise _wrong_parts(field, space, obs) from None
@@ -108,6 +112,16 @@ def reward_as_float(reward: object) -> float:
         raise BadData(f"reward is {reward!r}, not one number") from None
 
 
+def flag_as_bool(field: str, flag: object) -> bool:
+    """Check `terminated` or `truncated`. Any one number serves, but for NaN, which Python takes as true."""
+    if type(flag) is bool or type(flag) is np.bool_:
+        return bool(flag)
+    with suppress(TypeError, ValueError, RuntimeError):
+        if not isinstance(flag, str) and np.size(given := np.asarray(flag)) == 1 and given == given:
+            return bool(flag)
+    raise BadData(f"{field} is {flag!r}, not one bool")
+
+
 def check_before_batching(space: Space, obs: Any, field: str = "obs") -> Any:
     """Check one env's observation for what a vector env would hide by broadcasting or casting it.
 
@@ -120,6 +134,7 @@ def check_before_batching(space: Space, obs: Any, field: str = "obs") -> Any:
     if not is_composite(space):
         return obs
     try:
+        _check_length(field, space, obs)
         parts = {key: check_before_batching(child, obs[key], f"{field}.{key}") for key, child in children(space)}
     except (LookupError, TypeError):
         raise _wrong_parts(field, space, obs) from None
@@ -130,6 +145,7 @@ def copy_obs_batch(space: Space, batch: Any, env_num: int, field: str = "obs") -
     """Copy a vector env's observations into an array tree, checking shapes and dtypes. `space` is one env's."""
     if (shape := space.shape) is None or (dtype := space.dtype) is None:
         try:
+            _check_length(field, space, batch)
             return {
                 str(key): copy_obs_batch(child, batch[key], env_num, f"{field}.{key}") for key, child in children(space)
             }
@@ -183,6 +199,16 @@ def checked_reward_batch(batch: object, env_num: int) -> np.ndarray:
     return reward
 
 
+def checked_flag_batch(field: str, batch: object, env_num: int) -> np.ndarray:
+    """Return a copy of a vector env's `terminated` or `truncated`, as bools."""
+    flags = np.array(batch)
+    if flags.shape != (env_num,):
+        raise BadData(f"{field} has shape {flags.shape}, not {(env_num,)}")
+    if flags.dtype.kind == "f" and (is_nan := np.isnan(flags)).any():
+        raise BadRow(int(is_nan.argmax()), f"{field} is nan, not one bool")
+    return flags.astype(bool, copy=False)
+
+
 def first_flagged(field: str, array: np.ndarray, flags: np.ndarray) -> tuple[str, tuple[int, ...], object]:
     """Return the name, the index and the value of the first element whose flag is set."""
     index = np.argwhere(flags)[0].tolist()
@@ -203,8 +229,14 @@ def _cast_exactly(field: str, obs: object, dtype: np.dtype) -> np.ndarray:
     return array
 
 
+def _check_length(field: str, space: Space, obs: Any) -> None:
+    if isinstance(space, spaces.Tuple) and len(obs) != len(space):
+        raise _wrong_parts(field, space, obs)
+
+
 def _wrong_parts(field: str, space: Space, obs: object) -> BadData:
     found = f"the keys {list(obs)}" if isinstance(obs, dict) else f"a {type(obs).__name__}"
+    found += f" of {len(obs)}" if isinstance(obs, tuple | list) else ""
     return BadData(f"{field} does not have the parts {[key for key, _ in children(space)]}; got {found}")
 
 

@@ -19,6 +19,8 @@ def config_to_play(run: StoredRun, trained: TrainedPolicy | TrainedTeam, changes
     cfg = changes.applied_to(trained.adapted.cfg)
     if cfg.env.id is None:
         raise ConfigError(f"env.id: {run.path} learned from a dataset, without an env. Name one: pass env.id=...")
+    if "env.max_episode_steps" in changes.keys and cfg.env.max_episode_steps:  # Or the run's own might cut sooner.
+        cfg.eval.max_episode_steps = max(cfg.eval.max_episode_steps, cfg.env.max_episode_steps)
     run.register_env(cfg)
     by_hand = trained.training_envs["by_hand"]
     if by_hand is not None and "env.id" not in changes.keys and not cfg.get("self_play"):

@@ -111,7 +111,7 @@ class EvalSettings(Section):
     num_envs: Size | None = None
     """`None` is `env.num_envs`; with `env.per_env_kwargs`, one env for each entry"""
     max_episode_steps: Size = 27_000
-    """cuts an evaluation episode, with a warning, if the env has no time limit"""
+    """cuts an evaluation episode, with a warning; the default gives way to an env's own longer limit"""
 
 
 class CheckpointSettings(Section):

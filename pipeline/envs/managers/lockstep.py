@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, SupportsFloat, TypeVar
 
 import numpy as np
@@ -16,7 +17,7 @@ from pipeline.envs.manager import EnvManager
 from pipeline.envs.preparation import prepared
 from pipeline.envs.statistics import WrapperStatistics, load_statistics
 from pipeline.envs.timestep import Episode, Ready, Timestep
-from pipeline.envs.validation import LARGEST_FLOAT32, make_obs_copier, reward_as_float, with_step_numbers
+from pipeline.envs.validation import LARGEST_FLOAT32, flag_as_bool, make_obs_copier, reward_as_float, with_step_numbers
 from pipeline.envs.workers.messages import EnvFactory, EnvSpaces
 from pipeline.kernel.errors import UsageError
 
@@ -120,7 +121,7 @@ class LockstepEnvManager(EnvManager):
         self._steps_taken += 1
         obs = [self._checked(self._copy_obs, each, env_id, STEP) for env_id, each in enumerate(observations)]
         reward = [self._checked(_finite_reward, each, env_id, STEP) for env_id, each in enumerate(rewards)]
-        terminated, truncated = np.array(terminals, bool), np.array(truncations, bool)
+        terminated, truncated = self._flags("terminated", terminals), self._flags("truncated", truncations)
         done, next_obs, finished = terminated | truncated, list(obs), []
         self._infos, infos = list(infos), tuple(map(dict, infos))  # Copies, because a reset may reuse the dicts.
         for env_id in range(self.env_num):
@@ -133,7 +134,11 @@ class LockstepEnvManager(EnvManager):
         timestep = Timestep(self._ids, *batch, terminated, truncated, done, infos, action, finished)
         return timestep, Ready(self._ids, stack_dense(next_obs), done)
 
-    def _checked(self, check: Callable[[Any], Tree], value: object, env_id: int, phase: Phase) -> Tree:
+    def _flags(self, field: str, flags: Sequence[object]) -> np.ndarray:
+        check = partial(flag_as_bool, field)
+        return np.array([each is not False and self._checked(check, each, at, STEP) for at, each in enumerate(flags)])
+
+    def _checked(self, check: Callable[[Any], T], value: object, env_id: int, phase: Phase) -> T:
         try:
             return check(value)
         except BadData as error:

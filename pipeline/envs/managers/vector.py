@@ -27,6 +27,7 @@ from pipeline.envs.timeouts import Alarm, Timeouts
 from pipeline.envs.timestep import Episode, Ready, Timestep
 from pipeline.envs.validation import (
     BadRow,
+    checked_flag_batch,
     checked_reward_batch,
     checked_row,
     copy_obs_batch,
@@ -160,7 +161,8 @@ class VectorEnvManager(EnvManager):
         obs = next_obs = self._checked(raw_obs)
         reward = checked_reward_batch(reward, self.env_num)
         self._totals[rows] += (reward if self._unscaled is None else self._unscaled.unscaled_rewards)[rows]
-        terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
+        terminated = checked_flag_batch("terminated", terminated, self.env_num)
+        truncated = checked_flag_batch("truncated", truncated, self.env_num)
         done = (terminated | truncated) & ~self._resetting
         ended = done.nonzero()[0]
         first, self._resetting, next_ids = self._resetting, self._all_false, self._ids

@@ -9,9 +9,10 @@ from typing import Any
 import gymnasium as gym
 
 from pipeline.envs.faults import RESET, STEP, Phase
+from pipeline.envs.hidden_statistics import HiddenStatisticsWatch
 from pipeline.envs.infos import BOXED_INFO_KEY, BoxedInfo, copy_of_info
-from pipeline.envs.validation import check_before_batching
-from pipeline.envs.wrappers import StepResult
+from pipeline.envs.validation import check_before_batching, flag_as_bool
+from pipeline.envs.wrappers import AnyEnv, StepResult
 from pipeline.system.portability import STOP_SIGNALS, die_with_forking_parent
 
 
@@ -24,10 +25,14 @@ class SubEnv(gym.Wrapper[Any, Any, Any, Any]):
 
     enter_phase: Callable[[Phase], None] | None = None  # Restarts the clock, if the env is timed.
 
+    def __init__(self, env: AnyEnv) -> None:
+        super().__init__(env)
+        self._watch = HiddenStatisticsWatch(env)
+
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         if self.enter_phase is not None:
             self.enter_phase(RESET)
-        obs, info = self.env.reset(**kwargs)
+        obs, info = self._watch.reset_env(**kwargs)
         obs = check_before_batching(self.observation_space, obs)
         return obs, {BOXED_INFO_KEY: BoxedInfo(info)}
 
@@ -35,6 +40,8 @@ class SubEnv(gym.Wrapper[Any, Any, Any, Any]):
         if self.enter_phase is not None:
             self.enter_phase(STEP)
         obs, reward, terminated, truncated, info = self.env.step(action)
+        if terminated is not False or truncated is not False:
+            terminated, truncated = flag_as_bool("terminated", terminated), flag_as_bool("truncated", truncated)
         if terminated or truncated:
             obs, info = copy.deepcopy(obs), copy_of_info(info)
         obs = check_before_batching(self.observation_space, obs)

@@ -9,10 +9,12 @@ import numpy as np
 
 from pipeline.data.trees import Tree, equal
 from pipeline.envs.faults import ENV_ERRORS, RESET, STEP, BadData, Fault, Phase
+from pipeline.envs.hidden_statistics import HiddenStatisticsWatch
 from pipeline.envs.infos import copy_of_info, entry_of
 from pipeline.envs.validation import (
     LARGEST_FLOAT32,
     LOWEST_FLOAT32,
+    flag_as_bool,
     make_obs_copier,
     reward_as_float,
     short_vector_length,
@@ -37,7 +39,7 @@ class EnvRunner:
         self, env: AnyEnv, enter_phase: Callable[[Phase], None], as_lists: bool, journal_bytes: int | None
     ) -> None:
         self.env = env
-        self._enter_phase = enter_phase
+        self._enter_phase, self._reset_env = enter_phase, HiddenStatisticsWatch(env).reset_env
         self._copy_obs = make_obs_copier(env.observation_space)
         self._list_length = short_vector_length(env.observation_space) if as_lists else 0
         self._total, self._length, self._earlier_steps = 0.0, 0, 0
@@ -51,7 +53,7 @@ class EnvRunner:
     def reset(self, seed: int | None = None) -> Tree:
         self._total, self._length, self._earlier_steps = 0.0, 0, self._earlier_steps + self._length
         self._record_until = self._journal.begin_episode(seed)
-        obs, self._info = self.env.reset(seed=seed)
+        obs, self._info = self._reset_env(seed=seed)
         self._journal.find_state()
         try:
             return self._copy_obs(obs)
@@ -81,11 +83,18 @@ class EnvRunner:
         except BadData as error:
             raise self._with_step_numbers(error) from None
         self._total += reward
-        if terminated or truncated:
-            return StepOutcome(obs, reward, bool(terminated), bool(truncated), copy_of_info(info), self._end_episode())
-        outcome = self._usual_outcome
-        outcome.obs, outcome.reward, outcome.info = obs, reward, info
-        return outcome
+        try:  # NaN is true, and several values raise, so the flags need a check only at an episode's end.
+            if not (terminated or truncated):
+                outcome = self._usual_outcome
+                outcome.obs, outcome.reward, outcome.info = obs, reward, info
+                return outcome
+        except (ValueError, RuntimeError):
+            pass
+        try:
+            terminated, truncated = flag_as_bool("terminated", terminated), flag_as_bool("truncated", truncated)
+        except BadData as error:
+            raise self._with_step_numbers(error) from None
+        return StepOutcome(obs, reward, terminated, truncated, copy_of_info(info), self._end_episode())
 
     def _make_room(self) -> bool:
         """Tell whether the journal goes on with this episode."""

@@ -82,7 +82,7 @@ def start_from_run(
     result.taken += [f"the setting policy.model.{key}={ours[key]}" for key in followed]
     _take_statistics(state.get("connectors", {}), connectors, result, is_quiet)
     if (of_envs := _env_statistics(cfg, components)) is not None:
-        _list_env_statistics(of_envs, source_cfg.get("env", {}), cfg.env, result)
+        _list_env_statistics(of_envs, source_cfg.get("env", {}), dict(cfg.env), result)
     result.left.append("optimizers, targets, counters and replay (they start anew)")
     if not is_quiet:
         print(

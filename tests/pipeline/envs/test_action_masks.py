@@ -8,10 +8,10 @@ import pytest
 
 from middleware import StepCollector
 from pipeline import evaluate
-from pipeline.envs import SerialEnvManager, VectorEnvManager
+from pipeline.envs import SerialEnvManager, VectorEnvManager, make_env_manager
 from pipeline.plots.play import record_video
 from pipeline.trained.demonstrations import record_demonstrations
-from tests.support.evaluation_envs import HERE, EndlessVector, Strict
+from tests.support.evaluation_envs import HERE, EndlessVector, Levels, Strict
 from tests.support.helpers import config, long_case, metrics, run, trained
 
 BRIEFLY = {"env.id": f"{HERE}:Strict", "max_env_step": 128, "eval.every": 100, "eval.episodes": 2}
@@ -55,4 +55,46 @@ def test_masks_of_other_actions_are_named_and_left_out():
         return gym.wrappers.TransformAction(Strict(), np.int64, gym.spaces.Discrete(2))
 
     with pytest.warns(UserWarning, match=r"action_masks\(\) is not used"), closing(SerialEnvManager([narrowed])) as env:
+        assert env.ready_info("action_mask") == [None]
+
+
+class NeedsPlayer(Levels):
+    def action_masks(self, player):
+        raise AssertionError
+
+
+class HasProperty(Levels):
+    @property
+    def action_masks(self):
+        return np.arange(4) == self.level
+
+
+class HasArray(Levels):
+    action_masks = np.array([0, 1, 0, 0], bool)
+
+
+class HasTable(Levels):
+    action_masks = np.eye(4)
+
+
+class Unasked(Levels):
+    def action_masks(self):
+        raise AssertionError
+
+
+@pytest.mark.parametrize("build", [NeedsPlayer, HasTable])
+def test_something_else_of_that_name_is_left_out(build):
+    with pytest.warns(UserWarning, match=r"action_masks\(\) is not used"), closing(SerialEnvManager([build])) as env:
+        assert env.ready_info("action_mask") == [None]
+
+
+def test_a_property_or_an_array_is_a_mask():
+    with closing(SerialEnvManager([HasProperty, HasArray])) as env:
+        assert np.argmax(env.ready_info("action_mask"), 1).tolist() == [env.ready_obs[0, 0] - 100, 1]
+
+
+@pytest.mark.parametrize("kind", ["serial", "vector"])
+def test_an_env_is_not_asked_if_masks_are_off(kind):
+    cfg = config("ppo", {"env.id": Unasked, "env.type": kind, "env.num_envs": 1, "policy.action_mask": None})
+    with closing(make_env_manager(cfg)) as env:
         assert env.ready_info("action_mask") == [None]

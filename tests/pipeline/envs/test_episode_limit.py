@@ -9,15 +9,18 @@ import pytest
 
 from middleware import interaction_evaluator
 from pipeline.envs import AsyncEnvManager, SerialEnvManager, VectorEnvManager, make_env_manager
+from pipeline.envs.episode_limit import DEFAULT_LIMIT
 from pipeline.policies.random_actions import RandomPolicy
 from pipeline.trained.demonstrations import record_demonstrations
 from pipeline.trained.evaluation import evaluate
+from pipeline.trained.run_evaluation import score_run
 from tests.support.evaluation_envs import HERE, EndlessVector
 from tests.support.helpers import config, long_case, run, untrained_run
 from tests.support.toy_envs import Counter
 
 pytestmark = pytest.mark.filterwarnings("ignore:An evaluation episode was cut")
 endless = partial(Counter, 10**9)
+OWN_LIMIT = [dict(name="gymnasium.wrappers:TimeLimit", kwargs=dict(max_episode_steps=15))]
 
 
 def returns(overrides, episodes):
@@ -53,10 +56,24 @@ def test_a_manager_that_is_handed_to_the_evaluator_gets_the_limit(manager):
     assert run(interaction_evaluator(cfg, RandomPolicy(env := manager(), 0, None), env))[0].eval_value == 10
 
 
-def test_an_envs_own_longer_limit_holds():
-    own = [dict(name="gymnasium.wrappers:TimeLimit", kwargs=dict(max_episode_steps=15))]
-    assert returns({"env.id": f"{HERE}:Endless", "env.wrappers": own}, 2) == [15, 15]
-    assert max(returns({"env.id": "CartPole-v1", "env.type": "vector"}, 10)) > 10
+def test_a_chosen_limit_holds_over_an_envs_own_longer_one():
+    assert returns({"env.id": f"{HERE}:Endless", "env.wrappers": OWN_LIMIT}, 2) == [10, 10]
+    assert max(returns({"env.id": "CartPole-v1", "env.type": "vector"}, 10)) == 10
+
+
+def test_the_default_gives_way_and_warns_unless_the_config_has_set_the_envs_limit(monkeypatch, recwarn):
+    assert config("ppo").eval.max_episode_steps == DEFAULT_LIMIT
+    for module in ("manager", "episode_limit"):
+        monkeypatch.setattr(f"pipeline.envs.{module}.DEFAULT_LIMIT", 10)
+    assert returns({"env.id": f"{HERE}:Endless", "env.max_episode_steps": 15}, 2) == [15, 15]
+    assert not recwarn
+    assert returns({"env.id": f"{HERE}:Endless", "env.wrappers": OWN_LIMIT}, 4) == [15] * 4
+    assert ["passed 10 steps" in str(each.message) for each in recwarn] == [True]
+
+
+def test_a_limit_that_is_given_for_scoring_holds_over_the_runs():
+    run_dir = untrained_run("ppo", {"env.id": f"{HERE}:Endless", "eval.max_episode_steps": 3})
+    assert score_run(run_dir, 1, 0, overrides=["env.max_episode_steps=7"]) == [7]
 
 
 def test_a_recorded_episode_that_was_cut_ends_as_truncated():

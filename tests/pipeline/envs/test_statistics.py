@@ -236,3 +236,29 @@ def test_they_reach_a_launched_runs_evaluators_and_checkpoints():
     assert result.returncode == 0, result.stderr
     assert metrics("launched")[-1]["eval_value"] == 20
     assert evaluate("launched", episodes=2).returns == evaluate("launched", episodes=2, best=True).returns == [20, 20]
+
+
+def cloning(dataset, overrides=None):
+    env = {"env.id": f"{HERE}:Levels", "env.wrappers": [NORMALIZE], "eval.every": 1000, "eval.episodes": 1}
+    return config("bc", env | {"dataset": dataset, "max_env_step": 5} | (overrides or {}))
+
+
+def test_an_offline_run_is_refused_unless_init_from_supplies_the_statistics(run_dir):
+    record_demonstrations(run_dir, "scaled.npz", 2, 0)
+    with pytest.raises(UsageError, match=r"init_from=RUN.*normalize_observations"):
+        train(cloning("scaled.npz"))
+    train(cfg := cloning("scaled.npz", {"init_from": str(run_dir), "run_dir": "clone"}))
+    assert score(load_policy(cfg.run_dir), Levels()) == 20
+
+
+def test_record_warns_of_scaled_rewards(run_dir, caplog):
+    wrappers = [NORMALIZE, "gymnasium.wrappers:NormalizeReward"]
+    record_demonstrations(run_dir, "rewards.npz", 1, 0, overrides={"env.wrappers": wrappers})
+    assert "as NormalizeReward has scaled them" in caplog.text
+
+
+def test_init_from_lists_the_statistics_of_a_removed_wrapper_as_left(run_dir, capsys):
+    train(levels({"init_from": str(run_dir), "env.wrappers": [], "max_env_step": 1, "eval.every": 0}))
+    took, left = capsys.readouterr().err.split("Left:")
+    assert "NormalizeObservation" not in took
+    assert "NormalizeObservation (only that run has this wrapper)" in left
