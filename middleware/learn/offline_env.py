@@ -33,8 +33,9 @@ def _check_statistics(cfg: Config, env: EnvManager) -> None:
     message = (
         f"env.wrappers: an offline run can't learn the statistics of the env's {' and '.join(lacking)}, so the policy "
         "would act on another scale than the dataset's. If `rlpipe record RUN` made the dataset through that wrapper, "
-        "add init_from=RUN, which takes that run's statistics and weights. If the dataset holds raw observations, "
-        "remove the wrapper, and set 'policy.connectors.env_to_model=[normalize_observations]'."
+        "add init_from=RUN and leave policy.model unset, to take that run's statistics and weights. If the dataset "
+        "holds raw observations, remove the wrapper, and set "
+        "'policy.connectors.env_to_model=[normalize_observations]'."
     )
     if set(lacking) & set(env.find_wrappers(is_untrained_normalizer)):
         raise ConfigError(message)
