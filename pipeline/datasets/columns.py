@@ -29,14 +29,16 @@ NAMES = {
     "next_action_masks": ("next_action_masks", "next_action_mask"),
     "dones": ("next_done", "dones", "done"),
     "episode_starts": ("episode_starts", "episode_start", "is_first"),
+    "episode_ends": ("is_last",),
     "episode": ("episode", "episode_id", "episode_ids", "episode_index", "episodes", "eps_id", "traj_id", "traj_ids"),
     "step": ("step", "step_id", "step_index", "timestep", "time_step", "frame_index", "t"),
-    "env": ("env_index", "env_idx", "env_id"),
+    "env": ("env_index", "env_idx", "env_id", "env"),
     "env_data_id": ("env_data_id",),
 }
 _VECTORS = ("observations", "next_observations", "actions", "action_masks", "next_action_masks")
 _LONGEST_FIRST = sorted(((name, role) for role in NAMES for name in NAMES[role]), key=lambda each: -len(each[0]))
 _NUMBERED = re.compile(r"(.*?)[ _-]?[\[(]?(\d+)[\])]?")
+_TRAILING_NEXT = re.compile(r"[-\s._]next$", re.IGNORECASE)
 _MOST_NAMED = 12
 
 
@@ -67,7 +69,9 @@ def role_of(name: str) -> str | None:
 
 def read_columns(stored: Mapping[str, StoredColumn], warn: Callable[[str], None], *, is_table: bool) -> Columns:
     """Read the columns that have a use, under the keys of `NAMES`. In a table, a vector may span several."""
-    places = _chosen({name: place for name in stored if (place := _place_of(name, is_table))})
+    places = _chosen(_with_trailing_next({name: place for name in stored if (place := _place_of(name, is_table))}))
+    if not any(place.role == "episode" for place in places.values()):  # Then `t` or `step` may as well be a clock.
+        places = {name: place for name, place in places.items() if place.role != "step" or _restarts(stored[name])}
     if unused := [name for name in stored if name not in places]:
         warn(f"these columns are not used: {listed(unused)}.")
     size = sum(stored[name].nbytes for name in places) * 3 // 2  # Its observations are copied at least once.
@@ -84,6 +88,18 @@ def read_columns(stored: Mapping[str, StoredColumn], warn: Callable[[str], None]
         if isinstance(next(iter(names)), str) and len(order) > 1 and not path[0].startswith("next_"):
             warn(f"{listed(order)} are read as one vector, in this order.")
         read = [stored[name].read() for name in order]
+        if len(path) == 1 and len(order) > 1 and isinstance(next(iter(names)), int):
+            has_arrays = any(np.prod(np.shape(part)[1:]) > 1 for part in read)
+            may_be_pair = path == ("observations",) and not any(each[0] == "next_observations" for each in leaves)
+            if may_be_pair and (has_arrays or not is_table) and _second_follows_first(read):
+                warn(f"{order[0]!r} is read as the observation, and {order[1]!r} as the next one.")
+                columns["observations"], columns["next_observations"] = read
+                continue
+            if has_arrays:
+                raise UsageError(
+                    f"the numbered columns {listed(order)} hold arrays, so they are not the elements of one vector. "
+                    f"Name an observation and the next one 'obs' and 'next_obs', and parts as in '{path[0]}/position'."
+                )
         holder = columns
         for parent in path[:-1]:
             if not isinstance(holder := holder.setdefault(parent, {}), dict):
@@ -123,6 +139,41 @@ def _place_of(name: str, is_table: bool) -> _Place | None:
     return _Place(role, rank, (), rest[1:]) if is_table else None
 
 
+def _with_trailing_next(places: dict[str, _Place]) -> dict[str, _Place]:
+    """Take `obs_x_next` for the next value of `obs_x`, unless other columns hold the next observation."""
+    observed = {name.strip(): place for name, place in places.items() if place.role == "observations"}
+    following = {
+        name: observed[base]._replace(role="next_observations")
+        for name in places
+        if (base := _TRAILING_NEXT.sub("", name.strip())) != name.strip() and base in observed
+    }
+    # A Dict may well have the parts `piece` and `piece_next` among others.
+    are_parts = any(place.path for place in following.values()) and 2 * len(following) < len(observed)
+    return (
+        places if are_parts or any(each.role == "next_observations" for each in places.values()) else places | following
+    )
+
+
+def _restarts(column: StoredColumn) -> bool:
+    """Tell whether a column counts up and starts over, as the steps of episodes do."""
+    try:
+        steps = column.read() if column.nbytes < available_memory() else None
+    except UsageError:  # It may hold dates.
+        return False
+    if not isinstance(steps, np.ndarray) or steps.dtype.kind not in "iuf" or not np.isfinite(steps).all():
+        return False
+    falls = steps.reshape(-1)[1:] < steps.reshape(-1)[:-1]
+    return bool(falls.any() and falls.mean() <= 0.5)
+
+
+def _second_follows_first(parts: Sequence[Tree]) -> bool:
+    """Tell whether there are two arrays, and most rows of the second are the first's next row."""
+    if len(parts) != 2 or np.shape(parts[0]) != np.shape(parts[1]) or np.shape(parts[0])[:1] < (2,):
+        return False
+    first, second = (part.reshape(len(part), -1) for part in parts)
+    return bool((second[:-1] == first[1:]).all(axis=1).mean() > 0.5 and (first != second).any())
+
+
 def _chosen(places: Mapping[str, _Place]) -> dict[str, _Place]:
     """Keep one form of each role. So beside `action` or `action_0`, `action_prob` is no element of the action."""
 
@@ -135,10 +186,7 @@ def _chosen(places: Mapping[str, _Place]) -> dict[str, _Place]:
         )
 
     best = {role: min((form(each) for each in places.values() if each.role == role), default=None) for role in NAMES}
-    chosen = {name: place for name, place in places.items() if form(place) == best[place.role]}
-    roles = {place.role for place in chosen.values()}
-    # Without episodes, `t` or `step` may as well be a clock.
-    return {name: place for name, place in chosen.items() if place.role != "step" or "episode" in roles}
+    return {name: place for name, place in places.items() if form(place) == best[place.role]}
 
 
 def _in_order(names: Mapping[int | str | None, str], like: Mapping[int | str | None, str]) -> list[str]:

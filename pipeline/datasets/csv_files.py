@@ -17,7 +17,7 @@ from bs4.dammit import UnicodeDammit
 
 from pipeline.config.sizes import shortage
 from pipeline.datasets.columns import StoredColumn, role_of
-from pipeline.datasets.text_cells import empty_cell, numbers_in
+from pipeline.datasets.text_cells import LIST_STARTS, empty_cell, numbers_in
 from pipeline.kernel.errors import UsageError
 from pipeline.system.imports import import_extra
 from pipeline.system.memory import available_memory
@@ -50,6 +50,8 @@ def open_csv(path: Path) -> Iterator[dict[str, StoredColumn]]:
     body = text[header.end :].encode()
     del text
     table, decimal = _table(body, header, "."), "."
+    if b'"' in body:
+        _check_quotes(table, header)
     used = [table[number] for number, name in enumerate(header.names) if role_of(name)]
     if any(_has_decimal_commas(each, header.delimiter) for each in used):
         table, decimal = _table(body, header, ","), ","
@@ -63,6 +65,25 @@ def open_csv(path: Path) -> Iterator[dict[str, StoredColumn]]:
             read = partial(_column, name, table[number], decimal)
             columns[name or f"unnamed column {number + 1}"] = StoredColumn(0, read)
     yield columns
+
+
+def _check_quotes(table: "pd.DataFrame", header: _Header) -> None:
+    """Refuse a quoted cell that holds whole rows, as the text between two stray quotes does."""
+    for number, name in enumerate(header.names):
+        if table[number].dtype.kind in "biuf":
+            continue
+        for row, cell in table[number].dropna().astype(str).items():
+            if len(lines := cell.replace("\r\n", "\n").replace("\r", "\n").split("\n")) == 1 or cell.startswith(
+                LIST_STARTS
+            ):
+                continue
+            # The first line and the last are the two ends of a row.
+            rows = [*lines[1:-1], lines[-1] + lines[0]]
+            if any(each.count(header.delimiter) == len(header.names) - 1 and re.search(r"\d", each) for each in rows):
+                raise UsageError(
+                    f"row {row:,} of the column {name!r} opens a quote that takes in the rows below it: {cell[:60]!r}. "
+                    "Remove the stray quotes, or that column."
+                )
 
 
 def _has_decimal_commas(cells: "pd.Series", delimiter: str) -> bool:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from pipeline.data.trees import Tree
-from pipeline.datasets.columns import StoredColumn
+from pipeline.datasets.columns import StoredColumn, role_of
 from pipeline.datasets.text_cells import numbers_in
 from pipeline.kernel.errors import UsageError
 from pipeline.system.imports import import_extra
@@ -24,6 +24,9 @@ _VALUE_BYTES = {"BOOLEAN": 1, "INT32": 1, "FLOAT": 4}  # INT32 also holds bytes.
 @contextmanager
 def open_parquet(path: Path) -> Iterator[dict[str, StoredColumn]]:
     parquet = import_extra("pyarrow.parquet", "offline", "reading Parquet")
+    if path.is_dir():
+        yield _columns_in_folder(path)
+        return
     with path.open("rb") as stream, parquet.ParquetFile(stream) as file:
         sizes = Counter[str]()
         for group in map(file.metadata.row_group, range(file.num_row_groups)):
@@ -37,6 +40,30 @@ def open_parquet(path: Path) -> Iterator[dict[str, StoredColumn]]:
             return sum(each for leaf, each in sizes.items() if f"{leaf}.".startswith(f"{name}."))
 
         yield {name: StoredColumn(size(name), partial(read, name)) for name in file.schema_arrow.names}
+
+
+def _columns_in_folder(folder: Path) -> dict[str, StoredColumn]:
+    """Open a table that is split into files, which may be partitioned by columns as in `episode=3/`."""
+    dataset = import_extra("pyarrow.dataset", "offline", "reading Parquet").dataset(folder, partitioning="hive")
+    if not dataset.files:
+        raise UsageError("the folder has no Parquet files.")
+    roles = set(map(role_of, dataset.schema.names))
+    folders = {Path(file).parent for file in dataset.files}
+    keys = {role_of(part.partition("=")[0]) for each in folders for part in each.parts if "=" in part}
+    has_whole_episodes = len(folders) == len(dataset.files) and keys and keys <= {"episode", "env"}
+    if len(dataset.files) > 1 and not (
+        has_whole_episodes or "next_observations" in roles or roles >= {"episode", "step"}
+    ):
+        raise UsageError(
+            f"its rows are spread over {len(dataset.files):,} files, so their order is not known. "
+            "Add the columns 'episode' and 'step', or 'next_obs', or save it as one file."
+        )
+
+    def read(name: str) -> Tree:
+        return _as_tree(name, dataset.to_table([name]).column(name).combine_chunks())
+
+    least_bytes = dataset.count_rows()
+    return {name: StoredColumn(least_bytes, partial(read, name)) for name in dataset.schema.names}
 
 
 def _as_tree(name: str, cells: "pa.Array") -> Tree:

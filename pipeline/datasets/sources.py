@@ -20,6 +20,7 @@ from pipeline.datasets.npz import open_npz
 from pipeline.datasets.parquet import open_parquet
 from pipeline.datasets.steps import Warn
 from pipeline.kernel.errors import UsageError
+from pipeline.kernel.invocation import current_invocation
 from pipeline.system.imports import import_object
 
 _MINARI = "minari:"
@@ -51,7 +52,7 @@ def is_dataset(source: str | os.PathLike[str]) -> bool:
     """Tell whether `source` names a dataset, and not the folder of a saved replay buffer."""
     text, path = os.fspath(source), Path(source).expanduser()
     if os.path.isdir(path):
-        return _is_minari(path)
+        return _is_minari(path) or path.suffix.lower() in (".parquet", ".pq")
     is_id = text.startswith(_MINARI) or re.search(r"-v\d+$", text)
     return bool(os.path.isfile(path) or path.suffix.lower() in _FORMATS or is_id or names_function(text))
 
@@ -79,8 +80,9 @@ def read_source(source: object, warn: Warn) -> Contents:
     if names_function(text):
         return read_source(import_object(text, "dataset")(), warn)
     if (kind := _FORMATS.get(path.suffix.lower())) and not _is_minari(path):
+        _check_not_beside_config(path)
         with _as_damage(kind.name):
-            if not path.stat().st_size:
+            if not path.stat().st_size and path.is_file():
                 raise UsageError("the file is empty.")
             with kind.open(path) as stored:
                 return Contents(read_columns(stored, warn, is_table=kind.is_table))
@@ -91,6 +93,15 @@ def read_source(source: object, warn: Warn) -> Contents:
     with _as_damage("Minari's format"):
         dataset = minari.open_minari(text.removeprefix(_MINARI))
     return read_source(dataset, warn)
+
+
+def _check_not_beside_config(path: Path) -> None:
+    for load in () if os.path.exists(path) else current_invocation().config_loads:
+        if load.file and os.path.exists(beside := Path(load.file).parent / path):
+            raise UsageError(
+                f"there is no such file in the working directory, where a relative path starts. Did you mean {beside}, "
+                "beside the config file?"
+            )
 
 
 @contextmanager

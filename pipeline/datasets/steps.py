@@ -11,7 +11,7 @@ from pipeline.datasets.npz import FILE_NAMES
 from pipeline.kernel.errors import UsageError
 
 Warn = Callable[[str], None]
-_FLAGS = ("terminals", "timeouts", "dones", "episode_starts")
+_FLAGS = ("terminals", "timeouts", "dones", "episode_starts", "episode_ends")
 _LABELS = ("episode", "env", "env_data_id")
 
 
@@ -28,10 +28,12 @@ def as_collected(given: Columns, warn: Warn) -> Columns:
     columns = {name: given[key] for name, key in FILE_NAMES.items() if key in given}
     terminated, truncated = _ends(given, warn)
     following = np.minimum(np.arange(len(terminated)) + 1, len(terminated) - 1)
-    jumps = _jumps(columns, following) if "next_obs" in columns else None
+    jumps = _jumps(columns, following, terminated | truncated, warn) if "next_obs" in columns else None
     _check_not_inverted(terminated, jumps, warn)
     if jumps is not None:  # A jump shows an end that no flag does.
         truncated |= jumps
+    elif "episode_ends" in given:
+        terminated = _before_final_observations(terminated, given["episode_ends"], given["rewards"], warn)
     truncated[-1] = True
     truncated &= ~terminated
     columns |= {"reward": given["rewards"].astype(np.float32), "terminated": terminated}
@@ -64,7 +66,7 @@ def _without_namesakes(given: Columns, warn: Warn) -> Columns:
 
 def _check_present(given: Columns) -> None:
     missing = [name for name in ("observations", "actions", "rewards") if name not in given]
-    missing += [] if given.keys() & {"terminals", "dones", "episode", "episode_starts"} else ["terminals"]
+    missing += [] if given.keys() & {"episode", "step", *_FLAGS} - {"timeouts"} else ["terminals"]
     if missing:
         others = [name for name in NAMES[missing[0]][1:] if not name.startswith("next_")][:3]
         raise UsageError(
@@ -122,6 +124,8 @@ def _as_flags(name: str, column: np.ndarray) -> np.ndarray:
 def _by_episode(given: Columns, warn: Warn) -> Columns:
     """Bring together the rows of each episode, which a log of several envs or a sorted table has apart."""
     rows = len(given["rewards"])
+    if "episode" in given and "step" not in given:
+        given = given | {"episode": _blocks_apart(given["episode"], given.get("env", np.zeros(rows)), warn)}
     labels = [given[name] for name in ("env", "episode") if name in given]
     if not labels:
         return given
@@ -129,7 +133,7 @@ def _by_episode(given: Columns, warn: Warn) -> Columns:
     _, first_rows, groups = np.unique(codes, axis=0, return_index=True, return_inverse=True)
     first_row = first_rows[groups.reshape(-1)]
     order = np.argsort(first_row, kind="stable")
-    if "step" in given:
+    if "step" in given and "episode" in given:
         by_step = np.lexsort((given["step"], first_row))
         # A step comes twice if the episodes' numbers start over, as in logs that were joined.
         if (_changes(first_row[by_step]) | _changes(given["step"][by_step])).all():
@@ -138,6 +142,32 @@ def _by_episode(given: Columns, warn: Warn) -> Columns:
         return given
     warn("the rows of its episodes were not together or not in order, and are sorted by episode.")
     return dict(trees.take(given, order))
+
+
+def _blocks_apart(episode: np.ndarray, env: np.ndarray, warn: Warn) -> np.ndarray:
+    """Give each block of an env's rows its own label, since joined logs repeat theirs. Interleaved rows keep theirs."""
+    by_env = np.argsort(env, kind="stable")
+    starts = np.append(True, _changes(episode[by_env]) | _changes(env[by_env]))
+    blocks = np.cumsum(starts) - 1
+    is_interleaved = (np.bincount(blocks) == 1).mean() > 1 / 3
+    if is_interleaved or len(set(zip(env[by_env][starts], episode[by_env][starts], strict=True))) == starts.sum():
+        return episode
+    warn(
+        "labels of episodes come again in later blocks of rows, as in joined logs, so each block counts as an episode. "
+        "If they are parts of one, add a column 'step'."
+    )
+    return np.asarray(blocks[np.argsort(by_env)])
+
+
+def _before_final_observations(
+    terminated: np.ndarray, is_last: np.ndarray, rewards: np.ndarray, warn: Warn
+) -> np.ndarray:
+    """Move RLDS's terminal flags from the row of the final observation to the step that led there."""
+    final = terminated & is_last
+    if not final.any() or rewards[is_last].any():  # With rewards, the last rows are steps.
+        return terminated
+    warn("its `is_last` rows have no reward, so as in RLDS, they count as final observations and not as steps.")
+    return np.asarray(terminated & ~is_last | np.append(final[1:], False) & ~is_last)
 
 
 def _ends(given: Columns, warn: Warn) -> tuple[np.ndarray, np.ndarray]:
@@ -152,14 +182,14 @@ def _ends(given: Columns, warn: Warn) -> tuple[np.ndarray, np.ndarray]:
             warn("it has no column 'terminals', so every episode counts as cut, and none as ended for good.")
         elif "timeouts" not in given:
             warn("every `done` counts as terminal. If some are time limits, flag those in a column 'timeouts'.")
-    cut |= given.get("dones", none)
+    cut |= given.get("dones", none) | given.get("episode_ends", none)
     cut[:-1] |= given.get("episode_starts", none)[1:]
     for name in given.keys() & _LABELS:
         cut[:-1] |= _changes(given[name])
     if "step" in given:
         strides = np.diff(given["step"].astype(np.float64))
         within = strides[~(cut | terminated)[:-1]]
-        is_count = len(within) > 0 and np.median(within) == 1 and not (within % 1).any()
+        is_count = "episode" in given and len(within) > 0 and np.median(within) == 1 and not (within % 1).any()
         cut[:-1] |= strides != 1 if is_count else strides < 0
     return terminated, cut
 
@@ -168,15 +198,34 @@ def _changes(column: np.ndarray) -> np.ndarray:
     return np.asarray(column[1:] != column[:-1])
 
 
-def _jumps(columns: Columns, following: np.ndarray) -> np.ndarray:
-    """Flag the rows whose next observation is not the following row's."""
-    after, jumps = dict(trees.leaves(trees.take(columns["obs"], following))), np.zeros(len(following), bool)
+def _jumps(columns: Columns, following: np.ndarray, ends: np.ndarray, warn: Warn) -> np.ndarray:
+    """Flag the rows whose next observation is not the following row's, even if one of the two was rounded."""
+    after = dict(trees.leaves(trees.take(columns["obs"], following)))
     next_obs = dict(trees.leaves(columns["next_obs"]))
     if {path: leaf.shape for path, leaf in after.items()} != {path: leaf.shape for path, leaf in next_obs.items()}:
         raise UsageError("the column 'next_observations' differs in its parts or shapes from 'observations'.")
-    for path, leaf in next_obs.items():
-        jumps |= (leaf != after[path]).reshape(len(leaf), -1).any(axis=1)
+
+    def rows_where(differs: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> np.ndarray:
+        parts = [differs(leaf, after[path]).reshape(len(leaf), -1).any(axis=1) for path, leaf in next_obs.items()]
+        return np.asarray(np.any(parts, axis=0))
+
+    within = np.flatnonzero(~ends[:-1])
+    if 2 * (jumps := rows_where(np.not_equal))[within].sum() <= len(within):
+        return jumps
+    if 2 * (beyond_rounding := rows_where(_differs_beyond_rounding))[within].sum() <= len(within):
+        return beyond_rounding
+    warn(
+        f"in {jumps[within].sum():,} of {len(within):,} rows within episodes, the next observation is not the "
+        "following row's, so each counts as the end of a cut episode. That is right if the rows were shuffled."
+    )
     return jumps
+
+
+def _differs_beyond_rounding(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+    """Allow each element of floats a hundredth of its range, and a thousandth of its size."""
+    if theirs.dtype.kind != "f":
+        return np.asarray(ours != theirs)
+    return np.asarray(np.abs(ours - theirs) > 1e-2 * np.ptp(theirs, axis=0) + 1e-3 * np.abs(theirs))
 
 
 def _check_not_inverted(terminated: np.ndarray, jumps: np.ndarray | None, warn: Warn) -> None:

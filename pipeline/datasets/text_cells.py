@@ -21,7 +21,7 @@ _GROUPED = {
     for decimal, other in (".,", ",.")
 }
 _VALUE = re.compile(r"[^\s,;\[\]()]+")
-_LIST_STARTS = ("[", "(", "array(", "tensor(", "np.")
+LIST_STARTS = ("[", "(", "array(", "tensor(", "np.")
 
 
 def numbers_in(name: str, cells: np.ndarray, rows: Sequence[int] | np.ndarray, decimal: str = ".") -> np.ndarray:
@@ -38,7 +38,9 @@ def numbers_in(name: str, cells: np.ndarray, rows: Sequence[int] | np.ndarray, d
         try:
             values.append(np.array(_cell(text, decimal)))
         except (ValueError, SyntaxError, RecursionError, MemoryError):
-            failure = failure or UsageError(f"row {row:,} of the column {name!r} holds {text[:60]!r}. {_fix(text)}")
+            failure = failure or UsageError(
+                f"row {row:,} of the column {name!r} holds {text[:60]!r}. {_fix(text, decimal)}"
+            )
             if values or re.match(r"[^A-Za-z]*\d", text):
                 raise failure from None
             continue
@@ -57,12 +59,21 @@ def empty_cell(name: str, row: int, *, is_last: bool) -> UsageError:
     return UsageError(f"row {row:,} of the column {name!r} is empty. {fix}")
 
 
+def _has_unclear_commas(text: str, decimal: str) -> bool:
+    """Tell whether the commas within brackets may be decimal marks as well as stand between numbers."""
+    if not text.startswith(LIST_STARTS) or "." in text or not re.search(r"\d,\d", text) or re.search(r",\d+,\d", text):
+        return False
+    return decimal == "," or bool(re.search(r"\d,?[\s;]+[-+]?\d", text))
+
+
 def _cell(text: str, decimal: str) -> object:
-    if re.fullmatch(rf"\(\d+([{decimal}]\d+)?\)", text):  # A spreadsheet's negative number. A tuple has a comma.
+    if _has_unclear_commas(text, decimal):
+        raise ValueError("a comma may be a decimal mark")
+    if re.fullmatch(r"\(\d+(\.\d+)?\)", text):  # A spreadsheet's negative number. A tuple has a comma.
         return -_number(text[1:-1], decimal)
     if _GROUPED[decimal].fullmatch(text):
         return _number(re.sub(rf"[^-+\d{decimal}]", "", text), decimal)
-    return _list(text) if text.startswith(_LIST_STARTS) else _number(text, decimal)
+    return _list(text) if text.startswith(LIST_STARTS) else _number(text, decimal)
 
 
 def _number(text: str, decimal: str = ".") -> float:
@@ -87,7 +98,12 @@ def _list(text: str) -> object:
     return np.reshape(values, np.shape(ast.literal_eval(outline)))
 
 
-def _fix(text: str) -> str:
+def _fix(text: str, decimal: str) -> str:
+    if _has_unclear_commas(text, decimal):
+        return (
+            "A comma there may be a decimal mark or stand between numbers. "
+            "Write a list as [0.5, 1.5], and a negative number with a minus."
+        )
     if "..." in text:
         return "The array was shortened when it was printed. Write it again from `array.tolist()`."
     if re.fullmatch(r"[-+]?\d[\d.,'\s]*", text):
