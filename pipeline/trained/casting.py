@@ -1,4 +1,4 @@
-"""Lets a policy that has learned from float32 observations, as in a dataset, play an env that gives other floats."""
+"""Lets a policy that has learned from float32 observations, as in a dataset, play an env that gives other numbers."""
 
 from dataclasses import replace
 from typing import Any, cast
@@ -12,16 +12,20 @@ from pipeline.envs.timestep import Ready, Timestep
 
 
 def with_floats_of(space: Space, env: EnvManager) -> EnvManager:
-    """Return the open env manager with float32 observations wherever this space has them."""
+    """Return the open env manager with float32 observations wherever this space has them, in its shapes."""
     wanted = dict(trees.leaves(allocate(space, 0)))
     given = trees.leaves(allocate(env.observation_space, 0))
-    paths = {path for path, leaf in given if path in wanted and leaf.dtype != np.float32 == wanted[path].dtype}
-    return cast(EnvManager, _Casting(env, paths)) if paths else env  # It forwards whatever it does not define.
+    shapes = {
+        path: wanted[path].shape[1:]
+        for path, leaf in given
+        if path in wanted and leaf.dtype != np.float32 == wanted[path].dtype
+    }
+    return cast(EnvManager, _Casting(env, shapes)) if shapes else env  # It forwards whatever it does not define.
 
 
 class _Casting:
-    def __init__(self, env: EnvManager, paths: set[str]) -> None:
-        self._env, self._paths = env, paths
+    def __init__(self, env: EnvManager, shapes: dict[str, tuple[int, ...]]) -> None:
+        self._env, self._shapes = env, shapes
         self._raw: Ready | None = None
 
     def __getattr__(self, name: str) -> Any:
@@ -38,4 +42,7 @@ class _Casting:
         return replace(step, obs=self._cast(step.obs))
 
     def _cast(self, obs: trees.Tree) -> trees.Tree:
-        return trees.map_with_paths(lambda path, leaf: leaf.astype(np.float32) if path in self._paths else leaf, obs)
+        def as_floats(path: str, leaf: np.ndarray) -> np.ndarray:
+            return leaf.astype(np.float32).reshape(len(leaf), *self._shapes[path]) if path in self._shapes else leaf
+
+        return trees.map_with_paths(as_floats, obs)

@@ -32,6 +32,11 @@ class HasSpaces(Protocol):
     def action_space(self) -> Space: ...
 
 
+class _Trained(HasSpaces, Protocol):
+    @property
+    def cfg(self) -> Config: ...
+
+
 class EnvOverrides:
     """Overrides that are known to concern the env. `keys` lists them as far as a key of a section: `env.kwargs`."""
 
@@ -78,26 +83,44 @@ class EnvOverrides:
             self.refuse(["eval.num_envs"], "env.per_env_kwargs takes one env for each entry")
         return changed
 
-    def check_fit(self, policy: HasSpaces, env: EnvManager) -> None:
+    def check_fit(self, policy: _Trained, env: EnvManager) -> None:
         """Refuse an env that the overrides have given spaces in which the policy can't act."""
+        from_data = policy.cfg.env.id is None
         for kind in ("observation", "action") if self.keys else ():
             trained, given = getattr(policy, f"{kind}_space"), getattr(env, f"{kind}_space")
-            if not _fits(trained, given, within_bounds=kind == "action"):
+            if not _fits(trained, given, is_action=kind == "action", from_data=from_data):
+                advice = (
+                    "That is what its dataset showed. Train it with this env.id, so that it takes the env's spaces."
+                    if from_data
+                    else "Choose an env with that space, or add one of env.wrappers that gives it."
+                )
                 raise ConfigError(
                     f"{', '.join(self.keys)}: the env's {kind} space is now {given}, but the policy was trained for "
-                    f"{trained}. Choose an env with that space, or add one of env.wrappers that gives it."
+                    f"{trained}. {advice}"
                 )
 
 
-def _fits(trained: Space, given: Space, within_bounds: bool) -> bool:
-    """Tell whether two spaces have one layout. A Box may have other bounds, or with `within_bounds`, wider ones."""
+def _fits(trained: Space, given: Space, is_action: bool, from_data: bool) -> bool:
+    """Tell whether two spaces have one layout. A Box may have other bounds, or for actions, wider ones.
+
+    A space `from_data` has floats for observations of any type, and only the choices that the data took.
+    """
     if is_composite(trained) and is_composite(given):
         ours, theirs = dict(children(trained)), dict(children(given))
-        return ours.keys() == theirs.keys() and all(_fits(ours[key], theirs[key], within_bounds) for key in ours)
+        return ours.keys() == theirs.keys() and all(_fits(ours[key], theirs[key], is_action, from_data) for key in ours)
+    if from_data and not is_action and isinstance(trained, spaces.Box) and trained.dtype == np.float32:
+        return given.shape is not None and trained.shape == (given.shape or (1,))
+    if from_data and is_action and isinstance(trained, spaces.Discrete) and isinstance(given, spaces.Discrete):
+        return bool(given.start <= trained.start and trained.start + trained.n <= given.start + given.n)
+    if (
+        from_data
+        and is_action
+        and isinstance(trained, spaces.MultiDiscrete)
+        and isinstance(given, spaces.MultiDiscrete)
+    ):
+        return given.contains(trained.start) and given.contains(trained.start + trained.nvec - 1)
     if not (isinstance(trained, spaces.Box) and isinstance(given, spaces.Box)):
         return bool(trained == given)
     if trained.shape != given.shape or np.dtype(trained.dtype).kind != np.dtype(given.dtype).kind:
         return False
-    return not within_bounds or bool(
-        (given.low <= trained.low + 1e-6).all() & (trained.high <= given.high + 1e-6).all()
-    )
+    return not is_action or bool((given.low <= trained.low + 1e-6).all() & (trained.high <= given.high + 1e-6).all())

@@ -12,6 +12,7 @@ from minari.data_collector import EpisodeBuffer
 
 from pipeline import ConfigError, load_policy
 from pipeline.datasets import load_dataset_with_spaces
+from pipeline.trained.run_evaluation import score_run
 from pipeline.training import resume_run
 from tests.support.datasets import d4rl
 from tests.support.helpers import as_file, config, rlpipe_process, trained
@@ -103,3 +104,17 @@ def test_a_resume_names_demonstrations_that_have_changed(is_saved, caplog):
     else:
         with pytest.raises(ConfigError, match=r"replay.members.0.load: data.npz has changed"):
             resume_run(run_dir, ["max_env_step=124"])
+
+
+def test_a_run_without_an_env_plays_one_with_discrete_observations_and_more_actions():
+    np.savez(
+        "data.npz", obs=[0, 4, 8, 9, 13, 14], action=[1, 1, 2, 1, 2, 2], reward=[0] * 6, terminated=np.arange(6) == 5
+    )
+    run_dir = trained("bc", NO_ENV)
+    lake = ["env.id=FrozenLake-v1", "env.kwargs.is_slippery=false", "env.max_episode_steps=3"]
+    assert rlpipe("record", run_dir, "--episodes", 1, "-o", "played.npz", *lake).exit_code == 0
+    played = np.load("played.npz")
+    policy = load_policy(run_dir)
+    assert played["actions"].tolist() == [policy.act(np.array([each], np.float32)) for each in played["observations"]]
+    with pytest.raises(ConfigError, match=r"Train it with this env\.id"):
+        score_run(run_dir, episodes=1, seed=0, overrides=["env.id=CartPole-v1"])
