@@ -7,6 +7,7 @@ import secrets
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from enum import Enum
 from pathlib import Path
 from typing import Any, TypeGuard
 
@@ -62,6 +63,7 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: O
         if stored:
             stored.move_buffers_into(cfg)
         middleware_sources(cfg)
+        _warn_of_enums(cfg, "")
     # A config that is loaded again still needs its file, which may register envs.
     earlier_file = next((each.file for each in invocation.config_loads if each.result is source), None)
     file_name = earlier_file if path is None else str(path.resolve())
@@ -175,6 +177,21 @@ def _stored_config(path: Path) -> StoredConfig:
     for folder in filter(None, (os.getcwd(), stored.working_dir)):
         make_importable(folder)
     return stored
+
+
+def _warn_of_enums(value: object, key: str) -> None:
+    """Name each `IntEnum` or `StrEnum`, which JSON accepts but does not give back."""
+    if isinstance(value, Enum):
+        log.warning(
+            "%s: %r is stored as %r, which is what a resumed or loaded run gets. "
+            "Pass that, and convert it where it is used.",
+            key.removeprefix("."),
+            value,
+            value.value,
+        )
+    elif isinstance(value, Mapping | list | tuple):
+        for name, child in value.items() if isinstance(value, Mapping) else enumerate(value):
+            _warn_of_enums(child, f"{key}.{name}")
 
 
 def _copy(value: Any) -> Any:

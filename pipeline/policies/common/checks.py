@@ -10,7 +10,8 @@ from pathlib import Path
 import torch
 from gymnasium import spaces
 
-from pipeline.config.algorithms import BUILT_IN, algorithm_class
+from pipeline.config.algorithms import BUILT_IN, algorithm_class, schema_for
+from pipeline.config.schema.common import Family
 from pipeline.connectors import Connectors
 from pipeline.connectors.stages.action_packing import choices_and_dimensions
 from pipeline.connectors.stages.actions import bounded_dimensions
@@ -42,10 +43,16 @@ def check_action_space(algorithm: str, kinds: Collection[str], space: Space, env
         kind = "bounded_box" if bounded_dimensions(space).all() else "unbounded_box"
     if kind not in kinds:
         others = [name for name in BUILT_IN if kind in getattr(algorithm_class(name), "action_kinds", ())]
+        if _is_offline(algorithm):  # No other takes a dataset.
+            others = list(filter(_is_offline, others))
         raise ConfigError(
             f"policy.type: {algorithm} needs {' or '.join(ACTION_KINDS[each] for each in kinds)} actions, but the "
             f"actions are {env_space}. Use policy.type={' or '.join(others)}."
         )
+
+
+def _is_offline(algorithm: str) -> bool:
+    return schema_for({"policy": {"type": algorithm}}).family is Family.OFFLINE
 
 
 def check_explore(explore: Callable[..., object], gets_eps: bool) -> None:

@@ -93,7 +93,8 @@ def test_an_rnn_learns_to_answer_a_step_later(algorithm, kind):
     ("algorithm", "action"), [(each, action) for each in TAKES for action in ACTIONS if action not in TAKES[each]]
 )
 def test_other_action_spaces_are_refused_by_name(algorithm, action):
-    with pytest.raises(ConfigError, match=f"policy.type: {algorithm} needs .* actions.*Use policy.type=ppo or"):
+    instead = r"bc\.$" if algorithm in ("iql", "cql") else "ppo or"
+    with pytest.raises(ConfigError, match=f"policy.type: {algorithm} needs .* actions.*Use policy.type={instead}"):
         make_policy(config(algorithm), spaces.Discrete(2), ACTIONS[action][0])
 
 
