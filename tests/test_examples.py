@@ -44,11 +44,13 @@ def test_the_rnd_example_finds_less_that_is_new_and_resumes():
     assert (len(novelty), novelty[-1] < novelty[0] / 5) == (5, True)
 
 
+@pytest.mark.long
 def test_the_hindsight_example(monkeypatch):
     run_example("hindsight", ["max_env_step=1500", "env.kwargs.bits=3"], monkeypatch)
     assert metrics("by hand")[-1]["eval_value"] == 1
 
 
+@pytest.mark.long
 def test_the_tuning_example_prunes_and_names_the_best_trial(monkeypatch, capsys):
     brief = [
         "max_env_step=768",

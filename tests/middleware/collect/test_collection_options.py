@@ -137,6 +137,7 @@ def test_policy_versions_rise_by_one_for_each_round_of_learning():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # From torch's compiler, when it is imported.
+@pytest.mark.long
 def test_a_compiled_policy_acts_the_same_and_sees_new_weights():
     graphs = []
     cfg = config("ppo", {"fused": False})

@@ -20,6 +20,7 @@ GAME = "tests.support.game_envs:HighCard"
     ("algorithm", "where", "overrides"),
     [("ppo", "obs", {}), long_case("dqn", "info", {}), long_case("ppo", "info", {"policy.model.recurrent": "gru"})],
 )
+@pytest.mark.long
 def test_the_highest_card_is_learned(algorithm, where, overrides):
     settings = {"self_play": dict(every=300, pool_size=3), "policy.gamma": 0.1, "eval.every": 3000}
     policy, game = learned(algorithm, GAME, dict(where=where), 3000, settings | overrides), HighCard(where)

@@ -31,6 +31,7 @@ def test_stragglers_are_cut_short_and_collectors_have_settings_of_their_own():
     assert_episodes_are_unbroken(batches)
 
 
+@pytest.mark.long
 def test_finish_on_a_collector_reaches_every_node():
     launch(PROBE, "custom.fault=finish")
     assert ([notes(node, "roles")[0]["finish"] for node in range(3)], len(notes(0, "obs"))) == ([True] * 3, 3)

@@ -9,6 +9,7 @@ from tests.support.launcher import InProcessLauncher, summary
 launch = InProcessLauncher()
 
 
+@pytest.mark.long
 def test_evaluator_nodes_report_the_version_that_they_scored():
     settings = ["max_env_step=4096", "eval.every=1000", "eval.episodes=2", "run_dir=run"]
     launch("cartpole_ppo", "--evaluators=1", *settings, collectors=1)

@@ -108,6 +108,7 @@ def test_tensorboard_catches_up_after_being_off_and_after_a_torn_write(caplog):
     assert "Not restored" not in caplog.text
 
 
+@pytest.mark.long
 def test_a_stored_run_resumes_with_tensorboard(monkeypatch):
     run_dir = copy_of_the_unfinished_stored_run("old", monkeypatch)
     resume_run(run_dir, ["log.tensorboard=true"])
@@ -120,6 +121,7 @@ def test_turning_a_logger_on_does_not_train_a_solved_run_further():
     assert_tensorboard_has_the_metrics(run_dir)
 
 
+@pytest.mark.long
 def test_a_launched_run_has_one_writer_and_one_display(capfd):
     arguments = ["cartpole_ppo", "--collectors", "1", "max_env_step=512", "eval.every=0", "log.tensorboard=true"]
     result = CliRunner().invoke(main, ["launch", *arguments, "run_dir=run"])

@@ -47,6 +47,7 @@ def test_help_and_list_import_no_torch():
         assert "torch" not in result.stderr
 
 
+@pytest.mark.long
 def test_train_and_eval_with_an_env_and_a_recipe_from_the_current_directory():
     Path("project.py").write_text(OWN_PROJECT)
     overrides = [
@@ -117,6 +118,7 @@ def test_bad_input_exits_with_2_and_a_failed_run_with_1():
     assert (result.returncode, "on fire" in result.stderr, "toy_envs.py" in result.stderr) == (1, True, True)
 
 
+@pytest.mark.long
 def test_a_terminal_gets_a_bar_and_ctrl_c_exits_with_130():
     reader, terminal = pty.openpty()
     command = [sys.executable, "-m", "pipeline", "train", "cartpole_ppo", "max_env_step=1e9"]

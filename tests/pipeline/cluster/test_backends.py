@@ -73,6 +73,7 @@ def test_a_script_runs_split_by_role(launch):
 
 
 @on("process_led_here", long=["ray", "torch", "slurm"])
+@pytest.mark.long
 def test_an_error_on_a_collector_reaches_the_launcher(launch):
     said = launch(PROBE, "custom.fault=raise", code=1).stderr
     assert all(part in said for part in ("collector 1", "KeyError: 'on fire'", "in on_collector"))
@@ -81,6 +82,7 @@ def test_an_error_on_a_collector_reaches_the_launcher(launch):
 
 @on("process_led_here", long=["ray"])
 @pytest.mark.parametrize(("fault", "said"), [("SIGKILL", "has died"), long_case("SIGSTOP", "has stopped answering")])
+@pytest.mark.long
 def test_a_lost_collector_is_replaced(launch, fault, said):
     result = launch(PROBE, f"custom.fault={fault}", *["cluster.timeout=10"] * (fault == "SIGSTOP"))
     assert f"collector 1 (node 2) {said}. Replacing it" in result.stderr

@@ -111,6 +111,7 @@ def test_a_file_runs_as_a_module_but_not_as_the_main_one():
     assert load_config(path).custom.file == str(path)
 
 
+@pytest.mark.long
 def test_the_command_exits_with_2_and_no_traceback():
     path = saved("# Café\r\nconfig = oops\r\n".encode("utf-16"))
     done = python("-m", "pipeline", "check", path)

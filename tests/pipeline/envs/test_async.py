@@ -62,6 +62,7 @@ def test_a_stuck_env_does_not_hold_up_collection_and_its_step_keeps_what_it_was_
 
 
 @pytest.mark.parametrize("backend", ["multiprocessing", "threading"])
+@pytest.mark.long
 def test_stacking_of_observations_that_differ_in_shape(backend):
     def manager(sizes, **options):
         return AsyncEnvManager([partial(Sized, size) for size in sizes], backend=backend, min_get=2, **options)

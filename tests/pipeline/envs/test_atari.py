@@ -11,6 +11,7 @@ from pipeline.trained.demonstrations import record_demonstrations
 from tests.support.helpers import config, long_case, policy_for, run, untrained_run
 
 
+@pytest.mark.long
 def test_pong_gives_stacks_of_four_small_grey_frames_to_the_nature_cnn():
     cfg = load_config("pong_dqn", {"policy.collect.n_sample": 30})
     env, policy = make_env_manager(cfg), policy_for(cfg)

@@ -48,6 +48,7 @@ def test_bad_data_is_caught_where_it_enters(name, how, words):
 
 @pytest.mark.parametrize("kind", ["serial", "parallel", "async", "vector"])
 @pytest.mark.parametrize("how", ["nan", "inf"])
+@pytest.mark.long
 def test_bad_data_leaves_the_last_checkpoint_finite(kind, how):
     env = dict(
         id="tests.support.toy_envs:Faulty-v0", type=kind, num_envs=3, per_env_kwargs=[{}, {}, dict(how=how, at=37)]

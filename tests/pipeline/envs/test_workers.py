@@ -32,6 +32,7 @@ for env in (ParallelEnvManager([lambda: Mine(length=9)] * 2), make_env_manager(c
 """
 
 
+@pytest.mark.long
 def test_workers_run_lambdas_and_a_scripts_classes_without_the_script_or_torch():
     Path("script.py").write_text(SCRIPT)
     result = python("-W", "error", "script.py")

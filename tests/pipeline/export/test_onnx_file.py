@@ -19,6 +19,7 @@ STAGES = "policy.connectors.env_to_model"
 BRIEF = {"max_env_step": 128, "fused": False}
 
 
+@pytest.mark.long
 def test_an_exported_file_takes_raw_images_and_vectors_in_batches_of_any_size():
     overrides = {
         "env.id": "tests.support.outputs:Camera-v0",

@@ -74,6 +74,7 @@ def test_runs_stored_in_format_1_still_open(algorithm):
     policy.policy.load_state_dict(load_policy_state(folder / algorithm))
 
 
+@pytest.mark.long
 def test_a_stock_policy_loads_without_its_env_its_recipe_or_pickle():
     train(cfg := resumable("sac", {"policy.connectors.env_to_model": ["normalize_observations"]}))
     stored = Path(cfg.run_dir, "config.json")

@@ -32,6 +32,7 @@ main(["train", "mine.py"])
         long_case("resource.setrlimit(resource.RLIMIT_FSIZE, (64, 64))", 1, "Resuming from"),
     ],
 )
+@pytest.mark.long
 def test_a_kill_or_a_full_disk_in_a_save_loses_no_earlier_checkpoint(fault, code, said, capsys):
     as_file(resumable("dqn", {"run_dir": "run"}))
     result = python("-c", FAULTY_SAVE.format(fault))

@@ -316,6 +316,7 @@ def test_memory_stays_flat_over_many_episodes():
     assert used[1] - used[0] < 8 * 4000  # Less than a pointer for each episode between the two.
 
 
+@pytest.mark.long
 def test_saving_a_large_buffer_takes_little_more_memory_and_shares_unchanged_chunks():
     def peak():
         return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
