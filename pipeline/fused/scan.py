@@ -46,7 +46,9 @@ class Scan:
         """Copy an array. If one of the two has a further leading axis, each round takes its next entry."""
         both, rank = (target, source), min(target.ndim, source.ndim)
         rows = [each if each.ndim == rank else each[0] for each in both]
-        if (rows[0].shape, rows[0].dtype) != (rows[1].shape, rows[1].dtype) or not all(r.flags.c_contiguous for r in rows):
+        if (rows[0].shape, rows[0].dtype) != (rows[1].shape, rows[1].dtype) or not all(
+            r.flags.c_contiguous for r in rows
+        ):
             raise ValueError(f"Can't copy {rows[1].dtype}{rows[1].shape} to {rows[0].dtype}{rows[0].shape} as bytes.")
         places = [number for each in both for number in (each.ctypes.data, 0 if each.ndim == rank else each.strides[0])]
         self._actions.append([_MEMMOVE, *places, rows[0].nbytes, 0])

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from pipeline.kernel.chain import Step
 from pipeline.kernel.declarations import name_of, policy_of, walk
-from pipeline.policies.adapter import resolve_policy
+from pipeline.policies.adapter import StandIn, resolve_policy
 from pipeline.policies.base import Policy
 from pipeline.policies.common.paths import expected_paths, taken_paths
 from pipeline.policies.ippo import IPPOPolicy
@@ -17,7 +17,7 @@ def describe_paths(middleware: Iterable[Step], *, has_run: bool) -> Iterator[str
         if hasattr(step, "describe_path") and (path := step.describe_path()):
             yield f"{name_of(step)}, a rollout: {path}"
     found = (resolve_policy(policy_of(step)) for each in middleware for step in walk(each))
-    for policy in {id(each): each for each in found if each is not None}.values():
+    for policy in {id(each): each for each in found if not isinstance(each, StandIn | None)}.values():
         members = policy.members if isinstance(policy, IPPOPolicy) else {"": policy}
         for name, member in members.items():
             label = f"{type(policy).__name__} {name}".strip()

@@ -14,7 +14,9 @@ from pipeline.training import train
 from tests.support.helpers import config, long_case, run
 from tests.support.resumable import assert_resumes_exactly, outcome, resumable
 
-CARTPOLE, PENDULUM = ({"env.type": "batched", "env.id": name, "env.kwargs": {}} for name in ("CartPole-v1", "Pendulum-v1"))
+CARTPOLE, PENDULUM = (
+    {"env.type": "batched", "env.id": name, "env.kwargs": {}} for name in ("CartPole-v1", "Pendulum-v1")
+)
 WALKER = CARTPOLE | {"env.id": "tests.support.batched_envs:Walker"}
 NORMALIZED = {"policy.connectors.env_to_model": ["normalize_observations"], "env.max_episode_steps": 9}
 

@@ -220,8 +220,8 @@ def test_policy_fused_foresees_the_next_update_without_touching_the_policy():
 )
 def test_a_run_says_that_it_was_fused(algorithm, overrides, capsys):
     trained(algorithm, overrides | {"profile": True})
-    lines = re.findall(r"Policy.*, (update|actor_outputs), [\d,]+ calls: fused", capsys.readouterr().err)
-    assert set(lines) == {"update", "actor_outputs"}
+    lines = re.findall(r"Policy.*, (update|act), [\d,]+ calls: fused", capsys.readouterr().err)
+    assert set(lines) == {"update", "act"}
 
 
 def test_mixed_actions_match_autograd():

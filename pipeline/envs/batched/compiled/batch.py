@@ -117,7 +117,9 @@ class CompiledBatch(BatchedEnv):
         if name not in (self._record_type.names or ()):
             raise UsageError(f"{self._name} has no numeric attribute {name!r}, and a compiled env can set no other.")
         if not np.can_cast(np.asarray(value).dtype, self._record_type[name].base, "same_kind"):
-            raise UsageError(f"{self._name}.{name} began as a whole number, so it can't be {value}. Start it as a float.")
+            raise UsageError(
+                f"{self._name}.{name} began as a whole number, so it can't be {value}. Start it as a float."
+            )
         self._records[name][list(env_ids)] = value
 
     def _call(self) -> None:
@@ -134,12 +136,17 @@ class CompiledBatch(BatchedEnv):
         parts = [leaf for each in (obs, final_obs) for _, leaf in trees.leaves(each)]
         addresses = [[each.ctypes.data for each in group] for group in (arrays, parts)]
         self.table = np.array([count, _NO_LIMIT, 0, *addresses[0], 0, 0, *addresses[1]], np.int64)
-        self._function, self._table_pointer = self._kernel.ctypes, self.table.ctypes.data_as(ctypes.POINTER(ctypes.c_int64))
+        self._function, self._table_pointer = (
+            self._kernel.ctypes,
+            self.table.ctypes.data_as(ctypes.POINTER(ctypes.c_int64)),
+        )
 
     def _fill(self, first: AnyEnv, makers: Sequence[Callable[[], AnyEnv]]) -> None:
         """Give each record what its constructor has set. Envs that are all built alike are built once."""
         write_record(self._records, slice(None), first)
-        self._records[GENERATOR] = np.random.SeedSequence().generate_state(self._records[GENERATOR].size, np.uint64).reshape(self.num_envs + 1, -1) | np.uint64(1)
+        self._records[GENERATOR] = np.random.SeedSequence().generate_state(
+            self._records[GENERATOR].size, np.uint64
+        ).reshape(self.num_envs + 1, -1) | np.uint64(1)
         self._records[GENERATOR][:, 4:] = 0
         if len(makers) == 1 and trees.equal(dict(numeric_attributes(first)), dict(numeric_attributes(self._make()))):
             return
@@ -152,7 +159,11 @@ class CompiledBatch(BatchedEnv):
     def _ingredients_of(self, env: AnyEnv) -> object:
         fields = self._record_type.names or ()
         others = {name: each for name, each in vars(env).items() if name not in fields and name != "_np_random"}
-        return type(env), {name: each.tobytes() if isinstance(each, np.ndarray) else repr(each) for name, each in others.items() if name not in ("_np_random_seed", "spec")}
+        return type(env), {
+            name: each.tobytes() if isinstance(each, np.ndarray) else repr(each)
+            for name, each in others.items()
+            if name not in ("_np_random_seed", "spec")
+        }
 
     def _trial_actions(self) -> list[Any]:
         space = copy.deepcopy(self.action_space)
@@ -181,7 +192,9 @@ class CompiledBatch(BatchedEnv):
             refuse(self._name, "its action mask must be a part of a Dict observation, since a compiled env has no info")
         assigned = assigned_attributes(type(env))
         record = fields.record_type(assigned)
-        self._state_names = [name for name in record.names or () if name in {GENERATOR, ELAPSED, *assigned, *fields.changed}]
+        self._state_names = [
+            name for name in record.names or () if name in {GENERATOR, ELAPSED, *assigned, *fields.changed}
+        ]
         return record
 
     def _check_against_python(self) -> None:

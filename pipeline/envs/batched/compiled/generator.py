@@ -52,7 +52,9 @@ def _functions(module: ir.Module) -> dict[str, ir.Function]:
     kinds = {"next_uint64": _WORD, "next_uint32": _HALF, "next_double": ir.DoubleType()}
     if "pcg_next_uint64" in module.globals:
         return {name: module.globals[f"pcg_{name}"] for name in kinds}
-    functions = {name: ir.Function(module, ir.FunctionType(each, [_WORD]), f"pcg_{name}") for name, each in kinds.items()}
+    functions = {
+        name: ir.Function(module, ir.FunctionType(each, [_WORD]), f"pcg_{name}") for name, each in kinds.items()
+    }
     for function, emit in zip(functions.values(), (_emit_word, _emit_half, _emit_double), strict=True):
         function.linkage = "internal"
         emit(ir.IRBuilder(function.append_basic_block()), function.args[0], functions["next_uint64"])

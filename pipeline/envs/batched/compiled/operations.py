@@ -97,6 +97,8 @@ def _choice(generator, a, p=None):  # type: ignore[no-untyped-def]
 
 def _refuse_narrowing(field: types.Type, value: types.Type) -> None:
     if isinstance(value, types.Float) and not isinstance(field, types.Float):
-        raise TypingError("an attribute that began as a whole number is given a fraction. Start it as a float, such as 0.0")
+        raise TypingError(
+            "an attribute that began as a whole number is given a fraction. Start it as a float, such as 0.0"
+        )
     if isinstance(value, types.Integer) and isinstance(field, types.Boolean):
         raise TypingError("an attribute that began as a bool is given a number. Start it as a number")
