@@ -82,7 +82,9 @@ class _Plan:
         self._env_action = len(self._scan)
         self._scan.call(env.address, env.table.ctypes.data)
         self.rewards = self._recorded(outcome.reward)
-        for name, each in dict(next_obs=outcome.final_obs, terminated=outcome.terminated, truncated=outcome.truncated).items():
+        for name, each in dict(
+            next_obs=outcome.final_obs, terminated=outcome.terminated, truncated=outcome.truncated
+        ).items():
             self.columns[name] = self._recorded(each)
         in_last_round = len(self._scan)
         self._drawn = [np.zeros((steps + 1, *each.shape[1:]), each.dtype) for each in begun.drawn]
@@ -125,7 +127,9 @@ class _Plan:
         return column
 
 
-@kernel("i8(b1[:,::1], b1[:,::1], b1[:,::1], f8[:,::1], f4[:,::1], f8[::1], i8[::1], f8[::1], i8[::1], i8[::1], i8, i8[:,::1])")
+@kernel(
+    "i8(b1[:,::1], b1[:,::1], b1[:,::1], f8[:,::1], f4[:,::1], f8[::1], i8[::1], f8[::1], i8[::1], i8[::1], i8, i8[:,::1])"
+)
 def _tally(
     terminated: np.ndarray,
     truncated: np.ndarray,

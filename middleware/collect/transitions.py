@@ -9,9 +9,8 @@ import numpy as np
 from pipeline.data import trees
 from pipeline.data.batch import Batch
 from pipeline.data.trees import Columns, Tree
+from pipeline.envs.timestep import LONGEST_EPISODE
 from pipeline.kernel.errors import TrainingError, UsageError
-
-LONGEST_EPISODE = 2**20
 
 
 class TransitionList:
@@ -61,6 +60,11 @@ class TransitionList:
         if problem := trees.describe_mismatch({name: stored}, 2, {name: column}, rows):
             raise UsageError(f"A step can't be recorded: {problem}. Return each column with one row per env.")
         self._columns, self._admitted[name] = self._columns | {name: stored}, layout
+
+    def column_examples(self) -> Columns:
+        """Return the columns that have been admitted, without rows."""
+        examples: Columns = trees.map_leaves(lambda leaf: leaf[0, :0].copy(), self._columns)
+        return examples
 
     def write(self, env_ids: np.ndarray, columns: Columns, steady: Columns) -> None:
         """Add one step, as `append` does, with columns like those that were admitted before.

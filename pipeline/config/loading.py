@@ -7,6 +7,7 @@ import secrets
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from enum import Enum
 from pathlib import Path
 from typing import Any, TypeGuard
 
@@ -39,7 +40,7 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: O
     a list of "dotted.key=value" strings, or a dict from dotted keys to values. Wherever a key takes a "module:name"
     string, it takes the class or function itself too.
     """
-    invocation, path = current_invocation(), None
+    invocation, path, like_run = current_invocation(), None, None
     number = invocation.config_calls
     invocation.config_calls += 1
     check_nesting(source)
@@ -57,15 +58,17 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: O
         raw = _copy(stored.for_a_new_run() if stored else source if path is None else config_in(path))
         apply_overrides(raw, _copy(overrides))
         apply_overrides(raw, invocation.overrides)
+        like_run = str(path.parent.resolve()) if path and stored else None
         path = path and _python_file_of(path)
         cfg = checked(raw, None if path is None else path.stem)
         if stored:
             stored.move_buffers_into(cfg)
         middleware_sources(cfg)
+        _warn_of_enums(cfg, "")
     # A config that is loaded again still needs its file, which may register envs.
     earlier_file = next((each.file for each in invocation.config_loads if each.result is source), None)
     file_name = earlier_file if path is None else str(path.resolve())
-    invocation.config_loads.append(ConfigLoad(number, file_name, _copy(cfg), cfg))
+    invocation.config_loads.append(ConfigLoad(number, file_name, _copy(cfg), cfg, like_run))
     return cfg
 
 
@@ -175,6 +178,21 @@ def _stored_config(path: Path) -> StoredConfig:
     for folder in filter(None, (os.getcwd(), stored.working_dir)):
         make_importable(folder)
     return stored
+
+
+def _warn_of_enums(value: object, key: str) -> None:
+    """Name each `IntEnum` or `StrEnum`, which JSON accepts but does not give back."""
+    if isinstance(value, Enum):
+        log.warning(
+            "%s: %r is stored as %r, which is what a resumed or loaded run gets. "
+            "Pass that, and convert it where it is used.",
+            key.removeprefix("."),
+            value,
+            value.value,
+        )
+    elif isinstance(value, Mapping | list | tuple):
+        for name, child in value.items() if isinstance(value, Mapping) else enumerate(value):
+            _warn_of_enums(child, f"{key}.{name}")
 
 
 def _copy(value: Any) -> Any:

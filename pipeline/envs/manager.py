@@ -12,9 +12,10 @@ from pipeline.data.spaces import Space
 from pipeline.data.trees import Tree
 from pipeline.envs.box_bounds import BoundsWatch
 from pipeline.envs.descriptions import LayerDescription, describe
-from pipeline.envs.episode_limit import EpisodeLimit, time_limits
-from pipeline.envs.faults import CONSTRUCTOR, EnvError, Fault
-from pipeline.envs.spare_envs import release_spares
+from pipeline.envs.episode_limit import DEFAULT_LIMIT, EpisodeLimit, time_limits
+from pipeline.envs.faults import EnvError, Fault
+from pipeline.envs.layers import names_of_layers
+from pipeline.envs.single_instance import advice_on_instances, release_spares
 from pipeline.envs.statistics import EnvStatistics, WrapperStatistics, load_statistics
 from pipeline.envs.statistics_exchange import StatisticsExchange
 from pipeline.envs.timeouts import Timeouts
@@ -66,7 +67,7 @@ class EnvManager(ABC):
         self.view: Any = None  # What `connectors.history.with_history` has put over it.
         self.restarts: Counter[int | None] = Counter()  # By env id. None stands for a vector env as a whole.
         self.timeouts = Timeouts(step_timeout, start_timeout)
-        self.fallback_limit: int | None = None  # For evaluation: from the launch on, cuts episodes that have no limit.
+        self.fallback_limit: int | None = None  # For evaluation: from the launch on, cuts overlong episodes.
         self.is_described = False  # Whether the launch sets `descriptions`, as it does for hand-built training envs.
         self.descriptions: list[list[LayerDescription]] | None = None  # One for each kind of env, as it was built.
         self._episode_limit: EpisodeLimit | None = None
@@ -168,9 +169,11 @@ class EnvManager(ABC):
         if self._episode_limit is not None:
             self._episode_limit.restart()
         elif self.fallback_limit is not None:
-            # An env's own limit holds if it is longer. It is also enforced, since a vector env may ignore its spec's.
-            own = [min(limits) for limits in self._read_layers(time_limits) if limits]
-            self._episode_limit = EpisodeLimit(self.env_num, max([self.fallback_limit, *own]))
+            limit, is_chosen = self.fallback_limit, self.fallback_limit != DEFAULT_LIMIT
+            if not is_chosen:  # An env's own longer limit is also enforced, since a vector env may ignore its spec's.
+                limit = max([limit, *(min(limits) for limits in self._read_layers(time_limits) if limits)])
+                is_chosen = bool(self.settings and self.settings.get("max_episode_steps"))
+            self._episode_limit = EpisodeLimit(self.env_num, limit, is_chosen=is_chosen)
 
     @counts_as("env")
     def reset(self) -> None:
@@ -216,6 +219,11 @@ class EnvManager(ABC):
         if not self.closed and not callable(statistics):
             self._statistics.load()
 
+    def find_wrappers(self, test: Callable[[object], bool]) -> list[str]:
+        """Open the envs, and name the classes of their layers that pass this test."""
+        self.open()
+        return list(dict.fromkeys(name for env in self._read_layers(partial(names_of_layers, test)) for name in env))
+
     def call(self, name: str, /, *args: Any, env_ids: Sequence[int] | None = None, **kwargs: Any) -> list[Any]:
         """Call a method of each running env or of its wrappers, and return the results."""
         return self._apply(partial(attributes.call_method, name, args, kwargs), self._chosen(env_ids))
@@ -239,11 +247,14 @@ class EnvManager(ABC):
         return bool(self._cut_listeners)
 
     def for_evaluation(self, fallback_limit: int) -> "EnvManager":
-        """Return a manager of further envs like these, whose episodes are cut at this limit if they have none."""
+        """Return a manager of further envs like these, whose episodes are cut at this limit."""
         raise UsageError(
             f"{type(self).__name__} can't build further envs for evaluation. Give it a method for_evaluation, or set "
             "eval.every=0, or in place of bookkeeping, use interaction_evaluator(cfg, policy, env) and the rest."
         )
+
+    def end_evaluation(self) -> None:  # noqa: B027
+        """Called after each evaluation on these envs, so that a manager which has borrowed them can give them back."""
 
     def _options(self) -> ManagerOptions:
         return ManagerOptions(
@@ -281,8 +292,7 @@ class EnvManager(ABC):
         self._launches = 0  # So the launch reports no cuts. Only envs that can't be restored are cut.
         self.use_statistics(state.get("statistics"), frozen=False)  # Those keep their statistics all the same.
         self.launch()
-        for (name, env_id), value in state["attributes"].items():
-            self.set_attr(name, value, [env_id])
+        self._restore_attributes(state["attributes"])
         if lost := self._restore_episodes(episodes):
             log.warning(
                 "Envs %s can't be put back in mid-episode, so they start new episodes, and the old ones are cut. "
@@ -310,6 +320,10 @@ class EnvManager(ABC):
             self.seed(derive_seed(self._seeds[0], f"after {started} episodes"))
 
     _why_not_restored = "Only env.type=serial and env.type=parallel restore their envs."
+
+    def _restore_attributes(self, attributes: Mapping[tuple[str, int], object]) -> None:
+        for (name, env_id), value in attributes.items():
+            self.set_attr(name, value, [env_id])
 
     def _episode_states(self, ready: Ready) -> dict[str, Any]:
         return {}
@@ -363,7 +377,8 @@ class EnvManager(ABC):
         if not fault.costs_restart:
             return
         if fault.usage_error is not None or self.restarts[env_id] >= self._max_restarts:
-            on_instances = self._advice_on_instances(env_id, fault) if self.closed and fault.details else ""
+            is_evaluation = self.fallback_limit is not None
+            on_instances = advice_on_instances(fault, env_id, self.env_num, is_evaluation) if self.closed else ""
             self.close()  # Some envs have moved on and others have not. If the error is handled, all start anew.
             advice = "Mend the env; or if this is rare, set env.max_restarts to go on after faults."
             used_up = f"It has used up env.max_restarts={self._max_restarts}."
@@ -372,19 +387,6 @@ class EnvManager(ABC):
         self.restarts[env_id] += 1
         log.warning(
             "%s. Rebuilding it (restart %d of %d).", fault.headline(env_id), self.restarts[env_id], self._max_restarts
-        )
-
-    def _advice_on_instances(self, env_id: int | None, fault: Fault) -> str:
-        """Name the fix for a simulator that allows one instance, if the env that failed to start was a further one."""
-        is_beside_training = self.fallback_limit is not None and current_task().running
-        is_further = bool(env_id) or (env_id is None and self.env_num > 1 and fault.phase == CONSTRUCTOR)
-        if not (is_further or is_beside_training):
-            return ""
-        beside = "Evaluation has envs of its own, beside those of training. " if is_beside_training else ""
-        return (
-            f"\n{beside}If the simulator allows one instance in a process, set env.type=parallel "
-            "env.envs_per_worker=1. If it allows one in all, set env.num_envs=1 eval.every=0, and score the run "
-            "afterwards: rlpipe eval RUN_DIR eval.num_envs=1."
         )
 
     def _announce_cut(self, env_ids: Sequence[int]) -> None:

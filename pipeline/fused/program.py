@@ -44,7 +44,11 @@ class Program:
         """Return the step as one native call on arrays, if that is all that its entry does."""
         leaves: list[object] = []
         map_leaves(leaves.append, recording.outputs)
-        if (call := self.executable.native) is None or recording.grads or not all(type(each) is View for each in leaves):
+        if (
+            (call := self.executable.native) is None
+            or recording.grads
+            or not all(type(each) is View for each in leaves)
+        ):
             return None
         placed = {at: view for at, view in recording.inputs.items() if view.buffer.storage is not None}
         inputs = [_array_of(placed[at]) if at in placed else None for at in range(max(placed, default=-1) + 1)]

@@ -30,10 +30,11 @@ class IMPALAPolicy(PPOPolicy):
     recipe = "middleware.recipes:impala"
     defaults = {"policy.collect.n_sample": 256, "cluster.mode": "async"}
 
-    def importance_ratio(self, batch: Batch) -> np.ndarray:
-        """Return each action's probability now, divided by that when it was collected."""
+    def importance_ratio(self, batch: Batch) -> Tensor | np.ndarray:
+        """Return each action's probability now, divided by that when it was collected. On a GPU, it stays there."""
         logp, old_logp = self.action_log_probs(batch)
-        return (logp - old_logp).exp().numpy(force=True)
+        ratio = (logp - old_logp).exp()
+        return ratio.numpy(force=True) if ratio.is_cpu else ratio
 
     def policy_loss(
         self, logp: Tensor, old_logp: Tensor, adv: Tensor, clip_ratio: float

@@ -92,7 +92,9 @@ class TD3Policy(Policy):
     @takes_arrays
     def explore(self, outputs: Sequence[Any], mask: None, draws: Any = None, **kwargs: object) -> Any:
         if draws is None:
-            return TD3Policy.explore(self, [np.asarray(outputs[0])], mask, self.exploration_draws(1, len(outputs[0]))[0])
+            return TD3Policy.explore(
+                self, [np.asarray(outputs[0])], mask, self.exploration_draws(1, len(outputs[0]))[0]
+            )
         return (outputs[0] + self.settings.noise * draws).clip(-1, 1)
 
     def state_value(self, obs: NetworkInput, mask: Tensor | None) -> Tensor:

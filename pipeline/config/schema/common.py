@@ -61,7 +61,8 @@ class EnvSettings(Section):
     max_episode_steps: Size | None = None
     """the time limit; `None` is the env's own"""
     device: Device | None = None
-    """for an env that takes and returns torch tensors"""
+    """for an env that takes and returns torch tensors. A `BatchedEnv` is given it as `device`, and its steps
+    [stay there](gpu-simulators.md)"""
     info_keys: list[str] = []
     """keys of `info` to record"""
     num_envs: Size = 1
@@ -111,7 +112,7 @@ class EvalSettings(Section):
     num_envs: Size | None = None
     """`None` is `env.num_envs`; with `env.per_env_kwargs`, one env for each entry"""
     max_episode_steps: Size = 27_000
-    """cuts an evaluation episode, with a warning, if the env has no time limit"""
+    """cuts an evaluation episode, with a warning; the default gives way to an env's own longer limit"""
 
 
 class CheckpointSettings(Section):

@@ -96,11 +96,15 @@ class Acrobot(gym.Env[np.ndarray, int]):
         fourth = self._rates(now, third, self.dt, torque)
         for at in range(4):
             value = now[at] + self.dt / 6 * (first[at] + 2 * second[at] + 2 * third[at] + fourth[at])
-            self.state[at] = _wrapped(value) if at < 2 else _clipped(value, -self.most_spins[at - 2], self.most_spins[at - 2])
+            self.state[at] = (
+                _wrapped(value) if at < 2 else _clipped(value, -self.most_spins[at - 2], self.most_spins[at - 2])
+            )
         is_up = bool(-math.cos(self.state[0]) - math.cos(self.state[0] + self.state[1]) > 1)
         return self._observe(), 0.0 if is_up else -1.0, is_up, False, {}
 
-    def _rates(self, state: tuple[float, ...], rates: tuple[float, ...], time: float, torque: float) -> tuple[float, ...]:
+    def _rates(
+        self, state: tuple[float, ...], rates: tuple[float, ...], time: float, torque: float
+    ) -> tuple[float, ...]:
         """Return the derivative at `state + time * rates`. Each link's mass is 1 at its middle, and its inertia 1."""
         shoulder, elbow = state[0] + time * rates[0], state[1] + time * rates[1]
         upper_spin, lower_spin = state[2] + time * rates[2], state[3] + time * rates[3]

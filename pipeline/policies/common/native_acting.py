@@ -15,7 +15,11 @@ from pipeline.policies.protocol import BegunRollout
 
 def why_not_native(policy: Hooks, base: type) -> str | None:
     """`base` is the class whose `collect` and `reset` a native rollout stands in for."""
-    replaced = [name for name in ("collect", "reset") if getattr(getattr(policy, name), "__func__", 0) is not getattr(base, name)]
+    replaced = [
+        name
+        for name in ("collect", "reset")
+        if getattr(getattr(policy, name), "__func__", 0) is not getattr(base, name)
+    ]
     obstacles = {
         f"the policy has a {replaced and replaced[0]} of its own": replaced,
         "the policy has a process_transition": policy.transition_hook(),
@@ -28,7 +32,9 @@ def why_not_native(policy: Hooks, base: type) -> str | None:
     return why_never_fused(policy) or next((reason for reason, applies in obstacles.items() if applies), None)
 
 
-def begin_rollout(policy: Hooks, inference: Inference, obs: Tree, steps: int, kwargs: Mapping[str, Any]) -> BegunRollout | str:
+def begin_rollout(
+    policy: Hooks, inference: Inference, obs: Tree, steps: int, kwargs: Mapping[str, Any]
+) -> BegunRollout | str:
     function, rows, kwargs = policy.fast_path["act_in_rollout"], row_count(obs), dict(kwargs)
     drawn = inference.draw(policy, steps, rows)
     columns = function(obs, *step_of(drawn, 0), kwargs)
@@ -44,4 +50,6 @@ def begin_rollout(policy: Hooks, inference: Inference, obs: Tree, steps: int, kw
 
 def _raise_failure(policy: Hooks, drawn: Drawn, kwargs: dict[str, Any], obs: Tree, step: int) -> NoReturn:
     policy.fast_path["act_in_rollout"](obs, *step_of(drawn, step), kwargs)
-    raise TrainingError("An index or an assertion in the policy was wrong while it acted. Set fused=false to see which.")
+    raise TrainingError(
+        "An index or an assertion in the policy was wrong while it acted. Set fused=false to see which."
+    )

@@ -11,11 +11,14 @@ import torch
 
 from pipeline.config.schema.fields import Device, PathOrFunction
 from pipeline.config.schema.options import InConfig
+from pipeline.config.sizes import require_memory
 from pipeline.config.validated import Config
 from pipeline.data import trees
 from pipeline.data.batch import Batch, to_arrays, to_device, to_dict
 from pipeline.data.devices import why_missing
-from pipeline.data.trees import Columns
+from pipeline.data.placement import accelerator_of, placed, placeholders
+from pipeline.data.trees import Columns, Tree
+from pipeline.datasets.sources import names_function
 from pipeline.kernel.errors import ConfigError, UsageError
 from pipeline.replay.engine.arena import Arena, chunks, gigabytes
 from pipeline.replay.rows import RowData, Rows, Slots, is_record
@@ -32,6 +35,15 @@ class _TorchStorage(Storage):
         super().attach(memory)
         self._columns: Columns = {}
         self._device = torch.device("cpu")
+
+    def accept(self, data: RowData) -> tuple[Rows, int]:
+        """Leave rows on their accelerator, unless their dtypes differ from the stored ones, which needs a check."""
+        if self._device.type != "cpu" and self.is_built_in() and is_record(data) and accelerator_of(data) is not None:
+            shapes = placeholders(columns := to_dict(data))
+            stored = dict(trees.leaves(self.example or shapes))
+            if all(leaf.dtype == stored.get(path, leaf).dtype for path, leaf in trees.leaves(shapes)):
+                return columns, super().accept(shapes)[1]
+        return super().accept(data)
 
     def add_columns(self, examples: Columns) -> None:
         capacity = self._arena.capacity
@@ -54,9 +66,9 @@ class _TorchStorage(Storage):
 
     def write(self, slots: Slots, rows: Columns) -> None:
         index = slots if isinstance(slots, slice) else to_device(slots, self._device)
-        values = dict(trees.leaves(rows))
+        values = dict(trees.leaves(placed(rows, self._device)))
         for path, tensor in trees.leaves(self._columns):
-            given = to_device(values[path], self._device).to(tensor.dtype)
+            given = values[path].to(tensor.dtype)
             if signed := _SIGNED_TWINS.get(tensor.dtype):
                 tensor, given = tensor.view(signed), given.view(signed)
             tensor[index] = given
@@ -70,6 +82,9 @@ class _TorchStorage(Storage):
             return tensor.view(signed)[index].view(tensor.dtype) if signed else tensor[index]
 
         return dict(trees.map_leaves(rows_of, wanted))
+
+    def column_where_it_lies(self, name: str, slots: np.ndarray) -> Tree:
+        return self.column(name, slots) if self._device.type == "cpu" else self.read(slots, [name]).get(name)
 
     def collate(self, rows: Columns) -> Batch:
         return Batch(rows).to(self._device)
@@ -160,17 +175,21 @@ def _as_tensors(data: Any) -> Columns:
 
 def _read_source(source: str) -> Any:
     path = Path(source).expanduser()
-    if path.suffix not in (".npz", ".safetensors"):
-        if ":" not in source:
+    if path.suffix.lower() not in (".npz", ".safetensors"):
+        if not names_function(source):
             raise ConfigError(f'replay.storage.source: {source!r} is not a .npz, .safetensors or "module:function".')
         return import_object(source, "replay.storage.source")()
     flat: Any
     try:
-        if path.suffix == ".safetensors":
+        if path.suffix.lower() == ".safetensors":
             flat = safetensors.torch.load_file(path)
         else:
-            with np.load(path) as archive:
+            with path.open("rb") as file, np.load(file) as archive:
+                size = sum(each.file_size for each in archive.zip.infolist())
+                require_memory("replay.storage.source", "its arrays", size, "Use a part of it.")
                 flat = dict(archive)
+    except ConfigError:
+        raise
     except Exception as error:
         raise ConfigError(f"replay.storage.source: can't read {source}: {error}") from error
     columns: dict[str, Any] = {}

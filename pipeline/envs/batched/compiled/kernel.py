@@ -79,8 +79,12 @@ def native_kernel(rewriter: Rewriter) -> CFunc:
     for number, (expression, space) in enumerate(_parts(env.observation_space, "obs")):
         constants |= {f"{name}{number}": each for name, each in zip(("LOW", "HIGH"), _limits(space), strict=True)}
         size, dtype = int(np.prod(space.shape or ())), _spelled(space)
-        writes.append(f"    write_part(table[first + {number}], at, {expression}, {size}, {dtype}, LOW{number}, HIGH{number})")
-    source = _SOURCE.format(writes="\n".join(writes), action_shape="".join(f"{n}, " for n in env.action_space.shape or ()))
+        writes.append(
+            f"    write_part(table[first + {number}], at, {expression}, {size}, {dtype}, LOW{number}, HIGH{number})"
+        )
+    source = _SOURCE.format(
+        writes="\n".join(writes), action_shape="".join(f"{n}, " for n in env.action_space.shape or ())
+    )
     source = source.replace("ACTION_TYPE", _spelled(env.action_space))
     namespace = globals() | constants | {"step": rewriter.method("step"), "reset": rewriter.method("reset")}
     namespace |= dict(RECORD=rewriter.record, PARTS=len(writes), LARGEST=LARGEST_FLOAT32)
@@ -150,7 +154,9 @@ def _parts(space: Space, expression: str) -> Iterator[tuple[str, Space]]:
         yield expression, space
         return
     for key, child in children(space):
-        yield from _parts(child, f"{expression}.{part_name(key)}" if isinstance(space, spaces.Dict) else f"{expression}[{key}]")
+        yield from _parts(
+            child, f"{expression}.{part_name(key)}" if isinstance(space, spaces.Dict) else f"{expression}[{key}]"
+        )
 
 
 def _limits(space: Space) -> list[np.ndarray]:
@@ -168,4 +174,6 @@ def _spelled(space: Space) -> str:
 
 @cache
 def _own_source() -> str:
-    return hashlib.sha256(b"".join(each.read_bytes() for each in sorted(Path(__file__).parent.glob("*.py")))).hexdigest()
+    return hashlib.sha256(
+        b"".join(each.read_bytes() for each in sorted(Path(__file__).parent.glob("*.py")))
+    ).hexdigest()

@@ -108,7 +108,9 @@ class _OneFunction(ast.NodeTransformer):
 
     def result(self) -> Callable[..., Any]:
         tree, parameters = self._tree, inspect.signature(self._function).parameters.values()
-        kept = list(parameters)[:1] if self._is_reset else [each for each in parameters if each.kind != each.VAR_KEYWORD]
+        kept = (
+            list(parameters)[:1] if self._is_reset else [each for each in parameters if each.kind != each.VAR_KEYWORD]
+        )
         defaults = [self._constant(each.default, tree) for each in kept if each.default is not each.empty]
         tree.args = ast.arguments([], [ast.arg(each.name) for each in kept], None, [], [], None, defaults)
         tree.decorator_list, tree.returns = [], None
@@ -183,9 +185,15 @@ class _OneFunction(ast.NodeTransformer):
             own = ast.Name(str(self._self), ast.Load())
             arguments = [own, *map(self.visit, () if is_reset else node.args)]
             keywords = [self.visit(each) for each in (() if is_reset else node.keywords)]
-            return ast.copy_location(ast.Call(self._named(self._rewriter.function(method, is_method=True)), arguments, keywords), node)
+            return ast.copy_location(
+                ast.Call(self._named(self._rewriter.function(method, is_method=True)), arguments, keywords), node
+            )
         elif isinstance(node.func, ast.Attribute) and ast.unparse(node.func.value) == f"{self._self}.{GENERATOR}":
-            if node.func.attr == "integers" and len(node.args) < 2 and "high" not in (each.arg for each in node.keywords):
+            if (
+                node.func.attr == "integers"
+                and len(node.args) < 2
+                and "high" not in (each.arg for each in node.keywords)
+            ):
                 node.args.insert(0, ast.Constant(0))  # numba needs both ends.
             elif node.func.attr == "choice":
                 node.func, node.args = self._named(operations.choice), [node.func.value, *node.args]
@@ -239,7 +247,9 @@ class _OneFunction(ast.NodeTransformer):
 
     def _write(self, target: ast.Attribute, value: ast.expr) -> ast.stmt:
         if target.attr not in self._fields or target.attr == GENERATOR:
-            self._refuse(target, f"self.{target.attr} must be a number or an array of one shape, set in reset at the latest")
+            self._refuse(
+                target, f"self.{target.attr} must be a number or an array of one shape, set in reset at the latest"
+            )
         present = ast.Attribute(target.value, target.attr, ast.Load())
         if (shape := self._rewriter.record[target.attr].shape) == ():
             return ast.Assign([target], ast.Call(self._named(operations.checked), [present, value], []))
@@ -306,7 +316,11 @@ class _OneFunction(ast.NodeTransformer):
 
     def _constant(self, value: Any, node: ast.AST) -> ast.expr:
         owner = getattr(value, "__self__", value)
-        if owner is random or owner is np.random or isinstance(owner, random.Random | np.random.RandomState | np.random.Generator):
+        if (
+            owner is random
+            or owner is np.random
+            or isinstance(owner, random.Random | np.random.RandomState | np.random.Generator)
+        ):
             self._refuse(node, "it must draw from self.np_random, which is a stream for each env")
         if isinstance(value, list) and np.array(value).dtype.kind in "biuf":
             value = np.array(value)
@@ -320,7 +334,9 @@ class _OneFunction(ast.NodeTransformer):
             self._refuse(node, f"{ast.unparse(node)} is no number, array or plain function")
         exact = value.tobytes() if isinstance(value, np.ndarray) else b""
         name = getattr(value, "__qualname__", None)
-        self._rewriter.ingredients.append(repr((type(value), name or value, np.shape(value) if exact else 0)).encode() + exact)
+        self._rewriter.ingredients.append(
+            repr((type(value), name or value, np.shape(value) if exact else 0)).encode() + exact
+        )
         is_literal = value is None or type(value) in (bool, int, float, str)
         return ast.copy_location(ast.Constant(value) if is_literal else self._named(value, ast.unparse(node)), node)
 
