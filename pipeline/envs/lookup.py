@@ -33,7 +33,8 @@ def find_gymnasium_spec(env_id: str) -> EnvSpec:
     """Return the spec that is registered under this id, or a new one for the class or factory that it names."""
     module, colon, name = env_id.rpartition(":")
     if env_id.startswith(envpool.PREFIX):
-        return EnvSpec(re.sub(r"\W", "_", env_id), entry_point=envpool.make_single, kwargs={"task_id": name})
+        make_single: Any = envpool.make_single
+        return EnvSpec(re.sub(r"\W", "_", env_id), entry_point=make_single, kwargs={"task_id": name})
     if _names_an_object(env_id):
         factory = import_object(env_id, "env.id")
         return EnvSpec(re.sub(r"\W", "_", name), entry_point=CheckedFactory(factory, name))
@@ -82,7 +83,7 @@ class CheckedFactory:
 def _make_checked(factory: Callable[..., object], name: str, /, **kwargs: object) -> AnyEnv:
     if isinstance(factory, type) and issubclass(factory, BatchedEnv):
         render_mode = cast(str | None, kwargs.pop("render_mode", None))
-        return SingleEnv(factory(num_envs=1, **kwargs), render_mode)
+        return SingleEnv(factory(num_envs=1, **cast(dict[str, Any], kwargs)), render_mode)
     env = factory(**kwargs)
     if not isinstance(env, gym.Env):
         advice = "Make it a subclass of gymnasium.Env."

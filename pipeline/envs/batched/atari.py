@@ -106,7 +106,8 @@ class AtariGames(BatchedEnv):
         return super().state_dict() | {"actions": [np.array(each, np.uint8) for each in self._actions]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        super().load_state_dict({name: each for name, each in state.items() if name != "actions"})
+        left_out = ("actions", "_ends_with_life")  # The latter is a setting, which a resume may change.
+        super().load_state_dict({name: each for name, each in state.items() if name not in left_out})
         self._actions = [bytearray(each.tobytes()) for each in state["actions"]]
         self._needs_replay = True  # Not now, since evaluation's envs restart before they step.
 
@@ -115,7 +116,7 @@ class AtariGames(BatchedEnv):
 
     def _start_games(self, mask: np.ndarray, steps_between_seeds: int) -> None:
         seeds = np.full(self.num_envs, -1)  # For which an emulator keeps its generators.
-        for env_id in np.flatnonzero(mask):
+        for env_id in np.flatnonzero(mask).tolist():
             if len(actions := self._actions[env_id]) >= steps_between_seeds:
                 seeds[env_id] = self._seeds[env_id] = self.random[env_id].integers(_LARGEST_INT)
                 actions.clear()

@@ -44,11 +44,11 @@ def obstacle(builder: EnvBuilder) -> str | None:
 def make_atari(builder: EnvBuilder, num_envs: int, threads: int) -> AtariGames:
     if problem := obstacle(builder):
         raise ConfigError(f"env.type: ale-py's vector env can't do {problem}. Set env.type=serial.")
-    given = {"threads": threads} | builder.spec.kwargs | builder.kwargs
+    given: dict[str, Any] = {"threads": threads} | builder.spec.kwargs | builder.kwargs
     options = {name: given[name] for name in given.keys() & _ENVS_OWN}
     options |= {name: value for name, value in builder.wrappers[0].keywords.items() if name in _WRAPPERS_OWN}
     # Beneath `preprocess`, a time limit counts frames.
-    limit = builder.max_episode_steps or given.get("max_episode_steps") or builder.spec.max_episode_steps
+    limit: Any = builder.max_episode_steps or given.get("max_episode_steps") or builder.spec.max_episode_steps
     with builder.as_config_errors(options):
         if has_limit := limit is not None and limit > 0:
             options["max_num_frames_per_episode"] = min(int(limit), given.get("max_num_frames_per_episode") or limit)

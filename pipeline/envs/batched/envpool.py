@@ -1,12 +1,15 @@
 """EnvPool's envs, for an `env.id` such as "envpool:Pong-v5"."""
 
 import difflib
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from pipeline.data import trees
+from pipeline.data.spaces import Space
 from pipeline.data.trees import Tree
 from pipeline.envs.batched.base import BatchedEnv, Outcome
 from pipeline.envs.batched.single_env import SingleEnv
@@ -41,7 +44,9 @@ class EnvPoolEnvs(BatchedEnv):
         spec = envpool.make_spec(task_id, **options)
         if spec.config.max_num_players > 1:
             raise ConfigError(f"env.id: {PREFIX}{task_id} has several players, and only tasks for one are supported.")
-        self.observation_space, self.action_space = spec.gymnasium_observation_space, spec.gymnasium_action_space
+        with warnings.catch_warnings(action="ignore"):  # That its bounds are rounded to float32.
+            self.observation_space = _with_true_bounds(spec.gymnasium_observation_space)
+            self.action_space = spec.gymnasium_action_space
         if spec.config.max_episode_steps < _LARGEST_INT:
             self.max_episode_steps = spec.config.max_episode_steps
         self._task_id, self._options = task_id, options | {"num_threads": min(num_envs, allowed_threads(threads))}
@@ -62,7 +67,8 @@ class EnvPoolEnvs(BatchedEnv):
         own_seeds = [each & _LARGEST_INT for each in seeds]
         self._pool = self._envpool.make_gymnasium(self._task_id, num_envs=self.num_envs, seed=own_seeds, **options)
         self.elapsed[:] = self._scores[:] = 0
-        return self._pool.reset()[0]
+        with warnings.catch_warnings(action="ignore"):  # It builds its spaces again.
+            return self._pool.reset()[0]
 
     def advance(self, action: Tree) -> Outcome:
         final_obs, reward, terminated, truncated, info = self._pool.step(action)
@@ -104,6 +110,16 @@ class EnvPoolEnvs(BatchedEnv):
 def make_single(task_id: str, **options: Any) -> SingleEnv:
     """Build one of EnvPool's envs as a Gymnasium env, for the other managers and for filming."""
     return SingleEnv(EnvPoolEnvs(1, task_id, **options), options.get("render_mode"))
+
+
+def _with_true_bounds(space: Space) -> Space:
+    """Open a Box that EnvPool means to be unbounded, and has given the least positive float as its lower bound."""
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict([(name, _with_true_bounds(part)) for name, part in space.items()])
+    if isinstance(space, spaces.Box) and space.low.dtype.kind == "f":
+        is_unbounded = (space.low == np.finfo(space.low.dtype).tiny).all()
+        return spaces.Box(-np.inf, np.inf, space.shape, space.low.dtype.type) if is_unbounded else space
+    return space
 
 
 def _with_rows(obs: Tree, env_ids: np.ndarray, rows: Tree) -> Tree:

@@ -81,4 +81,4 @@ def _creator_of(builder: EnvBuilder) -> Callable[..., Any]:
     given: Any = builder.spec.entry_point
     if isinstance(given, str):
         return _OURS.get(given) or load_env_creator(given)
-    return given.factory if isinstance(given, CheckedFactory) else given  # type: ignore[no-any-return]
+    return given.factory if isinstance(given, CheckedFactory) else given

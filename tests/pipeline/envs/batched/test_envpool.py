@@ -16,7 +16,6 @@ from tests.support.helpers import config, metrics
 from tests.support.resumable import crashed, resumable
 
 needs_envpool = pytest.mark.skipif(find_spec("envpool") is None, reason="needs the extra envpool")
-pytestmark = pytest.mark.filterwarnings("ignore:.*precision lowered by casting")  # From EnvPool's spaces.
 
 
 def manager(name, seed=0, **env):
@@ -54,6 +53,12 @@ def test_the_seed_decides_each_envs_episodes_under_any_manager(name):
             return repr([env.ready_obs, *(env.step([0, 1, 1, 0]).obs for _ in range(3))])
 
     assert observed(0) == observed(0) == observed(0, type="serial") != observed(1)
+
+
+@needs_envpool
+def test_observations_lie_in_their_space():
+    with manager("CheetahRun-v1", num_envs=1) as env:
+        assert {name: rows[0] for name, rows in env.ready_obs.items()} in env.observation_space
 
 
 @needs_envpool
