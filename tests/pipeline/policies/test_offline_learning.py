@@ -48,7 +48,7 @@ def test_each_algorithm_learns_from_data_in_each_space(algorithm, obs, action):
     own = {"iql": dict(beta=10, tau=0.2), "cql": dict(alpha=0.1, penalty_weight=0.05, penalty_samples=2)}
     settings |= {f"policy.learn.{key}": each for key, each in own.get(algorithm, {}).items()}
     assert_echoes(
-        learned(algorithm, ECHO, dict(obs=obs, action=action), 300 if algorithm == "cql" else 150, settings),
+        learned(algorithm, ECHO, dict(obs=obs, action=action), 150 if algorithm == "bc" else 300, settings),
         obs=obs,
         action=action,
     )

@@ -37,7 +37,7 @@ def test_a_kill_or_a_full_disk_in_a_save_loses_no_earlier_checkpoint(fault, code
     as_file(resumable("dqn", {"run_dir": "run"}))
     result = python("-c", FAULTY_SAVE.format(fault))
     assert (result.returncode, "Traceback" in result.stderr) == (code, False)
-    assert code < 0 or "Once there is room, go on with: rlpipe resume" in result.stderr
+    assert code < 0 or "Once that is mended, go on with: rlpipe resume" in result.stderr
     train(unbroken := resumable("dqn"))
     resume_run("run")
     message = capsys.readouterr().err
