@@ -23,7 +23,7 @@ def _wrapped(angle: float) -> float:
     return (angle + math.pi) % (2 * math.pi) - math.pi
 
 
-class CartPole(gym.Env[np.ndarray, int]):
+class CartPole(gym.Env[np.ndarray, Any]):
     """Balance a pole on a cart (Barto, Sutton and Anderson, 1983), without friction and by Euler steps."""
 
     def __init__(self, sutton_barto_reward: bool = False) -> None:
@@ -76,7 +76,7 @@ class Pendulum(gym.Env[np.ndarray, np.ndarray]):
         return np.array((math.cos(self.angle), math.sin(self.angle), self.spin), np.float32)
 
 
-class Acrobot(gym.Env[np.ndarray, int]):
+class Acrobot(gym.Env[np.ndarray, Any]):
     """Swing two unit links above a line with a motor at the elbow (Sutton and Barto, 1998), by Runge-Kutta steps."""
 
     def __init__(self) -> None:

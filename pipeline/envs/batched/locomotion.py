@@ -101,7 +101,7 @@ class Walker2d(_Runner):
         return np.asarray(~self._is_healthy() & self._terminates)
 
     def _bonus(self) -> np.ndarray:
-        return self._is_healthy() * self.healthy_reward
+        return np.asarray(self._is_healthy() * self.healthy_reward)
 
     def _is_healthy(self) -> np.ndarray:
         pose = self._qpos[:, 1:3]

@@ -33,7 +33,7 @@ class Launch(NamedTuple):
 
 
 class NativeCall:
-    """Runs kernels until one returns other than 0, and returns that: as `run()`, or natively as `function(argument)`."""
+    """Runs kernels until one returns other than 0, and returns that: by `run()`, or natively `function(argument)`."""
 
     def __init__(self, launches: Sequence[Launch], cpu: Cpu, *, holds_gil: bool) -> None:
         table = []

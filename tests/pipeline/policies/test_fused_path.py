@@ -243,7 +243,7 @@ def test_check_names_the_line_that_keeps_an_update_eager(tmp_path):
     )
     said = CliRunner().invoke(main, ["check", "mine.py"]).output
     assert re.search(r"Mine, update: eager, because it branches on a tensor.*mine.py, line 4", said), said
-    assert "Mine, actor_outputs: fused\n" in said
+    assert "Mine, act: fused\n" in said
     assert "eager, because fused is false" in CliRunner().invoke(main, ["check", "mine.py", "fused=false"]).output
 
 

@@ -16,7 +16,7 @@ from pipeline.envs.batched.compiled import kernel
 from pipeline.envs.batched.compiled.fields import ELAPSED, GENERATOR, Fields, numeric_attributes, write_record
 from pipeline.envs.batched.compiled.generator import generator_of, words_of
 from pipeline.envs.batched.compiled.rewriting import Rewriter, assigned_attributes, refuse
-from pipeline.envs.faults import ENV_ERRORS, RESET, STEP, BadData, Fault
+from pipeline.envs.faults import ENV_ERRORS, RESET, STEP, BadData, Fault, Phase
 from pipeline.envs.validation import LARGEST_FLOAT32, make_obs_copier, reward_as_float
 from pipeline.envs.wrappers import AnyEnv
 from pipeline.kernel.errors import UsageError
@@ -53,13 +53,13 @@ class CompiledBatch(BatchedEnv):
         self._copy_obs, self._name = make_obs_copier(self.observation_space), type(env).__name__
         self._record_type = self._found_record_type()
         self._kernel = kernel.native_kernel(Rewriter(env, self._record_type))
-        self.address: int = self._kernel.address
+        self.address = int(self._kernel.address or 0)
         self._check_against_python()
         self._allocate(num_envs)
         self.max_episode_steps = max_episode_steps
         self._fill(env, makers)
 
-    @property  # type: ignore[override]
+    @property
     def max_episode_steps(self) -> int | None:
         return None if self.table[kernel.LIMIT] == _NO_LIMIT else int(self.table[kernel.LIMIT])
 
@@ -86,7 +86,8 @@ class CompiledBatch(BatchedEnv):
     def raise_failure(self) -> NoReturn:
         """Repeat the call that has failed on the Python env, whose error names the line."""
         env_id, is_in_reset = int(self.table[kernel.ENV]), bool(self.table[kernel.IN_RESET])
-        env, phase = self._python_env(self._records[-1]), RESET if is_in_reset else STEP
+        env = self._python_env(self._records[-1])
+        phase: Phase = RESET if is_in_reset else STEP
         action = split_rows(self.action_space, self.action[env_id : env_id + 1])[0]
         try:
             obs, reward, *_ = (env.reset()[0], 0.0) if is_in_reset else env.step(action)
@@ -171,7 +172,8 @@ class CompiledBatch(BatchedEnv):
         return [space.sample() for _ in range(_TRIAL_STEPS)]
 
     def _found_record_type(self) -> np.dtype[Any]:
-        fields, env, phase = Fields(), self._make(), RESET
+        fields, env = Fields(), self._make()
+        phase: Phase = RESET
         fields.note(env)
         try:
             is_over = True

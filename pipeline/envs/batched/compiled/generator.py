@@ -31,7 +31,7 @@ def generator_of(words: np.ndarray) -> np.random.Generator:
     return generator
 
 
-@intrinsic  # type: ignore[untyped-decorator]
+@intrinsic
 def generator_at(typing_context: object, address: types.Type) -> tuple[object, Callable[..., ir.Value]]:
     """Make a generator of the words at an address."""
     kind = types.NumPyRandomGeneratorType("NumPyRandomGeneratorType")

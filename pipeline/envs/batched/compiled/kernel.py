@@ -15,9 +15,10 @@ from typing import Any
 import numba
 import numpy as np
 from gymnasium import spaces
-from numba import carray, types
+from numba import types
 from numba.core.ccallback import CFunc
 from numba.core.errors import NumbaError, NumbaWarning
+from numba.np.numpy_support import carray
 
 from pipeline.data.spaces import Space, children, discrete_range, is_composite
 from pipeline.envs.batched.compiled import operations
@@ -86,12 +87,14 @@ def native_kernel(rewriter: Rewriter) -> CFunc:
         writes="\n".join(writes), action_shape="".join(f"{n}, " for n in env.action_space.shape or ())
     )
     source = source.replace("ACTION_TYPE", _spelled(env.action_space))
-    namespace = globals() | constants | {"step": rewriter.method("step"), "reset": rewriter.method("reset")}
+    namespace: dict[str, Any] = (
+        globals() | constants | {"step": rewriter.method("step"), "reset": rewriter.method("reset")}
+    )
     namespace |= dict(RECORD=rewriter.record, PARTS=len(writes), LARGEST=LARGEST_FLOAT32)
     namespace |= dict(pointer=operations.pointer, flat=operations.flat)
     digest = hashlib.sha256(repr([source, _own_source(), [each.tolist() for each in constants.values()]]).encode())  # type: ignore[attr-defined]
-    for each in rewriter.ingredients:
-        digest.update(hashlib.sha256(each).digest())
+    for ingredient in rewriter.ingredients:
+        digest.update(hashlib.sha256(ingredient).digest())
     if (name := f"env_{digest.hexdigest()[:32]}") not in _kernels:
         exec(source, namespace)
         namespace |= {each: compiled(namespace[each]) for each in ("write", "write_part", "run")}
@@ -161,7 +164,8 @@ def _parts(space: Space, expression: str) -> Iterator[tuple[str, Space]]:
 
 def _limits(space: Space) -> list[np.ndarray]:
     """Return the lowest and the highest values that are no error, flat. NaN is outside all limits."""
-    if (limits := discrete_range(space)) is None:
+    limits: Any = discrete_range(space)
+    if limits is None:
         kind = np.dtype(space.dtype)
         extremes: Any = np.finfo(kind) if kind.kind == "f" else None if kind.kind == "b" else np.iinfo(kind)
         limits = (0, 1) if extremes is None else (extremes.min, extremes.max)

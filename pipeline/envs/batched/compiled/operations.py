@@ -10,7 +10,7 @@ from numba.core.errors import TypingError
 from numba.extending import intrinsic, overload, register_jitable
 
 Implementation = Callable[..., object]
-INNER: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}  # Those take time to compile.
+INNER: Any = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}  # Those take time to compile.
 
 
 def checked(field: object, value: object) -> None:
@@ -29,13 +29,13 @@ def choice(generator: object, a: object, p: object = None) -> None:
     """Draw one element as `Generator.choice` does, which numba lacks."""
 
 
-@register_jitable  # type: ignore[untyped-decorator]
+@register_jitable
 def clip(value: Any, low: Any, high: Any) -> Any:
     """`np.clip`, which numba has for arrays only."""
     return np.minimum(np.maximum(value, low), high)
 
 
-@intrinsic  # type: ignore[untyped-decorator]
+@intrinsic
 def pointer(typing_context: object, address: types.Type) -> tuple[object, Implementation]:
     def emit(context: Any, builder: ir.IRBuilder, signature: object, arguments: list[ir.Value]) -> ir.Value:
         return builder.inttoptr(arguments[0], context.get_value_type(types.voidptr))
@@ -43,29 +43,29 @@ def pointer(typing_context: object, address: types.Type) -> tuple[object, Implem
     return types.voidptr(address), emit
 
 
-@overload(checked, jit_options=INNER)  # type: ignore[untyped-decorator]
+@overload(checked, jit_options=INNER)
 def _checked(field, value):  # type: ignore[no-untyped-def]
     _refuse_narrowing(field, value)
     return lambda field, value: value
 
 
-@overload(flat, jit_options=INNER)  # type: ignore[untyped-decorator]
+@overload(flat, jit_options=INNER)
 def _flat(value):  # type: ignore[no-untyped-def]
     if isinstance(value, types.Array):
         return (lambda value: value) if value.ndim == 1 else (lambda value: value.ravel())
     return (lambda value: (value,)) if isinstance(value, types.Number | types.Boolean) else (lambda value: value)
 
 
-@overload(store, jit_options=INNER)  # type: ignore[untyped-decorator]
+@overload(store, jit_options=INNER)
 def _store(target, value):  # type: ignore[no-untyped-def]
-    for each in value if isinstance(value, types.BaseTuple) else [getattr(value, "dtype", value)]:
+    for each in value.types if isinstance(value, types.BaseTuple) else [getattr(value, "dtype", value)]:
         _refuse_narrowing(target.dtype, each)
 
     def of_mixed_tuple(target, value):  # type: ignore[no-untyped-def]
         at = 0
         for each in literal_unroll(value):
             target[at] = each
-            at += 1
+            at += 1  # noqa: SIM113  # numba unrolls only a plain loop.
 
     def of_others(target, value):  # type: ignore[no-untyped-def]
         at = 0
@@ -81,7 +81,7 @@ def _store(target, value):  # type: ignore[no-untyped-def]
     return of_mixed_tuple if isinstance(value, types.Tuple) else of_others
 
 
-@overload(choice, jit_options=INNER)  # type: ignore[untyped-decorator]
+@overload(choice, jit_options=INNER)
 def _choice(generator, a, p=None):  # type: ignore[no-untyped-def]
     if not isinstance(a, types.Integer):
         return lambda generator, a, p=None: a[choice(generator, len(a), p)]  # type: ignore[func-returns-value]

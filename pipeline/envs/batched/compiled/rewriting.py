@@ -117,11 +117,11 @@ class _OneFunction(ast.NodeTransformer):
         tree.body = self._statements(tree.body)
         module = ast.fix_missing_locations(ast.Module([tree], []))
         self._rewriter.ingredients.append(ast.unparse(module).encode())
-        namespace = dict(self._constants)
+        namespace: dict[str, Any] = dict(self._constants)
         exec(compile(module, self._function.__code__.co_filename, "exec"), namespace)
         namespace["__name__"] = __name__
         namespace[tree.name].__qualname__ += str(len(self._rewriter.ingredients))  # A parent's may have the same name.
-        return compiled(namespace[tree.name])  # type: ignore[arg-type]
+        return compiled(namespace[tree.name])
 
     def visit_Expr(self, node: ast.Expr) -> ast.AST:
         if self._is_reset and isinstance(node.value, ast.Call) and self._inherited(node.value.func) is gym.Env.reset:
@@ -144,7 +144,7 @@ class _OneFunction(ast.NodeTransformer):
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
         holds = self._decided(node.test)
-        return self.generic_visit(node) if holds is None else self.visit(node.body if holds else node.orelse)  # type: ignore[no-any-return]
+        return self.generic_visit(node) if holds is None else self.visit(node.body if holds else node.orelse)
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST | list[ast.stmt]:
         plain = ast.Pass() if node.value is None else ast.Assign([node.target], node.value)
@@ -196,7 +196,8 @@ class _OneFunction(ast.NodeTransformer):
             ):
                 node.args.insert(0, ast.Constant(0))  # numba needs both ends.
             elif node.func.attr == "choice":
-                node.func, node.args = self._named(operations.choice), [node.func.value, *node.args]
+                generator = node.func.value
+                node.func, node.args = self._named(operations.choice), [generator, *node.args]
         elif self._value_of(node.func) is dict and not node.args:
             keys: list[ast.expr | None] = [ast.Constant(each.arg) for each in node.keywords]
             return self.visit_Dict(ast.copy_location(ast.Dict(keys, [each.value for each in node.keywords]), node))
@@ -279,7 +280,7 @@ class _OneFunction(ast.NodeTransformer):
         """Return the method that `super().name` means here, if the node is that."""
         if not (isinstance(node, ast.Attribute) and ast.unparse(node.value) == "super()" and self._self):
             return None
-        return getattr(super(self._outer["__class__"], type(self._rewriter.env)), node.attr)  # type: ignore[arg-type]
+        return getattr(super(self._outer["__class__"], type(self._rewriter.env)), node.attr)
 
     def _value_of(self, node: ast.expr) -> Any:
         """Return the value of a constant, a global or an attribute that is no field, or of a part of one."""
@@ -354,7 +355,7 @@ _dict_types: dict[tuple[str, ...], type] = {}
 
 
 def _dict_type(keys: tuple[str, ...]) -> type:
-    return _dict_types.get(keys) or _dict_types.setdefault(keys, namedtuple("Dict", keys))  # type: ignore[misc]
+    return _dict_types.get(keys) or _dict_types.setdefault(keys, namedtuple("Dict", keys))
 
 
 def _is_load(node: ast.Name | ast.Attribute | ast.Subscript) -> bool:

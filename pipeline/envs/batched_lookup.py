@@ -8,8 +8,8 @@ from typing import Any
 
 from gymnasium.envs.registration import load_env_creator
 
+from pipeline.envs.atari_settings import is_atari, make_atari
 from pipeline.envs.batched import classic_control, envpool, locomotion
-from pipeline.envs.batched.atari_settings import is_atari, make_atari
 from pipeline.envs.batched.base import BatchedEnv, makes_batches
 from pipeline.envs.builder import EnvBuilder
 from pipeline.envs.lookup import CheckedFactory
