@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from gymnasium.envs.registration import EnvSpec
 
-from pipeline.envs.batched import atari_settings
+from pipeline.envs import atari_settings
 from pipeline.envs.batched_lookup import make_batched
 from pipeline.envs.builder import EnvBuilder
 from pipeline.envs.lookup import find_gymnasium_spec, find_pettingzoo_spec

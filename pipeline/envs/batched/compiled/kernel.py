@@ -73,7 +73,7 @@ def write_part(address, at, value, size, dtype, low, high):
 
 def native_kernel(rewriter: Rewriter) -> CFunc:
     """Compile the kernel, which returns other than 0 if an env has raised or has given bad data."""
-    env, constants = rewriter.env, dict[str, object]()
+    env, constants = rewriter.env, dict[str, np.ndarray]()
     if is_composite(env.action_space):
         refuse(type(env).__name__, "its actions must be one Box, Discrete, MultiDiscrete or MultiBinary space")
     writes = []
@@ -92,7 +92,7 @@ def native_kernel(rewriter: Rewriter) -> CFunc:
     )
     namespace |= dict(RECORD=rewriter.record, PARTS=len(writes), LARGEST=LARGEST_FLOAT32)
     namespace |= dict(pointer=operations.pointer, flat=operations.flat)
-    digest = hashlib.sha256(repr([source, _own_source(), [each.tolist() for each in constants.values()]]).encode())  # type: ignore[attr-defined]
+    digest = hashlib.sha256(repr([source, _own_source(), [each.tolist() for each in constants.values()]]).encode())
     for ingredient in rewriter.ingredients:
         digest.update(hashlib.sha256(ingredient).digest())
     if (name := f"env_{digest.hexdigest()[:32]}") not in _kernels:

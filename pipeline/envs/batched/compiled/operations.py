@@ -58,7 +58,7 @@ def _flat(value):  # type: ignore[no-untyped-def]
 
 @overload(store, jit_options=INNER)
 def _store(target, value):  # type: ignore[no-untyped-def]
-    for each in value.types if isinstance(value, types.BaseTuple) else [getattr(value, "dtype", value)]:
+    for each in list(value) if isinstance(value, types.BaseTuple) else [getattr(value, "dtype", value)]:  # type: ignore[call-overload]
         _refuse_narrowing(target.dtype, each)
 
     def of_mixed_tuple(target, value):  # type: ignore[no-untyped-def]
