@@ -25,7 +25,7 @@ class AntCommands(MujocoTask):
 
     def edit_model(self, model):
         model.opt.integrator = mujoco.mjtIntegrator.mjINT_IMPLICITFAST  # A third of the file's Runge-Kutta's cost.
-        model.actuator_gear[:, 0] = 60  # With the file's 150, the robot hops.
+        model.actuator_gear[:, 0] = 100  # With the file's 150, the robot hops.
 
     def start(self, env_ids):
         self.sim.qpos[env_ids, 2] = 0.6
@@ -50,13 +50,14 @@ class AntCommands(MujocoTask):
 
     def reward(self, action):
         error = np.square(self.velocity() - self.command)
-        tracking = np.exp(-error[:, :2].sum(axis=1) / 0.5) + 0.5 * np.exp(-error[:, 2] / 0.5)
+        # Linear in the error, since a narrow bell curve gives a robot that stands still no slope to follow.
+        tracking = 2 - np.sqrt(error[:, :2].sum(axis=1)) - 0.3 * np.sqrt(error[:, 2])
         wobble = 0.05 * self.sim.qvel[:, 2] ** 2 + np.square(self.up()[:, :2]).sum(axis=1)
         jerk = 0.01 * np.square(action - self.last_action).sum(axis=1)
         self.last_action[:] = action
         is_due = (self.elapsed + 1) % STEPS_A_COMMAND == 0
         self.command[is_due] = self.random.uniform(-MOST_COMMAND, MOST_COMMAND, 3)[is_due]
-        return tracking - wobble - jerk
+        return np.maximum(tracking - wobble - jerk, 0)  # Falling must never pay.
 
     def terminated(self):
         return (self.up()[:, 2] < 0.3) | (self.sim.qpos[:, 2] < 0.27)
@@ -83,10 +84,11 @@ config = dict(
     eval=dict(every=1_000_000, episodes=32),
     policy=dict(
         type="ppo",
-        gamma=0.97,
-        model=dict(hidden_sizes=[128, 128], activation="elu", actor_keys=["sensors"], log_std_init=-0.7),
+        gamma=0.95,
+        gae_lambda=0.9,
+        model=dict(hidden_sizes=[128, 128], activation="elu", actor_keys=["sensors"], log_std_init=-0.5),
         connectors=dict(env_to_model=["normalize_observations"], learner=["normalize_rewards"]),
         collect=dict(n_sample=256 * 24),
-        learn=dict(lr=dict(start=1e-3, end=0), batch_size=1024, epochs=4),
+        learn=dict(lr=dict(start=1e-3, end=0), batch_size=768, epochs=4, entropy_weight=0.004),
     ),
 )
