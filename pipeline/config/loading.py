@@ -59,7 +59,7 @@ def load_config(source: str | os.PathLike[str] | Mapping[str, Any], overrides: O
         apply_overrides(raw, _copy(overrides))
         apply_overrides(raw, invocation.overrides)
         like_run = str(path.parent.resolve()) if path and stored else None
-        path = path and _python_file_of(path)
+        path = stored.python_file if stored else path
         cfg = checked(raw, None if path is None else path.stem)
         if stored:
             stored.move_buffers_into(cfg)

@@ -67,7 +67,7 @@ class StoredRun:
                     )
 
     def warn_of_changed_code(self) -> None:
-        """Name the user's code that has been imported for this run and has changed since it was trained."""
+        """Name the user's code that has changed since this run was trained."""
         now = self._origin.present_digests(self.path, self.config, self._origin.registration_for(self.config))
         if changed := changed_code(self._origin.code, now):
             log.warning("This code has changed since %s was trained: %s.", self.path, describe_changes(changed))

@@ -12,7 +12,7 @@ import pytest
 from middleware import StepCollector, gae_estimator, multistep_trainer
 from middleware.recipes import bookkeeping
 from pipeline import Agent, OnlineRLContext, UsageError, evaluate, load_policy, task
-from pipeline.envs import LockstepEnvManager, SerialEnvManager, VectorEnvManager, make_env_manager
+from pipeline.envs import SerialEnvManager, VectorEnvManager, make_env_manager
 from pipeline.envs.statistics import pooled
 from pipeline.export import export_onnx
 from pipeline.plots.play import record_video
@@ -22,6 +22,7 @@ from pipeline.trained.demonstrations import record_demonstrations
 from pipeline.training import resume_run, train
 from tests.support.evaluation_envs import HERE, Levels, normalized_and_clipped
 from tests.support.helpers import as_file, config, long_case, metrics, rlpipe_process
+from tests.support.own_parts import InTurn
 from tests.support.resumable import assert_resumes_exactly, crashed, resumable
 
 NORMALIZE = "gymnasium.wrappers:NormalizeObservation"
@@ -183,21 +184,6 @@ def test_pooling_gives_the_moments_of_all_observations():
     # 0, 2 and 10 have the mean 4, and the variance (16 + 4 + 36) / 3.
     [result] = pooled([seen(0, 2), seen(10)])
     assert (result["state"]["rms"]["mean"], result["state"]["rms"]["var"]) == (4, pytest.approx(56 / 3))
-
-
-class InTurn(LockstepEnvManager):
-    def open_envs(self):
-        self.envs = [make() for make in self.env_fns]
-        return self.envs[0].observation_space, self.envs[0].action_space
-
-    def reset_env(self, env_id, seed):
-        return self.envs[env_id].reset(seed=seed)
-
-    def step_envs(self, actions):
-        return [env.step(action) for env, action in zip(self.envs, actions, strict=True)]
-
-    def close_envs(self):
-        pass
 
 
 @pytest.mark.parametrize("kind", ["serial", "vector", InTurn])

@@ -11,10 +11,11 @@ import pytest
 from gymnasium import spaces
 
 from pipeline import UsageError, load_policy
-from pipeline.envs import EnvError, LockstepEnvManager, SerialEnvManager, VectorEnvManager
+from pipeline.envs import EnvError, SerialEnvManager, VectorEnvManager
 from pipeline.policies import make_policy
 from tests.support.helpers import config, long_unless, trained
 from tests.support.managers import MANAGERS
+from tests.support.own_parts import InTurn
 from tests.support.suite_envs import CountingRelay, Mission, Straying, TalkingRelay
 
 NESTED = spaces.Dict(place=spaces.Tuple([spaces.Box(0, 1, (1,)), spaces.Discrete(3)]))
@@ -41,21 +42,6 @@ STRAYS = {
     "broadcasts": (BYTES, {"pixels": [0, 255]}, {"pixels": [7]}, "obs.pixels has shape (1,)"),
     "missing": (BYTES, {"pixels": [0, 255]}, {"pixel": [0, 255]}, "obs does not have the parts ['pixels']"),
 }
-
-
-class InTurn(LockstepEnvManager):
-    def open_envs(self):
-        self.envs = [make() for make in self.env_fns]
-        return self.envs[0].observation_space, self.envs[0].action_space
-
-    def reset_env(self, env_id, seed):
-        return self.envs[env_id].reset(seed=seed)
-
-    def step_envs(self, actions):
-        return [env.step(action) for env, action in zip(self.envs, actions, strict=True)]
-
-    def close_envs(self):
-        pass
 
 
 def error_of(env):
