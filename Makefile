@@ -7,7 +7,7 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint c
 # On two cores, a third process fills the time in which the tests of timeouts wait.
 PYTEST := $(BIN)/pytest -q -n 3 --dist loadgroup
 
-.PHONY: demo test long-test lint docs reference bench rejax launched-bench scores soak gpu-check launched-scores further-scores batched-scores suites lowest newest install compile
+.PHONY: demo test long-test lint style types windows-types docs reference bench rejax launched-bench scores soak gpu-check launched-scores further-scores batched-scores suites lowest newest install compile
 
 demo: $(VENV)/.base
 	$(BIN)/rlpipe train cartpole_ppo
@@ -30,12 +30,19 @@ reference: $(VENV)/.base
 docs: $(VENV)/.docs
 	NO_MKDOCS_2_WARNING=1 $(BIN)/python -m mkdocs build
 
-lint: install docs
+lint: install
+	$(MAKE) --jobs 2 style types windows-types docs
+
+style: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32
 	$(BIN)/lint-imports
+
+types: install
+	$(BIN)/mypy
+
+windows-types: install
+	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32
 
 # For some rows only: .venv/bin/python -m benchmarks.speed ppo-cartpole own-model --peer SB3 --pairs 3
 bench: $(VENV)/.bench rejax

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from pathlib import Path
@@ -10,6 +11,11 @@ from tests.support.imported import forget_modules_in
 os.environ.setdefault("RLPIPE_CACHE_DIR", str(Path(__file__).parents[1] / ".pytest_cache" / "rlpipe"))
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
+gc.set_threshold(20_000)  # With the default of 700, a tenth of the tests' time goes to searching for cycles.
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

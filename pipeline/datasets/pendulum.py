@@ -1,5 +1,8 @@
 """The datasets of Pendulum-v1 that the shipped offline configs make for themselves."""
 
+from copy import deepcopy
+from functools import cache
+
 import gymnasium as gym
 import numpy as np
 
@@ -15,15 +18,16 @@ def expert(obs: np.ndarray) -> np.ndarray:
 
 
 def demonstrations() -> dict[str, np.ndarray]:
-    return _played([True] * 100)
+    return deepcopy(_played((True,) * 100))
 
 
 def mixed() -> dict[str, np.ndarray]:
     """The even episodes are the `expert`'s, and the odd ones random."""
-    return _played([True, False] * 100)
+    return deepcopy(_played((True, False) * 100))
 
 
-def _played(by_expert: list[bool]) -> dict[str, np.ndarray]:
+@cache
+def _played(by_expert: tuple[bool, ...]) -> dict[str, np.ndarray]:
     env, rows = gym.make("Pendulum-v1"), []
     env.action_space.seed(0)
     for episode, is_expert in enumerate(by_expert):
