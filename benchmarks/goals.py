@@ -39,7 +39,7 @@ _ZOO = {
 _ON_CARTPOLE = ("impala", "a2c", "dueling_dqn", "c51", "qrdqn", "rainbow", "pqn", "discrete_sac")
 _ON_PENDULUM = ("ddpg", "crossq", "tqc", "xqc", "droq", "rlpd", "gail", "dagger", "bc", "td3_bc", "cql", "cql_lagrange")
 _FURTHER = {
-    **{f"cartpole_{name}": Goal(475) for name in (*_ON_CARTPOLE, "recurrent_ppo", "r2d2")},
+    **{f"cartpole_{name}": Goal(475) for name in (*_ON_CARTPOLE, "recurrent_ppo", "r2d2", "r2d2_prev_action")},
     **{f"pendulum_{name}": Goal(-200) for name in _ON_PENDULUM},
     # Halfway from the data's mean return, -705.5, to that of the expert in it, -154.6.
     **dict.fromkeys(["pendulum_iql", "pendulum_iql_scaled"], Goal(-430)),

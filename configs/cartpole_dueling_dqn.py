@@ -5,10 +5,10 @@ config = dict(
     env=dict(id="CartPole-v1"),
     policy=dict(
         type="dqn",
-        nstep=5,
+        nstep=10,
         value_rescaling=True,
         eps=dict(type="exp_decay", start=0.95, end=0.05, steps=3_000),
-        model=dict(hidden_sizes=[64], stream_sizes=[64], dueling=True),
+        model=dict(hidden_sizes=[64], stream_sizes=[64], dueling=True, norm="layer"),
         collect=dict(n_sample=256),
         learn=dict(lr=dict(start=2e-3, end=0), update_per_collect=128, target_update_every=128),
     ),

@@ -5,7 +5,10 @@ config = dict(
     env=dict(id="CartPole-v1", wrappers=["pipeline.envs.blind:positions_only"], num_envs=4),
     policy=dict(
         type="dqn",
-        nstep=5,
+        gamma=0.997,
+        nstep=10,
+        value_rescaling=True,
+        eps=dict(start=1.0, end=0.01, fraction=0.1),
         model=dict(recurrent="gru", dueling=True, max_seq_len=8, burn_in=2),
         collect=dict(n_sample=8),
         learn=dict(lr=dict(start=2e-3, end=0), target_update_every=50),

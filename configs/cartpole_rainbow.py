@@ -1,4 +1,4 @@
-"""Rainbow on CartPole-v1, 50k steps: double, dueling and noisy C51, 5-step returns and priorities."""
+"""Rainbow on CartPole-v1, 50k steps: double, dueling and noisy C51, 10-step returns and priorities."""
 
 config = dict(
     max_env_step=50_000,
@@ -8,7 +8,7 @@ config = dict(
         atoms=51,
         v_min=0,
         v_max=100,
-        nstep=5,
+        nstep=10,
         eps=0,
         model=dict(dueling=True, noisy=True),
         collect=dict(n_sample=256),
