@@ -11,11 +11,10 @@ from tests.support.imported import forget_modules_in
 os.environ.setdefault("RLPIPE_CACHE_DIR", str(Path(__file__).parents[1] / ".pytest_cache" / "rlpipe"))
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
-gc.set_threshold(20_000)  # With the default of 700, a tenth of the tests' time goes to searching for cycles.
 
 
 def pytest_collection_finish():
-    gc.freeze()
+    gc.freeze()  # Or each full search for cycles goes through all the modules and tests again.
 
 
 def pytest_runtest_setup(item):

@@ -113,7 +113,7 @@ def test_a_run_without_an_env_plays_one_with_discrete_observations_and_more_acti
     run_dir = trained("bc", NO_ENV)
     lake = ["env.id=FrozenLake-v1", "env.kwargs.is_slippery=false", "env.max_episode_steps=3"]
     assert rlpipe("record", run_dir, "--episodes", 1, "-o", "played.npz", *lake).exit_code == 0
-    played = np.load("played.npz")
+    played = dict(np.load("played.npz"))
     policy = load_policy(run_dir)
     assert played["actions"].tolist() == [policy.act(np.array([each], np.float32)) for each in played["observations"]]
     with pytest.raises(ConfigError, match=r"Train it with this env\.id"):

@@ -56,7 +56,7 @@ def test_a_lost_life_ends_the_learners_episode_and_scores_are_for_whole_games(wr
 def test_record_counts_whole_games():
     run_dir = untrained_run("ppo", {"env": dict(breakout("pipeline.envs.atari:preprocess").env)})
     returns, _ = record_demonstrations(run_dir, "games.npz", 1, 0, sample=True)
-    recorded = np.load("games.npz")
+    recorded = dict(np.load("games.npz"))
     assert (recorded["terminals"].sum(), [recorded["rewards"].sum()]) == (5, returns)
 
 

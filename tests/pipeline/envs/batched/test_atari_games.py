@@ -135,5 +135,5 @@ def test_a_run_with_evaluations_resumes_to_the_same_bits():
 def test_record_counts_whole_games():
     run_dir = untrained_run("ppo", {"env": breakout({"terminal_on_life_loss": True, "screen_size": 8})})
     returns, _ = record_demonstrations(run_dir, "games.npz", 1, 0, sample=True)
-    recorded = np.load("games.npz")
+    recorded = dict(np.load("games.npz"))
     assert (recorded["terminals"].sum(), [recorded["rewards"].sum()]) == (5, returns)
