@@ -5,13 +5,17 @@ config = dict(
     env=dict(id="HalfCheetah-v4"),
     policy=dict(
         type="xqc",
-        nstep=2,
         atoms=48,
         v_min=-2,
         v_max=5,
-        random_collect_size=2_000,
         model=dict(hidden_sizes=[128, 128], critic_sizes=[128, 128, 128]),
         collect=dict(n_sample=8),
-        learn=dict(lr=dict(start=1.5e-3, end=1.5e-4), batch_size=128, update_per_collect=8, actor_every=2, tau=0.02),
+        learn=dict(
+            lr=dict(start=1.5e-3, end=1.5e-4),
+            batch_size=128,
+            update_per_collect=16,
+            tau=0.02,
+            target_entropy=0,  # Above the paper's, so that a seed does not keep the first gait that it finds.
+        ),
     ),
 )
