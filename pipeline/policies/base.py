@@ -242,7 +242,11 @@ class Policy(ConfiguredPolicy):
 
     def scheduled(self, setting: Rate) -> float:
         """Return the present value of a setting that is a number or a schedule."""
-        return setting if type(setting) is float else make_schedule(setting)(self.env_step)
+        if type(setting) is float:
+            return setting
+        schedule, step = make_schedule(setting), self.env_step
+        # While a method is compiled, the step is a stand-in, of which `math.cos` would fix the present value.
+        return cast(float, step.passed_to(schedule)) if hasattr(step, "passed_to") else schedule(step)
 
     def encode(self, obs: NetworkInput) -> NetworkInput:
         """Run the encoder that the model's networks share, if there is one. They take the result in place of `obs`."""

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pipeline.config import Count, CriticLearn, CriticModel, OffPolicySettings, Real, Size, ValueLearn, Weight
+from pipeline.config import Count, CriticLearn, CriticModel, OffPolicySettings, ScheduledReal, Size, ValueLearn, Weight
 from pipeline.data.batch import Batch
 from pipeline.kernel.errors import ConfigError
 from pipeline.models import (
@@ -56,7 +56,7 @@ class TemperatureLearn(ValueLearn):
     """The initial temperature, which is the weight of the entropy bonus. 0 turns that bonus off."""
     auto_alpha: bool = True
     """Whether the temperature is learned."""
-    target_entropy: Real | None = None
+    target_entropy: ScheduledReal | None = None
     """The entropy toward which the temperature is tuned. `None` means minus the number of action dimensions, and in
     xqc half of that. In discrete_sac, it follows `policy.learn.entropy_share`."""
     backup_entropy: bool = True
@@ -212,7 +212,8 @@ class SACPolicy(Policy):
         settings = self.settings.learn
         entropy = -weighted_mean(logp.detach(), None if weight is None else weight / weight.mean().clamp(min=1e-30))
         if settings.auto_alpha and settings.alpha > 0:
-            surplus = entropy - (usual_entropy if settings.target_entropy is None else settings.target_entropy)
+            target = settings.target_entropy
+            surplus = entropy - (usual_entropy if target is None else self.scheduled(target))
             self.gradient_step(self.alpha_optimizer, self.temperature["log_alpha"].sum() * surplus, clip=False)
         return entropy
 

@@ -62,8 +62,10 @@ def entropy(look: Look, history: RunHistory, setup: RunSetup) -> str | None:
     if history.looks > _EARLY_LOOKS or not history.is_from_scratch or setup.setting("dataset") is not None:
         return None
     dimensions = sum(box.low.size for box in setup.action_boxes.values())
+    if isinstance(target := setup.setting("policy.learn.target_entropy"), Mapping):
+        target = min(target["start"], target["end"])
     for name, value in look.named("entropy"):
-        first, target = (history.first_metrics or {}).get(name, value), setup.setting("policy.learn.target_entropy")
+        first = (history.first_metrics or {}).get(name, value)
         expected = first if target is None else min(first, target)
         limit = expected - _NATS_A_DIMENSION * dimensions if dimensions else expected * _ENTROPY_SHARE
         if value < limit and (dimensions or expected > 0) and not history.has_improved:

@@ -156,15 +156,22 @@ class ScheduleSettings(Section):
 
     @model_validator(mode="after")
     def _has_a_ratio(self) -> Self:
-        if self.type == "exp" and min(self.start, self.end) == 0:
+        if self.type == "exp" and min(self.start, self.end) <= 0:
             raise ValueError("an 'exp' schedule needs start and end above 0")
         return self
+
+
+class RealSchedule(ScheduleSettings):
+    start: Real
+    end: Real = 0.0
 
 
 # Tags appear in pydantic's error locations; the brackets tell them from keys.
 BY_SHAPE = Discriminator(lambda value: "<schedule>" if isinstance(value, dict | ScheduleSettings) else "<number>")
 Scheduled = Annotated[Annotated[Positive, Tag("<number>")] | Annotated[ScheduleSettings, Tag("<schedule>")], BY_SHAPE]
 """The type of a key that takes a number above 0, or a schedule. Read it with `Policy.scheduled`."""
+ScheduledReal = Annotated[Annotated[Real, Tag("<number>")] | Annotated[RealSchedule, Tag("<schedule>")], BY_SHAPE]
+"""The type of a key that takes any finite number, or a schedule of such numbers."""
 
 
 class Named(Section):

@@ -145,6 +145,10 @@ class VaryingFloat(Varying, torch.SymFloat):
 class VaryingInt(Varying):
     __index__ = _on_value(operator.index)
 
+    def passed_to(self, function: Callable[[int], float]) -> object:
+        """Return a stand-in for the result of a function that depends on this number alone."""
+        return _combined(function, self.node).stand_in()
+
 
 _ON_TENSORS = (operator.add, operator.sub, operator.mul, operator.truediv, operator.pow, operator.neg, operator.abs)
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):

@@ -81,6 +81,15 @@ def test_schedules_resolve_to_absolute_steps_of_the_overridden_budget():
     assert load_config(cfg, ["policy.eps.fraction=0.5"]).policy.eps.steps == 500
 
 
+def test_only_a_signed_keys_schedule_may_be_negative_and_never_by_a_ratio():
+    cfg = load_config("pendulum_sac", ["max_env_step=1000", "policy.learn.target_entropy={start: 1, end: -2}"])
+    assert cfg.policy.learn.target_entropy == dict(start=1, end=-2, type="linear", steps=1000)
+    with pytest.raises(ConfigError, match=r"target_entropy.*'exp' schedule needs start and end above 0"):
+        load_config(cfg, ["policy.learn.target_entropy.type=exp"])
+    with pytest.raises(ConfigError, match=r"lr\.end: got -2"):
+        load_config(cfg, ["policy.learn.lr={start: 1, end: -2}"])
+
+
 @pytest.mark.parametrize("name", shipped_configs())
 def test_a_loaded_config_is_complete_as_json(name):
     cfg = load_config(name)

@@ -111,6 +111,24 @@ def test_metrics_gradients_weights_and_actions_match_autograd(algorithm, overrid
     assert {reason for each in fused.fast_path.values() for reason in each.calls} == {None}
 
 
+def test_a_schedule_that_an_update_reads_is_followed_without_leaving_the_fused_path():
+    class Surplus(SACPolicy):
+        def gradient_step(self, optimizer, loss, *, clip=True):
+            if optimizer is self.alpha_optimizer:  # Its loss is log(alpha) * (entropy - target).
+                self.surplus.copy_(loss.detach() / self.temperature["log_alpha"].detach().sum())
+            return super().gradient_step(optimizer, loss, clip=clip)
+
+    target = dict(start=2, end=-6, steps=60, type="cosine")
+    policy = Surplus(config("sac", {"policy.learn.alpha": 0.1, "policy.learn.target_entropy": target}), OBS, BOX)
+    policy.surplus, targets = torch.zeros(()), []
+    for step in range(70):
+        policy.set_step(step)
+        targets.append(policy.learn(batch_for("box", step))["entropy"] - policy.surplus.item())
+    # At a third, half a cosine wave has come a quarter of the way.
+    assert targets[::10] == pytest.approx([2, 1.4641, 0, -2, -4, -5.4641, -6], abs=1e-4)
+    assert policy.fast_path["update"].calls == {None: 70}
+
+
 def test_sac_passes_no_gradient_to_a_log_std_beyond_its_bounds():
     policies = build("sac box"), build("sac box", {"fused": False})
     for policy in policies:
