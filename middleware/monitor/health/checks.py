@@ -11,6 +11,7 @@ from middleware.monitor.health.evidence import Look, RunHistory
 from middleware.monitor.health.rows import Scale
 from middleware.monitor.health.run_setup import RunSetup
 from pipeline.config.schema.common import HealthCheck
+from pipeline.data.schedules import make_schedule
 
 LARGE = 500.0  # Above pixels' 255, and above the bonus of 100 with which many tasks end.
 _SMALL_OBS, SMALL_REWARD, _SMALL_RETURN = 1e-3, 1e-4, 1e-2
@@ -62,8 +63,8 @@ def entropy(look: Look, history: RunHistory, setup: RunSetup) -> str | None:
     if history.looks > _EARLY_LOOKS or not history.is_from_scratch or setup.setting("dataset") is not None:
         return None
     dimensions = sum(box.low.size for box in setup.action_boxes.values())
-    if isinstance(target := setup.setting("policy.learn.target_entropy"), Mapping):
-        target = min(target["start"], target["end"])
+    if (target := setup.setting("policy.learn.target_entropy")) is not None:
+        target = make_schedule(target)(history.env_step)
     for name, value in look.named("entropy"):
         first = (history.first_metrics or {}).get(name, value)
         expected = first if target is None else min(first, target)

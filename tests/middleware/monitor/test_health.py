@@ -59,6 +59,10 @@ def falling(first, then, at=1):
     return lambda i: {"entropy": first if i < at else then}
 
 
+def aiming_lower(steps):
+    return {"policy": {"learn": {"target_entropy": dict(start=3, end=-4, steps=steps)}}}
+
+
 def pinned(value):
     return np.column_stack([np.resize(np.float32(value), 40), NOISE[:, 0]])
 
@@ -74,6 +78,11 @@ SICK = {
     "kl of a module": ("kl", "red/approx_kl is inf", dict(output={"red/approx_kl": math.inf})),
     "entropy": ("entropy", "from 0.69 to 0.001", dict(output=falling(0.69, 0.001))),
     "gaussian entropy": ("entropy", "from 2.8 to -4", dict(output=falling(2.8, -4), policy=FORCE)),
+    "entropy ahead of its schedule": (
+        "entropy",
+        "from 2.8 to -4",
+        dict(output=falling(2.8, -4), policy=FORCE, cfg=aiming_lower(steps=10**6)),
+    ),
     # 2 / (1 - 0.99) = 200.
     "q": ("q_divergence", "exceeds 200", dict(reward=np.resize([0, -2], 40), output={"q_value": -2001})),
     "q with a diverged alpha": ("q_divergence", "1e+06", dict(output={"q_value": 1e6, "alpha": 1e5, "entropy": 1})),
@@ -98,9 +107,7 @@ WELL = {
     ),
     "entropy was low already": dict(output={"entropy": 0.001}),
     "entropy of SAC": dict(output=falling(1.3, -2), policy=FORCE),
-    "entropy follows its schedule": dict(
-        output=falling(2.8, -4), policy=FORCE, cfg={"policy": {"learn": {"target_entropy": dict(start=3, end=-4)}}}
-    ),
+    "entropy follows its schedule": dict(output=falling(2.8, -4), policy=FORCE, cfg=aiming_lower(steps=1000)),
     "q of rewards that the samples miss": dict(reward=0, returns=[-21.0], output={"q_value": -2}),
     "solved at v_max": dict(reward=1, returns=lambda i: [40.0 + i], output={"q_value": 99.9}, cfg=C51),
     "full force pays": dict(action=pinned(4), policy=FORCE, returns=lambda i: [float(i * i)]),
