@@ -15,7 +15,8 @@ config = dict(
             batch_size=128,
             update_per_collect=16,
             tau=0.02,
-            target_entropy=0,  # Above the paper's, so that a seed does not keep the first gait that it finds.
+            # High at first, so that a seed does not keep the first gait that it finds. A fast gait needs less noise.
+            target_entropy=dict(start=0, end=-5, type="cosine"),
         ),
     ),
 )
