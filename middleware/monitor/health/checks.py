@@ -63,11 +63,9 @@ def entropy(look: Look, history: RunHistory, setup: RunSetup) -> str | None:
     if history.looks > _EARLY_LOOKS or not history.is_from_scratch or setup.setting("dataset") is not None:
         return None
     dimensions = sum(box.low.size for box in setup.action_boxes.values())
-    if (target := setup.setting("policy.learn.target_entropy")) is not None:
-        target = make_schedule(target)(history.env_step)
     for name, value in look.named("entropy"):
-        first = (history.first_metrics or {}).get(name, value)
-        expected = first if target is None else min(first, target)
+        first, target = (history.first_metrics or {}).get(name, value), setup.setting("policy.learn.target_entropy")
+        expected = first if target is None else min(first, make_schedule(target)(history.env_step))
         limit = expected - _NATS_A_DIMENSION * dimensions if dimensions else expected * _ENTROPY_SHARE
         if value < limit and (dimensions or expected > 0) and not history.has_improved:
             keys = [f"policy.learn.{each}" for each in ("entropy_weight", "alpha")]

@@ -108,6 +108,7 @@ WELL = {
     "entropy was low already": dict(output={"entropy": 0.001}),
     "entropy of SAC": dict(output=falling(1.3, -2), policy=FORCE),
     "entropy follows its schedule": dict(output=falling(2.8, -4), policy=FORCE, cfg=aiming_lower(steps=1000)),
+    "a user's key named target_entropy": dict(cfg={"policy": {"learn": {"target_entropy": "auto"}}}),
     "q of rewards that the samples miss": dict(reward=0, returns=[-21.0], output={"q_value": -2}),
     "solved at v_max": dict(reward=1, returns=lambda i: [40.0 + i], output={"q_value": 99.9}, cfg=C51),
     "full force pays": dict(action=pinned(4), policy=FORCE, returns=lambda i: [float(i * i)]),
